@@ -1,0 +1,5 @@
+//! The eBPF programs and their maps, seen from userspace.
+
+mod plan;
+
+pub use plan::{Options, Plan, PlannedService};

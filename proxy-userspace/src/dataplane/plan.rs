@@ -1,0 +1,32 @@
+//! What the data plane is asked to do.
+
+use std::net::IpAddr;
+
+use crate::model::{
+    Port,
+    settings::{Limits, Service, Timeouts},
+};
+
+/// Where to attach.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Empty means every interface but loopback, also those that appear later.
+    pub interfaces: Vec<String>,
+}
+
+/// The whole desired state. Applying one writes only what differs from the last.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub services: Vec<PlannedService>,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+    /// Ports of the gateway's own, never used as source ports.
+    pub reserved_ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlannedService {
+    pub service: Service,
+    /// The target's addresses, or why it has none.
+    pub addresses: Result<Vec<IpAddr>, String>,
+}

@@ -1,0 +1,12 @@
+//! The `outfall` program. A module imports only from the layers below its own:
+//!
+//! ```text
+//! cli
+//! gateway
+//! dataplane  cluster  evidence
+//! drain  config  net
+//! model
+//! ```
+
+pub mod dataplane;
+pub mod model;

@@ -1,0 +1,7 @@
+//! Plain data that every layer shares.
+
+pub mod names;
+pub mod settings;
+pub mod traffic;
+
+pub use names::{Family, Port, PortRange, Protocol, ServiceName, Target};

@@ -1,0 +1,1 @@
+//! The labs that the demo, the tests and the benchmarks share.
