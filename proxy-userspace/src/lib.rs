@@ -8,5 +8,7 @@
 //! model
 //! ```
 
+pub mod cli;
+pub mod config;
 pub mod dataplane;
 pub mod model;

@@ -1,11 +1,14 @@
 //! A config as understood: validated, with every default filled in.
 
-use std::time::Duration;
+use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use hyper::Uri;
 use ipnet::IpNet;
 
 use super::{Port, PortRange, Protocol, ServiceName, Target};
+
+/// The longest time that any setting may name.
+pub const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -13,6 +16,12 @@ pub struct Config {
     pub drain: DrainSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
+}
+
+impl Config {
+    pub const MAX_SERVICES: usize = 4096;
+    /// Over all Services.
+    pub const MAX_PORTS: usize = 16_384;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +71,11 @@ pub struct Limits {
     pub source_ports: Option<PortRange>,
 }
 
+impl Limits {
+    /// What `flows` may be.
+    pub const FLOWS: RangeInclusive<u32> = 16..=1 << 24;
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
@@ -86,5 +100,33 @@ impl Default for Timeouts {
             tcp_handshake: Duration::from_secs(20),
             udp: Duration::from_secs(120),
         }
+    }
+}
+
+/// Why an address cannot be a target. It prints as the end of "the address is ...".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadTarget {
+    #[error("an unspecified address")]
+    Unspecified,
+    #[error("a loopback address")]
+    Loopback,
+    #[error("a link-local address")]
+    LinkLocal,
+    #[error("a multicast address")]
+    Multicast,
+    #[error("the broadcast address")]
+    Broadcast,
+}
+
+/// Whether traffic may be forwarded to an address, be it written in the config or resolved.
+pub fn check_target(address: IpAddr) -> Result<(), BadTarget> {
+    match address.to_canonical() {
+        any if any.is_unspecified() => Err(BadTarget::Unspecified),
+        any if any.is_loopback() => Err(BadTarget::Loopback),
+        any if any.is_multicast() => Err(BadTarget::Multicast),
+        IpAddr::V4(v4) if v4.is_broadcast() => Err(BadTarget::Broadcast),
+        IpAddr::V4(v4) if v4.is_link_local() => Err(BadTarget::LinkLocal),
+        IpAddr::V6(v6) if v6.is_unicast_link_local() => Err(BadTarget::LinkLocal),
+        _ => Ok(()),
     }
 }

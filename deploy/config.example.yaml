@@ -1,0 +1,33 @@
+# Every key of the config. Only version, and each Service's name, target and ports, are required.
+version: v1
+services:
+  - name: orders-db
+    target: 192.0.2.10
+    ports:
+      - protocol: TCP
+        listenPort: 10001
+        targetPort: 5432
+    # Reached through this Service's own ClusterIP: a drain asks it "is it still me?"
+    healthCheck: http://orders-db.egress.svc:9002/healthz
+    allowFrom: [10.89.0.0/16]
+    # A connection pool never hangs up by itself.
+    closeIdleAfter: 1m
+  - name: office-dns
+    target: dns.corp.example.com
+    ports:
+      - {protocol: UDP, listenPort: 10053, targetPort: 53}
+      - {protocol: TCP, listenPort: 10053, targetPort: 53}
+    healthCheck: http://office-dns.egress.svc:9002/healthz
+    via: wg0
+drain:
+  deadline: 5m
+  quietPeriod: 10s
+  giveUpAfter: 30s
+  closeIdleAfter: never
+limits:
+  flows: 262144
+  sourcePorts: 20000-29999
+timeouts:
+  tcpEstablished: 3h
+  tcpHandshake: 20s
+  udp: 2m

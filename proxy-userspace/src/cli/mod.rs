@@ -1,0 +1,64 @@
+//! The command line: a file for each command, each with its `Args` and a `run`.
+
+mod check_config;
+mod output;
+
+use std::{
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use crate::config;
+
+#[derive(Parser)]
+#[command(name = "outfall", version, about)]
+#[command(after_help = "Exit status: 0 done, 1 failed or timed out, 2 bad usage or bad config.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate a config file; needs no privilege
+    CheckConfig(check_config::Args),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::CheckConfig(args) => check_config::run(args),
+        }
+    }
+}
+
+/// Runs the command that the arguments name. A [`config::Error`] anywhere in an error's chain
+/// gives exit status 2, and any other error 1.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging();
+    cli.command.run().unwrap_or_else(|error| {
+        // With stderr closed too, the status is all that is left to say it.
+        let _ = writeln!(io::stderr(), "error: {error:#}");
+        let bad_config = error.chain().any(|cause| cause.is::<config::Error>());
+        ExitCode::from(if bad_config { 2 } else { 1 })
+    })
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .with_env_var("OUTFALL_LOG")
+        .from_env_lossy();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_target(false)
+        // It would report a closed stderr on stderr, with a panic.
+        .log_internal_errors(false)
+        .init();
+}

@@ -1,0 +1,140 @@
+//! Targets, networks and URLs.
+
+use std::net::{IpAddr, SocketAddr};
+
+use hyper::Uri;
+use ipnet::IpNet;
+
+use super::{Fault, error::quoted, values};
+use crate::model::{Target, settings::check_target};
+
+pub(super) fn target(text: &str) -> Result<Target, Fault> {
+    const ELSEWHERE: &str = "write the unicast address or the DNS name of another host";
+    let refuse = |what: &str, cure: &str| Fault::new(format!("{} {what}", quoted(text)), cure);
+    if let Some(address) = address(text) {
+        return match check_target(address) {
+            Ok(()) => Ok(Target::Address(address)),
+            Err(why) => Err(refuse(&format!("is {why}"), ELSEWHERE)),
+        };
+    }
+    if text.contains('/') {
+        return Err(refuse(
+            "is a URL or a network",
+            "write one host's address or name alone",
+        ));
+    }
+    if text.parse::<SocketAddr>().is_ok() || text.matches(':').count() == 1 {
+        return Err(refuse(
+            "has a port",
+            "give the port as `targetPort` under `ports`",
+        ));
+    }
+    let name = normal_name(text);
+    let last_label = name.rsplit('.').next().unwrap_or_default();
+    if last_label == "localhost" {
+        Err(refuse("is a name for loopback", ELSEWHERE))
+    } else if !name.is_ascii() {
+        Err(refuse(
+            "is not ASCII",
+            "write an international name in its xn-- form",
+        ))
+    } else if !is_dns_name(&name) || last_label.bytes().all(|byte| byte.is_ascii_digit()) {
+        Err(refuse(
+            "is neither an IP address nor a DNS name",
+            "write it as in 192.0.2.10 (no leading zeros), 2001:db8::10 or db.example.com",
+        ))
+    } else {
+        Ok(Target::Name(name))
+    }
+}
+
+/// A network in CIDR form, or one address.
+pub(super) fn network(text: &str) -> Result<IpNet, Fault> {
+    let (host, length) = text
+        .split_once('/')
+        .map_or((text, None), |(h, l)| (h, Some(l)));
+    let network = match length {
+        None => address(host).map(IpNet::from),
+        Some(length) => (host.parse().ok().zip(length.parse().ok()))
+            .and_then(|(host, length)| IpNet::new(host, length).ok()),
+    };
+    match network {
+        None => Err(Fault::new(
+            format!("{} is not a network", quoted(text)),
+            "write it as in 10.89.0.0/16 or fd00::/64, or give one address",
+        )),
+        Some(network) if network.addr() != network.addr().to_canonical() => Err(Fault::new(
+            format!("{network} is IPv4 written as IPv6, and would match no client"),
+            "write it as an IPv4 network",
+        )),
+        Some(network) if network != network.trunc() => Err(Fault::new(
+            format!("{network} has bits set beyond its prefix"),
+            format!(
+                "write {} for the network or {host} for the one host",
+                network.trunc()
+            ),
+        )),
+        Some(network) => Ok(network),
+    }
+}
+
+pub(super) fn health_check(text: &str) -> Result<Uri, Fault> {
+    let refuse = |what: &str| {
+        Fault::new(
+            format!("{} {what}", quoted(text)),
+            "write the Service's own health URL, as in http://orders-db.egress.svc:9002/healthz",
+        )
+    };
+    if text.split('/').take(3).any(|part| part.contains('@')) {
+        // Not quoted: errors are logged.
+        return Err(Fault::new(
+            "the URL holds credentials",
+            "remove them; probes send none",
+        ));
+    }
+    let uri: Uri = text.parse().map_err(|_| refuse("is not a URL"))?;
+    let (Some("http"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+        return Err(refuse("does not begin with http://"));
+    };
+    let host = normal_name(authority.host());
+    if address(&host).is_none() && !is_dns_name(&host) {
+        return Err(refuse("has no valid host"));
+    }
+    let port = match authority.as_str().strip_prefix(authority.host()) {
+        Some("") => String::new(),
+        rest => rest
+            .and_then(|rest| values::port(rest.strip_prefix(':')?).ok())
+            .map(|port| format!(":{port}"))
+            .ok_or_else(|| refuse("has no valid port"))?,
+    };
+    let query = uri
+        .query()
+        .map(|query| format!("?{query}"))
+        .unwrap_or_default();
+    let normal = format!("http://{host}{port}{}{query}", uri.path());
+    normal.parse().map_err(|_| refuse("is not a URL"))
+}
+
+fn address(text: &str) -> Option<IpAddr> {
+    let bare = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
+    let address: IpAddr = bare.unwrap_or(text).parse().ok()?;
+    Some(address.to_canonical())
+}
+
+fn normal_name(text: &str) -> String {
+    text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase()
+}
+
+fn is_dns_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
+}

@@ -1,0 +1,97 @@
+//! What is wrong with a config, where, and what to do about it.
+
+use std::fmt;
+
+/// Why a config was refused. It prints as one line: `FILE:LINE: KEY: PROBLEM; CURE`.
+///
+/// The text may quote values from the file, targets among them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    origin: Box<str>,
+    fault: Fault,
+}
+
+impl Error {
+    /// Counted from 1. `None` when the trouble is with the file as a whole.
+    pub fn line(&self) -> Option<u32> {
+        self.fault.line
+    }
+
+    /// A path such as `services[0].ports[1].listenPort`. Empty at the root.
+    pub fn key(&self) -> &str {
+        &self.fault.key
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.origin)?;
+        if let Some(line) = self.line() {
+            write!(f, ":{line}")?;
+        }
+        if !self.key().is_empty() {
+            write!(f, ": {}", self.key())?;
+        }
+        write!(f, ": {}; {}", self.fault.problem, self.fault.cure)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An [`Error`] on its way up. Each layer adds the part of the place that it knows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Fault {
+    line: Option<u32>,
+    key: String,
+    problem: String,
+    cure: String,
+}
+
+impl Fault {
+    pub fn new(problem: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self {
+            line: None,
+            key: String::new(),
+            problem: problem.into(),
+            cure: cure.into(),
+        }
+    }
+
+    pub fn on_line(mut self, line: u32) -> Self {
+        self.line = Some(line);
+        self
+    }
+
+    pub fn under(mut self, key: &str) -> Self {
+        key.clone_into(&mut self.key);
+        self
+    }
+
+    pub fn in_file(self, origin: &str) -> Error {
+        Error {
+            origin: origin.into(),
+            fault: self,
+        }
+    }
+}
+
+/// A user's text made fit for a log line: short, with invisible characters spelled out.
+pub(super) fn excerpt(text: &str) -> String {
+    const MOST: usize = 64;
+    let mut shown = String::new();
+    for c in text.chars().take(MOST) {
+        match c {
+            '"' | '\'' | '\\' => shown.push(c),
+            _ => shown.extend(c.escape_debug()),
+        }
+    }
+    if text.chars().nth(MOST).is_some() {
+        shown.push_str("...");
+    }
+    shown
+}
+
+/// An [`excerpt`] in quotes.
+pub(super) fn quoted(text: &str) -> String {
+    format!("\"{}\"", excerpt(text))
+}
