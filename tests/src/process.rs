@@ -1,0 +1,188 @@
+//! Child processes that never outlive the lab.
+
+use std::{
+    fs::File,
+    io::{self, Seek, Write},
+    os::unix::{fs::FileExt, process::CommandExt},
+    process::{Child, Command, ExitStatus},
+    sync::{LazyLock, Mutex, mpsc},
+    thread,
+};
+
+use nix::{
+    errno::Errno,
+    sys::{
+        prctl,
+        signal::{Signal, kill},
+    },
+    unistd::{Pid, getpid, getppid},
+};
+
+use crate::eventually_some;
+
+type Order = (Command, mpsc::Sender<io::Result<Child>>);
+
+/// The kernel sends the parent-death signal when the *thread* that forked ends, so all
+/// children are forked by one thread that lasts as long as the process.
+static FORKER: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
+    let (orders, inbox) = mpsc::channel::<Order>();
+    thread::spawn(move || {
+        for (mut command, reply) in inbox {
+            let _ = reply.send(command.spawn());
+        }
+    });
+    orders
+});
+
+/// A running program, with its output kept. Dropping it kills it.
+pub struct Process {
+    title: String,
+    child: Mutex<Child>,
+    stdout: File,
+    stderr: File,
+}
+
+/// What a program left behind.
+#[derive(Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Process {
+    #[track_caller]
+    pub fn spawn(command: Command) -> Self {
+        Self::spawn_with_input(command, "")
+    }
+
+    #[track_caller]
+    pub fn spawn_with_input(mut command: Command, input: &str) -> Self {
+        let title = format!("{command:?}");
+        let [mut stdin, stdout, stderr] =
+            [(); 3].map(|()| tempfile::tempfile().expect("make a temporary file"));
+        stdin.write_all(input.as_bytes()).expect("store the input");
+        stdin.rewind().expect("rewind the input");
+        let share = |file: &File| file.try_clone().expect("duplicate a descriptor");
+        command
+            .stdin(stdin)
+            .stdout(share(&stdout))
+            .stderr(share(&stderr));
+
+        let parent = getpid();
+        let die_with_parent = move || {
+            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            if getppid() == parent {
+                Ok(())
+            } else {
+                Err(Errno::ESRCH.into())
+            }
+        };
+        // SAFETY: the hook makes system calls only; it neither allocates nor locks.
+        unsafe { command.pre_exec(die_with_parent) };
+
+        let (reply, answer) = mpsc::channel();
+        FORKER
+            .send((command, reply))
+            .expect("the forking thread lives");
+        match answer.recv().expect("the forking thread answers") {
+            Ok(child) => Self {
+                title,
+                child: Mutex::new(child),
+                stdout,
+                stderr,
+            },
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                panic!("cannot start {title}: it is not installed; run `cargo xtask setup`")
+            }
+            Err(error) => panic!("cannot start {title}: {error}"),
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.lock().unwrap().id()
+    }
+
+    #[track_caller]
+    pub fn signal(&self, signal: Signal) {
+        // The lock keeps the child from being reaped, so the id is still its own.
+        let mut child = self.child.lock().unwrap();
+        let sent = match child.try_wait() {
+            Ok(None) => kill(Pid::from_raw(child.id().cast_signed()), signal),
+            _ => Err(Errno::ESRCH),
+        };
+        drop(child);
+        assert_eq!(sent, Ok(()), "cannot send {signal} to {}", self.title);
+    }
+
+    /// `None` while it runs.
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.child
+            .lock()
+            .unwrap()
+            .try_wait()
+            .expect("ask for a child's status")
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.exit_status().is_none()
+    }
+
+    #[track_caller]
+    pub fn wait(&self) -> Finished {
+        let status = eventually_some(&format!("{} exits", self.title), || self.exit_status());
+        Finished {
+            status,
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
+    }
+
+    /// Its standard output so far.
+    pub fn stdout(&self) -> String {
+        contents(&self.stdout)
+    }
+
+    /// Its standard error so far.
+    pub fn stderr(&self) -> String {
+        contents(&self.stderr)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Ok(child) = self.child.get_mut() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// Reads without moving the offset, which the child shares.
+fn contents(file: &File) -> String {
+    let mut bytes = vec![0; file.metadata().expect("measure the output").len() as usize];
+    file.read_exact_at(&mut bytes, 0).expect("read the output");
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+impl Finished {
+    /// The standard output of a program that must have succeeded.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert!(
+            self.status.success(),
+            "{}\n{}{}",
+            self.status,
+            self.stdout,
+            self.stderr
+        );
+        self.stdout
+    }
+
+    /// The JSON printed by a program that must have succeeded.
+    #[track_caller]
+    pub fn json(self) -> serde_json::Value {
+        let text = self.success();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("not JSON ({error}): {text}"))
+    }
+}

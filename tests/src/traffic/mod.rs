@@ -1,0 +1,11 @@
+//! Servers, verified streams and load.
+
+mod load;
+mod seeded;
+mod server;
+mod tally;
+
+pub use load::{Closer, Load, RunningLoad};
+pub use seeded::{Conversation, echo_datagram, seeded_bytes};
+pub use server::{Behaviour, Listener, Server};
+pub use tally::Tally;

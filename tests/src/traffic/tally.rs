@@ -1,0 +1,29 @@
+//! What became of a load's connections.
+
+use std::collections::BTreeMap;
+
+/// Once a load has ended, each connection that was opened is either completed or lost.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Attempts, whether or not the handshake succeeded.
+    pub opened: u64,
+    /// Every byte came back right, and both sides closed in order.
+    pub completed: u64,
+    pub lost: u64,
+    /// How many of the opened were long.
+    pub long: u64,
+    /// The lost, by cause.
+    pub causes: BTreeMap<String, u64>,
+}
+
+impl Tally {
+    pub(super) fn settle(&mut self, outcome: Result<(), String>) {
+        match outcome {
+            Ok(()) => self.completed += 1,
+            Err(cause) => {
+                self.lost += 1;
+                *self.causes.entry(cause).or_default() += 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Waiting for conditions.
+
+use std::{
+    fmt::Debug,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// How long anything in a lab may take before it counts as never. Generous, for busy machines.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+const PAUSE: Duration = Duration::from_millis(20);
+
+fn poll<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let seen = look();
+        if seen.is_some() || start.elapsed() > PATIENCE {
+            return seen;
+        }
+        thread::sleep(PAUSE);
+    }
+}
+
+/// Waits until `look` finds something, and returns it.
+#[track_caller]
+pub fn eventually_some<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    match poll(look) {
+        Some(found) => found,
+        None => panic!("not true after {PATIENCE:?}: {what}"),
+    }
+}
+
+/// Waits until `condition` is true.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually_some(what, || condition().then_some(()));
+}
+
+/// Waits until `read` gives `expected`. A failure shows the last reading.
+#[track_caller]
+pub fn eventually_eq<T: PartialEq + Debug>(what: &str, expected: T, mut read: impl FnMut() -> T) {
+    if poll(|| (read() == expected).then_some(())).is_none() {
+        assert_eq!(read(), expected, "after {PATIENCE:?}: {what}");
+    }
+}
+
+/// Checks that `condition` stays true for the whole of `period`.
+#[track_caller]
+pub fn throughout(period: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    loop {
+        let elapsed = start.elapsed();
+        assert!(condition(), "no longer true after {elapsed:?}: {what}");
+        if elapsed >= period {
+            return;
+        }
+        thread::sleep(PAUSE);
+    }
+}
