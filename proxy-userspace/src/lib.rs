@@ -12,3 +12,4 @@ pub mod cli;
 pub mod config;
 pub mod dataplane;
 pub mod model;
+pub mod net;

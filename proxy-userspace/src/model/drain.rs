@@ -1,0 +1,214 @@
+//! What a drain says about itself, while it runs and when it ends.
+//!
+//! Nothing here names a target or a client, so any caller may see it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Family, ServiceName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    /// Not routed, quiet and empty.
+    Safe,
+    /// Empty and long unused, but some Service may still be routed here.
+    Idle,
+    Deadline,
+    Cancelled,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Safe, Self::Idle, Self::Deadline, Self::Cancelled];
+
+    /// The word used in JSON and as a metric label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Safe => "safe",
+            Self::Idle => "idle",
+            Self::Deadline => "deadline",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    /// Whether the wait ran its course, so that an exit cuts no flow.
+    pub fn is_drained(self) -> bool {
+        matches!(self, Self::Safe | Self::Idle)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Why a Service holds a drain back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reason {
+    /// New connections come here, or too few probes have shown that they do not.
+    Routed,
+    /// The quiet period has not passed.
+    Arrivals,
+    /// Flows are live.
+    Connections,
+    /// Probes bring no evidence, or the flow table cannot be read.
+    Unknown,
+}
+
+impl Reason {
+    pub const ALL: [Self; 4] = [
+        Self::Routed,
+        Self::Arrivals,
+        Self::Connections,
+        Self::Unknown,
+    ];
+
+    /// The word used in JSON and as a metric label.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Routed => "routed",
+            Self::Arrivals => "arrivals",
+            Self::Connections => "connections",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// One thing that a drain waits for. A Service can have several, also with one reason.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wait {
+    /// `None` when it concerns the whole proxy, as an unreadable table with no Service does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub family: Option<Family>,
+    pub reason: Reason,
+    /// For people, such as "3 TCP connections are open".
+    pub detail: String,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.service, self.family) {
+            (Some(service), Some(family)) => write!(f, "{service} ({family}): ")?,
+            (Some(service), None) => write!(f, "{service}: ")?,
+            (None, _) => {}
+        }
+        write!(f, "{}: {}", self.reason, self.detail)
+    }
+}
+
+/// A drain under way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    pub elapsed_seconds: f64,
+    /// The time left until the deadline.
+    pub remaining_seconds: f64,
+    /// In the order of the Services' names.
+    pub waiting: Vec<Wait>,
+}
+
+/// How a drain ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub outcome: Outcome,
+    /// The run only observed, and changed nothing.
+    #[serde(default)]
+    pub dry_run: bool,
+    pub duration_seconds: f64,
+    /// What was not proven (`idle`), or was still awaited (`deadline`, `cancelled`).
+    #[serde(default)]
+    pub open: Vec<Wait>,
+    /// Services with no `healthCheck`, whose routing was not tested.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unchecked: Vec<ServiceName>,
+    /// How many entries [`Report::abridged`] left out of the two lists.
+    #[serde(default)]
+    pub omitted: usize,
+    /// Probes sent.
+    #[serde(default)]
+    pub probes: u64,
+    /// Flows ended by `closeIdleAfter`.
+    #[serde(default)]
+    pub closed_idle: u64,
+}
+
+impl Report {
+    /// A copy whose compact JSON fits in `max_bytes`, by cutting its lists short. kubelet reads
+    /// 10,240 bytes of a hook's answer and 4,096 of a termination message.
+    pub fn abridged(&self, max_bytes: usize) -> Self {
+        let entries = self.omitted + self.open.len() + self.unchecked.len();
+        let mut short = Self {
+            open: Vec::new(),
+            unchecked: Vec::new(),
+            omitted: entries,
+            ..*self
+        };
+        let mut room = max_bytes.saturating_sub(json_len(&short) + r#","unchecked":[]"#.len());
+        short.open = fitting(&self.open, &mut room);
+        short.unchecked = fitting(&self.unchecked, &mut room);
+        short.omitted = entries - short.open.len() - short.unchecked.len();
+        short
+    }
+}
+
+fn json_len(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
+}
+
+/// The first `entries` that fit in `room` bytes of a JSON list.
+fn fitting<T: Clone + Serialize>(entries: &[T], room: &mut usize) -> Vec<T> {
+    let fit = |entry: &T| {
+        *room = room.checked_sub(json_len(entry) + 1)?;
+        Some(entry.clone())
+    };
+    entries.iter().map_while(fit).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_abridged_report_fits_and_counts_what_it_left_out() {
+        let names = (0..500).map(|n| ServiceName::new(&format!("\"{n}\"")).unwrap());
+        let wait = |service| Wait {
+            service: Some(service),
+            family: Some(Family::V6),
+            reason: Reason::Routed,
+            detail: "this Pod answers".into(),
+        };
+        let report = Report {
+            outcome: Outcome::Deadline,
+            dry_run: false,
+            duration_seconds: 300.0,
+            open: names.clone().map(wait).collect(),
+            unchecked: names.collect(),
+            omitted: 0,
+            probes: 9,
+            closed_idle: 0,
+        };
+        for limit in [300, 4096, 10_240, 45_000] {
+            let short = report.abridged(limit);
+            assert!((limit - 120..=limit).contains(&json_len(&short)), "{limit}");
+            assert_eq!(
+                short.open.len() + short.unchecked.len() + short.omitted,
+                1000
+            );
+        }
+        let whole = serde_json::to_string(&report.abridged(1 << 20)).unwrap();
+        assert_eq!(serde_json::from_str::<Report>(&whole).unwrap(), report);
+    }
+}

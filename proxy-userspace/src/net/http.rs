@@ -1,0 +1,158 @@
+//! A small HTTP/1 client. Every request has a connection of its own, which ends with its future.
+
+use std::{io, net::SocketAddr, pin::pin, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
+use hyper::{Method, Uri, client::conn::http1, header};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+/// An answer of any status, with its whole body.
+pub type Response = hyper::Response<Bytes>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the URL is not of the form http://HOST[:PORT]/PATH")]
+    Url,
+    #[error("cannot connect: {0}")]
+    Connect(io::Error),
+    #[error("no valid answer: {0}")]
+    Exchange(Box<dyn std::error::Error + Send + Sync>),
+    #[error("the answer is longer than {0} bytes")]
+    TooLong(usize),
+    #[error("no answer within {}", humantime::format_duration(*.0))]
+    TimedOut(Duration),
+}
+
+/// A request with no body. By default it has no time limit and reads up to 1 MiB.
+#[derive(Clone, Debug)]
+pub struct Request {
+    method: Method,
+    url: Uri,
+    time_limit: Option<Duration>,
+    /// `None` reads no body at all.
+    body_limit: Option<usize>,
+}
+
+impl Request {
+    pub fn new(method: Method, url: Uri) -> Self {
+        Self {
+            method,
+            url,
+            time_limit: None,
+            body_limit: Some(1 << 20),
+        }
+    }
+
+    pub fn get(url: Uri) -> Self {
+        Self::new(Method::GET, url)
+    }
+
+    /// Bounds the whole request, from the lookup to the last byte.
+    pub fn time_limit(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.time_limit = limit.into();
+        self
+    }
+
+    /// A longer body is an error.
+    pub fn body_limit(mut self, bytes: usize) -> Self {
+        self.body_limit = Some(bytes);
+        self
+    }
+
+    /// Returns once the headers are in, with an empty body, and resets the connection. A reset
+    /// holds no port in TIME_WAIT, and conntrack forgets it in 10 s instead of 120.
+    pub fn headers_only(mut self) -> Self {
+        self.body_limit = None;
+        self
+    }
+
+    /// Sends it to the first address of the URL's host that accepts.
+    pub async fn send(&self) -> Result<Response, Error> {
+        self.over(TcpStream::connect(host_and_port(&self.url)?))
+            .await
+    }
+
+    /// Sends it to `address`. The URL gives only the path and the `Host` header.
+    pub async fn send_to(&self, address: SocketAddr) -> Result<Response, Error> {
+        host_and_port(&self.url)?;
+        self.over(TcpStream::connect(address)).await
+    }
+
+    async fn over(
+        &self,
+        connect: impl Future<Output = io::Result<TcpStream>>,
+    ) -> Result<Response, Error> {
+        let whole = async { self.exchange(connect.await.map_err(Error::Connect)?).await };
+        match self.time_limit {
+            Some(limit) => tokio::time::timeout(limit, whole)
+                .await
+                .unwrap_or(Err(Error::TimedOut(limit))),
+            None => whole.await,
+        }
+    }
+
+    async fn exchange(&self, stream: TcpStream) -> Result<Response, Error> {
+        if self.body_limit.is_none() {
+            socket2::SockRef::from(&stream)
+                .set_linger(Some(Duration::ZERO))
+                .map_err(Error::Connect)?;
+        }
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(broken)?;
+        let mut answer = pin!(async {
+            let response = sender.send_request(self.head()?).await.map_err(broken)?;
+            let (parts, body) = response.into_parts();
+            let Some(limit) = self.body_limit else {
+                return Ok(Response::from_parts(parts, Bytes::new()));
+            };
+            match Limited::new(body, limit).collect().await {
+                Ok(body) => Ok(Response::from_parts(parts, body.to_bytes())),
+                Err(error) if error.is::<LengthLimitError>() => Err(Error::TooLong(limit)),
+                Err(error) => Err(Error::Exchange(error)),
+            }
+        });
+        // The connection is driven here, not in a task, so that nothing outlives the request.
+        tokio::select! {
+            result = &mut answer => return result,
+            _ = connection => {}
+        }
+        // An ended connection has handed over its last bytes, or its error.
+        answer.await
+    }
+
+    fn head(&self) -> Result<hyper::Request<Empty<Bytes>>, Error> {
+        let authority = self.url.authority().ok_or(Error::Url)?.as_str();
+        let host = authority.rsplit('@').next().unwrap_or(authority);
+        let target = match self.url.query() {
+            Some(query) => format!("{}?{query}", self.url.path()),
+            None => self.url.path().to_owned(),
+        };
+        hyper::Request::builder()
+            .method(&self.method)
+            .uri(target)
+            .header(header::HOST, host)
+            .header(
+                header::USER_AGENT,
+                concat!("outfall/", env!("CARGO_PKG_VERSION")),
+            )
+            .body(Empty::new())
+            .map_err(|_| Error::Url)
+    }
+}
+
+fn broken(error: hyper::Error) -> Error {
+    Error::Exchange(error.into())
+}
+
+/// The host of an `http` URL, with no brackets around an IPv6 address, and its port.
+pub fn host_and_port(url: &Uri) -> Result<(&str, u16), Error> {
+    match (url.scheme_str(), url.host()) {
+        (Some("http"), Some(host)) => {
+            Ok((host.trim_matches(['[', ']']), url.port_u16().unwrap_or(80)))
+        }
+        _ => Err(Error::Url),
+    }
+}

@@ -1,0 +1,4 @@
+//! The network as a client sees it: HTTP requests and name lookups.
+
+pub mod http;
+pub mod names;
