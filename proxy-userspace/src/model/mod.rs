@@ -3,6 +3,7 @@
 pub mod drain;
 pub mod names;
 pub mod settings;
+pub mod status;
 pub mod traffic;
 
 pub use names::{Family, Port, PortRange, Protocol, ServiceName, Target};
