@@ -9,6 +9,9 @@ mod error;
 mod follow;
 mod lookahead;
 mod schema;
+mod syntax;
+#[cfg(test)]
+mod tests;
 mod text;
 mod tree;
 mod understood;

@@ -7,7 +7,7 @@ use std::{collections::HashMap, ops::Range};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
 
-use super::{Fault, lookahead::Lookahead};
+use super::{Fault, lookahead::Lookahead, syntax};
 
 const MAX_NESTING: usize = 32;
 /// Keys and values with aliases expanded. A text counts once more for each `BYTES_PER_VALUE`.
@@ -68,7 +68,7 @@ impl Tree {
                 .on_line(line as u32));
             }
             lookahead.reset();
-            let (event, span) = event.map_err(|error| syntax(&error, text))?;
+            let (event, span) = event.map_err(|error| refusal(&error, text))?;
             let line = span.start.line() as u32;
             builder.take(event, line).map_err(|f| f.on_line(line))?;
         }
@@ -259,20 +259,11 @@ fn too_deep() -> Fault {
     )
 }
 
-fn syntax(error: &ScanError, text: &str) -> Fault {
-    let line = error.marker().line();
-    let source = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-    let mut indentation = source.chars().take_while(|c| c.is_whitespace());
-    let cure = if indentation.any(|c| c != ' ') {
-        "indent with plain spaces, not tabs or no-break spaces"
-    } else {
-        "check the indentation, quotes, commas and brackets here and just above"
-    };
+fn refusal(error: &ScanError, text: &str) -> Fault {
     // The parser's own bound on nesting, which it can reach while it looks ahead.
-    let fault = if error.info().contains("recursion limit") {
-        too_deep()
+    if error.info().contains("recursion limit") {
+        too_deep().on_line(error.marker().line() as u32)
     } else {
-        Fault::new(format!("not valid YAML or JSON ({})", error.info()), cure)
-    };
-    fault.on_line(line as u32)
+        syntax::explain(error, text)
+    }
 }
