@@ -1,7 +1,11 @@
 //! The command line: a file for each command, each with its `Args` and a `run`.
 
 mod check_config;
+mod client;
+mod drain;
+mod flows;
 mod output;
+mod status;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -25,12 +29,21 @@ struct Cli {
 enum Command {
     /// Validate a config file; needs no privilege
     CheckConfig(check_config::Args),
+    /// Show a gateway's Services, counts and drain
+    Status(status::Args),
+    /// List a gateway's flows, or reset some
+    Flows(flows::Args),
+    /// Begin a drain and wait until the gateway may exit
+    Drain(drain::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::CheckConfig(args) => check_config::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Flows(args) => flows::run(args),
+            Self::Drain(args) => drain::run(args),
         }
     }
 }

@@ -1,0 +1,154 @@
+//! How the commands call a running gateway.
+
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail};
+use hyper::{Method, Uri, http::uri::Authority};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    model::{Port, status::Problem},
+    net::http::{self, Request},
+};
+
+const DEFAULT_PORT: u16 = 9002;
+/// For every call but the wait for a drain, which the gateway's deadline bounds.
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+const BODY_LIMIT: usize = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Gateway {
+    /// The gateway's HTTP address [default: loopback, on the port of $OUTFALL_LISTEN or 9002]
+    #[arg(long, env = "OUTFALL_ADDRESS", value_name = "HOST[:PORT]", value_parser = parse_address)]
+    address: Option<String>,
+}
+
+impl Gateway {
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        self.send(method, path, Some(TIME_LIMIT)).await
+    }
+
+    /// A call that the gateway answers only when a drain ends.
+    pub async fn hold<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        self.send(method, path, None).await
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        time_limit: Option<Duration>,
+    ) -> anyhow::Result<T> {
+        let address = self.address.clone().unwrap_or_else(|| {
+            local_address(env::var("OUTFALL_LISTEN").ok().as_deref()).to_string()
+        });
+        let url: Uri = format!("http://{address}{path}").parse()?;
+        let request = Request::new(method, url)
+            .time_limit(time_limit)
+            .body_limit(BODY_LIMIT);
+        let response = request.send().await.map_err(|error| match error {
+            http::Error::Connect(cause) => anyhow!(
+                "cannot reach a gateway at {address}: {cause}; \
+                 start `outfall run`, or give its --listen port with --address"
+            ),
+            other => anyhow!("the gateway at {address}: {other}"),
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return serde_json::from_slice(response.body()).with_context(|| {
+                format!("{address} does not answer as this version of Outfall does")
+            });
+        }
+        match serde_json::from_slice(response.body()) {
+            Ok(Problem { error }) => bail!("{error} ({status})"),
+            Err(_) => bail!("{address} answered {status}; is that a gateway's --listen port?"),
+        }
+    }
+}
+
+/// Runs a command's calls on this thread.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(work);
+    // A name lookup that was given up on must not hold the exit back.
+    runtime.shutdown_background();
+    result
+}
+
+/// Where a gateway with this `--listen` value is reached from its own Pod.
+fn local_address(listen: Option<&str>) -> SocketAddr {
+    let listen = listen.unwrap_or_default();
+    let loopback = listen
+        .parse::<SocketAddr>()
+        .ok()
+        .filter(|it| it.ip().is_loopback());
+    loopback.unwrap_or_else(|| {
+        let port = listen.rsplit(':').next().and_then(|port| port.parse().ok());
+        (Ipv4Addr::LOCALHOST, port.unwrap_or(DEFAULT_PORT)).into()
+    })
+}
+
+fn parse_address(text: &str) -> Result<String, &'static str> {
+    const FORM: &str = "write it as in 127.0.0.1:9002, [::1]:9002 or a host's name";
+    let text = text
+        .strip_prefix("http://")
+        .unwrap_or(text)
+        .trim_end_matches('/');
+    if let Ok(ip) = text.parse() {
+        return Ok(SocketAddr::new(ip, DEFAULT_PORT).to_string());
+    }
+    if let Ok(port) = text.trim_start_matches(':').parse::<Port>() {
+        return Ok(format!("{}:{port}", Ipv4Addr::LOCALHOST));
+    }
+    let authority: Authority = text.parse().map_err(|_| FORM)?;
+    match text.strip_prefix(authority.host()) {
+        _ if authority.host().is_empty() => Err(FORM),
+        Some("") => Ok(format!("{text}:{DEFAULT_PORT}")),
+        Some(_) if authority.port_u16().is_some() => Ok(text.to_owned()),
+        _ => Err(FORM),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_address_is_loopback_on_the_listen_port() {
+        for (listen, expected) in [
+            (None, "127.0.0.1:9002"),
+            (Some("[::]:7"), "127.0.0.1:7"),
+            (Some("0.0.0.0:7"), "127.0.0.1:7"),
+            (Some("[::1]:7"), "[::1]:7"),
+        ] {
+            assert_eq!(local_address(listen).to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn an_address_may_lack_its_host_or_its_port() {
+        for (text, expected) in [
+            ("proxy", "proxy:9002"),
+            ("::1", "[::1]:9002"),
+            (":7", "127.0.0.1:7"),
+            ("http://[::1]:7/", "[::1]:7"),
+        ] {
+            assert_eq!(parse_address(text).as_deref(), Ok(expected));
+        }
+        for text in [
+            "",
+            "proxy:99999",
+            "https://proxy",
+            "proxy/status",
+            "me@proxy:7",
+        ] {
+            assert!(parse_address(text).is_err(), "{text}");
+        }
+    }
+}

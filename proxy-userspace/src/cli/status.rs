@@ -1,0 +1,172 @@
+//! `outfall status`
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::Duration,
+};
+
+use hyper::Method;
+
+use super::{
+    client::{Gateway, block_on},
+    drain::{progress_text, report_text},
+    output::{bytes, list, print, print_as, seconds, table},
+};
+use crate::model::status::{DrainStatus, PortStatus, ServiceStatus, Status};
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    gateway: Gateway,
+    /// Refresh every second until interrupted, also through the gateway's restarts
+    #[arg(long, short)]
+    watch: bool,
+    /// Print JSON; with --watch, a line for each refresh
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    block_on(async {
+        let status = args.gateway.call(Method::GET, "/status").await?;
+        if args.watch {
+            watch(&args, status).await?;
+        } else {
+            print_as(args.json, &status, status_text)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+async fn watch(args: &Args, first: Status) -> anyhow::Result<()> {
+    let mut latest = anyhow::Ok(first);
+    loop {
+        let frame = match (&latest, args.json) {
+            (Ok(status), true) => serde_json::to_string(status)?,
+            (Ok(status), false) => status_text(status),
+            (Err(error), true) => serde_json::json!({"error": format!("{error:#}")}).to_string(),
+            (Err(error), false) => format!("{error:#}"),
+        };
+        let frame = match (args.json, io::stdout().is_terminal()) {
+            (true, _) => frame,
+            (false, true) => format!("{CLEAR_SCREEN}{frame}"),
+            (false, false) => frame + "\n",
+        };
+        if !print(&frame)? {
+            return Ok(());
+        }
+        tokio::time::sleep(REFRESH).await;
+        latest = args.gateway.call(Method::GET, "/status").await;
+    }
+}
+
+fn status_text(status: &Status) -> String {
+    let Status {
+        config, dataplane, ..
+    } = status;
+    let mut lines = vec![
+        format!(
+            "Gateway:    {}, version {}, up {}, at {}",
+            if status.ready { "ready" } else { "not ready" },
+            status.version,
+            seconds(status.uptime_seconds),
+            list(&status.pod_ips),
+        ),
+        format!(
+            "Data plane: on {}; {} of {} flows",
+            list(&dataplane.interfaces),
+            dataplane
+                .flows
+                .map_or("unknown".to_owned(), |flows| flows.to_string()),
+            dataplane.capacity,
+        ),
+    ];
+    lines.extend(
+        dataplane
+            .error
+            .iter()
+            .map(|error| format!("  failing: {error}")),
+    );
+    lines.push(format!("Config:     {}", config.hash));
+    lines.extend(
+        config
+            .error
+            .iter()
+            .map(|error| format!("  last edit refused: {error}")),
+    );
+    lines.extend(
+        config
+            .needs_restart
+            .iter()
+            .map(|note| format!("  needs a restart: {note}")),
+    );
+    lines.push(format!("Drain:      {}\n", drain_text(&status.drain)));
+    let head = [
+        "SERVICE",
+        "STATE",
+        "PORTS",
+        "TARGET",
+        "TCP",
+        "UDP",
+        "OPENED",
+        "FAILED",
+        "DROPS",
+        "TO TARGET",
+        "TO CLIENT",
+    ];
+    lines.push(table(head, status.services.iter().map(row)));
+    for service in &status.services {
+        lines.extend(
+            service
+                .detail
+                .iter()
+                .map(|detail| format!("{}: {detail}", service.name)),
+        );
+    }
+    lines.join("\n")
+}
+
+fn drain_text(drain: &DrainStatus) -> String {
+    match (&drain.progress, &drain.report) {
+        (Some(progress), _) => progress_text(progress),
+        (None, Some(report)) if drain.draining => report_text(report),
+        (None, Some(report)) => format!("none; the last ended {}", report.outcome),
+        (None, None) if drain.draining => "beginning".to_owned(),
+        (None, None) => "none".to_owned(),
+    }
+}
+
+fn row(service: &ServiceStatus) -> [String; 11] {
+    const PORTS_SHOWN: usize = 3;
+    let more = service.ports.len().saturating_sub(PORTS_SHOWN);
+    let ports = service.ports.iter().take(PORTS_SHOWN).map(port_text);
+    [
+        service.name.to_string(),
+        service.state.as_str().to_owned(),
+        list(ports.chain((more > 0).then(|| format!("{more} more")))),
+        list(&service.target),
+        service.active.tcp.to_string(),
+        service.active.udp.to_string(),
+        service
+            .opened
+            .tcp
+            .saturating_add(service.opened.udp)
+            .to_string(),
+        service.connect_failures.to_string(),
+        service.drops.to_string(),
+        bytes(service.bytes.to_target),
+        bytes(service.bytes.to_client),
+    ]
+}
+
+fn port_text(port: &PortStatus) -> String {
+    let target = port
+        .target_port
+        .map(|to| format!("->{to}"))
+        .unwrap_or_default();
+    format!("{}{target}/{}", port.listen_port, port.protocol)
+}

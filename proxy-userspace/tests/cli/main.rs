@@ -1,0 +1,31 @@
+//! The real binary, in the commands that need no privilege.
+
+mod check_config;
+mod clients;
+mod stand_in;
+
+use std::process::{Command, Output};
+
+fn outfall(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_outfall"));
+    command.env_clear().args(args);
+    command
+}
+
+/// Runs the command, checks its exit status, and gives its stdout and stderr.
+#[track_caller]
+fn exits(status: i32, command: &mut Command) -> (String, String) {
+    let Output {
+        status: actual,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(actual.code(), Some(status), "{command:?}\n{stdout}{stderr}");
+    (stdout, stderr)
+}
+
+/// A pipe whose reader has gone.
+fn closed_pipe() -> std::io::PipeWriter {
+    std::io::pipe().unwrap().1
+}
