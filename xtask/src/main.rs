@@ -1,1 +1,60 @@
-fn main() {}
+//! `cargo xtask`: sets a machine up, builds, and runs the demo and the tests.
+
+mod build;
+mod setup;
+mod shell;
+mod test;
+
+use std::{ffi::OsString, path::PathBuf};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::{
+    build::Profile,
+    shell::{Run, as_root},
+};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install the tools that are missing
+    Setup,
+    /// Build target/release/outfall
+    Build(Profile),
+    /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
+    Demo(Profile),
+    /// Check formatting and lints, and run the tests (needs root)
+    Test(test::Options),
+    /// Cargo's runner for test binaries
+    #[command(hide = true)]
+    RunTest {
+        binary: PathBuf,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Setup => {
+            setup::everything()?;
+            eprintln!("All tools are in place.");
+            Ok(())
+        }
+        Task::Build(profile) => {
+            setup::compilers()?;
+            profile.build_binaries()?;
+            eprintln!("Built {}", profile.binary("outfall").display());
+            Ok(())
+        }
+        Task::Demo(profile) => {
+            setup::compilers()?;
+            setup::lab()?;
+            profile.build_binaries()?;
+            as_root(profile.binary("outfall-demo"), "to make network namespaces")?.run()
+        }
+        Task::Test(options) => test::all(&options),
+        Task::RunTest { binary, arguments } => test::run_binary(&binary, &arguments),
+    }
+}

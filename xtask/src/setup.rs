@@ -1,0 +1,181 @@
+//! Installs what is missing, and nothing else.
+
+use std::{
+    env, fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{
+    build::target_directory,
+    shell::{Run, as_root, cargo, find},
+};
+
+/// This version links with rustc's own LLVM. Later ones need one from the system.
+const BPF_LINKER: &str = "0.10.3";
+
+/// The programs that the namespace lab runs, each with its Debian package.
+const LAB_PROGRAMS: [(&str, &str); 4] = [
+    ("ip", "iproute2"),
+    ("tc", "iproute2"),
+    ("nft", "nftables"),
+    ("ethtool", "ethtool"),
+];
+
+pub fn everything() -> Result<()> {
+    compilers()?;
+    component("rustfmt", "fmt")?;
+    component("clippy", "clippy")?;
+    lab()
+}
+
+/// What a build of `outfall` needs.
+pub fn compilers() -> Result<()> {
+    rust_src()?;
+    bpf_linker()
+}
+
+pub fn lab() -> Result<()> {
+    system_packages(&LAB_PROGRAMS)
+}
+
+fn rustc(arguments: &[&str]) -> Result<String> {
+    Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
+        .args(arguments)
+        .read()
+}
+
+fn rustup_add(component: &str) -> Result<()> {
+    Command::new("rustup")
+        .args(["component", "add", component])
+        .read()
+        .map(drop)
+}
+
+fn component(name: &str, subcommand: &str) -> Result<()> {
+    if cargo(subcommand).arg("--version").read().is_ok() {
+        return Ok(());
+    }
+    eprintln!("Installing {name} with rustup.");
+    rustup_add(name).with_context(|| format!("{name} is missing; install it for this toolchain"))
+}
+
+/// The source of `core`, which has to be compiled for the BPF target.
+fn rust_src() -> Result<()> {
+    const PLACE: &str = "lib/rustlib/src/rust";
+    let home = PathBuf::from(rustc(&["--print", "sysroot"])?).join(PLACE);
+    if home.join("library/core/Cargo.toml").is_file() {
+        return Ok(());
+    }
+    eprintln!("Installing rust-src with rustup.");
+    let Err(refusal) = rustup_add("rust-src") else {
+        return Ok(());
+    };
+    let Some(micromamba) = find("micromamba") else {
+        return Err(refusal.context(format!(
+            "rust-src is missing, and rustup cannot add it; put the source of this \
+             toolchain's standard library in {}",
+            home.display()
+        )));
+    };
+
+    let banner = rustc(&["--version"])?;
+    let version = banner
+        .split(' ')
+        .nth(1)
+        .context("rustc printed no version")?;
+    eprintln!("{refusal}\nInstalling rust-src {version} from conda-forge with micromamba.");
+    let download = target_directory().join("rust-src");
+    if download.exists() {
+        fs::remove_dir_all(&download)?;
+    }
+    Command::new(micromamba)
+        .args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--no-deps",
+            "--channel",
+            "conda-forge",
+        ])
+        .arg("--prefix")
+        .arg(&download)
+        .arg(format!("rust-src={version}"))
+        .run()?;
+    copy_tree(&download.join(PLACE), &home)?;
+    Ok(fs::remove_dir_all(download)?)
+}
+
+fn copy_tree(from: &Path, to: &Path) -> Result<()> {
+    let mut copy = match fs::create_dir_all(to) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let purpose = "to write to the toolchain's directory";
+            as_root("mkdir", purpose)?.arg("-p").arg(to).run()?;
+            as_root("cp", purpose)?
+        }
+        made => made.map(|()| Command::new("cp"))?,
+    };
+    copy.arg("-RLT").args([from, to]).run()
+}
+
+fn bpf_linker() -> Result<()> {
+    let wanted = format!("bpf-linker {BPF_LINKER}");
+    let installed = || Command::new("bpf-linker").arg("--version").read().ok();
+    match installed() {
+        Some(found) if found == wanted => return Ok(()),
+        Some(found) => eprintln!("Installing {wanted} with cargo, in place of {found}."),
+        None => eprintln!("Installing {wanted} with cargo."),
+    }
+    cargo("install --locked bpf-linker --version")
+        .arg(BPF_LINKER)
+        .run()?;
+    ensure!(
+        installed() == Some(wanted),
+        "bpf-linker is installed but PATH does not lead to it; put cargo's bin directory first"
+    );
+    Ok(())
+}
+
+fn system_packages(programs: &[(&str, &str)]) -> Result<()> {
+    let (missing, mut packages): (Vec<_>, Vec<_>) = programs
+        .iter()
+        .copied()
+        .filter(|(program, _)| find(program).is_none())
+        .unzip();
+    packages.dedup();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    if find("apt-get").is_none() {
+        bail!(
+            "these programs are missing: {}. Install them with this system's package manager; \
+             Debian has them in: {}",
+            missing.join(", "),
+            packages.join(", ")
+        );
+    }
+    eprintln!("Installing {} with apt.", packages.join(", "));
+    let apt = |arguments: &[&str]| {
+        as_root("env", "to install packages with apt")?
+            .args([
+                "DEBIAN_FRONTEND=noninteractive",
+                "apt-get",
+                "-qq",
+                "-oDPkg::Lock::Timeout=120",
+            ])
+            .args(arguments)
+            .run()
+    };
+    // One broken source fails the update, though the others may have what is needed.
+    if let Err(error) = apt(&["update"]) {
+        eprintln!("{error}; trying the package lists as they are.");
+    }
+    apt(&[
+        &["install", "--yes", "--no-install-recommends"],
+        &packages[..],
+    ]
+    .concat())
+}

@@ -1,0 +1,113 @@
+//! Formatting, lints and tests.
+
+use std::{
+    env, ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command, time::Instant,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    build::{Profile, target_directory},
+    setup,
+    shell::{Run, as_root, cargo, is_root},
+};
+
+/// The test targets that make network namespaces or load eBPF programs.
+const NEED_ROOT: [&str; 1] = ["lab"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Add the long runs and the controls
+    #[arg(long)]
+    full: bool,
+    #[command(flatten)]
+    profile: Profile,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+pub fn all(options: &Options) -> Result<()> {
+    let profile = options.profile;
+    // Made first: a build may replace this program's file, and then its path is lost.
+    let tests = tests(options)?;
+    setup::everything()?;
+    step("Formatting", cargo("fmt --all --check"))?;
+    step("Types", profile.cargo("check --all-targets"))?;
+    step("Lints", strict(profile.cargo("clippy --all-targets")))?;
+    step("Lints of the eBPF programs", strict(ebpf_clippy()))?;
+    // With the tests in the same build, the binary shares their compiled dependencies.
+    step("Build", profile.cargo("build --bins --tests"))?;
+    step("Tests", tests)
+}
+
+fn step(title: &str, mut command: Command) -> Result<()> {
+    eprintln!("==> {title}");
+    let start = Instant::now();
+    command.run()?;
+    eprintln!("    passed in {:.0?}", start.elapsed());
+    Ok(())
+}
+
+fn strict(mut clippy: Command) -> Command {
+    clippy.args(["--", "-D", "warnings"]);
+    clippy
+}
+
+fn ebpf_clippy() -> Command {
+    let mut command =
+        cargo("clippy -p proxy-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf");
+    let flags = format!(
+        "--cfg=bpf_target_arch=\"{}\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf",
+        env::consts::ARCH
+    );
+    command
+        .arg("--target-dir")
+        .arg(target_directory().join("ebpf"))
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags);
+    command
+}
+
+fn tests(options: &Options) -> Result<Command> {
+    let mut command = options.profile.cargo("test --no-fail-fast");
+    if !is_root() {
+        let xtask = env::current_exe()?;
+        command.arg(format!(
+            "--config=target.'cfg(unix)'.runner=[{xtask:?}, 'run-test', '--']"
+        ));
+    }
+    command
+        .arg("--")
+        .args(&options.filter)
+        .args(options.full.then_some("--include-ignored"));
+    Ok(command)
+}
+
+/// Becomes one test binary, as root if it is one that needs that.
+pub fn run_binary(binary: &Path, arguments: &[OsString]) -> Result<()> {
+    let mut command = if needs_root(binary) {
+        as_root(binary, "to make network namespaces and load eBPF programs")?
+    } else {
+        Command::new(binary)
+    };
+    Err(command.args(arguments).exec()).with_context(|| format!("cannot run {}", binary.display()))
+}
+
+/// Cargo names a test binary `TARGET-HASH`.
+fn needs_root(binary: &Path) -> bool {
+    let name = binary.file_name().unwrap_or_default().to_string_lossy();
+    name.rsplit_once('-')
+        .is_some_and(|(target, _)| NEED_ROOT.contains(&target))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_listed_test_targets_get_root() {
+        assert!(needs_root(Path::new("target/release/deps/lab-c70d5169")));
+        assert!(!needs_root(Path::new("lab-1/deps/proxy_common-c70d5169")));
+        assert!(!needs_root(Path::new("target/release/deps/label-c70d5169")));
+    }
+}
