@@ -36,6 +36,7 @@ impl Lab {
     }
 
     pub fn wired(wiring: Wiring) -> Self {
+        crate::process::allow_many_sockets();
         let node = Arc::new(Node::new(wiring));
         Self {
             client: client(&node),

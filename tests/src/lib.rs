@@ -16,6 +16,7 @@ mod lab;
 pub mod net;
 pub mod process;
 pub mod proxy;
+pub mod roll;
 pub mod traffic;
 mod wait;
 

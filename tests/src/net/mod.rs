@@ -2,6 +2,7 @@
 
 mod balancer;
 mod host;
+mod inspect;
 mod netns;
 mod node;
 mod sockets;

@@ -3,3 +3,9 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod apparatus;
+mod counting;
+mod forwarding;
+mod housekeeping;
+mod own_traffic;
+mod port_reuse;
+mod rolling;
