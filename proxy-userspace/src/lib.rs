@@ -11,5 +11,8 @@
 pub mod cli;
 pub mod config;
 pub mod dataplane;
+pub mod drain;
+pub mod evidence;
+pub mod gateway;
 pub mod model;
 pub mod net;

@@ -1,0 +1,271 @@
+//! Puts the three tests together, and ends the drain.
+
+mod report;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    Action, Event, Subject, bound,
+    pace::{Freshness, Pacer},
+    service::Service,
+    track::Track,
+    work::{self, Scans},
+};
+use crate::model::{
+    ServiceName,
+    drain::{Outcome, Report},
+    settings::DrainSettings,
+};
+
+/// The pause between two searches for idle connections.
+const CLOSE_EVERY: Duration = Duration::from_millis(500);
+/// How long a deadline that has already passed waits for a first scan, to report on.
+const FIRST_SCAN: Duration = Duration::from_millis(500);
+
+pub struct Drain {
+    pub(super) risk: f64,
+    settings: DrainSettings,
+    deadline_cap: Duration,
+    services: BTreeMap<ServiceName, Service>,
+    /// Each Service's own `closeIdleAfter`, which its flows keep when it is removed.
+    idle_limits: BTreeMap<ServiceName, Option<Duration>>,
+    /// Where a new track's numbers start, so that no Service uses a row's share twice.
+    first_row: u64,
+    pacer: Pacer,
+    scans: Scans,
+    phase: Phase,
+    /// When the drain was last opened.
+    opened_at: Duration,
+    /// `None` while a search for idle connections is under way.
+    close_at: Option<Duration>,
+    closed_idle: u64,
+    udp_lingers: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Waiting,
+    /// Everything but the fresh rows has held `since` then. From `fresh` on they have too, and
+    /// one more scan decides.
+    Closing {
+        since: Duration,
+        fresh: Option<Duration>,
+    },
+    /// It had ended so, and now only waits to be empty.
+    Reopened(Outcome),
+    Finished(Outcome),
+}
+
+impl Drain {
+    /// A drain that begins at time zero, with no Service yet.
+    pub fn new(settings: DrainSettings) -> Self {
+        Self {
+            risk: bound::RISK,
+            settings,
+            deadline_cap: Duration::MAX,
+            services: BTreeMap::new(),
+            idle_limits: BTreeMap::new(),
+            first_row: 1,
+            pacer: Pacer::default(),
+            scans: Scans::default(),
+            phase: Phase::Waiting,
+            opened_at: Duration::ZERO,
+            close_at: Some(Duration::ZERO),
+            closed_idle: 0,
+            udp_lingers: false,
+        }
+    }
+
+    /// Sets the Services. Those with an unchanged URL keep their evidence. The flows of one that
+    /// is gone are still waited for.
+    pub fn configure(
+        &mut self,
+        now: Duration,
+        settings: DrainSettings,
+        subjects: impl IntoIterator<Item = Subject>,
+    ) {
+        self.settings = settings;
+        let next_row = self.tracks().map(|track| track.number + 1).max();
+        self.first_row = self.first_row.max(next_row.unwrap_or(1));
+        let mut old = std::mem::take(&mut self.services);
+        for subject in subjects {
+            let url = subject.check.as_ref().map(|check| check.url.clone());
+            let kept = old.remove(&subject.name).filter(|old| old.url == url);
+            let mut service = kept.unwrap_or(Service {
+                since: now,
+                url,
+                tracks: Vec::new(),
+            });
+            if let Some(check) = &subject.check {
+                service.follow(now, check, self.first_row, self.risk);
+            }
+            self.idle_limits
+                .insert(subject.name.clone(), subject.close_idle_after);
+            self.services.insert(subject.name, service);
+        }
+    }
+
+    /// Brings the deadline forward to `time`, if that is sooner.
+    pub fn cap_deadline(&mut self, time: Duration) {
+        self.deadline_cap = self.deadline_cap.min(time);
+    }
+
+    /// Ends the drain as `cancelled`, unless it has ended.
+    pub fn cancel(&mut self, now: Duration) -> Option<Report> {
+        let running = !matches!(self.phase, Phase::Finished(_));
+        running.then(|| self.finish(now, Outcome::Cancelled))
+    }
+
+    /// Makes a finished drain wait once more until it is empty, within the same deadline.
+    /// Actions from before must not be answered any more.
+    pub fn reopen(&mut self, now: Duration) {
+        if let Phase::Finished(outcome) = self.phase {
+            self.phase = Phase::Reopened(outcome);
+            self.opened_at = now;
+            self.scans = Scans::default();
+            self.close_at = Some(now);
+        }
+    }
+
+    pub fn handle(&mut self, now: Duration, event: Event) {
+        match event {
+            Event::Probed(id, answer) => {
+                let track = self.pacer.settle(id).and_then(|ticket| {
+                    let tracks = &mut self.services.get_mut(&ticket.service)?.tracks;
+                    tracks
+                        .iter_mut()
+                        .find(|track| track.family == ticket.family)
+                });
+                if let Some(track) = track {
+                    track.record(now, id, answer);
+                }
+            }
+            Event::Counted(census) => {
+                self.scans.record(now, census);
+                self.udp_lingers |= self.has_lingering_udp();
+            }
+            Event::Closed(flows) => {
+                self.closed_idle += flows as u64;
+                self.close_at = Some(now + CLOSE_EVERY);
+            }
+        }
+    }
+
+    /// What to do now.
+    pub fn poll(&mut self, now: Duration) -> Vec<Action> {
+        let verdict = match self.phase {
+            Phase::Finished(_) => return Vec::new(),
+            Phase::Reopened(outcome) => self.is_empty(now).then_some(outcome),
+            Phase::Waiting | Phase::Closing { .. } => self.advance(now),
+        };
+        let can_report = self.scans.began().is_some() || now >= self.opened_at + FIRST_SCAN;
+        let late = (now >= self.deadline() && can_report).then_some(Outcome::Deadline);
+        if let Some(outcome) = verdict.or(late) {
+            return vec![Action::Finish(self.finish(now, outcome))];
+        }
+
+        let (closing, fresh) = match self.phase {
+            Phase::Closing { since, fresh } => (Some(since), fresh),
+            _ => (None, None),
+        };
+        let mut actions = Vec::from_iter(self.close_idle(now));
+        if self.scans.ask(now, fresh) {
+            let udp_window = self.settings.quiet_period;
+            actions.push(Action::Census { udp_window });
+        }
+        if !matches!(self.phase, Phase::Reopened(_)) {
+            let mut lanes = Vec::new();
+            for (name, Service { url, tracks, .. }) in &mut self.services {
+                if let Some(url) = url {
+                    lanes.extend(tracks.iter_mut().map(|track| (name, &*url, track)));
+                }
+            }
+            let probes = self
+                .pacer
+                .poll(now, lanes, closing, self.settings.give_up_after);
+            actions.extend(probes.into_iter().map(Action::Probe));
+        }
+        actions
+    }
+
+    /// Whether a successor answers, and no working Service would be left without one.
+    pub fn successor_answers(&self) -> bool {
+        self.tracks().any(Track::successor_answers) && !self.tracks().any(Track::is_stranded)
+    }
+
+    /// Whether failing readiness would move UDP flows that otherwise never leave.
+    pub fn should_shed_udp(&self) -> bool {
+        self.udp_lingers && self.successor_answers()
+    }
+
+    /// Moves between waiting and closing, and gives the outcome once closing is done.
+    fn advance(&mut self, now: Duration) -> Option<Outcome> {
+        let lets_go = |(name, service): (_, &Service)| {
+            let load = self.scans.load(name);
+            load.is_some_and(|load| service.lets_go(&load, &self.settings))
+        };
+        if !(self.is_empty(now) && self.services.iter().all(lets_go)) {
+            self.phase = Phase::Waiting;
+            return None;
+        }
+        let (since, fresh) = match self.phase {
+            Phase::Closing { since, fresh } => (since, fresh),
+            _ => (now, None),
+        };
+        let freshness = Freshness::of(self.tracks());
+        let stale = |t: &Track| t.cleared_at.is_some() && freshness.missing(t, since) > 0;
+        let fresh = (!self.tracks().any(stale)).then(|| fresh.unwrap_or(now));
+        self.phase = Phase::Closing { since, fresh };
+
+        let proven = self.tracks().all(|track| track.cleared_at.is_some());
+        let outcome = if proven { Outcome::Safe } else { Outcome::Idle };
+        (self.scans.began()? >= fresh?).then_some(outcome)
+    }
+
+    fn is_empty(&self, now: Duration) -> bool {
+        self.scans.census(now).is_ok_and(|census| {
+            census.values().all(work::is_empty)
+                && self.services.keys().all(|name| census.contains_key(name))
+        })
+    }
+
+    fn has_lingering_udp(&self) -> bool {
+        self.services.iter().any(|(name, service)| {
+            let both = service.cleared_at().zip(self.scans.load(name));
+            both.is_some_and(|(cleared, load)| {
+                service.url.is_some()
+                    && load.work.busy_udp > 0
+                    && load.at.saturating_sub(cleared) >= self.settings.quiet_period
+            })
+        })
+    }
+
+    /// Asks to reset idle connections of the Services whose clients would reconnect elsewhere.
+    fn close_idle(&mut self, now: Duration) -> Option<Action> {
+        self.close_at.filter(|&at| now >= at)?;
+        let limits: BTreeMap<_, _> = (self.scans.census(now).ok()?.iter())
+            .filter(|(_, work)| work.live_tcp > 0)
+            .filter(|(name, _)| {
+                self.services
+                    .get(name)
+                    .is_none_or(|s| s.cleared_at().is_some())
+            })
+            .filter_map(|(name, _)| {
+                let own = self.idle_limits.get(name).copied().flatten();
+                Some((name.clone(), own.or(self.settings.close_idle_after)?))
+            })
+            .collect();
+        (!limits.is_empty()).then(|| {
+            self.close_at = None;
+            Action::CloseIdle(limits)
+        })
+    }
+
+    fn deadline(&self) -> Duration {
+        self.settings.deadline.min(self.deadline_cap)
+    }
+
+    fn tracks(&self) -> impl Iterator<Item = &Track> {
+        self.services.values().flat_map(|service| &service.tracks)
+    }
+}

@@ -1,0 +1,90 @@
+//! The decision when a proxy may exit: a state machine with no I/O and no clock.
+//!
+//! Its caller gives it [`Event`]s, polls it every [`TICK`] and carries out the [`Action`]s. Times
+//! count from the start of the drain. From the bottom up:
+//!
+//! - `bound`: how long a row of probes must be
+//! - `track`: the evidence on one Service in one family
+//! - `pace`: which tracks may send a probe now
+//! - `service`: the first two tests, for one Service
+//! - `work`: the third test, from scans of what is in flight
+//! - `machine`: the outcome
+
+mod bound;
+mod machine;
+mod pace;
+mod service;
+mod track;
+mod work;
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use hyper::Uri;
+pub use machine::Drain;
+
+use crate::model::{Family, ServiceName, drain::Report, traffic::Census};
+
+/// How often [`Drain::poll`] is meant to be called.
+pub const TICK: Duration = Duration::from_millis(10);
+
+/// A Service, as far as a drain is concerned with it.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub name: ServiceName,
+    /// `None` skips the test for routing.
+    pub check: Option<Check>,
+    /// Overrides the drain's own setting.
+    pub close_idle_after: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub url: Uri,
+    /// Each is cleared by itself. Empty while the URL has not resolved.
+    pub families: Vec<Family>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProbeId(u64);
+
+/// A request for one new connection to a health URL.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probe {
+    pub id: ProbeId,
+    pub url: Uri,
+    pub family: Option<Family>,
+    pub time_limit: Duration,
+}
+
+/// Who answered a probe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Here,
+    Elsewhere {
+        pod: IpAddr,
+        draining: bool,
+    },
+    /// No evidence, for this cause. It may have been on its way here.
+    Lost(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// To be answered by [`Event::Probed`], also when it fails.
+    Probe(Probe),
+    /// Scan the work in flight, and answer with [`Event::Counted`].
+    Census { udp_window: Duration },
+    /// Reset these Services' connections that have been idle so long. Until [`Event::Closed`]
+    /// answers, it is not asked again.
+    CloseIdle(BTreeMap<ServiceName, Duration>),
+    /// The last action.
+    Finish(Report),
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Probed(ProbeId, Answer),
+    Counted(Result<Census, String>),
+    /// So many idle connections were reset.
+    Closed(usize),
+}

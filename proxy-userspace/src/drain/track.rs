@@ -1,0 +1,253 @@
+//! The evidence on one Service in one family: a row of probes that other Pods answered.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    net::IpAddr,
+    time::Duration,
+};
+
+use super::{Answer, ProbeId, bound};
+use crate::model::{Family, drain::Reason};
+
+/// The most probes of one row that are under way at once.
+const WINDOW: usize = 32;
+/// After so many results with no successor among them, there is taken to be none.
+pub(super) const SEARCH: u32 = 20;
+
+pub(super) struct Track {
+    pub family: Option<Family>,
+    /// Numbers the rows. A broken row's successor must be longer.
+    pub number: u64,
+    /// Since when the row has been long enough, with a successor in it.
+    pub cleared_at: Option<Duration>,
+    /// The probe that it last sent, which gives its place in the queue.
+    pub turn: u64,
+    /// Probes that it may send to keep a cleared row recent.
+    pub credit: f64,
+    risk: f64,
+    row: Row,
+    /// What broke the last row, when, and how long that row was.
+    broken: Option<(Answer, Duration, usize)>,
+    search: Search,
+}
+
+#[derive(Default)]
+struct Row {
+    length: usize,
+    needed: usize,
+    /// The Pods met. For a successor, the place of its last answer.
+    pods: HashMap<IpAddr, Option<usize>>,
+    /// When the latest of its probes were sent.
+    sent: VecDeque<Duration>,
+    /// Probes count in the order of sending. Otherwise quick answers of others could fill the row
+    /// while a slow one of this Pod's is still on its way.
+    pending: VecDeque<Pending>,
+}
+
+struct Pending {
+    id: ProbeId,
+    sent: Duration,
+    /// The Pod, and whether it drains.
+    answer: Option<(IpAddr, bool)>,
+}
+
+/// What has happened since a successor last answered.
+#[derive(Default)]
+struct Search {
+    since: Duration,
+    successor: Option<IpAddr>,
+    results: u32,
+    answered: bool,
+    lost: bool,
+}
+
+impl Track {
+    pub fn new(now: Duration, family: Option<Family>, number: u64, risk: f64) -> Self {
+        Self {
+            family,
+            number,
+            cleared_at: None,
+            turn: 0,
+            credit: 0.0,
+            risk,
+            row: Row {
+                needed: bound::row_length(risk, number, 0),
+                ..Row::default()
+            },
+            broken: None,
+            search: Search {
+                since: now,
+                ..Search::default()
+            },
+        }
+    }
+
+    pub fn send(&mut self, now: Duration, id: ProbeId) {
+        self.turn = id.0;
+        self.credit = (self.credit - 1.0).max(0.0);
+        self.row.pending.push_back(Pending {
+            id,
+            sent: now,
+            answer: None,
+        });
+    }
+
+    /// Takes a probe's result. One from an earlier row says nothing about this one.
+    pub fn record(&mut self, now: Duration, id: ProbeId, answer: Answer) {
+        let Some(pending) = self.row.pending.iter_mut().find(|p| p.id == id) else {
+            return;
+        };
+        self.search.note(now, &answer);
+        let was_cleared = self.cleared_at.is_some();
+        if let Answer::Elsewhere { pod, draining } = answer {
+            pending.answer = Some((pod, draining));
+            self.row.advance();
+        } else {
+            self.broken = Some((answer, now, self.row.length));
+            self.number += 1;
+            self.row = Row::default();
+        }
+        self.row.needed = bound::row_length(self.risk, self.number, self.row.pods.len());
+        // When the others all drain too, routing comes back here as they leave.
+        if !self.row.has_successor() {
+            self.cleared_at = None;
+        } else if self.row.length >= self.row.needed {
+            self.cleared_at.get_or_insert(now);
+        }
+        if was_cleared {
+            self.search.since = now;
+        }
+    }
+
+    pub fn needed(&self) -> usize {
+        self.row.needed
+    }
+
+    /// Whether the row has its length, with or without a successor.
+    pub fn is_full(&self) -> bool {
+        self.row.length >= self.row.needed
+    }
+
+    /// Whether it has yet to get an answer, or its URL may hang.
+    pub fn is_doubtful(&self) -> bool {
+        self.row.length == 0 && !matches!(self.broken, Some((Answer::Here, ..)))
+    }
+
+    /// How many more probes it sends now, to lengthen the row by `more`. The window opens with
+    /// the row, so a URL that hangs holds one connection.
+    pub fn room_for(&self, more: usize) -> usize {
+        let window = (self.row.length + 1).min(WINDOW);
+        more.min(window).saturating_sub(self.row.pending.len())
+    }
+
+    pub fn under_way(&self) -> usize {
+        self.row.pending.len()
+    }
+
+    pub fn missing(&self) -> usize {
+        self.row.needed.saturating_sub(self.row.length)
+    }
+
+    /// When the last row broke, and its length.
+    pub fn last_break(&self) -> Option<(Duration, usize)> {
+        self.broken.as_ref().map(|&(_, at, length)| (at, length))
+    }
+
+    /// How many probes of the row were sent at `time` or later.
+    pub fn answered_since(&self, time: Duration) -> usize {
+        self.row.sent.len() - self.row.sent.partition_point(|&sent| sent < time)
+    }
+
+    pub fn forget_before(&mut self, time: Duration) {
+        let old = self.row.sent.len() - self.answered_since(time);
+        self.row.sent.drain(..old);
+    }
+
+    pub fn successor_answers(&self) -> bool {
+        self.cleared_at.is_some()
+            || (self.search.successor.is_some() && self.search.results < SEARCH)
+    }
+
+    /// Whether the Service works, and has only draining proxies behind it.
+    pub fn is_stranded(&self) -> bool {
+        !self.successor_answers() && self.search.answered
+    }
+
+    /// Whether it has looked for a successor for `patience`, and in earnest, and found none.
+    pub fn is_hopeless(&self, now: Duration, patience: Duration) -> bool {
+        self.cleared_at.is_none()
+            && now.saturating_sub(self.search.since) >= patience
+            && (self.search.lost || self.search.results >= SEARCH)
+    }
+
+    /// Why it is not cleared.
+    pub fn explain(&self) -> (Reason, String) {
+        let Row { length, needed, .. } = self.row;
+        let cause = self.broken.as_ref().map(|(answer, ..)| answer);
+        let detail = match cause {
+            _ if self.is_full() => "only draining proxies answer".into(),
+            Some(Answer::Lost(cause)) => {
+                return (
+                    Reason::Unknown,
+                    format!("a probe brought no evidence: {cause}"),
+                );
+            }
+            None if length == 0 => return (Reason::Unknown, "no probe has come back yet".into()),
+            Some(_) if !self.successor_answers() => {
+                "this Pod answers, and no successor does".into()
+            }
+            Some(_) => format!("this Pod answered; others have since, {length} of {needed} times"),
+            None => format!("other Pods have answered {length} of {needed} times"),
+        };
+        (Reason::Routed, detail)
+    }
+}
+
+impl Row {
+    fn advance(&mut self) {
+        while let Some(&Pending {
+            sent,
+            answer: Some((pod, draining)),
+            ..
+        }) = self.pending.front()
+        {
+            self.pending.pop_front();
+            self.length += 1;
+            self.pods.insert(pod, (!draining).then_some(self.length));
+            self.sent.push_back(sent);
+        }
+    }
+
+    /// Whether a Pod that was not draining when last heard is among the last `needed` answers.
+    fn has_successor(&self) -> bool {
+        let mut places = self.pods.values().flatten();
+        places.any(|place| self.length - place < self.needed)
+    }
+}
+
+impl Search {
+    fn note(&mut self, now: Duration, answer: &Answer) {
+        self.results = self.results.saturating_add(1);
+        match *answer {
+            Answer::Elsewhere {
+                pod,
+                draining: false,
+            } => {
+                *self = Self {
+                    since: now,
+                    successor: Some(pod),
+                    ..Self::default()
+                };
+            }
+            Answer::Elsewhere {
+                pod,
+                draining: true,
+            } => {
+                self.successor.take_if(|successor| *successor == pod);
+                self.answered = true;
+            }
+            Answer::Here => self.answered = true,
+            Answer::Lost(_) => self.lost = true,
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Finds out where a Service's new connections go.
+
+mod headers;
+mod probe;
+
+pub use headers::{DRAINING, POD_IPV4, POD_IPV6};
+pub use probe::Prober;

@@ -1,0 +1,112 @@
+//! Asks a Service's health URL who is behind it, on a new connection each time.
+
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use hyper::Uri;
+
+use super::headers;
+use crate::{
+    drain::Answer,
+    model::{Family, settings::Config},
+    net::{
+        http::{Request, host_and_port},
+        names::Names,
+    },
+};
+
+/// How old an address may get before it is looked up again, outside a drain and in one.
+const MAX_AGE_SERVING: Duration = Duration::from_secs(300);
+const MAX_AGE_DRAINING: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Prober {
+    own: Arc<[IpAddr]>,
+    names: Names,
+}
+
+impl Prober {
+    /// `own` are the addresses that this Pod's answers carry.
+    pub fn new(own: Vec<IpAddr>, names: Names) -> Self {
+        let own = own.iter().map(IpAddr::to_canonical).collect();
+        Self { own, names }
+    }
+
+    /// Starts to look up the hosts of `config`'s health URLs, and forgets all others.
+    pub fn prepare(&self, config: &Config) {
+        let hosts: HashSet<&str> = (config.services.iter())
+            .filter_map(|service| Some(host_and_port(service.health_check.as_ref()?).ok()?.0))
+            .collect();
+        self.names.retain(|host| hosts.contains(host));
+        for host in hosts {
+            // A failure is reported by the probe that needs the address.
+            let _ = self.names.get(host, MAX_AGE_SERVING);
+        }
+    }
+
+    /// The families in which `url` has to be probed; none while it has never resolved.
+    pub fn families(&self, url: &Uri) -> Vec<Family> {
+        let addresses = self.addresses(url).unwrap_or_default();
+        let offered = |&family: &Family| addresses.iter().any(|a| Family::of(a.ip()) == family);
+        let ours = |&family: &Family| self.own.iter().any(|&a| Family::of(a) == family);
+        let mut families: Vec<_> = [Family::V4, Family::V6]
+            .into_iter()
+            .filter(offered)
+            .collect();
+        // A Pod is no endpoint in a family that it lacks. With none in common, all are tried.
+        if families.iter().any(ours) {
+            families.retain(ours);
+        }
+        families
+    }
+
+    /// Sends one probe. The status does not matter: a 503 also tells who answered.
+    pub async fn ask(&self, url: &Uri, family: Option<Family>, time_limit: Duration) -> Answer {
+        let mut addresses = match self.addresses(url) {
+            Ok(addresses) => addresses,
+            Err(cause) => return Answer::Lost(cause),
+        };
+        addresses.retain(|a| family.is_none_or(|family| Family::of(a.ip()) == family));
+        let Some(address) = fastrand::choice(addresses) else {
+            return Answer::Lost("the name has no address of this family any more".into());
+        };
+        let request = Request::get(url.clone()).time_limit(time_limit);
+        match request.headers_only().send_to(address).await {
+            Ok(response) => headers::read(response.headers(), &self.own),
+            Err(error) => Answer::Lost(error.to_string()),
+        }
+    }
+
+    fn addresses(&self, url: &Uri) -> Result<Vec<SocketAddr>, String> {
+        let (host, port) = host_and_port(url).map_err(|error| error.to_string())?;
+        let found = self.names.get(host, MAX_AGE_DRAINING);
+        let found = found.map_err(|error| error.to_string())?;
+        Ok(found.into_iter().map(|ip| (ip, port).into()).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_probed_in_the_families_that_it_shares_with_the_pod() {
+        let (v4, v6): (IpAddr, IpAddr) = ("127.0.0.1".parse().unwrap(), "::1".parse().unwrap());
+        let names = Names::with(move |_| Ok(vec![v6, v4]));
+        while names.get("both.test", Duration::MAX).is_err() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let families =
+            |own, url: &str| Prober::new(own, names.clone()).families(&url.parse().unwrap());
+        assert_eq!(
+            families(vec![v4, v6], "http://both.test/"),
+            [Family::V4, Family::V6]
+        );
+        assert_eq!(families(vec![v4], "http://both.test/"), [Family::V4]);
+        assert_eq!(families(vec![v4], "http://[::1]:9002/"), [Family::V6]);
+    }
+}

@@ -1,0 +1,265 @@
+//! Runs [`crate::drain`] against the clock, the network and the data plane.
+//!
+//! Every call on a [`Drainer`] takes effect before it returns, and none of them waits.
+
+mod run;
+mod task;
+
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use run::Current;
+pub use run::Run;
+
+use crate::{
+    evidence::Prober,
+    model::{
+        drain::{Outcome, Progress, Report},
+        settings::Config,
+        traffic::{Census, Flow},
+    },
+    net::names::Names,
+};
+
+/// What a drain needs of the data plane. Calls may block. An error's text goes into the report,
+/// which any caller can read.
+pub trait FlowTable: Send + Sync + 'static {
+    fn census(&self, udp_window: Duration) -> Result<Census, String>;
+
+    /// Resets the flows that `pick` accepts, but for those that carry payload meanwhile.
+    /// Returns how many it reset.
+    fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String>;
+}
+
+/// What asks for a drain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    /// `POST /drain`, or `/preshutdown` of a deleted Pod.
+    Hook,
+    /// SIGTERM or SIGINT: the process exits afterwards.
+    Signal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CancelError {
+    #[error("no drain is under way")]
+    NotDraining,
+    #[error("the gateway was told to exit, so its drain cannot be cancelled")]
+    Terminating,
+}
+
+/// The drain at one instant. An observing run shows only in `observation`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    /// From the start of a drain until a cancel, so also after it has finished.
+    pub draining: bool,
+    /// Present while a drain waits.
+    pub progress: Option<Progress>,
+    /// Present while an observing run waits.
+    pub observation: Option<Progress>,
+    /// Of the drain under way, else of the last one, else zero.
+    pub duration: Duration,
+    /// Finished drains. Every outcome has an entry.
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub last_report: Option<Report>,
+}
+
+/// A handle to the gateway's one drain. Clones share it.
+#[derive(Clone)]
+pub struct Drainer(Arc<Shared>);
+
+struct Shared {
+    table: Arc<dyn FlowTable>,
+    prober: Prober,
+    /// Outside the lock, since every answer of `/healthz` reads it.
+    draining: AtomicBool,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    config: Config,
+    current: Option<Current>,
+    /// Counts runs, so that the task of an earlier one knows to stop.
+    generation: u64,
+    terminating: bool,
+    outcomes: BTreeMap<Outcome, u64>,
+    last_report: Option<Report>,
+}
+
+impl Drainer {
+    /// `pod_ips` are the addresses that `/healthz` gives in its headers. This call, `begin` and
+    /// `observe` need a tokio runtime.
+    pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, config: &Config) -> Self {
+        let shared = Arc::new(Shared {
+            table,
+            prober: Prober::new(pod_ips, Names::system()),
+            draining: AtomicBool::new(false),
+            inner: Mutex::new(Inner {
+                config: config.clone(),
+                current: None,
+                generation: 0,
+                terminating: false,
+                outcomes: Outcome::ALL.map(|outcome| (outcome, 0)).into(),
+                last_report: None,
+            }),
+        });
+        tokio::spawn(task::keep_names_warm(Arc::downgrade(&shared)));
+        Self(shared)
+    }
+
+    /// Follows a changed config, also in mid-drain. Call it once the data plane has the change.
+    pub fn reconfigure(&self, config: &Config) {
+        let mut inner = self.0.lock();
+        inner.config = config.clone();
+        self.0.prober.prepare(config);
+        if let Some(current) = &mut inner.current {
+            current.configure(config, &self.0.prober);
+        }
+    }
+
+    /// Begins a drain, or joins the one that is under way or finished. A signal after a finished
+    /// drain repeats only the test for live flows, within the same deadline.
+    pub fn begin(&self, trigger: Trigger) -> Run {
+        let mut inner = self.0.lock();
+        self.0.draining.store(true, Ordering::SeqCst);
+        inner.terminating |= trigger == Trigger::Signal;
+        let current = match inner.current.take() {
+            Some(mut current) if !current.observing => {
+                if trigger == Trigger::Signal && current.is_finished() {
+                    tracing::info!("the drain has finished; checking once more for live flows");
+                    current.reopen();
+                    self.spawn(&mut inner);
+                }
+                current
+            }
+            observer => {
+                tracing::info!(?trigger, "draining");
+                run::warn_of_unchecked(&inner.config);
+                self.spawn(&mut inner);
+                // Those who observed get the real drain's report, and the probes are sent once.
+                Current::new(&inner.config, &self.0.prober, false).inherit(observer)
+            }
+        };
+        inner.current.insert(current).subscribe()
+    }
+
+    /// The drain that is under way or finished, if there is one.
+    pub fn join(&self) -> Option<Run> {
+        self.0.lock().drain().map(|current| current.subscribe())
+    }
+
+    /// Joins the drain if there is one, and otherwise the shared run that changes nothing.
+    pub fn observe(&self) -> Run {
+        let mut inner = self.0.lock();
+        let current = inner.current.take().unwrap_or_else(|| {
+            self.spawn(&mut inner);
+            Current::new(&inner.config, &self.0.prober, true)
+        });
+        inner.current.insert(current).subscribe()
+    }
+
+    /// Goes back to serving, also after a finished drain. Those who wait get `cancelled`.
+    pub fn cancel(&self) -> Result<(), CancelError> {
+        let mut inner = self.0.lock();
+        if inner.terminating {
+            return Err(CancelError::Terminating);
+        }
+        let current = inner.drain().ok_or(CancelError::NotDraining)?;
+        if let Some(report) = current.machine.cancel(current.now()) {
+            inner.finish(report);
+        }
+        inner.current = None;
+        self.0.draining.store(false, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Ends the drain's wait as its deadline would, for a second signal.
+    pub fn force_deadline(&self) {
+        if let Some(current) = self.0.lock().drain() {
+            current.machine.cap_deadline(current.now());
+        }
+    }
+
+    /// [`State::draining`], with no lock taken.
+    pub fn is_draining(&self) -> bool {
+        self.0.draining.load(Ordering::SeqCst)
+    }
+
+    /// Whether the drain's probes show a proxy that would take this one's traffic. False outside
+    /// a drain.
+    pub fn successor_answers(&self) -> bool {
+        let mut inner = self.0.lock();
+        inner.drain().is_some_and(|d| d.machine.successor_answers())
+    }
+
+    /// Whether `/servingz` should fail, so that kube-proxy moves UDP flows that were still busy a
+    /// quiet period after routing left. It is true only while a successor answers.
+    pub fn should_shed_udp(&self) -> bool {
+        let mut inner = self.0.lock();
+        inner.drain().is_some_and(|d| d.machine.should_shed_udp())
+    }
+
+    pub fn state(&self) -> State {
+        let inner = self.0.lock();
+        let progress = |observing| {
+            let current = inner.current.as_ref()?;
+            (current.observing == observing && !current.is_finished())
+                .then(|| current.machine.progress(current.now()))
+        };
+        let (progress, observation) = (progress(false), progress(true));
+        let seconds = (progress.as_ref().map(|p| p.elapsed_seconds))
+            .or(inner.last_report.as_ref().map(|r| r.duration_seconds));
+        State {
+            draining: self.is_draining(),
+            progress,
+            observation,
+            duration: Duration::from_secs_f64(seconds.unwrap_or(0.0)),
+            outcomes: inner.outcomes.clone(),
+            last_report: inner.last_report.clone(),
+        }
+    }
+
+    /// Starts the task of the run that the caller stores before it unlocks.
+    fn spawn(&self, inner: &mut Inner) {
+        inner.generation += 1;
+        tokio::spawn(task::drive(self.0.clone(), inner.generation));
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Inner {
+    /// The current run, unless it only observes.
+    fn drain(&mut self) -> Option<&mut Current> {
+        self.current.as_mut().filter(|current| !current.observing)
+    }
+
+    /// Books the current run's report and hands it to those who wait.
+    fn finish(&mut self, mut report: Report) {
+        let Some(current) = &mut self.current else {
+            return;
+        };
+        report.dry_run = current.observing;
+        let earlier = current.publish(&report);
+        if current.observing {
+            self.current = None;
+            return;
+        }
+        if earlier != Some(report.outcome) {
+            *self.outcomes.entry(report.outcome).or_default() += 1;
+        }
+        tracing::info!(outcome = %report.outcome, seconds = report.duration_seconds, "drain ended");
+        self.last_report = Some(report);
+    }
+}

@@ -1,0 +1,109 @@
+//! One run of the drain, and the handle of those who wait for it.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use crate::{
+    drain::{Check, Drain, Subject},
+    evidence::Prober,
+    model::{
+        drain::{Outcome, Report},
+        settings::Config,
+    },
+};
+
+/// A claim on a run's report. Dropping it cancels nothing.
+#[derive(Clone, Debug)]
+pub struct Run(watch::Receiver<Option<Report>>);
+
+impl Run {
+    /// Waits until the run ends.
+    pub async fn wait(mut self) -> Report {
+        let report = self.0.wait_for(Option::is_some).await;
+        match report.ok().and_then(|report| report.clone()) {
+            Some(report) => report,
+            // A run is dropped with no report only as the runtime shuts down.
+            None => std::future::pending().await,
+        }
+    }
+}
+
+pub(super) struct Current {
+    pub machine: Drain,
+    pub observing: bool,
+    began: Instant,
+    report: watch::Sender<Option<Report>>,
+    /// The outcome last published, which a reopened run keeps.
+    outcome: Option<Outcome>,
+}
+
+impl Current {
+    pub fn new(config: &Config, prober: &Prober, observing: bool) -> Self {
+        let mut current = Self {
+            machine: Drain::new(config.drain),
+            observing,
+            began: Instant::now(),
+            report: watch::Sender::new(None),
+            outcome: None,
+        };
+        current.configure(config, prober);
+        current
+    }
+
+    /// Takes over those who wait for `other`.
+    pub fn inherit(mut self, other: Option<Self>) -> Self {
+        if let Some(other) = other {
+            self.report = other.report;
+        }
+        self
+    }
+
+    pub fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// Tells the machine the Services, and the families that their health URLs have by now.
+    pub fn configure(&mut self, config: &Config, prober: &Prober) {
+        let subjects = config.services.iter().map(|service| Subject {
+            name: service.name.clone(),
+            check: service.health_check.clone().map(|url| Check {
+                families: prober.families(&url),
+                url,
+            }),
+            close_idle_after: service.close_idle_after,
+        });
+        self.machine.configure(self.now(), config.drain, subjects);
+    }
+
+    pub fn subscribe(&self) -> Run {
+        Run(self.report.subscribe())
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.report.borrow().is_some()
+    }
+
+    /// Returns the outcome that this run had before it was reopened.
+    pub fn publish(&mut self, report: &Report) -> Option<Outcome> {
+        self.report.send_replace(Some(report.clone()));
+        self.outcome.replace(report.outcome)
+    }
+
+    pub fn reopen(&mut self) {
+        // A new channel, so that an earlier caller who has yet to read its report still gets it.
+        self.report = watch::Sender::new(None);
+        self.machine.reopen(self.now());
+    }
+}
+
+pub(super) fn warn_of_unchecked(config: &Config) {
+    let mut unchecked = config.services.iter().filter(|s| s.health_check.is_none());
+    if let Some(first) = unchecked.next() {
+        tracing::warn!(
+            service = %first.name,
+            others = unchecked.count(),
+            "no healthCheck: the drain cannot tell whether new connections are still routed here"
+        );
+    }
+}

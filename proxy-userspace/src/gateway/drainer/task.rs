@@ -1,0 +1,93 @@
+//! The tasks behind a [`super::Drainer`]: they feed the machine and carry out its actions.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use tokio::{task::JoinSet, time::MissedTickBehavior};
+
+use super::{FlowTable, Shared};
+use crate::{
+    drain::{Action, Event, TICK},
+    model::{Protocol, ServiceName, traffic::Flow},
+};
+
+/// How often a run looks for health URLs that have resolved, or gained a family.
+const RESOLVE_EVERY: Duration = Duration::from_millis(250);
+const WARM_EVERY: Duration = Duration::from_secs(30);
+
+/// Looks the health URLs up while all is well, so that a drain starts with their addresses.
+pub(super) async fn keep_names_warm(shared: Weak<Shared>) {
+    while let Some(shared) = shared.upgrade() {
+        shared.prober.prepare(&shared.lock().config);
+        drop(shared);
+        tokio::time::sleep(WARM_EVERY).await;
+    }
+}
+
+/// Drives one run until it ends or is replaced. Its probes end with it.
+pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
+    let mut jobs = JoinSet::new();
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut resolved_at = Duration::ZERO;
+    loop {
+        ticks.tick().await;
+        let mut guard = shared.lock();
+        let inner = &mut *guard;
+        let ours = inner.generation == generation;
+        let Some(current) = inner.current.as_mut().filter(|_| ours) else {
+            return;
+        };
+        if current.now() >= resolved_at + RESOLVE_EVERY {
+            current.configure(&inner.config, &shared.prober);
+            resolved_at = current.now();
+        }
+        while let Some(job) = jobs.try_join_next() {
+            match job {
+                Ok(event) => current.machine.handle(current.now(), event),
+                // The machine goes on waiting for this job, so the deadline ends the drain.
+                Err(error) => tracing::error!(%error, "a job of the drain failed"),
+            }
+        }
+        let observing = current.observing;
+        for action in current.machine.poll(current.now()) {
+            let (table, prober) = (shared.table.clone(), shared.prober.clone());
+            match action {
+                Action::Probe(probe) => jobs.spawn(async move {
+                    let answer = prober.ask(&probe.url, probe.family, probe.time_limit).await;
+                    Event::Probed(probe.id, answer)
+                }),
+                Action::Census { udp_window } => {
+                    jobs.spawn_blocking(move || Event::Counted(table.census(udp_window)))
+                }
+                Action::CloseIdle(_) if observing => continue,
+                Action::CloseIdle(limits) => {
+                    jobs.spawn_blocking(move || Event::Closed(close_idle(&*table, &limits)))
+                }
+                Action::Finish(report) => return inner.finish(report),
+            };
+        }
+    }
+}
+
+fn close_idle(table: &dyn FlowTable, limits: &BTreeMap<ServiceName, Duration>) -> usize {
+    let pick = |flow: &Flow| {
+        let limit = limits.get(&flow.service);
+        flow.protocol == Protocol::Tcp
+            && limit.is_some_and(|limit| flow.idle_seconds >= limit.as_secs_f64())
+    };
+    match table.close_idle(&pick) {
+        Ok(0) => 0,
+        Ok(closed) => {
+            tracing::info!(closed, "reset idle connections");
+            closed
+        }
+        Err(error) => {
+            tracing::warn!(%error, "cannot reset idle connections");
+            0
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! The userspace controller of one proxy.
+
+pub mod drainer;
