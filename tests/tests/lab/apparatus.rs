@@ -2,7 +2,10 @@
 
 use std::{io::ErrorKind, time::Duration};
 
-use outfall_tests::{traffic::echo_datagram, *};
+use outfall_tests::{
+    traffic::{Closer, echo_datagram},
+    *,
+};
 
 #[test]
 fn the_balancer_spreads_connections_and_leaves_open_ones_where_they_are() {
@@ -97,4 +100,25 @@ fn streams_and_loads_notice_wrong_bytes_and_dead_servers() {
             "{tally:?}"
         );
     }
+}
+
+#[test]
+fn only_the_side_that_closes_first_holds_tuples_in_time_wait() {
+    let lab = Lab::new();
+    let _echo = lab.target.echo(1);
+    let closing = lab.target.serve(2, Behaviour::EchoOnly(Load::MESSAGE));
+
+    for (port, closer) in [(1, Closer::Client), (2, Closer::Target)] {
+        let tally = Load {
+            count: 20,
+            closer,
+            ..Load::to(lab.target.at(port))
+        }
+        .run(&lab.client);
+        assert_eq!(tally.completed, 20, "{tally:?}");
+    }
+
+    let ports = closing.peers().iter().map(|peer| peer.port()).collect();
+    eventually_eq("all are held", ports, || lab.target.peers_in_time_wait(2));
+    assert!(lab.target.peers_in_time_wait(1).is_empty());
 }
