@@ -7,6 +7,8 @@
 
 use std::cell::Cell;
 
+use super::Fault;
+
 /// One Service with every port there may be, as indented JSON, comes to 410,000.
 const MAX_TOKENS: u32 = 450_000;
 
@@ -53,5 +55,18 @@ fn tokens_behind(c: char) -> u32 {
         ',' => 2,
         '[' | ']' | '{' | '}' | '&' | '*' | '!' | '\n' | '\r' => 1,
         _ => 0,
+    }
+}
+
+/// The parser keeps each word of a directive and copies a `%TAG` prefix at each use, both with no
+/// bound. A config needs neither.
+pub(super) fn refuse_directives(text: &str) -> Result<(), Fault> {
+    let is_directive = |line: &str| line.starts_with('%') && !line.starts_with("%YAML ");
+    let mut lines = (1..).zip(text.lines());
+    match lines.find(|(_, line)| line.split('\r').any(is_directive)) {
+        None => Ok(()),
+        Some((number, _)) => {
+            Err(Fault::new("a `%` directive has no meaning here", "remove it").on_line(number))
+        }
     }
 }

@@ -7,7 +7,11 @@ use std::{collections::HashMap, ops::Range};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
 
-use super::{Fault, lookahead::Lookahead, syntax};
+use super::{
+    Fault,
+    lookahead::{self, Lookahead},
+    syntax,
+};
 
 const MAX_NESTING: usize = 32;
 /// Keys and values with aliases expanded. A text counts once more for each `BYTES_PER_VALUE`.
@@ -56,6 +60,7 @@ pub(super) struct Tree {
 
 impl Tree {
     pub fn parse(text: &str) -> Result<Self, Fault> {
+        lookahead::refuse_directives(text)?;
         let lookahead = Lookahead::default();
         let mut builder = Builder::default();
         for event in Parser::new_from_iter(lookahead.meter(text)) {

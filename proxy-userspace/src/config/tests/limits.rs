@@ -70,3 +70,9 @@ fn aliases_cannot_multiply_without_bound() {
 fn the_parser_cannot_be_made_to_queue_a_whole_file() {
     assert!(refused(format!("[{}]", "a,".repeat(300_000))).contains("bracketed"));
 }
+
+#[test]
+fn the_only_directive_is_the_yaml_version() {
+    accepted("%YAML 1.2\n---\nversion: v1");
+    assert!(refused("#\n%TAG ! x\n---\nversion: v1").starts_with("f:2: a `%` directive"));
+}
