@@ -14,6 +14,8 @@ mod bound;
 mod machine;
 mod pace;
 mod service;
+#[cfg(test)]
+mod tests;
 mod track;
 mod work;
 

@@ -2,3 +2,5 @@
 
 pub mod http;
 pub mod names;
+#[cfg(test)]
+mod tests;

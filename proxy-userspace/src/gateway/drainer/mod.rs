@@ -4,6 +4,8 @@
 
 mod run;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::BTreeMap,
