@@ -66,12 +66,6 @@ impl Freshness {
         (track.needed().saturating_sub(recent))
             .max(last.saturating_sub(track.answered_since(closing)))
     }
-
-    /// The probes a second that keep the rest of the row within [`LEAD`], with a margin.
-    fn upkeep(self, track: &Track) -> f64 {
-        let rest = track.needed() as f64 * (1.0 - self.final_part);
-        (1.1 * rest / LEAD.as_secs_f64()).max(2.0)
-    }
 }
 
 impl Pacer {
@@ -95,7 +89,7 @@ impl Pacer {
         let freshness = Freshness::of(lanes.iter().map(|lane| &*lane.2));
         let complete = |track: &Track| track.cleared_at.is_some() || track.is_full();
         let trickling = lanes.iter().filter(|lane| complete(lane.2));
-        let demand: f64 = trickling.map(|lane| freshness.upkeep(lane.2)).sum();
+        let demand: f64 = trickling.map(|lane| upkeep(lane.2)).sum();
         let granted = passed * (TRICKLE / demand.max(1.0)).min(1.0);
         let rest = rest(lanes.len(), patience);
 
@@ -106,7 +100,7 @@ impl Pacer {
             let more = match closing {
                 Some(closing) if track.cleared_at.is_some() => freshness.missing(track, closing),
                 _ if complete(track) => {
-                    track.credit = (track.credit + granted * freshness.upkeep(track)).min(SAVED);
+                    track.credit = (track.credit + granted * upkeep(track)).min(SAVED);
                     track.under_way() + track.credit as usize
                 }
                 _ if is_resting(track, now, rest) => 0,
@@ -156,6 +150,13 @@ impl Pacer {
         }
         probes
     }
+}
+
+/// The probes a second that renew a row within [`LEAD`], with a margin. Fewer would do for the
+/// fresh row, but could overlook routing that comes back and leaves again, and then the quiet
+/// period would not cover the other nodes.
+fn upkeep(track: &Track) -> f64 {
+    1.1 * track.needed() as f64 / LEAD.as_secs_f64()
 }
 
 /// The pause after a broken row: longer with many tracks, but short enough to search for a

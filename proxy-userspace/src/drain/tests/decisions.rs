@@ -72,6 +72,15 @@ fn routing_that_comes_back_just_before_the_exit_is_caught_by_the_fresh_row() {
 }
 
 #[test]
+fn routing_that_comes_back_for_a_while_and_leaves_starts_the_quiet_period_again() {
+    for seed in 0..30 {
+        let balancer = |time, _: &_, rng: &mut _| pick(rng, 15, (5.0..15.0).contains(&time));
+        let mut world = World::new(1, balancer).flow(0.0..16.0).seed(seed);
+        ends(&mut world, Safe, 23.0..27.0, &[]);
+    }
+}
+
+#[test]
 fn a_slow_answer_of_this_pod_is_not_outrun_by_quick_ones() {
     let mut sent = 0;
     let mut world = World::new(1, move |_, _, _| {
