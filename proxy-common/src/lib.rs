@@ -1,1 +1,17 @@
-#![no_std]
+//! What the eBPF programs and the gateway must agree on: the layout of every map, and the
+//! rules by which a flow changes state. Nothing here does I/O or reads a clock.
+#![cfg_attr(not(test), no_std)]
+
+pub mod address;
+pub mod checksum;
+pub mod control;
+pub mod flow;
+pub mod reason;
+pub mod state;
+pub mod tables;
+pub mod tcp;
+pub mod time;
+
+/// The version of the maps' layout. Raise it whenever a map is added or removed, or the size
+/// or meaning of a field changes.
+pub const LAYOUT_VERSION: u32 = 1;

@@ -1,0 +1,94 @@
+//! The Internet checksum (RFC 1071), and changes to one (RFC 1624).
+
+use crate::address::Address;
+
+/// A one's complement sum of words as they lie in memory, which makes byte order irrelevant.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    pub const ZERO: Self = Self(0);
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn plus(self, word: u32) -> Self {
+        Self(self.0 + word as u64)
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn minus(self, word: u32) -> Self {
+        self.plus(!word)
+    }
+
+    /// The change that comes of writing `new` over `old`.
+    #[inline(always)]
+    #[must_use]
+    pub const fn replace(self, old: u32, new: u32) -> Self {
+        self.minus(old).plus(new)
+    }
+
+    /// The `ffff` of a mapped IPv4 address is a one's complement zero, so this suits both families.
+    #[inline(always)]
+    #[must_use]
+    pub const fn plus_address(self, address: &Address) -> Self {
+        let [a, b, c, d] = address.0;
+        self.plus(a).plus(b).plus(c).plus(d)
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn minus_address(self, address: &Address) -> Self {
+        let [a, b, c, d] = address.0;
+        self.minus(a).minus(b).minus(c).minus(d)
+    }
+
+    /// The sum in 32 bits, as the kernel's helpers take it.
+    #[inline(always)]
+    pub const fn word(self) -> u32 {
+        let once = (self.0 & 0xffff_ffff) + (self.0 >> 32);
+        (once + (once >> 32)) as u32
+    }
+
+    /// The value of a checksum field over the summed words.
+    #[inline(always)]
+    pub const fn field(self) -> u16 {
+        let word = self.word();
+        let once = (word & 0xffff) + (word >> 16);
+        !((once + (once >> 16)) as u16)
+    }
+
+    /// A checksum field after the words under it changed by this sum.
+    #[inline(always)]
+    pub const fn apply(self, field: u16) -> u16 {
+        self.plus(!field as u32).field()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn of(words: &[u32]) -> Sum {
+        words.iter().fold(Sum::ZERO, |sum, &word| sum.plus(word))
+    }
+
+    #[test]
+    fn the_example_of_rfc_1071_sums_as_printed() {
+        let words = [[0x00, 0x01, 0xf2, 0x03], [0xf4, 0xf5, 0xf6, 0xf7]].map(u32::from_ne_bytes);
+        assert_eq!((!of(&words).field()).to_ne_bytes(), [0xdd, 0xf2]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_patched_checksum_equals_a_fresh_one(mut words: [u32; 8], new in 1u32..) {
+            let patched = Sum::ZERO.replace(words[3], new).apply(of(&words).field());
+            words[3] = new;
+            prop_assert_eq!(patched, of(&words).field());
+        }
+    }
+}

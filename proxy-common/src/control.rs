@@ -1,0 +1,27 @@
+//! Requests from the gateway to the `control` program, which it runs by hand. Flows change only
+//! inside eBPF, by the same atomic steps whoever asks.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::time::Tick;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Request {
+    /// The kernel takes the input for an Ethernet frame, and reads a header here.
+    pub frame: [u32; 4],
+    pub operation: u32,
+    pub slot: u32,
+    pub count: u32,
+    pub generation: u32,
+    pub last_payload: Tick,
+}
+
+impl Request {
+    /// Expires what is due among `count` slots from `slot` on.
+    pub const SWEEP: u32 = 1;
+    /// Ends the flow of that `slot` and `generation`. The answer is 1 if this request ended it.
+    pub const CUT: u32 = 2;
+    /// As [`Self::CUT`], unless the flow has carried payload since `last_payload`.
+    pub const CUT_IF_IDLE: u32 = 3;
+}

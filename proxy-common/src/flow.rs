@@ -1,0 +1,137 @@
+//! The flow table: an array of slots, and a hash index with a key for each side of a flow.
+
+use core::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    address::{Address, Family, Macs, Port, Protocol},
+    state::{Phase, State},
+    tables::{Path, PathId, ServiceId, Timeouts},
+    tcp::Tracker,
+    time::{Span, Tick},
+};
+
+/// How long a closed flow keeps its keys when nothing needs them: Linux's TIME_WAIT and a margin.
+pub const LINGER: Span = Span::of(Duration::from_secs(65));
+
+/// The peer that sent a packet.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Side(u16);
+
+impl Side {
+    pub const CLIENT: Self = Self(0);
+    pub const TARGET: Self = Self(1);
+
+    #[inline(always)]
+    pub const fn index(self) -> usize {
+        self.0 as usize & 1
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn other(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+}
+
+/// An arriving packet's tuple. With the local address as a digest it takes 32 bytes, which keeps
+/// an entry of the index within the kernel's 96-byte size class.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Key {
+    pub remote: Address,
+    pub local: u64,
+    pub remote_port: Port,
+    pub local_port: Port,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub zero: u16,
+}
+
+/// What a key leads to.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Handle {
+    pub slot: u32,
+    pub generation: u16,
+    pub side: Side,
+}
+
+/// One slot, in two cache lines: the first is only read once the flow is open.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Flow {
+    pub state: State,
+    pub service: ServiceId,
+    /// Gives the target's address and the address that the target sees.
+    pub path: PathId,
+    pub client: Address,
+    /// The proxy's address that the client reached.
+    pub local: Address,
+    pub client_port: Port,
+    pub listen_port: Port,
+    pub source_port: Port,
+    pub target_port: Port,
+    /// Replies leave the way the client's packets came in.
+    pub client_interface: u32,
+    pub client_macs: Macs,
+
+    /// IP bytes, by the side that sent them.
+    pub bytes: [u64; 2],
+    pub tcp: Tracker,
+    /// The window scale that each side offered.
+    pub window_scale: [u8; 2],
+    pub protocol: Protocol,
+    /// The client's family. The path has the target's.
+    pub family: Family,
+    pub last_payload: Tick,
+    /// Of a closed flow, when it closed.
+    pub last_seen: Tick,
+    pub created: Tick,
+}
+
+impl Flow {
+    #[inline(always)]
+    pub fn client_key(&self) -> Key {
+        Key {
+            remote: self.client,
+            local: self.local.digest(),
+            remote_port: self.client_port,
+            local_port: self.listen_port,
+            protocol: self.protocol,
+            family: self.family,
+            zero: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn target_key(&self, path: &Path) -> Key {
+        Key {
+            remote: path.target,
+            local: path.source.digest(),
+            remote_port: self.target_port,
+            local_port: self.source_port,
+            protocol: self.protocol,
+            family: path.family,
+            zero: 0,
+        }
+    }
+
+    /// Whether a live flow has been silent for longer than its kind may be.
+    #[inline(always)]
+    pub fn has_expired(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
+        let limit = if self.protocol == Protocol::UDP {
+            timeouts.udp
+        } else if state.phase() == Phase::OPEN {
+            timeouts.tcp_established
+        } else {
+            timeouts.tcp_handshake
+        };
+        now.since(self.last_seen) > limit
+    }
+}
+
+const _: () = assert!(size_of::<Key>() == 32 && size_of::<Handle>() == 8);
+const _: () = assert!(size_of::<Flow>() == 128);

@@ -1,0 +1,148 @@
+//! The one word that says where a flow stands. Every change to it is a compare-and-swap, so
+//! each transition happens once, and the counters that follow transitions cannot drift.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::flow::Side;
+
+/// ```text
+/// Free ─> Claimed ─> Opening ─> Open ─> Closed ─> Claimed, as the next generation
+///                       └─────────────────^
+/// ```
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Phase(u32);
+
+impl Phase {
+    pub const FREE: Self = Self(0);
+    /// One CPU is filling the slot in.
+    pub const CLAIMED: Self = Self(1);
+    /// The handshake is incomplete, or no datagram has come back. It may give way.
+    pub const OPENING: Self = Self(2);
+    /// It never gives way.
+    pub const OPEN: Self = Self(3);
+    /// No longer counted. It keeps its keys for stragglers until they or the slot are needed.
+    pub const CLOSED: Self = Self(4);
+}
+
+/// How a flow ended.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ending(pub u32);
+
+impl Ending {
+    /// Both FINs were acknowledged.
+    pub const FINISHED: Self = Self(0);
+    pub const CLIENT_RESET: Self = Self(1);
+    pub const TARGET_RESET: Self = Self(2);
+    /// The target turned the first packet down.
+    pub const REFUSED: Self = Self(3);
+    /// An ICMP error came back in place of an answer.
+    pub const UNREACHABLE: Self = Self(4);
+    pub const EXPIRED: Self = Self(5);
+    /// It had not completed its handshake, and gave way to a new flow.
+    pub const DISPLACED: Self = Self(6);
+    /// The proxy ended it.
+    pub const CUT: Self = Self(7);
+
+    /// Whether the peers may believe the connection to be alive, and must be told otherwise.
+    #[inline(always)]
+    pub const fn is_imposed(self) -> bool {
+        self.0 >= Self::UNREACHABLE.0
+    }
+}
+
+/// Phase in bits 0 to 2, ending in 3 to 5, flags in 6 to 15, and the generation above them.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct State(pub u32);
+
+impl State {
+    /// The target's SYN-ACK has passed.
+    pub const ANSWERED: u32 = 1 << 6;
+    /// The target met the SYN with a bare ACK: it remembers an older connection.
+    pub const CHALLENGED: u32 = 1 << 7;
+    /// The client's sequence numbers and timestamps are moved on the way to the target.
+    pub const SHIFTED: u32 = 1 << 8;
+    pub const ANY_FIN: u32 = 3 << 9;
+    pub const BOTH_FINS_ACKED: u32 = 3 << 11;
+    pub const BOTH_KEYS: u32 = 3 << 13;
+
+    #[inline(always)]
+    pub const fn fin(side: Side) -> u32 {
+        1 << 9 << side.index()
+    }
+
+    #[inline(always)]
+    pub const fn fin_acked(side: Side) -> u32 {
+        1 << 11 << side.index()
+    }
+
+    /// That side's key is in the index. Whoever clears this flag deletes the key.
+    #[inline(always)]
+    pub const fn key(side: Side) -> u32 {
+        1 << 13 << side.index()
+    }
+
+    #[inline(always)]
+    pub const fn phase(self) -> Phase {
+        Phase(self.0 & 7)
+    }
+
+    #[inline(always)]
+    pub const fn is_live(self) -> bool {
+        self.0 & 6 == 2
+    }
+
+    #[inline(always)]
+    pub const fn ending(self) -> Ending {
+        Ending(self.0 >> 3 & 7)
+    }
+
+    /// Tells the flows apart that use one slot in turn.
+    #[inline(always)]
+    pub const fn generation(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    #[inline(always)]
+    pub const fn has_any(self, flags: u32) -> bool {
+        self.0 & flags != 0
+    }
+
+    #[inline(always)]
+    pub const fn has_all(self, flags: u32) -> bool {
+        self.0 & flags == flags
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn with(self, flags: u32) -> Self {
+        Self(self.0 | flags)
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn without(self, flags: u32) -> Self {
+        Self(self.0 & !flags)
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn in_phase(self, phase: Phase) -> Self {
+        Self(self.0 & !7 | phase.0)
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn ended(self, ending: Ending) -> Self {
+        self.in_phase(Phase::CLOSED).with((ending.0 & 7) << 3)
+    }
+
+    /// The first state of the slot's next flow.
+    #[inline(always)]
+    #[must_use]
+    pub const fn claimed(self) -> Self {
+        Self((self.0 | 0xffff).wrapping_add(1)).in_phase(Phase::CLAIMED)
+    }
+}

@@ -1,0 +1,189 @@
+//! The maps beside the flow table. Each is written by the gateway or by eBPF, never by both.
+
+use core::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    address::{Address, Family, Macs, Port, Protocol},
+    time::{Span, Tick},
+};
+
+/// Twice the config's limit, since a removed Service keeps its id while it has flows.
+pub const MAX_SERVICES: u32 = 8192;
+/// Twice the config's limit, since an edit adds before it removes.
+pub const MAX_LISTENERS: u32 = 32_768;
+pub const MAX_PATHS: u32 = 16_384;
+pub const MAX_ALLOW_RULES: u32 = 1 << 20;
+/// The addresses of one Service that clients of one family are spread over.
+pub const MAX_TARGETS: usize = 32;
+/// Loopback has this index in every network namespace.
+pub const LOOPBACK: u32 = 1;
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct ServiceId(pub u16);
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct PathId(pub u16);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Timeouts {
+    pub tcp_established: Span,
+    pub tcp_handshake: Span,
+    pub udp: Span,
+}
+
+/// The one entry of `SETTINGS`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Settings {
+    /// First in every layout, so that any release can read it.
+    pub layout: u32,
+    pub capacity: u32,
+    pub timeouts: Timeouts,
+    /// When the gateway last vouched for the cached next hops.
+    pub heartbeat: Tick,
+    pub flags: u32,
+    pub zero: u32,
+}
+
+impl Settings {
+    /// New flows are refused.
+    pub const EXITING: u32 = 1;
+    /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.
+    pub const LEASE: Span = Span::of(Duration::from_secs(3));
+}
+
+/// The one entry of `CURSORS`, which eBPF moves.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Cursors {
+    /// The first slot that has never been used. It may overshoot the capacity.
+    pub fresh: u32,
+    /// Where the search for a flow that can give way goes on.
+    pub hand: u32,
+}
+
+/// The one entry of `SOURCE_PORTS`, shuffled.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SourcePorts {
+    pub count: u32,
+    pub ports: [Port; 1 << 16],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct ListenKey {
+    pub port: Port,
+    pub protocol: Protocol,
+    pub zero: u8,
+}
+
+/// All that a new flow needs to know, in one entry so that an edit is atomic.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Listener {
+    pub service: ServiceId,
+    pub target_port: Port,
+    /// Zero for no limit.
+    pub max_connections: u32,
+    /// Non-zero if a client needs an entry in `ALLOWED`.
+    pub restricted: u16,
+    /// By the client's family, as `paths` is.
+    pub path_count: [u8; 2],
+    pub paths: [[PathId; MAX_TARGETS]; 2],
+}
+
+/// A key of `ALLOWED`, after its prefix length.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct AllowKey {
+    pub service: ServiceId,
+    pub family: Family,
+    pub zero: u8,
+    pub client: Address,
+}
+
+impl AllowKey {
+    /// The bits before the address.
+    pub const FIXED_BITS: u32 = 32;
+}
+
+/// How packets leave.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Hop {
+    /// Zero while there is no route.
+    pub interface: u32,
+    pub mtu: u32,
+    pub macs: Macs,
+    pub kind: u16,
+    pub neighbour_family: Family,
+    pub zero: u8,
+    pub neighbour: Address,
+}
+
+impl Hop {
+    /// Sent as it is with `macs`, which a device without link addresses ignores.
+    pub const DIRECT: u16 = 0;
+    /// `macs` is a copy of the neighbour table, good while the gateway's lease runs.
+    pub const CACHED: u16 = 1;
+    /// The kernel finds the neighbour's link address.
+    pub const UNRESOLVED: u16 = 2;
+}
+
+/// The way to one target address. Only `hop` changes while any slot refers to the path.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Path {
+    pub target: Address,
+    pub source: Address,
+    pub hop: Hop,
+    /// Zero in an unused entry.
+    pub family: Family,
+    pub zero: [u8; 7],
+    /// The name of the only interface that it may use, padded with zeros.
+    pub via: [u8; 16],
+}
+
+/// An entry of `NAMES`. Only a successor reads it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Name {
+    /// Zero in an unused entry.
+    pub len: u8,
+    pub bytes: [u8; 127],
+}
+
+/// A Service's counters for every packet, kept per CPU. Arrays go by the sender's side.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Traffic {
+    pub packets: [u64; 2],
+    pub bytes: [u64; 2],
+}
+
+/// A Service's counters for rarer events, shared between CPUs. Pairs go by protocol.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Tally {
+    /// Before `opened`, so that a copy made front to back never shows more ended than opened.
+    pub ended: [u64; 2],
+    pub opened: [u64; 2],
+    /// Flows in the open phase now.
+    pub established: u64,
+    /// Nanoseconds of the monotonic clock, or zero for never.
+    pub last_arrival: u64,
+    /// Walks the source ports, so that the port longest out of use comes next.
+    pub port_cursor: u64,
+    pub expired: [u64; 2],
+    pub refused: u64,
+    pub timed_out: u64,
+    pub unreachable: u64,
+    pub drops: [u64; 16],
+    pub spare: [u64; 4],
+}

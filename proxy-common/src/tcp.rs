@@ -1,0 +1,225 @@
+//! Follows a TCP connection from the segments that pass. It never decides whether a segment is
+//! forwarded, only whether it is believed: one outside the window changes nothing.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    flow::{Flow, Side},
+    state::{Ending, Phase, State},
+    time::Tick,
+};
+
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+/// A segment, in host byte order and in the client's own sequence space.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    pub seq: u32,
+    pub ack: u32,
+    pub payload: u32,
+    pub window: u16,
+    pub flags: u8,
+    /// The window scale option of a SYN.
+    pub scale: u8,
+}
+
+impl Segment {
+    #[inline(always)]
+    pub const fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// Whether it asks for a new connection.
+    #[inline(always)]
+    pub const fn is_request(&self) -> bool {
+        self.flags & (SYN | ACK | RST | FIN) == SYN
+    }
+
+    /// The sequence number after it.
+    #[inline(always)]
+    pub const fn end(&self) -> u32 {
+        let controls = (self.flags & FIN) + ((self.flags & SYN) >> 1);
+        self.seq
+            .wrapping_add(self.payload)
+            .wrapping_add(controls as u32)
+    }
+}
+
+/// Where both peers stand. Arrays go by [`Side`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Tracker {
+    /// The sequence number after the highest that a side has sent.
+    pub next: [u32; 2],
+    /// The highest acknowledgement that a side has sent.
+    pub acked: [u32; 2],
+    /// The widest window that a side has offered, before scaling.
+    pub window: [u16; 2],
+    /// Added to the client's sequence numbers. See [`Tracker::succeed`].
+    pub seq_shift: u32,
+    /// Added to the client's timestamps.
+    pub stamp_shift: u32,
+    /// The client's last timestamp while closing, as the target saw it.
+    pub last_stamp: u32,
+}
+
+/// Where the last connection on a source port left off, as the target saw it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Legacy {
+    pub seq: u32,
+    pub stamp: u32,
+}
+
+impl Tracker {
+    /// Clears retransmissions that came after the last recorded values.
+    const MARGIN: u32 = 1 << 17;
+
+    #[inline(always)]
+    pub const fn legacy(&self) -> Legacy {
+        Legacy {
+            seq: self.next[0].wrapping_add(self.seq_shift),
+            stamp: self.last_stamp,
+        }
+    }
+
+    /// A target in TIME_WAIT takes a SYN only if its sequence number and timestamp lie after
+    /// the old connection's (RFC 6191). Another client's are unrelated, so they are moved there.
+    /// `noise` keeps the result as hard to guess as the window allows.
+    #[inline(always)]
+    pub fn succeed(&mut self, legacy: Legacy, seq: u32, stamp: u32, noise: u32) {
+        let gap = Self::MARGIN + (noise >> 3);
+        self.seq_shift = legacy.seq.wrapping_add(gap).wrapping_sub(seq);
+        self.stamp_shift = legacy.stamp.wrapping_add(Self::MARGIN).wrapping_sub(stamp);
+    }
+}
+
+/// Whether `value` lies from `low` to `high` on the circle of sequence numbers.
+#[inline(always)]
+const fn within(value: u32, low: u32, high: u32) -> bool {
+    value.wrapping_sub(low) <= high.wrapping_sub(low)
+}
+
+#[inline(always)]
+const fn after(value: u32, other: u32) -> bool {
+    (value.wrapping_sub(other) as i32) > 0
+}
+
+/// Takes in a segment of a live flow, and returns the state that follows.
+#[inline(always)]
+pub fn track(flow: &mut Flow, state: State, from: Side, segment: &Segment, now: Tick) -> State {
+    if !state.has_any(State::ANSWERED) {
+        return unanswered(flow, state, from, segment);
+    }
+    if segment.has(RST) {
+        return reset(flow, state, from, segment);
+    }
+    if segment.flags & (SYN | ACK) != ACK {
+        return state;
+    }
+    let (own, peer) = (from.index(), from.other().index());
+    let room = (u32::from(flow.tcp.window[peer]) + 1) << (flow.window_scale[peer] & 15);
+    let own_room = (u32::from(flow.tcp.window[own]) + 1) << (flow.window_scale[own] & 15);
+    let tcp = &mut flow.tcp;
+    let (edge, sent) = (tcp.acked[peer], tcp.next[peer]);
+    if !within(
+        segment.seq,
+        edge.wrapping_sub(room),
+        edge.wrapping_add(room),
+    ) || !within(
+        segment.ack,
+        sent.wrapping_sub(own_room),
+        sent.wrapping_add(own_room),
+    ) {
+        return state;
+    }
+
+    let advances = after(segment.end(), tcp.next[own]);
+    if advances {
+        tcp.next[own] = segment.end();
+    }
+    // A keepalive may repeat one old byte.
+    if segment.payload + u32::from(advances) > 1 {
+        flow.last_payload = now;
+    }
+    if after(segment.ack, tcp.acked[own]) {
+        tcp.acked[own] = segment.ack;
+    }
+    if segment.window > tcp.window[own] {
+        tcp.window[own] = segment.window;
+    }
+
+    let mut state = state;
+    let acks_all = !after(sent, segment.ack);
+    if state.phase() == Phase::OPENING && from == Side::CLIENT {
+        state = state.in_phase(Phase::OPEN);
+    }
+    if segment.has(FIN) && segment.end() == tcp.next[own] {
+        state = state.with(State::fin(from));
+    }
+    if acks_all && state.has_any(State::fin(from.other())) {
+        state = state.with(State::fin_acked(from.other()));
+    }
+    if state.has_all(State::BOTH_FINS_ACKED) {
+        return state.ended(Ending::FINISHED);
+    }
+    state
+}
+
+/// A RST counts only among the bytes in flight, since the receiver takes no other (RFC 5961).
+#[inline(always)]
+fn reset(flow: &Flow, state: State, from: Side, segment: &Segment) -> State {
+    let (low, high) = (
+        flow.tcp.acked[from.other().index()],
+        flow.tcp.next[from.index()],
+    );
+    let high = if after(low, high) { low } else { high };
+    if !within(segment.seq, low.wrapping_sub(1), high) {
+        state
+    } else if from == Side::CLIENT {
+        state.ended(Ending::CLIENT_RESET)
+    } else {
+        state.ended(Ending::TARGET_RESET)
+    }
+}
+
+#[inline(always)]
+fn unanswered(flow: &mut Flow, state: State, from: Side, segment: &Segment) -> State {
+    if from == Side::CLIENT {
+        if segment.is_request() {
+            synchronize(flow, Side::CLIENT, segment);
+        } else if segment.has(RST) && state.has_any(State::CHALLENGED) {
+            return state.ended(Ending::CLIENT_RESET);
+        } else if segment.has(RST) {
+            return reset(flow, state, from, segment);
+        }
+        return state;
+    }
+    let answers = segment.has(ACK) && within(segment.ack, flow.tcp.acked[1], flow.tcp.next[0]);
+    match segment.flags & (SYN | RST) {
+        RST if answers => state.ended(Ending::REFUSED),
+        SYN if answers => {
+            synchronize(flow, Side::TARGET, segment);
+            state.with(State::ANSWERED)
+        }
+        0 => state.with(State::CHALLENGED),
+        _ => state,
+    }
+}
+
+#[inline(always)]
+fn synchronize(flow: &mut Flow, from: Side, syn: &Segment) {
+    let scale = syn.scale.min(14);
+    flow.window_scale[from.index()] = scale;
+    // A SYN's own window is never scaled.
+    flow.tcp.window[from.index()] = syn.window >> scale;
+    flow.tcp.next[from.index()] = syn.end();
+    flow.tcp.acked[from.other().index()] = syn.seq.wrapping_add(1);
+}
+
+#[cfg(test)]
+mod tests;
