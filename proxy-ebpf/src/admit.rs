@@ -1,0 +1,151 @@
+//! A packet with no flow: is it ours, may it open one, and is there room?
+
+use aya_ebpf::{bindings::BPF_NOEXIST, maps::lpm_trie, programs::TcContext};
+use proxy_common::{
+    flow::Flow,
+    reason::Reason,
+    state::{Phase, State},
+    tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
+    tcp::Tracker,
+};
+
+use crate::{
+    flow::{ports, slots},
+    kernel::{self, Skb},
+    maps,
+    work::{Step, Work},
+};
+
+const EEXIST: i32 = 17;
+
+/// Opens a flow for the packet, and leaves its handle in `work`.
+#[inline(never)]
+pub fn admit(skb: Skb, work: &mut Work) -> Step {
+    let key = &work.packet.key;
+    let listener = maps::listener(&ListenKey {
+        port: key.local_port,
+        protocol: key.protocol,
+        zero: 0,
+    })
+    .ok_or(Reason::NotOurs)?;
+    if !is_for_us(skb, work) {
+        return Err(Reason::NotOurs);
+    }
+    work.service = listener.service;
+    if work.packet.is_fragment != 0 {
+        return Err(Reason::Fragment);
+    }
+    if !work.packet.may_open() {
+        return Err(Reason::NoFlow);
+    }
+    if listener.restricted != 0 && !is_allowed(work) {
+        return Err(Reason::NotAllowed);
+    }
+    let path = choose_path(work, listener)?;
+
+    slots::claim(work)?;
+    let flow = maps::flow(work.handle.slot).ok_or(Reason::Kernel)?;
+    describe(flow, skb, work, listener, path);
+    if let Err(reason) = ports::claim(skb, work).and_then(|()| publish(skb, work)) {
+        slots::give_back(&work.handle);
+        if reason != Reason::Contention {
+            return Err(reason);
+        }
+        // Another CPU opened this very flow meanwhile.
+        work.handle = maps::handle(&work.packet.key).ok_or(reason)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn is_for_us(skb: Skb, work: &Work) -> bool {
+    let (key, destination) = (&work.packet.key, &work.packet.destination);
+    let martian =
+        skb.interface() != LOOPBACK && (destination.is_loopback() || key.remote.is_loopback());
+    !martian
+        && maps::LOCALS.get_ptr(destination).is_some()
+        && !kernel::is_own_connection(skb, key, destination)
+}
+
+#[inline(never)]
+fn is_allowed(work: &Work) -> bool {
+    let key = &work.packet.key;
+    let client = AllowKey {
+        service: work.service,
+        family: key.family,
+        zero: 0,
+        client: key.remote,
+    };
+    maps::ALLOWED
+        .get(lpm_trie::Key::new(AllowKey::FIXED_BITS + 128, client))
+        .is_some()
+}
+
+/// Notes the arrival, which a drain must know of even if it is refused, and picks a target.
+#[inline(always)]
+fn choose_path(work: &Work, listener: &Listener) -> Result<PathId, Reason> {
+    let (Some(tally), Some(settings)) = (maps::tally(work.service), maps::settings()) else {
+        return Err(Reason::Kernel);
+    };
+    tally.last_arrival = kernel::nanos();
+    if settings.flags & Settings::EXITING != 0 {
+        return Err(Reason::Exiting);
+    }
+    if work.packet.ttl <= 1 {
+        return Err(Reason::TtlExceeded);
+    }
+    let family = work.packet.key.family.index();
+    let Some(choice) = kernel::random().checked_rem(listener.path_count[family].into()) else {
+        kernel::add(&mut tally.unreachable, 1);
+        return Err(Reason::NoRoute);
+    };
+    Ok(listener.paths[family][kernel::opaque(choice as usize) % MAX_TARGETS])
+}
+
+#[inline(always)]
+fn describe(flow: &mut Flow, skb: Skb, work: &Work, listener: &Listener, path: PathId) {
+    let (packet, key) = (&work.packet, &work.packet.key);
+    (flow.service, flow.path, flow.target_port) = (work.service, path, listener.target_port);
+    (flow.protocol, flow.family) = (key.protocol, key.family);
+    (flow.client, flow.client_port) = (key.remote, key.remote_port);
+    (flow.local, flow.listen_port) = (packet.destination, key.local_port);
+    (flow.client_interface, flow.client_macs) = (skb.interface(), packet.return_macs);
+    (flow.bytes, flow.tcp) = ([0; 2], Tracker::default());
+    (flow.created, flow.last_seen, flow.last_payload) = (work.now, work.now, work.now);
+}
+
+/// Makes the flow, which has its source port, visible to the client's packets and counts it.
+#[inline(never)]
+fn publish(skb: Skb, work: &mut Work) -> Step {
+    let (Some(flow), Some(tally)) = (maps::flow(work.handle.slot), maps::tally(work.service))
+    else {
+        return Err(Reason::Kernel);
+    };
+    let mut flags = State::BOTH_KEYS;
+    if work.search.inherited != 0 && work.options.read(skb, &work.packet).is_ok() {
+        let (seq, stamp) = (work.packet.segment.seq, work.options.stamp());
+        flow.tcp
+            .succeed(work.search.legacy, seq, stamp, kernel::random());
+        flags |= State::SHIFTED;
+    }
+    if let Err(error) = maps::INDEX.insert(&work.packet.key, work.handle, BPF_NOEXIST.into()) {
+        let _ = maps::INDEX.remove(&work.search.key);
+        if error == -EEXIST {
+            return Err(Reason::Contention);
+        }
+        aya_log_ebpf::warn!(
+            &TcContext::new(skb.raw()),
+            "the flow index refused an entry: {}",
+            error
+        );
+        return Err(Reason::Kernel);
+    }
+    kernel::add(&mut tally.opened[flow.protocol.index()], 1);
+    let state = kernel::load(&flow.state);
+    kernel::swap(
+        &mut flow.state,
+        state,
+        state.in_phase(Phase::OPENING).with(flags),
+    );
+    Ok(())
+}

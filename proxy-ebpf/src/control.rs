@@ -1,0 +1,53 @@
+//! Serves the gateway's requests. It may be interrupted by packets, so it leaves `Work` alone.
+
+use proxy_common::{control::Request, state::Ending, time::Tick};
+
+use crate::{
+    flow::life,
+    kernel::{self, Round, Skb},
+    maps,
+};
+
+struct Sweep {
+    first: u32,
+    now: Tick,
+}
+
+#[inline(always)]
+pub fn serve(skb: Skb) -> bool {
+    let Some(request) = skb.header::<Request>(0).map(|request| *request) else {
+        return false;
+    };
+    let now = kernel::now();
+    if request.operation == Request::SWEEP {
+        kernel::repeat(
+            request.count,
+            Sweep {
+                first: request.slot,
+                now,
+            },
+            sweep,
+        );
+        return true;
+    }
+    // A packet may change the state between the look and the swap.
+    (0..3).any(|_| cut(&request, now))
+}
+
+extern "C" fn sweep(round: u32, sweep: &mut Sweep) -> Round {
+    life::age(sweep.first + round, sweep.now);
+    Round::Again
+}
+
+#[inline(always)]
+fn cut(request: &Request, now: Tick) -> bool {
+    let Some(flow) = maps::flow(request.slot) else {
+        return false;
+    };
+    let state = kernel::load(&flow.state);
+    let spared = request.operation == Request::CUT_IF_IDLE
+        && kernel::load(&flow.last_payload) != request.last_payload;
+    u32::from(state.generation()) == request.generation
+        && !spared
+        && life::end(flow, request.slot, state, Ending::CUT, now)
+}

@@ -1,0 +1,111 @@
+//! A flow's changes of state, and the counters that follow them.
+
+use proxy_common::{
+    address::Protocol,
+    flow::{Flow, Handle, LINGER, Side},
+    state::{Ending, Phase, State},
+    time::Tick,
+};
+
+use crate::{kernel, maps};
+
+/// Moves a live flow from `old` to `new`, unless another CPU changed it first.
+#[inline(never)]
+pub fn advance(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) -> bool {
+    let (protocol, Some(tally)) = (flow.protocol, maps::tally(flow.service)) else {
+        return false;
+    };
+    if !kernel::swap(&mut flow.state, old, new) {
+        return false;
+    }
+    if (old.phase() == Phase::OPEN) != (new.phase() == Phase::OPEN) {
+        let step = if new.phase() == Phase::OPEN {
+            1
+        } else {
+            u64::MAX
+        };
+        kernel::add(&mut tally.established, step);
+    }
+    if new.phase() != Phase::CLOSED {
+        return true;
+    }
+    flow.last_seen = now;
+    kernel::add(&mut tally.ended[protocol.index()], 1);
+    let ending = new.ending();
+    if ending == Ending::REFUSED {
+        kernel::add(&mut tally.refused, 1);
+    } else if ending == Ending::UNREACHABLE {
+        kernel::add(&mut tally.unreachable, 1);
+    } else if ending == Ending::EXPIRED {
+        kernel::add(&mut tally.expired[protocol.index()], 1);
+        if protocol == Protocol::TCP && !old.has_any(State::ANSWERED) {
+            kernel::add(&mut tally.timed_out, 1);
+        }
+    }
+    // The queue has room for every slot.
+    let _ = maps::CLOSED.push(slot, 0);
+    true
+}
+
+/// Ends a flow that was seen in `state`.
+#[inline(always)]
+pub fn end(flow: &mut Flow, slot: u32, state: State, ending: Ending, now: Tick) -> bool {
+    state.is_live() && advance(flow, slot, state, state.ended(ending), now)
+}
+
+/// Frees the key that led to `handle`, of a flow that is closed or has seen both FINs.
+#[inline(never)]
+pub fn retire(handle: &Handle, now: Tick) {
+    let Some(flow) = maps::flow(handle.slot) else {
+        return;
+    };
+    let state = kernel::load(&flow.state);
+    if state.generation() == handle.generation {
+        end(flow, handle.slot, state, Ending::FINISHED, now);
+        release(flow, handle.generation, State::key(handle.side));
+    }
+}
+
+/// Takes these keys of a closed flow out of the index. False if another CPU got in the way.
+#[inline(never)]
+pub fn release(flow: &mut Flow, generation: u16, keys: u32) -> bool {
+    let state = kernel::load(&flow.state);
+    if state.generation() != generation || state.is_live() {
+        return false;
+    }
+    let held = State(state.0 & keys);
+    if held.0 == 0 {
+        return true;
+    }
+    let Some(path) = maps::path(flow.path) else {
+        return false;
+    };
+    // Read first: with its flags cleared, the slot may be another flow's.
+    let (client, target) = (flow.client_key(), flow.target_key(path));
+    if !kernel::swap(&mut flow.state, state, state.without(keys)) {
+        return false;
+    }
+    if held.has_any(State::key(Side::CLIENT)) {
+        let _ = maps::INDEX.remove(&client);
+    }
+    if held.has_any(State::key(Side::TARGET)) {
+        let _ = maps::INDEX.remove(&target);
+    }
+    true
+}
+
+/// Ends the slot's flow if it has been silent for too long, or frees its keys if it is long closed.
+#[inline(always)]
+pub fn age(slot: u32, now: Tick) {
+    let (Some(flow), Some(settings)) = (maps::flow(slot), maps::settings()) else {
+        return;
+    };
+    let state = kernel::load(&flow.state);
+    if state.is_live() {
+        if flow.has_expired(state, &settings.timeouts, now) {
+            end(flow, slot, state, Ending::EXPIRED, now);
+        }
+    } else if state.has_any(State::BOTH_KEYS) && now.since(flow.last_seen) > LINGER {
+        release(flow, state.generation(), State::BOTH_KEYS);
+    }
+}

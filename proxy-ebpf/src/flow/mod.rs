@@ -1,0 +1,34 @@
+//! The flow table's operations. They take no lock: see `proxy_common::state`.
+
+pub mod life;
+pub mod ports;
+pub mod slots;
+
+use proxy_common::state::{Phase, State};
+
+use crate::{kernel, maps, work::Work};
+
+/// Looks for the packet's flow, and leaves its handle in `work`.
+#[inline(always)]
+pub fn find(work: &mut Work) -> bool {
+    let Some(handle) = maps::handle(&work.packet.key) else {
+        return false;
+    };
+    work.handle = handle;
+    !work.packet.may_open() || !makes_way(work)
+}
+
+/// A flow that is over gives its tuple up to a packet that begins another.
+#[inline(always)]
+fn makes_way(work: &Work) -> bool {
+    let Some(flow) = maps::flow(work.handle.slot) else {
+        return false;
+    };
+    let state = kernel::load(&flow.state);
+    // A SYN after both FINs proves that the client is done, though its last ACK was lost.
+    if state.phase() != Phase::CLOSED && !state.has_all(State::ANY_FIN) {
+        return false;
+    }
+    life::retire(&work.handle, work.now);
+    true
+}

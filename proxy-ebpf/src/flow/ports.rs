@@ -1,0 +1,123 @@
+//! Finds a source port for a new flow, and claims it by inserting the target's key.
+//!
+//! A port is in use only towards one target address and port. The search has three stages:
+//! 1. the next few in the Service's turn, which are those longest out of use;
+//! 2. a walk from a random place, for any port that is free or whose flow is closed;
+//! 3. the same walk, where a flow that has expired or is still opening gives way.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use proxy_common::{
+    flow::{Handle, Side},
+    reason::Reason,
+    state::{Ending, Phase, State},
+    time::Span,
+};
+
+use super::{life, slots};
+use crate::{
+    kernel::{self, Round, Skb},
+    maps,
+    work::{Step, Work},
+};
+
+const IN_TURN: u32 = 8;
+/// Bounds the work that one packet can cause. A smaller range is searched in full.
+const MAX_WALK: u32 = 4096;
+/// A prime above any count of ports, so the walk meets each once, and leaves a run of taken ones.
+const STRIDE: u32 = 112_061;
+/// A flow closed more recently may have its last ACK still on the way, behind our SYN.
+const SETTLED: Span = Span(2);
+
+struct Search<'a> {
+    skb: Skb,
+    work: &'a mut Work,
+}
+
+/// The claimed slot must be filled in but for its source port.
+#[inline(never)]
+pub fn claim(skb: Skb, work: &mut Work) -> Step {
+    let (Some(flow), Some(pool)) = (maps::flow(work.handle.slot), maps::source_ports()) else {
+        return Err(Reason::Kernel);
+    };
+    work.search.key = flow.target_key(maps::path(flow.path).ok_or(Reason::Kernel)?);
+    (work.search.start, work.search.found) = (kernel::random() >> 16, 0);
+    let rounds = IN_TURN + 2 * pool.count.min(MAX_WALK);
+    kernel::repeat(rounds, Search { skb, work }, attempt);
+    if kernel::load(&work.search.found) == 0 {
+        return Err(Reason::PortsExhausted);
+    }
+    Ok(())
+}
+
+extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
+    let work = &mut *search.work;
+    let (Some(pool), Some(tally)) = (maps::source_ports(), maps::tally(work.service)) else {
+        return Round::Done;
+    };
+    let count = pool.count;
+    if count == 0 {
+        return Round::Done;
+    }
+    let position = if round < IN_TURN {
+        // Services start apart, in case they share a target.
+        (kernel::add(&mut tally.port_cursor, 1) as u32)
+            .wrapping_add(u32::from(work.service.0) * STRIDE)
+    } else {
+        work.search.start + round * STRIDE
+    };
+    work.search.key.local_port = pool.ports[kernel::opaque((position % count) as usize) & 0xffff];
+    work.search.inherited = 0;
+    let last_stage = round >= IN_TURN + count.min(MAX_WALK);
+    if vacate(work, round < IN_TURN, last_stage) && occupy(search.skb, work) {
+        work.search.found = 1;
+        return Round::Done;
+    }
+    Round::Again
+}
+
+/// Whether the port is free, or its flow could be moved out.
+#[inline(always)]
+fn vacate(work: &mut Work, only_settled: bool, displace: bool) -> bool {
+    let Some(holder) = maps::handle(&work.search.key) else {
+        return true;
+    };
+    if holder.side != Side::TARGET {
+        return false;
+    }
+    if displace {
+        slots::gives_way(holder.slot, work.now);
+    }
+    let Some(flow) = maps::flow(holder.slot) else {
+        return false;
+    };
+    let state = kernel::load(&flow.state);
+    if state.phase() != Phase::CLOSED || (only_settled && work.now.since(flow.last_seen) < SETTLED)
+    {
+        return false;
+    }
+    work.search.inherited = (state.ending() == Ending::FINISHED).into();
+    work.search.legacy = flow.tcp.legacy();
+    // Both keys: a straggler from the old client must not reach the new connection.
+    life::release(flow, holder.generation, State::BOTH_KEYS)
+}
+
+#[inline(always)]
+fn occupy(skb: Skb, work: &Work) -> bool {
+    let Some(flow) = maps::flow(work.handle.slot) else {
+        return false;
+    };
+    let Some(path) = maps::path(flow.path) else {
+        return false;
+    };
+    if kernel::is_own_connection(skb, &work.search.key, &path.source) {
+        return false;
+    }
+    flow.source_port = work.search.key.local_port;
+    let handle = Handle {
+        side: Side::TARGET,
+        ..work.handle
+    };
+    maps::INDEX
+        .insert(&work.search.key, handle, BPF_NOEXIST.into())
+        .is_ok()
+}

@@ -1,0 +1,86 @@
+//! Safe forms of the kernel's helpers and of BPF's atomics.
+
+mod skb;
+mod socket;
+
+use core::{
+    arch::asm,
+    intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd},
+    ptr,
+};
+
+use aya_ebpf::helpers::generated as helpers;
+use proxy_common::{state::State, time::Tick};
+pub use skb::Skb;
+pub use socket::is_own_connection;
+
+#[inline(always)]
+pub fn nanos() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { helpers::bpf_ktime_get_coarse_ns() }
+}
+
+#[inline(always)]
+pub fn now() -> Tick {
+    Tick::from_nanos(nanos())
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { helpers::bpf_get_prandom_u32() }
+}
+
+/// Adds atomically, and returns the value before.
+#[inline(always)]
+pub fn add<T: Copy>(counter: &mut T, amount: T) -> T {
+    // SAFETY: a reference is valid and aligned, and the intrinsic compiles only for integers.
+    unsafe { atomic_xadd::<T, T, { SeqCst }>(counter, amount) }
+}
+
+/// Reads a word that other CPUs write.
+#[inline(always)]
+pub fn load<T: Copy>(word: &T) -> T {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { ptr::read_volatile(word) }
+}
+
+/// Writes `new` if the state is still `old`.
+#[inline(always)]
+pub fn swap(state: &mut State, old: State, new: State) -> bool {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(&raw mut state.0, old.0, new.0).1 }
+}
+
+/// Hides a value from the optimizer, so that a bounds check after it is left for the verifier.
+#[inline(always)]
+pub fn opaque(mut value: usize) -> usize {
+    // SAFETY: the instruction changes nothing.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// What the body of a loop says after each round.
+#[repr(u64)]
+pub enum Round {
+    Again = 0,
+    Done = 1,
+}
+
+/// Runs `body` up to `times` times. The verifier checks it as one round, whatever the bound.
+#[inline(always)]
+pub fn repeat<T>(times: u32, mut context: T, body: extern "C" fn(u32, &mut T) -> Round) {
+    // SAFETY: the kernel calls `body` with the round and `context`, which outlives the call.
+    unsafe { helpers::bpf_loop(times, body as *mut _, (&raw mut context).cast(), 0) };
+}
+
+/// The one's complement sum of a value whose size is a multiple of four.
+#[inline(always)]
+pub fn sum<T>(value: &T) -> u32 {
+    let (words, len) = (
+        ptr::from_ref(value).cast_mut().cast(),
+        size_of::<T>() as u32,
+    );
+    // SAFETY: the helper only reads, and `len` is the value's size.
+    unsafe { helpers::bpf_csum_diff(ptr::null_mut(), 0, words, len, 0) as u32 }
+}

@@ -1,0 +1,208 @@
+//! The packet buffer.
+
+use core::{arch::asm, mem::offset_of, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        __sk_buff, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+    },
+    helpers::generated as helpers,
+    programs::TcContext,
+};
+use proxy_common::{
+    address::{Address, Family},
+    checksum::Sum,
+    reason::Reason,
+};
+
+use super::opaque;
+use crate::work::Step;
+
+const AF_INET: u32 = 2;
+const AF_INET6: u32 = 10;
+
+/// The program's context. The verifier rejects any use of a header after a call that may move it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Skb(*mut __sk_buff);
+
+macro_rules! fields {
+    ($($getter:ident: $field:ident),*) => { $(
+        #[inline(always)]
+        pub fn $getter(self) -> u32 {
+            // SAFETY: the pointer is the program's context.
+            unsafe { ptr::read_volatile(&raw const (*self.0).$field) }
+        }
+    )* };
+}
+
+#[inline(always)]
+fn done(status: i64) -> Step {
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(Reason::Kernel)
+    }
+}
+
+#[inline(always)]
+fn redirected(verdict: i64) -> Step {
+    done(verdict - i64::from(TC_ACT_REDIRECT))
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(ctx: &TcContext) -> Self {
+        Self(aya_ebpf::EbpfContext::as_ptr(ctx).cast())
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> *mut __sk_buff {
+        self.0
+    }
+
+    fields!(len: len, ethertype: protocol, kind: pkt_type, interface: ifindex);
+    fields!(has_vlan_tag: vlan_present, segment_size: gso_size);
+
+    /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
+    #[inline(always)]
+    pub fn header<T>(self, offset: u32) -> Option<&'static mut T> {
+        let header: *mut T;
+        // SAFETY: the result is null, or points at `size_of::<T>()` bytes of the packet, and
+        // headers are plain integers. In assembly, the optimizer cannot part the check from the
+        // pointer that it proves. BPF allows unaligned access to packets.
+        unsafe {
+            asm!(
+                "{header} = *(u32 *)({skb} + {data})",
+                "{header} += {offset}",
+                "{offset} = {header}",
+                "{offset} += {size}",
+                "{end} = *(u32 *)({skb} + {data_end})",
+                "if {offset} <= {end} goto +1",
+                "{header} = 0",
+                header = out(reg) header,
+                end = out(reg) _,
+                offset = inout(reg) (offset as usize & 0x3ff) => _,
+                skb = in(reg) self.0,
+                size = const size_of::<T>(),
+                data = const offset_of!(__sk_buff, data),
+                data_end = const offset_of!(__sk_buff, data_end),
+                options(nostack),
+            );
+            header.as_mut()
+        }
+    }
+
+    /// As [`Self::header`], but pulls the bytes into the linear part if need be.
+    #[inline(always)]
+    pub fn pulled<T>(self, offset: u32) -> Option<&'static mut T> {
+        self.header(offset).or_else(|| {
+            self.pull(offset + size_of::<T>() as u32).ok()?;
+            self.header(offset)
+        })
+    }
+
+    #[inline(always)]
+    fn pull(self, len: u32) -> Step {
+        // Pulling part of a UDP fraglist packet can crash kernels before 6.16.
+        let len = if self.segment_size() == 0 {
+            len
+        } else {
+            self.len()
+        };
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_pull_data(self.0, len) })
+    }
+
+    /// Copies `len` bytes into the front of `buffer`.
+    #[inline(always)]
+    pub fn load<T>(self, offset: u32, buffer: &mut T, len: u32) -> Step {
+        let len = fitting::<T>(len)?;
+        let (skb, to) = (self.0.cast(), ptr::from_mut(buffer).cast());
+        // SAFETY: `len` fits the buffer, which is plain integers.
+        done(unsafe { helpers::bpf_skb_load_bytes(skb, offset, to, len) })
+    }
+
+    /// Copies the first `len` bytes of `buffer` into the packet, whose sum they leave as it was.
+    #[inline(always)]
+    pub fn store<T>(self, offset: u32, buffer: &T, len: u32) -> Step {
+        self.store_with(offset, buffer, len, 0)
+    }
+
+    /// As [`Self::store`], for bytes that change the sum that a device took of the whole packet.
+    #[inline(always)]
+    pub fn overwrite<T>(self, offset: u32, buffer: &T, len: u32) -> Step {
+        self.store_with(offset, buffer, len, BPF_F_RECOMPUTE_CSUM.into())
+    }
+
+    #[inline(always)]
+    fn store_with<T>(self, offset: u32, buffer: &T, len: u32, flags: u64) -> Step {
+        let (from, len) = (ptr::from_ref(buffer).cast(), fitting::<T>(len)?);
+        // SAFETY: `len` fits the buffer.
+        done(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, len, flags) })
+    }
+
+    /// Patches a transport checksum, whether it is finished or left to the device.
+    #[inline(always)]
+    pub fn patch_checksum(self, offset: u32, change: Sum, flags: u32) -> Step {
+        let change = change.word().into();
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_l4_csum_replace(self.0, offset, 0, change, flags.into()) })
+    }
+
+    #[inline(always)]
+    pub fn resize(self, len: u32) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
+    }
+
+    /// Removes `len` bytes from just after the link header.
+    #[inline(always)]
+    pub fn cut_front(self, len: u32) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_adjust_room(self.0, -(len as i32), BPF_ADJ_ROOM_MAC, 0) })
+    }
+
+    #[inline(always)]
+    pub fn add_link_header(self, len: u32) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_change_head(self.0, len, 0) })
+    }
+
+    /// Sends the frame as it is, once the program returns.
+    #[inline(always)]
+    pub fn redirect(self, interface: u32) -> Step {
+        // SAFETY: the helper takes only numbers.
+        redirected(unsafe { helpers::bpf_redirect(interface, 0) })
+    }
+
+    /// Has the kernel look up the route and the neighbour.
+    #[inline(always)]
+    pub fn redirect_by_route(self, interface: u32) -> Step {
+        // SAFETY: the helper allows null with a length of zero.
+        redirected(unsafe { helpers::bpf_redirect_neigh(interface, ptr::null_mut(), 0, 0) })
+    }
+
+    /// Has the kernel find the link address of `neighbour`, holding the packet meanwhile.
+    #[inline(always)]
+    pub fn redirect_to(self, interface: u32, family: Family, neighbour: &Address) -> Step {
+        let [a, b, c, d] = neighbour.0;
+        let mut hop = if family == Family::V4 {
+            [AF_INET, d, 0, 0, 0]
+        } else {
+            [AF_INET6, a, b, c, d]
+        };
+        // SAFETY: the five words have the layout of `bpf_redir_neigh`.
+        redirected(unsafe { helpers::bpf_redirect_neigh(interface, (&raw mut hop).cast(), 20, 0) })
+    }
+}
+
+/// A length from 1 to the size of `T`, in a form that the verifier can follow.
+#[inline(always)]
+fn fitting<T>(len: u32) -> Result<u32, Reason> {
+    let below = opaque(len.wrapping_sub(1) as usize);
+    if below >= size_of::<T>() {
+        return Err(Reason::Malformed);
+    }
+    Ok(opaque(below) as u32 + 1)
+}

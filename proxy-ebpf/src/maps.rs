@@ -1,0 +1,117 @@
+//! The maps. The loader sizes those of the flow table from `limits.flows`.
+
+use aya_ebpf::{
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    macros::map,
+    maps::{Array, HashMap, LpmTrie, PerCpuArray, Queue},
+};
+use proxy_common::{
+    address::Address,
+    flow::{Flow, Handle, Key},
+    tables::{
+        AllowKey, Cursors, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS, MAX_PATHS,
+        MAX_SERVICES, Name, Path, PathId, ServiceId, Settings, SourcePorts, Tally, Traffic,
+    },
+};
+
+use crate::work::Work;
+
+#[map]
+static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREALLOC);
+/// Every closed slot, once, oldest first. To pop one is to own it.
+#[map]
+pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
+#[map]
+static CURSORS: Array<Cursors> = Array::with_max_entries(1, 0);
+#[map]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+#[map]
+static SOURCE_PORTS: Array<SourcePorts> = Array::with_max_entries(1, 0);
+#[map]
+static LISTENERS: HashMap<ListenKey, Listener> =
+    HashMap::with_max_entries(MAX_LISTENERS, BPF_F_NO_PREALLOC);
+#[map]
+pub static ALLOWED: LpmTrie<AllowKey, u8> =
+    LpmTrie::with_max_entries(MAX_ALLOW_RULES, BPF_F_NO_PREALLOC);
+#[map]
+static PATHS: Array<Path> = Array::with_max_entries(MAX_PATHS, 0);
+/// The namespace's own addresses.
+#[map]
+pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+/// Each interface's MTU, by index.
+#[map]
+static MTUS: HashMap<u32, u32> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+#[map]
+static NAMES: Array<Name> = Array::with_max_entries(MAX_SERVICES, 0);
+#[map]
+static TALLIES: Array<Tally> = Array::with_max_entries(MAX_SERVICES, 0);
+#[map]
+static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(MAX_SERVICES, 0);
+#[map]
+static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+fn entry<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
+    // SAFETY: the kernel keeps a map's entry in place while the program runs, and any bytes are
+    // a valid `T`. Other CPUs may write it too: fields that must be exact go through the atomics
+    // in `kernel`, and for the rest either CPU's value will do.
+    pointer.map(|pointer| unsafe { &mut *pointer })
+}
+
+/// This CPU's scratch space. TC programs do not nest, so the caller has it alone.
+#[inline(always)]
+pub fn work() -> Option<&'static mut Work> {
+    entry(WORK.get_ptr_mut(0))
+}
+
+#[inline(always)]
+pub fn flow(slot: u32) -> Option<&'static mut Flow> {
+    entry(FLOWS.get_ptr_mut(slot))
+}
+
+#[inline(always)]
+pub fn handle(key: &Key) -> Option<Handle> {
+    entry(INDEX.get_ptr_mut(key)).map(|handle| *handle)
+}
+
+#[inline(always)]
+pub fn cursors() -> Option<&'static mut Cursors> {
+    entry(CURSORS.get_ptr_mut(0))
+}
+
+#[inline(always)]
+pub fn settings() -> Option<&'static Settings> {
+    SETTINGS.get(0)
+}
+
+#[inline(always)]
+pub fn source_ports() -> Option<&'static SourcePorts> {
+    SOURCE_PORTS.get(0)
+}
+
+#[inline(always)]
+pub fn listener(key: &ListenKey) -> Option<&'static Listener> {
+    entry(LISTENERS.get_ptr_mut(key)).map(|listener| &*listener)
+}
+
+#[inline(always)]
+pub fn path(id: PathId) -> Option<&'static Path> {
+    PATHS.get(id.0.into())
+}
+
+#[inline(always)]
+pub fn mtu(interface: u32) -> Option<u32> {
+    entry(MTUS.get_ptr_mut(interface)).map(|mtu| *mtu)
+}
+
+#[inline(always)]
+pub fn tally(id: ServiceId) -> Option<&'static mut Tally> {
+    entry(TALLIES.get_ptr_mut(id.0.into()))
+}
+
+#[inline(always)]
+pub fn traffic(id: ServiceId) -> Option<&'static mut Traffic> {
+    entry(TRAFFIC.get_ptr_mut(id.0.into()))
+}

@@ -1,0 +1,85 @@
+//! Headers as they lie on the wire. Fields are in network byte order.
+
+use proxy_common::address::{Address, Family, Macs, Port, Protocol};
+
+pub const ETHERTYPE_V4: u16 = 0x0800_u16.to_be();
+pub const ETHERTYPE_V6: u16 = 0x86dd_u16.to_be();
+
+#[inline(always)]
+pub fn ethertype(family: Family) -> u16 {
+    if family == Family::V4 {
+        ETHERTYPE_V4
+    } else {
+        ETHERTYPE_V6
+    }
+}
+
+#[repr(C)]
+pub struct Ethernet {
+    pub macs: Macs,
+    pub ethertype: u16,
+}
+
+#[repr(C)]
+pub struct Ipv4 {
+    pub version_and_len: u8,
+    pub tos: u8,
+    pub total_len: u16,
+    pub id: u16,
+    pub fragment: u16,
+    pub ttl: u8,
+    pub protocol: Protocol,
+    pub checksum: u16,
+    pub source: u32,
+    pub destination: u32,
+}
+
+impl Ipv4 {
+    pub const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
+    pub const MORE_FRAGMENTS: u16 = 0x2000_u16.to_be();
+    pub const OFFSET: u16 = 0x1fff_u16.to_be();
+}
+
+#[repr(C)]
+pub struct Ipv6 {
+    pub version_and_flow: u32,
+    pub payload_len: u16,
+    pub next: Protocol,
+    pub hop_limit: u8,
+    pub source: Address,
+    pub destination: Address,
+}
+
+/// The start of both transport headers.
+#[repr(C)]
+pub struct Ports {
+    pub source: Port,
+    pub destination: Port,
+}
+
+#[repr(C)]
+pub struct Tcp {
+    pub ports: Ports,
+    pub seq: u32,
+    pub ack: u32,
+    pub header_len: u8,
+    pub flags: u8,
+    pub window: u16,
+    pub checksum: u16,
+    pub urgent: u16,
+}
+
+#[repr(C)]
+pub struct Udp {
+    pub ports: Ports,
+    pub len: u16,
+    pub checksum: u16,
+}
+
+#[repr(C)]
+pub struct Icmp {
+    pub kind: u8,
+    pub code: u8,
+    pub checksum: u16,
+    pub detail: u32,
+}

@@ -1,0 +1,33 @@
+//! Hands a finished packet to its next hop.
+
+use proxy_common::{
+    address::Family,
+    reason::Reason::Malformed,
+    tables::{Hop, LOOPBACK},
+};
+
+use super::{
+    ETHERNET_LEN, Packet,
+    headers::{Ethernet, ethertype},
+};
+use crate::{kernel::Skb, work::Step};
+
+#[inline(always)]
+pub fn send(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
+    // The kernel takes the header off again for a device that has none.
+    if packet.l3 == 0 {
+        skb.add_link_header(ETHERNET_LEN)?;
+    }
+    *skb.header(0).ok_or(Malformed)? = Ethernet {
+        macs: hop.macs,
+        ethertype: ethertype(family),
+    };
+    if hop.interface == LOOPBACK {
+        // The stack takes a packet for 127.0.0.1 only if it comes with a route.
+        skb.redirect_by_route(LOOPBACK)
+    } else if hop.kind == Hop::UNRESOLVED {
+        skb.redirect_to(hop.interface, hop.neighbour_family, &hop.neighbour)
+    } else {
+        skb.redirect(hop.interface)
+    }
+}
