@@ -1,5 +1,197 @@
 //! The eBPF programs and their maps, seen from userspace.
+//!
+//! [`Dataplane`] is the whole interface. Behind it, `reconcile` makes the maps and hooks match
+//! the plan and the network, and `keeper` does so again whenever the network changes.
 
+mod doctor;
+mod error;
+mod hooks;
+mod ids;
+mod keeper;
+mod kernel;
+mod network;
+mod owner;
+mod paths;
 mod plan;
+mod privileges;
+mod readings;
+mod reconcile;
+mod resets;
+mod services;
+mod source_ports;
 
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+pub use doctor::{Finding, Level, diagnose};
+pub use error::Error;
+use keeper::Keeper;
+use kernel::FlowTable;
+use network::{Changes, Netlink};
+use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
+pub use privileges::require as check_privilege;
+use readings::Directory;
+use reconcile::{Attachment, Reconciler};
+use resets::Resets;
+
+use crate::model::traffic::{Census, Flow, ServiceReading};
+
+/// Long enough for a peer's delayed ACK to arrive and be answered with an exact RST.
+const RESET_LINGER: Duration = Duration::from_millis(300);
+
+/// This network namespace's data plane. Calls block. Dropping it leaves forwarding in place.
+pub struct Dataplane {
+    shared: Arc<Shared>,
+    _keeper: Keeper,
+    _ownership: Ownership,
+}
+
+struct Shared {
+    reconciler: Mutex<Reconciler>,
+    /// Apart from the reconciler, so that a health check never waits for a reload.
+    attachment: Mutex<Attachment>,
+    table: FlowTable,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    /// Runs a change, and publishes where it left the hooks.
+    fn change<T>(&self, change: impl FnOnce(&mut Reconciler) -> T) -> T {
+        let mut reconciler = lock(&self.reconciler);
+        let result = change(&mut reconciler);
+        *lock(&self.attachment) = reconciler.attachment();
+        result
+    }
+}
+
+impl Dataplane {
+    /// Adopts the state that a predecessor left here, or makes it, and attaches.
+    pub fn start(options: Options, plan: Plan) -> Result<Self, Error> {
+        privileges::require()?;
+        let ownership = Ownership::take()?;
+        // Subscribed first, so that no change falls between the first look and the first event.
+        let changes = Changes::subscribe()?;
+        let (reconciler, table, log) = Reconciler::start(options, plan)?;
+        let shared = Arc::new(Shared {
+            attachment: Mutex::new(reconciler.attachment()),
+            reconciler: Mutex::new(reconciler),
+            table,
+        });
+        let keeper = Keeper::spawn(Arc::clone(&shared), changes, log)?;
+        Ok(Self {
+            shared,
+            _keeper: keeper,
+            _ownership: ownership,
+        })
+    }
+
+    pub fn apply(&self, plan: Plan) -> Result<(), Error> {
+        self.shared.change(|reconciler| reconciler.apply(plan))
+    }
+
+    /// The cause, if the programs are not attached where they should be.
+    pub fn health(&self) -> Result<(), String> {
+        lock(&self.shared.attachment)
+            .trouble
+            .clone()
+            .map_or(Ok(()), Err)
+    }
+
+    /// The interfaces that the programs are attached to.
+    pub fn interfaces(&self) -> Vec<String> {
+        lock(&self.shared.attachment).interfaces.clone()
+    }
+
+    /// The size of the table, which is fixed when it is made.
+    pub fn capacity(&self) -> u32 {
+        self.shared.table.capacity()
+    }
+
+    /// The addresses of the default route's interface.
+    pub fn default_addresses(&self) -> Vec<IpAddr> {
+        Netlink::open()
+            .and_then(|mut netlink| netlink.default_addresses())
+            .unwrap_or_else(|error| {
+                tracing::warn!("cannot find this namespace's addresses: {error}");
+                Vec::new()
+            })
+    }
+
+    pub fn readings(&self) -> Result<Vec<ServiceReading>, Error> {
+        lock(&self.shared.reconciler).readings()
+    }
+
+    /// Scans the table. A UDP flow is busy if it carried a packet within `udp_window`.
+    pub fn census(&self, udp_window: Duration) -> Result<Census, Error> {
+        let counts = readings::count(&self.shared.table, udp_window)?;
+        // Arrivals are read last, so a flow that the scan missed shows as one.
+        lock(&self.shared.reconciler).census(&counts)
+    }
+
+    /// The live flows that `pick` accepts, at most `limit`.
+    pub fn flows(&self, pick: impl Fn(&Flow) -> bool, limit: usize) -> Result<Vec<Flow>, Error> {
+        let (directory, now) = (self.directory(), kernel::now());
+        let mut flows = Vec::new();
+        self.shared.table.scan(|_, slot| {
+            if flows.len() < limit {
+                flows.extend(directory.describe(slot, now).filter(&pick));
+            }
+        })?;
+        Ok(flows)
+    }
+
+    /// Ends the flows that `pick` accepts, and returns them. Both ends of a TCP flow get a RST.
+    /// With `spare_busy`, a flow that carries payload after it was picked lives on.
+    pub fn close(
+        &self,
+        pick: impl Fn(&Flow) -> bool,
+        spare_busy: bool,
+    ) -> Result<Vec<Flow>, Error> {
+        let (directory, now, table) = (self.directory(), kernel::now(), &self.shared.table);
+        let mut picked = Vec::new();
+        table.scan(|index, slot| {
+            if let Some(flow) = directory.describe(slot, now).filter(&pick) {
+                picked.push((index, slot.state.generation(), slot.last_payload, flow));
+            }
+        })?;
+        let mut resets = Resets::default();
+        let mut closed = Vec::new();
+        for (index, generation, last_payload, flow) in picked {
+            if let Some(slot) = table.cut(index, generation, spare_busy.then_some(last_payload))? {
+                resets.send(&slot, directory.path(slot.path))?;
+                closed.push(flow);
+            }
+        }
+        Ok(closed)
+    }
+
+    /// Refuses new flows, resets every live TCP flow and detaches. Returns how many were reset.
+    pub fn remove(&self) -> Result<usize, Error> {
+        self.shared.change(Reconciler::refuse_new_flows)?;
+        let reset = self.close(|flow| flow.protocol == crate::model::Protocol::Tcp, false);
+        if reset.as_ref().is_ok_and(|flows| !flows.is_empty()) {
+            thread::sleep(RESET_LINGER);
+        }
+        self.shared.change(Reconciler::detach)?;
+        Ok(reset?.len())
+    }
+
+    fn directory(&self) -> Directory {
+        lock(&self.shared.reconciler).directory()
+    }
+}
+
+/// Detaches all that Outfall left in this network namespace, and names the interfaces.
+pub fn cleanup() -> Result<Vec<String>, Error> {
+    privileges::require()?;
+    let _ownership = Ownership::take()?;
+    hooks::detach_all(&mut Netlink::open()?)
+}

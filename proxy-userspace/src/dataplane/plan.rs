@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::network::Link;
 use crate::model::{
     Port,
     settings::{Limits, Service, Timeouts},
@@ -12,6 +13,16 @@ use crate::model::{
 pub struct Options {
     /// Empty means every interface but loopback, also those that appear later.
     pub interfaces: Vec<String>,
+}
+
+impl Options {
+    pub(super) fn covers(&self, link: &Link) -> bool {
+        if self.interfaces.is_empty() {
+            link.ordinary
+        } else {
+            self.interfaces.contains(&link.name)
+        }
+    }
 }
 
 /// The whole desired state. Applying one writes only what differs from the last.

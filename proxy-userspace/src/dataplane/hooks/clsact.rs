@@ -1,0 +1,136 @@
+//! Attachments as filters of a clsact qdisc. The qdisc is never removed: nothing shows who made it.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+};
+
+use super::Filter;
+use crate::dataplane::{
+    kernel::PROGRAM_PREFIX,
+    network::{Link, Netlink},
+};
+
+const INGRESS: TcHandle = TcHandle {
+    major: 0xffff,
+    minor: TcHandle::MIN_INGRESS,
+};
+/// Priority 1, for all protocols. Among eBPF filters of one priority the newest runs first.
+const FIRST: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+
+/// Priority and protocol, and the handle.
+#[derive(Clone, Copy)]
+pub struct Place(u32, TcHandle);
+
+fn message(link: &Link, parent: TcHandle, Place(info, handle): Place) -> TcMessage {
+    let mut message = TcMessage::with_index(link.index.cast_signed());
+    (
+        message.header.parent,
+        message.header.info,
+        message.header.handle,
+    ) = (parent, info, handle);
+    message
+}
+
+pub fn list(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<Filter>> {
+    let request = Message::GetTrafficFilter(message(link, INGRESS, Place(0, TcHandle::UNSPEC)));
+    let filters = netlink
+        .dump(&request)?
+        .into_iter()
+        .filter_map(|reply| match reply {
+            // Each priority also has an entry with no handle, which is no filter.
+            Message::NewTrafficFilter(entry) if entry.header.handle != TcHandle::UNSPEC => {
+                Some(filter(entry))
+            }
+            _ => None,
+        });
+    Ok(filters.collect())
+}
+
+fn filter(entry: TcMessage) -> Filter {
+    let place = Some(Place(entry.header.info, entry.header.handle));
+    let mut filter = Filter {
+        name: String::new(),
+        program: None,
+        place,
+    };
+    for attribute in entry.attributes {
+        match attribute {
+            TcAttribute::Kind(kind) => filter.name = kind,
+            TcAttribute::Options(options) => {
+                for option in options {
+                    match option {
+                        TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.name = name,
+                        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => filter.program = Some(id),
+                        _ => {}
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    filter
+}
+
+pub fn attach_first(
+    netlink: &mut Netlink,
+    link: &Link,
+    program: BorrowedFd<'_>,
+    present: &[Filter],
+) -> io::Result<()> {
+    let mut qdisc = message(
+        link,
+        TcHandle::CLSACT,
+        Place(
+            0,
+            TcHandle {
+                major: 0xffff,
+                minor: 0,
+            },
+        ),
+    );
+    qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
+    match netlink.request(
+        Message::NewQueueDiscipline(qdisc),
+        NLM_F_CREATE | NLM_F_EXCL,
+    ) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+        _ => {}
+    }
+    let options = [
+        TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
+        TcFilterBpfOption::ProgName(format!("{PROGRAM_PREFIX}ingress")),
+        TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+    ];
+    let mut filter = message(link, INGRESS, Place(FIRST, TcHandle::UNSPEC));
+    filter.attributes.push(TcAttribute::Kind("bpf".into()));
+    filter
+        .attributes
+        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    match (
+        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE),
+        present.first(),
+    ) {
+        (Err(error), Some(other)) if error.kind() == io::ErrorKind::InvalidInput => {
+            Err(io::Error::other(format!(
+                "the filter `{}` holds priority 1 and would run first; give it a higher number",
+                other.name
+            )))
+        }
+        (result, _) => result.map(drop),
+    }
+}
+
+pub fn detach(netlink: &mut Netlink, link: &Link, place: Place) -> io::Result<()> {
+    let mut filter = message(link, INGRESS, place);
+    filter.attributes.push(TcAttribute::Kind("bpf".into()));
+    netlink
+        .request(Message::DelTrafficFilter(filter), 0)
+        .map(drop)
+}

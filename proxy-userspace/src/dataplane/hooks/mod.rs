@@ -1,0 +1,171 @@
+//! Keeps the programs first at the ingress of each interface, in a way that outlives the process.
+//!
+//! A program is ours if its name says so. A new one goes in ahead before the old comes out, so
+//! no packet ever finds the hook empty.
+
+mod clsact;
+mod tcx;
+
+use std::{collections::HashMap, os::fd::AsFd, sync::LazyLock};
+
+use aya::programs::{ProgramFd, ProgramInfo};
+
+use super::{
+    error::{Doing, Error},
+    kernel::{Framing, Object, PROGRAM_PREFIX, syscall},
+    network::{Link, Netlink},
+};
+
+/// Linux has TCX from 6.6 on. Before that, filters hang on a clsact qdisc.
+pub static HAS_TCX: LazyLock<bool> = LazyLock::new(syscall::has_tcx);
+
+/// Something at an interface's ingress.
+pub struct Filter {
+    pub name: String,
+    /// `None` for a filter that is not eBPF.
+    program: Option<u32>,
+    place: Option<clsact::Place>,
+}
+
+impl Filter {
+    pub fn is_ours(&self) -> bool {
+        self.program.is_some() && self.name.starts_with(PROGRAM_PREFIX)
+    }
+}
+
+/// The filters of an interface, in the order in which they run.
+pub fn list(netlink: &mut Netlink, link: &Link) -> Result<Vec<Filter>, Error> {
+    let listed = if *HAS_TCX {
+        tcx::list(link)
+    } else {
+        clsact::list(netlink, link)
+    };
+    listed.doing(&format!("list the filters of {}", link.name))
+}
+
+fn detach(netlink: &mut Netlink, link: &Link, filter: &Filter) -> Result<(), Error> {
+    let detached = match filter.place {
+        Some(place) => clsact::detach(netlink, link, place),
+        None => tcx::detach(link, filter),
+    };
+    detached.doing(&format!("detach from {}", link.name))
+}
+
+/// Takes our programs off a link. True if there were any.
+pub fn detach_ours(netlink: &mut Netlink, link: &Link) -> Result<bool, Error> {
+    let ours: Vec<Filter> = list(netlink, link)?
+        .into_iter()
+        .filter(Filter::is_ours)
+        .collect();
+    ours.iter()
+        .try_for_each(|filter| detach(netlink, link, filter))?;
+    Ok(!ours.is_empty())
+}
+
+/// Takes our programs off every link, and names those that had one.
+pub fn detach_all(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
+    let mut names = Vec::new();
+    for link in netlink.links()? {
+        match detach_ours(netlink, &link) {
+            Ok(true) => names.push(link.name),
+            Err(error) if exists(netlink, &link) => return Err(error),
+            Ok(false) | Err(_) => {}
+        }
+    }
+    Ok(names)
+}
+
+/// A program that an earlier process left attached.
+pub fn predecessor(netlink: &mut Netlink) -> Result<Option<ProgramInfo>, Error> {
+    for link in netlink.links()? {
+        let filters = match list(netlink, &link) {
+            Err(_) if !exists(netlink, &link) => continue,
+            listed => listed?,
+        };
+        if let Some(id) = filters
+            .iter()
+            .find(|filter| filter.is_ours())
+            .and_then(|filter| filter.program)
+        {
+            return syscall::program_info(id)
+                .map(Some)
+                .doing("open the attached program");
+        }
+    }
+    Ok(None)
+}
+
+/// False only if the link is known to have gone, which explains any error about it.
+pub fn exists(netlink: &mut Netlink, link: &Link) -> bool {
+    netlink.links().map_or(true, |links| {
+        links
+            .iter()
+            .any(|other| other.index == link.index && other.name == link.name)
+    })
+}
+
+/// This process's programs, each loaded when an interface first needs it.
+pub struct Hooks {
+    object: Object,
+    newest: HashMap<Framing, (u32, ProgramFd)>,
+    /// Every copy that this process has loaded.
+    loaded: Vec<u32>,
+}
+
+impl Hooks {
+    pub fn new(object: Object) -> Self {
+        Self {
+            object,
+            newest: HashMap::new(),
+            loaded: Vec::new(),
+        }
+    }
+
+    /// Loads the program that nearly every interface needs.
+    pub fn preload(&mut self) -> Result<(), Error> {
+        self.program_not_in(Framing::Ethernet, &[]).map(drop)
+    }
+
+    /// Makes one of our programs the link's first filter, and the only one of ours.
+    pub fn ensure(&mut self, netlink: &mut Netlink, link: &Link) -> Result<(), Error> {
+        let before = list(netlink, link)?;
+        let leads = before
+            .first()
+            .and_then(|first| first.program)
+            .is_some_and(|id| self.loaded.contains(&id));
+        if !leads {
+            let program = self.program_not_in(link.framing, &before)?;
+            let attached = if *HAS_TCX {
+                syscall::attach_first(link.index, program.as_fd())
+            } else {
+                clsact::attach_first(netlink, link, program.as_fd(), &before)
+            };
+            attached.doing(&format!("attach to {}", link.name))?;
+            tracing::info!(interface = link.name, "attached");
+        }
+        let mut older = before
+            .iter()
+            .skip(leads.into())
+            .filter(|filter| filter.is_ours());
+        older.try_for_each(|filter| detach(netlink, link, filter))
+    }
+
+    /// TCX takes a program only once, so getting ahead of a newcomer needs another copy.
+    fn program_not_in(
+        &mut self,
+        framing: Framing,
+        filters: &[Filter],
+    ) -> Result<&ProgramFd, Error> {
+        let is_attached = |id: u32| filters.iter().any(|filter| filter.program == Some(id));
+        if self
+            .newest
+            .get(&framing)
+            .is_none_or(|(id, _)| *HAS_TCX && is_attached(*id))
+        {
+            let (id, program) = self.object.load_forwarder(framing)?;
+            self.loaded.push(id);
+            self.newest.insert(framing, (id, program));
+        }
+        Ok(&self.newest[&framing].1)
+    }
+}

@@ -1,0 +1,131 @@
+//! The thread that follows the network and tends the table.
+
+use std::{
+    io::{self, PipeReader, PipeWriter},
+    os::fd::AsFd,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::{
+    Shared,
+    error::{Doing, Error},
+    kernel::Log,
+    network::{Change, Changes},
+    readings::Usage,
+    reconcile::Reconciler,
+};
+
+const TICK: Duration = Duration::from_millis(500);
+/// Lets a burst of changes end, and bounds the work that a flapping link can cause.
+const SETTLE: Duration = Duration::from_millis(20);
+
+/// Dropping it ends the thread.
+pub struct Keeper {
+    _alive: PipeWriter,
+}
+
+impl Keeper {
+    pub fn spawn(shared: Arc<Shared>, changes: Changes, log: Log) -> Result<Self, Error> {
+        let action = "start the data plane's thread";
+        let (ended, alive) = io::pipe().doing(action)?;
+        let thread = thread::Builder::new().name("dataplane".into());
+        thread
+            .spawn(move || keep(&shared, &changes, log, &ended))
+            .doing(action)?;
+        Ok(Self { _alive: alive })
+    }
+}
+
+fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
+    let [mut heartbeat, mut hooks, mut sweep, mut survey] = [(); 4].map(|()| Chore::default());
+    let mut pending = Change::Nothing;
+    loop {
+        let mut waits =
+            [ended.as_fd(), changes.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = poll(
+            &mut waits,
+            PollTimeout::try_from(TICK).unwrap_or(PollTimeout::MAX),
+        );
+        if waits[0].any() == Some(true) {
+            return;
+        }
+        if waits[1].any() == Some(true) {
+            thread::sleep(SETTLE);
+        }
+        pending = pending.max(changes.take());
+        let followed = match pending {
+            Change::Nothing => Ok(()),
+            Change::Neighbours => shared.change(Reconciler::follow_neighbours),
+            Change::Everything => shared.change(Reconciler::follow_network),
+        };
+        match followed {
+            Ok(()) => {
+                pending = Change::Nothing;
+                heartbeat.each(TICK, || shared.change(Reconciler::heartbeat));
+            }
+            Err(error) => tracing::warn!("{error}; trying again"),
+        }
+        // The kernel announces no change to a hook.
+        hooks.thrifty(|| {
+            shared.change(Reconciler::attach);
+            Ok(())
+        });
+        sweep.thrifty(|| shared.table.sweep());
+        survey.thrifty(|| {
+            let began = Instant::now();
+            let usage = Usage::survey(&shared.table)?;
+            shared.change(|reconciler| reconciler.absorb(usage, began))
+        });
+        log.flush();
+    }
+}
+
+/// Work that comes round again.
+#[derive(Default)]
+struct Chore {
+    due: Option<Instant>,
+}
+
+impl Chore {
+    const SOONEST: Duration = Duration::from_millis(900);
+    const LATEST: Duration = Duration::from_secs(15);
+    /// A chore rests this many times as long as it worked.
+    const REST: u32 = 1000;
+
+    fn each(&mut self, period: Duration, work: impl FnOnce() -> Result<(), Error>) {
+        self.run(|_| period, work);
+    }
+
+    /// About once a second, and less often as the work grows.
+    fn thrifty(&mut self, work: impl FnOnce() -> Result<(), Error>) {
+        self.run(
+            |cost| (cost * Self::REST).clamp(Self::SOONEST, Self::LATEST),
+            work,
+        );
+    }
+
+    fn run(
+        &mut self,
+        rest: impl FnOnce(Duration) -> Duration,
+        work: impl FnOnce() -> Result<(), Error>,
+    ) {
+        if self.due.is_some_and(|due| Instant::now() < due) {
+            return;
+        }
+        let before = cpu_time();
+        if let Err(error) = work() {
+            tracing::warn!("{error}");
+        }
+        self.due = Some(Instant::now() + rest(cpu_time().saturating_sub(before)));
+    }
+}
+
+fn cpu_time() -> Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID
+        .now()
+        .map_or(Duration::ZERO, Duration::from)
+}

@@ -1,0 +1,23 @@
+//! The eBPF object and its maps.
+
+mod maps;
+mod object;
+pub mod syscall;
+mod table;
+
+use std::time::Duration;
+
+pub use maps::{AllowRule, Maps};
+use nix::time::{ClockId, clock_gettime};
+pub use object::{Framing, Log, Object, PROGRAM_PREFIX};
+use proxy_common::time::Tick;
+pub use table::FlowTable;
+
+/// The clock that the programs read.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Duration::from)
+}
+
+pub fn now() -> Tick {
+    Tick::from_nanos(uptime().as_nanos() as u64)
+}

@@ -1,0 +1,204 @@
+//! Loads the embedded programs, onto new maps or onto a predecessor's.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    maps::{Array, Map, MapData, MapInfo},
+    programs::{ProgramFd, ProgramInfo, SchedClassifier},
+};
+use proxy_common::{LAYOUT_VERSION, tables::Settings};
+
+use super::syscall;
+use crate::dataplane::error::{Doing, Error, absent};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/outfall.bpf.o"));
+
+/// Every program of every release has a name that starts so.
+pub const PROGRAM_PREFIX: &str = "outfall_";
+
+/// The maps that outlive the process.
+const STATE: [&str; 14] = [
+    "FLOWS",
+    "INDEX",
+    "CLOSED",
+    "CURSORS",
+    "SETTINGS",
+    "SOURCE_PORTS",
+    "LISTENERS",
+    "ALLOWED",
+    "PATHS",
+    "LOCALS",
+    "MTUS",
+    "NAMES",
+    "TALLIES",
+    "TRAFFIC",
+];
+
+/// Carries the programs' own log lines to `tracing`.
+pub type Log = aya_log::EbpfLogger<&'static dyn log::Log>;
+
+/// What a device puts before the IP header. Each has a program of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Framing {
+    Ethernet,
+    Bare,
+}
+
+pub struct Object {
+    ebpf: Ebpf,
+    /// Kernel ids, by name.
+    state: HashMap<&'static str, u32>,
+    pub adopted: bool,
+}
+
+impl Object {
+    /// Takes over the maps of `predecessor`, or makes a table of `capacity` flows.
+    pub fn open(capacity: u32, predecessor: Option<&ProgramInfo>) -> Result<Self, Error> {
+        let inherited = predecessor.map(maps_of).transpose()?;
+        let capacity = if inherited.is_some() { 1 } else { capacity };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .verifier_log_level(VerifierLogLevel::default())
+            .map_max_entries("FLOWS", capacity)
+            .map_max_entries("CLOSED", capacity)
+            .map_max_entries("INDEX", 2 * capacity)
+            .load(OBJECT)
+            .doing("create the eBPF maps")?;
+        let mut state = HashMap::new();
+        for name in STATE {
+            let action = format!("open the map {name}");
+            let fresh = data(&mut ebpf, name).doing(&action)?;
+            if let Some(inherited) = &inherited {
+                let id = inherited
+                    .get(name)
+                    .ok_or_else(|| absent("such map to adopt"))
+                    .doing(&action)?;
+                substitute(fresh, &MapData::from_id(*id).doing(&action)?).doing(&action)?;
+            }
+            state.insert(name, fresh.info().doing(&action)?.id());
+        }
+        Ok(Self {
+            ebpf,
+            state,
+            adopted: inherited.is_some(),
+        })
+    }
+
+    pub fn log(&mut self) -> Result<Log, Error> {
+        Log::init(&mut self.ebpf).doing("open the eBPF log")
+    }
+
+    pub(super) fn data(&self, name: &str) -> Result<MapData, Error> {
+        let action = format!("open the map {name}");
+        let id = self
+            .state
+            .get(name)
+            .ok_or_else(|| absent("such map"))
+            .doing(&action)?;
+        MapData::from_id(*id).doing(&action)
+    }
+
+    pub(super) fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(
+        &self,
+        name: &str,
+    ) -> Result<T, Error> {
+        Map::from_map_data(self.data(name)?)
+            .and_then(T::try_from)
+            .doing(&format!("open the map {name}"))
+    }
+
+    /// Loads a new copy of a forwarding program, which holds all the state. Returns its id too.
+    pub fn load_forwarder(&mut self, framing: Framing) -> Result<(u32, ProgramFd), Error> {
+        let name = match framing {
+            Framing::Ethernet => "outfall_eth",
+            Framing::Bare => "outfall_ip",
+        };
+        let (id, program) = self.load(name)?;
+        for map in STATE {
+            syscall::bind_map(program.as_fd(), self.data(map)?.fd().as_fd()).doing("bind a map")?;
+        }
+        Ok((id, program))
+    }
+
+    pub(super) fn load_control(&mut self) -> Result<SchedClassifier, Error> {
+        let (id, _held) = self.load("outfall_control")?;
+        let action = "open the control program";
+        SchedClassifier::from_program_info(
+            super::syscall::program_info(id).doing(action)?,
+            "outfall_control".into(),
+        )
+        .doing(action)
+    }
+
+    fn load(&mut self, name: &str) -> Result<(u32, ProgramFd), Error> {
+        let action = format!("load the eBPF program {name} (Linux 6.1 or later is needed)");
+        let program = self
+            .ebpf
+            .program_mut(name)
+            .ok_or_else(|| absent("such program"))
+            .doing(&action)?;
+        let program: &mut SchedClassifier = program.try_into().doing(&action)?;
+        program.load().doing(&action)?;
+        let info = program.info().doing(&action)?;
+        tracing::debug!(
+            name,
+            steps = info.verified_instruction_count(),
+            "program verified"
+        );
+        let held = info.fd().doing(&action)?;
+        program.unload().doing(&action)?;
+        Ok((info.id(), held))
+    }
+}
+
+fn data<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a MapData> {
+    match ebpf.map(name) {
+        Some(
+            Map::Array(data)
+            | Map::PerCpuArray(data)
+            | Map::HashMap(data)
+            | Map::LpmTrie(data)
+            | Map::Queue(data),
+        ) => Ok(data),
+        _ => Err(absent("such map")),
+    }
+}
+
+/// aya has written the number of `fresh`'s descriptor into the programs. Pointing that number at
+/// `old` makes them load onto it, with no need to mount a BPF file system and pin it there.
+fn substitute(fresh: &MapData, old: &MapData) -> io::Result<()> {
+    let (from, to) = (old.fd().as_fd().as_raw_fd(), fresh.fd().as_fd().as_raw_fd());
+    // SAFETY: both descriptors are open, and `to` stays open and stays `fresh`'s to close.
+    if unsafe { libc::dup3(from, to, libc::O_CLOEXEC) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+/// The ids of a program's maps by name, if their layout is ours.
+fn maps_of(program: &ProgramInfo) -> Result<HashMap<String, u32>, Error> {
+    let action = "read the maps of the data plane that is already here";
+    let mut maps = HashMap::new();
+    for id in program.map_ids().doing(action)?.unwrap_or_default() {
+        let info = MapInfo::from_id(id).doing(action)?;
+        maps.insert(info.name_as_str().unwrap_or_default().to_owned(), id);
+    }
+    let settings = maps
+        .get("SETTINGS")
+        .ok_or_else(|| absent("map SETTINGS"))
+        .doing(action)?;
+    let settings = Map::Array(MapData::from_id(*settings).doing(action)?);
+    let words = Array::<_, [u32; size_of::<Settings>() / 4]>::try_from(settings).doing(action)?;
+    match words.get(&0, 0).doing(action)?[0] {
+        LAYOUT_VERSION => Ok(maps),
+        found => Err(Error::Layout {
+            found,
+            expected: LAYOUT_VERSION,
+        }),
+    }
+}

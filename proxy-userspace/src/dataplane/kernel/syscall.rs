@@ -1,0 +1,73 @@
+//! The `bpf` commands that aya does not offer.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type::BPF_TCX_INGRESS, bpf_cmd};
+
+fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
+    // SAFETY: the attributes hold no pointer, and the kernel takes the fields past their size as
+    // zero. Only the query writes, within its 64 bytes.
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as u32,
+            words.as_mut_ptr(),
+            size_of_val(words),
+        )
+    };
+    if status < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+fn number(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd().cast_unsigned()
+}
+
+/// Asks what is attached to loopback. A kernel without TCX does not know the question.
+pub fn has_tcx() -> bool {
+    let mut query = [0; 16];
+    query[..2].copy_from_slice(&[proxy_common::tables::LOOPBACK, BPF_TCX_INGRESS as u32]);
+    bpf(bpf_cmd::BPF_PROG_QUERY, &mut query).is_ok()
+}
+
+/// Attaches ahead of all others. It makes no link, so the attachment outlives the process.
+pub fn attach_first(interface: u32, program: BorrowedFd<'_>) -> io::Result<()> {
+    bpf(
+        bpf_cmd::BPF_PROG_ATTACH,
+        &mut [
+            interface,
+            number(program),
+            BPF_TCX_INGRESS as u32,
+            BPF_F_BEFORE,
+        ],
+    )
+}
+
+pub fn detach(interface: u32, program: BorrowedFd<'_>) -> io::Result<()> {
+    bpf(
+        bpf_cmd::BPF_PROG_DETACH,
+        &mut [interface, number(program), BPF_TCX_INGRESS as u32],
+    )
+}
+
+/// Makes a program hold a map that it does not use.
+pub fn bind_map(program: BorrowedFd<'_>, map: BorrowedFd<'_>) -> io::Result<()> {
+    bpf(
+        bpf_cmd::BPF_PROG_BIND_MAP,
+        &mut [number(program), number(map)],
+    )
+}
+
+/// aya finds a program by id only by walking all of them.
+pub fn program_info(id: u32) -> io::Result<aya::programs::ProgramInfo> {
+    aya::programs::loaded_programs()
+        .filter_map(Result::ok)
+        .find(|program| program.id() == id)
+        .ok_or_else(|| io::ErrorKind::NotFound.into())
+}

@@ -1,0 +1,111 @@
+//! Interfaces and their addresses.
+
+use std::net::IpAddr;
+
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressMessage, AddressScope},
+    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
+};
+
+use super::Netlink;
+use crate::dataplane::{
+    error::{Doing, Error},
+    kernel::Framing,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub mac: [u8; 6],
+    pub framing: Framing,
+    /// Up, and with a carrier.
+    pub running: bool,
+    /// Neighbours need no link address here.
+    pub no_arp: bool,
+    /// Whether it carries traffic in its own right. Loopback does not, nor a port of a bridge or
+    /// bond, nor the stand-in that the kernel keeps for each kind of IP tunnel.
+    pub ordinary: bool,
+}
+
+pub struct LinkAddress {
+    pub interface: u32,
+    pub address: IpAddr,
+    pub global: bool,
+}
+
+impl Netlink {
+    pub fn links(&mut self) -> Result<Vec<Link>, Error> {
+        let replies = self
+            .dump(&Message::GetLink(LinkMessage::default()))
+            .doing("list interfaces")?;
+        let links = replies.into_iter().filter_map(|reply| match reply {
+            Message::NewLink(message) => Some(link(message)),
+            _ => None,
+        });
+        Ok(links.collect())
+    }
+
+    pub fn addresses(&mut self) -> Result<Vec<LinkAddress>, Error> {
+        let replies = self
+            .dump(&Message::GetAddress(AddressMessage::default()))
+            .doing("list addresses")?;
+        let addresses = replies.into_iter().filter_map(|reply| match reply {
+            Message::NewAddress(message) => address(&message),
+            _ => None,
+        });
+        Ok(addresses.collect())
+    }
+}
+
+fn link(message: LinkMessage) -> Link {
+    let (flags, kind) = (message.header.flags, message.header.link_layer_type);
+    let framed = matches!(kind, LinkLayerType::Ether | LinkLayerType::Loopback);
+    let mut link = Link {
+        index: message.header.index,
+        name: String::new(),
+        mtu: 0,
+        mac: [0; 6],
+        framing: if framed {
+            Framing::Ethernet
+        } else {
+            Framing::Bare
+        },
+        running: flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        no_arp: flags.contains(LinkFlags::Noarp),
+        ordinary: match kind {
+            LinkLayerType::Loopback => false,
+            LinkLayerType::Ether | LinkLayerType::None => true,
+            _ => flags.contains(LinkFlags::Up),
+        },
+    };
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(bytes) => link.mac = bytes.try_into().unwrap_or_default(),
+            LinkAttribute::Controller(_) => link.ordinary = false,
+            _ => {}
+        }
+    }
+    link
+}
+
+fn address(message: &AddressMessage) -> Option<LinkAddress> {
+    let mut found = None;
+    for attribute in &message.attributes {
+        match attribute {
+            // On a point-to-point link `Address` is the peer's, and `Local` ours.
+            AddressAttribute::Local(address) => found = Some(*address),
+            AddressAttribute::Address(address) => found = found.or(Some(*address)),
+            _ => {}
+        }
+    }
+    Some(LinkAddress {
+        interface: message.header.index,
+        address: found?,
+        global: message.header.scope == AddressScope::Universe,
+    })
+}

@@ -1,0 +1,13 @@
+//! The namespace's links, addresses, routes and neighbours, through rtnetlink.
+
+mod changes;
+mod links;
+mod neighbours;
+mod netlink;
+mod routes;
+
+pub use changes::{Change, Changes};
+pub use links::Link;
+pub use neighbours::Neighbours;
+pub use netlink::Netlink;
+pub use routes::{NoRoute, Route};

@@ -1,0 +1,339 @@
+//! Makes the maps and hooks match the plan and the network.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use proxy_common::{
+    LAYOUT_VERSION,
+    address::{Address, Port},
+    tables::{ServiceId, Settings, Timeouts},
+    time::Span,
+};
+
+use super::{
+    Options, Plan, PlannedService,
+    error::Error,
+    hooks::{self, Hooks},
+    kernel::{self, FlowTable, Log, Maps, Object},
+    network::{Link, Netlink, NoRoute},
+    paths::Paths,
+    readings::Usage,
+    services::{Placement, Services},
+    source_ports,
+};
+use crate::model::traffic::Condition;
+
+/// A packet that read a listener just before its removal has opened its flow within this time.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Where the programs are attached, and what is wrong with that.
+#[derive(Clone, Debug, Default)]
+pub struct Attachment {
+    pub interfaces: Vec<String>,
+    pub trouble: Option<String>,
+}
+
+pub struct Reconciler {
+    options: Options,
+    pub(super) plan: Plan,
+    /// In the order of `plan.services`.
+    pub(super) placements: Vec<Placement>,
+    pub(super) maps: Maps,
+    pub(super) services: Services,
+    pub(super) paths: Paths,
+    pub(super) ports: Vec<u16>,
+    /// The most ports that each Service holds towards one target, as of the last survey.
+    pub(super) ports_used: HashMap<ServiceId, u32>,
+    settings: Settings,
+    netlink: Netlink,
+    links: Vec<Link>,
+    /// The interfaces that have been seen running.
+    seen: HashSet<String>,
+    /// `None` once detached for good.
+    hooks: Option<Hooks>,
+    attachment: Attachment,
+}
+
+impl Reconciler {
+    pub fn start(options: Options, plan: Plan) -> Result<(Self, FlowTable, Log), Error> {
+        let mut netlink = Netlink::open()?;
+        let mut object = Object::open(
+            plan.limits.flows,
+            hooks::predecessor(&mut netlink)?.as_ref(),
+        )?;
+        let (table, log, maps) = (
+            FlowTable::open(&mut object)?,
+            object.log()?,
+            Maps::open(&object)?,
+        );
+        if object.adopted {
+            tracing::info!(
+                capacity = table.capacity(),
+                "adopted the data plane that was here"
+            );
+        }
+        let pool = maps.source_ports.get(0_u32)?;
+        let mut reconciler = Self {
+            options,
+            plan,
+            placements: Vec::new(),
+            services: Services::open(&maps, object.adopted)?,
+            paths: Paths::open(&maps, object.adopted)?,
+            ports: pool
+                .ports
+                .iter()
+                .take(pool.count as usize)
+                .map(|port| port.get())
+                .collect(),
+            ports_used: HashMap::new(),
+            settings: Settings {
+                layout: LAYOUT_VERSION,
+                capacity: table.capacity(),
+                ..Settings::default()
+            },
+            maps,
+            netlink,
+            links: Vec::new(),
+            seen: HashSet::new(),
+            hooks: Some(Hooks::new(object)),
+            attachment: Attachment::default(),
+        };
+        // A program that cannot load is fatal. An interface that refuses it only fails the health check.
+        reconciler.write_limits()?;
+        reconciler.hooks.iter_mut().try_for_each(Hooks::preload)?;
+        reconciler.follow_network()?;
+        Ok((reconciler, table, log))
+    }
+
+    pub fn attachment(&self) -> Attachment {
+        self.attachment.clone()
+    }
+
+    pub fn apply(&mut self, plan: Plan) -> Result<(), Error> {
+        let previous = std::mem::replace(&mut self.plan, plan);
+        let applied = self.write_limits().and_then(|()| self.write_services());
+        if applied.is_err() {
+            self.plan = previous;
+            self.write_limits()?;
+            self.write_services()?;
+        }
+        applied
+    }
+
+    /// Reads links, addresses and routes again.
+    pub fn follow_network(&mut self) -> Result<(), Error> {
+        self.links = self.netlink.links()?;
+        self.seen.extend(
+            self.links
+                .iter()
+                .filter(|link| link.running)
+                .map(|link| link.name.clone()),
+        );
+        let is_via = |name: &String| {
+            self.plan
+                .services
+                .iter()
+                .any(|planned| planned.service.via.as_ref() == Some(name))
+        };
+        self.seen
+            .retain(|name| self.links.iter().any(|link| link.name == *name) || is_via(name));
+        self.maps.mtus.sync(
+            &self
+                .links
+                .iter()
+                .map(|link| (link.index, link.mtu))
+                .collect(),
+        )?;
+        let addresses = self.netlink.addresses()?.into_iter();
+        self.maps.locals.sync(
+            &addresses
+                .map(|entry| (Address::from(entry.address).0, 1))
+                .collect(),
+        )?;
+        self.paths.forget_routes();
+        self.write_services()?;
+        self.attach();
+        Ok(())
+    }
+
+    pub fn follow_neighbours(&mut self) -> Result<(), Error> {
+        self.paths
+            .refresh(&mut self.maps, &mut self.netlink, &self.links)
+    }
+
+    /// Vouches for the cached next hops.
+    pub fn heartbeat(&mut self) -> Result<(), Error> {
+        self.settings.heartbeat = kernel::now();
+        self.maps.settings.set(0_u32, &self.settings)
+    }
+
+    pub fn refuse_new_flows(&mut self) -> Result<(), Error> {
+        self.settings.flags |= Settings::EXITING;
+        self.heartbeat()
+    }
+
+    pub fn detach(&mut self) -> Result<(), Error> {
+        self.hooks = None;
+        self.attachment = Attachment {
+            interfaces: Vec::new(),
+            trouble: Some("the data plane is removed".into()),
+        };
+        hooks::detach_all(&mut self.netlink).map(drop)
+    }
+
+    /// Takes in a survey of the table that began at `began`, and frees what nothing uses.
+    pub fn absorb(&mut self, usage: Usage, began: Instant) -> Result<(), Error> {
+        self.ports_used = usage.busiest(self.paths.all());
+        let Some(cutoff) = began.checked_sub(GRACE) else {
+            return Ok(());
+        };
+        let freed_ids = self
+            .services
+            .collect(&mut self.maps, cutoff, &usage.services)?;
+        let freed_paths = self.paths.collect(&mut self.maps, cutoff, &usage.paths)?;
+        if freed_ids || freed_paths {
+            self.write_services()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Attaches where the programs belong and are not first, and detaches elsewhere.
+    pub fn attach(&mut self) {
+        let Some(hooks) = &mut self.hooks else { return };
+        let (wanted, others): (Vec<&Link>, Vec<&Link>) = self
+            .links
+            .iter()
+            .partition(|link| self.options.covers(link));
+        let mut next = Attachment::default();
+        for link in wanted {
+            match hooks.ensure(&mut self.netlink, link) {
+                Ok(()) => next.interfaces.push(link.name.clone()),
+                Err(error) if hooks::exists(&mut self.netlink, link) => {
+                    next.trouble = Some(error.to_string())
+                }
+                Err(_) => {}
+            }
+        }
+        if next.interfaces.is_empty() {
+            let names = self.options.interfaces.join(", ");
+            let cause = if names.is_empty() {
+                "there is no interface but loopback".into()
+            } else {
+                format!("no interface is named {names}")
+            };
+            next.trouble.get_or_insert(cause);
+        } else {
+            // Only now: the last attachment is what keeps the state alive.
+            for link in others {
+                if let Err(error) = hooks::detach_ours(&mut self.netlink, link) {
+                    tracing::debug!("{error}");
+                }
+            }
+        }
+        if let Some(trouble) = next
+            .trouble
+            .as_ref()
+            .filter(|_| next.trouble != self.attachment.trouble)
+        {
+            tracing::error!("{trouble}");
+        }
+        self.attachment = next;
+    }
+
+    fn write_limits(&mut self) -> Result<(), Error> {
+        let order = source_ports::arrange(
+            &self.ports,
+            &source_ports::choose(&self.plan, &source_ports::ephemeral()),
+        );
+        if order != self.ports {
+            // Entries past the count stay valid, for a packet that reads the old count.
+            let mut pool = self.maps.source_ports.get(0_u32)?;
+            pool.count = order.len() as u32;
+            pool.ports
+                .iter_mut()
+                .zip(&order)
+                .for_each(|(slot, port)| *slot = Port::new(*port));
+            self.maps.source_ports.set(0_u32, &pool)?;
+            self.ports = order;
+        }
+        let timeouts = self.plan.timeouts;
+        self.settings.timeouts = Timeouts {
+            tcp_established: Span::of(timeouts.tcp_established),
+            tcp_handshake: Span::of(timeouts.tcp_handshake),
+            udp: Span::of(timeouts.udp),
+        };
+        self.heartbeat()
+    }
+
+    fn write_services(&mut self) -> Result<(), Error> {
+        let planned = std::mem::take(&mut self.plan.services);
+        let placements: Result<Vec<Placement>, Error> =
+            planned.iter().map(|service| self.place(service)).collect();
+        self.plan.services = planned;
+        let placements = placements?;
+        self.follow_neighbours()?;
+        let services = self.plan.services.iter().map(|planned| &planned.service);
+        self.services
+            .publish(&mut self.maps, services.zip(&placements))?;
+        self.paths.retire(
+            &placements
+                .iter()
+                .flat_map(|placed| &placed.targets)
+                .map(|(_, path)| *path)
+                .collect(),
+        );
+        self.placements = placements;
+        Ok(())
+    }
+
+    /// Gives a Service an id, and a path to each address that can be reached.
+    fn place(&mut self, planned: &PlannedService) -> Result<Placement, Error> {
+        let service = &planned.service;
+        let id = self.services.assign(&mut self.maps, &service.name)?;
+        let mut trouble = Condition::Down(match &planned.addresses {
+            _ if id.is_none() => "too many removed Services still have flows".into(),
+            Ok(_) => "the target has no address".into(),
+            Err(cause) => cause.clone(),
+        });
+        let mut targets = Vec::new();
+        for address in planned.addresses.iter().flatten().filter(|_| id.is_some()) {
+            let to = (*address, service.via.clone());
+            match self
+                .paths
+                .route(&mut self.netlink, &self.links, &to)
+                .clone()
+            {
+                Ok(route) if !self.options.covers(&route.link) => {
+                    let name = route.link.name;
+                    trouble = Condition::Down(format!(
+                        "its replies would come by {name}; add `--interface {name}`"
+                    ));
+                }
+                Ok(route) => match self.paths.assign(&to, route.source) {
+                    Some(path) => targets.push((*address, path)),
+                    None => {
+                        trouble = Condition::Down("too many target addresses are in use".into())
+                    }
+                },
+                Err(NoRoute::Interface(name))
+                    if service.via.is_some() && !self.seen.contains(&name) =>
+                {
+                    trouble = Condition::AwaitingInterface(name);
+                }
+                Err(cause) => trouble = Condition::Down(cause.to_string()),
+            }
+        }
+        Ok(Placement {
+            id,
+            condition: if targets.is_empty() {
+                trouble
+            } else {
+                Condition::Up
+            },
+            targets,
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! Services as the programs know them: an id, listeners and allowFrom rules.
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+    time::Instant,
+};
+
+use bytemuck::Zeroable;
+use proxy_common::{
+    address::{self, Family},
+    tables::{ListenKey, Listener, MAX_SERVICES, MAX_TARGETS, Name, PathId, ServiceId},
+};
+
+use super::{
+    error::Error,
+    ids::Ids,
+    kernel::{AllowRule, Maps},
+};
+use crate::model::{Protocol, ServiceName, settings::Service, traffic::Condition};
+
+/// Where a Service of the plan stands.
+pub struct Placement {
+    /// `None` if no id is free.
+    pub id: Option<ServiceId>,
+    pub condition: Condition,
+    pub targets: Vec<(IpAddr, PathId)>,
+}
+
+pub struct Services {
+    ids: Ids<ServiceName>,
+    rules: HashSet<AllowRule>,
+}
+
+impl Services {
+    pub fn open(maps: &Maps, adopted: bool) -> Result<Self, Error> {
+        let mut names = Vec::new();
+        for id in 0..if adopted { MAX_SERVICES as u16 } else { 0 } {
+            let name = maps.names.get(id)?;
+            let text = name
+                .bytes
+                .get(..name.len.into())
+                .and_then(|bytes| str::from_utf8(bytes).ok());
+            names.extend(
+                text.and_then(|text| ServiceName::new(text).ok())
+                    .map(|name| (name, id)),
+            );
+        }
+        Ok(Self {
+            ids: Ids::new(MAX_SERVICES, names),
+            rules: maps.allow_rules()?.into_iter().collect(),
+        })
+    }
+
+    /// Every Service that has an id, removed ones included.
+    pub fn all(&self) -> impl Iterator<Item = (&ServiceName, ServiceId)> {
+        self.ids.iter().map(|(name, id)| (name, ServiceId(id)))
+    }
+
+    pub fn assign(
+        &mut self,
+        maps: &mut Maps,
+        name: &ServiceName,
+    ) -> Result<Option<ServiceId>, Error> {
+        let prepare = |id: u16| {
+            let text = name.as_str().as_bytes();
+            let mut entry = Name {
+                len: text.len() as u8,
+                ..Name::zeroed()
+            };
+            entry.bytes[..text.len()].copy_from_slice(text);
+            maps.clear_counters(ServiceId(id))?;
+            maps.names.set(id, &entry)
+        };
+        Ok(self.ids.assign(name, prepare)?.map(ServiceId))
+    }
+
+    /// Makes these the only Services that take new flows.
+    pub fn publish<'a>(
+        &mut self,
+        maps: &mut Maps,
+        placed: impl Iterator<Item = (&'a Service, &'a Placement)>,
+    ) -> Result<(), Error> {
+        let (mut listeners, mut rules, mut ids) = (HashMap::new(), HashSet::new(), HashSet::new());
+        for (service, placement) in placed {
+            let Some(id) = placement.id else { continue };
+            ids.insert(id.0);
+            listeners.extend(self::listeners(service, id, &placement.targets));
+            rules.extend(
+                service
+                    .allow_from
+                    .iter()
+                    .flatten()
+                    .map(|range| (id, range.trunc())),
+            );
+        }
+        // New rules go in before the listeners that need them, and old ones come out after.
+        for rule in &rules {
+            if !self.rules.contains(rule) {
+                maps.allow(rule)?;
+                self.rules.insert(*rule);
+            }
+        }
+        maps.listeners.sync(&listeners)?;
+        for rule in &self.rules - &rules {
+            maps.disallow(&rule)?;
+            self.rules.remove(&rule);
+        }
+        self.ids.retire(Instant::now(), |id| ids.contains(&id));
+        Ok(())
+    }
+
+    /// Frees the ids that were retired before `cutoff` and that no slot refers to.
+    pub fn collect(
+        &mut self,
+        maps: &mut Maps,
+        cutoff: Instant,
+        used: &HashSet<ServiceId>,
+    ) -> Result<bool, Error> {
+        let freed = self.ids.collect(cutoff, |id| used.contains(&ServiceId(id)));
+        freed
+            .iter()
+            .try_for_each(|id| maps.names.set(*id, &Name::zeroed()))?;
+        Ok(!freed.is_empty())
+    }
+}
+
+fn listeners(
+    service: &Service,
+    id: ServiceId,
+    targets: &[(IpAddr, PathId)],
+) -> impl Iterator<Item = (ListenKey, Listener)> {
+    let mut shared = Listener {
+        service: id,
+        restricted: service.allow_from.is_some().into(),
+        ..Listener::default()
+    };
+    for family in [Family::V4, Family::V6] {
+        let paths = targets
+            .iter()
+            .filter(|(address, _)| Family::of(*address) == family);
+        for (position, (_, path)) in paths.take(MAX_TARGETS).enumerate() {
+            shared.paths[family.index()][position] = *path;
+            shared.path_count[family.index()] += 1;
+        }
+    }
+    service.ports.iter().map(move |mapping| {
+        let protocol = match mapping.protocol {
+            Protocol::Tcp => address::Protocol::TCP,
+            Protocol::Udp => address::Protocol::UDP,
+        };
+        let key = ListenKey {
+            port: address::Port::new(mapping.listen_port.get()),
+            protocol,
+            zero: 0,
+        };
+        shared.target_port = address::Port::new(mapping.target_port.get());
+        (key, shared)
+    })
+}

@@ -1,0 +1,98 @@
+//! Which ports flows may take.
+
+use std::{collections::HashSet, fs, ops::RangeInclusive};
+
+use super::Plan;
+
+const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
+const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
+const USUAL_EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
+/// With fewer left beside the ephemeral range, sharing it is the lesser evil.
+const FEWEST: usize = 1000;
+
+/// The range from which this namespace's own sockets draw.
+pub fn ephemeral() -> RangeInclusive<u16> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    match text.split_whitespace().map(str::parse).collect::<Vec<_>>()[..] {
+        [Ok(first), Ok(last)] => first..=last,
+        _ => USUAL_EPHEMERAL,
+    }
+}
+
+/// The ports, in rising order.
+pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
+    let listen = plan
+        .services
+        .iter()
+        .flat_map(|planned| &planned.service.ports)
+        .map(|port| port.listen_port);
+    let taken: HashSet<u16> = listen
+        .chain(plan.reserved_ports.iter().copied())
+        .map(u16::from)
+        .collect();
+    let free = |port: &u16| !taken.contains(port);
+    if let Some(range) = plan.limits.source_ports {
+        return (range.first.get()..=range.last.get())
+            .filter(free)
+            .collect();
+    }
+    let all: Vec<u16> = UNPRIVILEGED
+        .filter(|port| !NODE_PORTS.contains(port))
+        .filter(free)
+        .collect();
+    let apart: Vec<u16> = all
+        .iter()
+        .copied()
+        .filter(|port| !ephemeral.contains(port))
+        .collect();
+    if apart.len() < FEWEST { all } else { apart }
+}
+
+/// Puts `wanted` in a random order that keeps each port of `current` in its place where it can,
+/// so that an edit does not bring recently used ports up again.
+pub fn arrange(current: &[u16], wanted: &[u16]) -> Vec<u16> {
+    let mut pending = vec![false; 1 << 16];
+    wanted
+        .iter()
+        .for_each(|&port| pending[usize::from(port)] = true);
+    let mut order: Vec<u16> = current
+        .iter()
+        .copied()
+        .filter(|&port| std::mem::take(&mut pending[usize::from(port)]))
+        .collect();
+    let kept = order.len();
+    order.extend(wanted.iter().filter(|&&port| pending[usize::from(port)]));
+    fastrand::shuffle(&mut order[kept..]);
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Port;
+
+    #[test]
+    fn the_default_leaves_out_ephemeral_node_and_reserved_ports() {
+        let plan = Plan {
+            reserved_ports: vec![Port::new(9002).unwrap()],
+            ..Plan::default()
+        };
+        let ports = choose(&plan, &USUAL_EPHEMERAL);
+        assert_eq!(ports.len(), (29_999 - 1023) - 1 + (65_535 - 60_999));
+        assert!(
+            [9002, 30_000, 40_000]
+                .iter()
+                .all(|port| !ports.contains(port))
+        );
+    }
+
+    #[test]
+    fn an_ephemeral_range_that_covers_everything_is_shared() {
+        assert!(choose(&Plan::default(), &UNPRIVILEGED).contains(&40_000));
+    }
+
+    #[test]
+    fn an_edit_keeps_the_order_of_the_ports_that_stay() {
+        assert_eq!(arrange(&[7, 3, 9, 5], &[3, 4, 5, 7]), [7, 3, 5, 4]);
+    }
+}
