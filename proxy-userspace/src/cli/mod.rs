@@ -5,6 +5,7 @@ mod client;
 mod drain;
 mod flows;
 mod output;
+mod run;
 mod status;
 
 use std::{
@@ -27,6 +28,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Forward, count and serve HTTP; drain on SIGTERM
+    Run(run::Args),
     /// Validate a config file; needs no privilege
     CheckConfig(check_config::Args),
     /// Show a gateway's Services, counts and drain
@@ -40,6 +43,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Run(args) => run::run(args),
             Self::CheckConfig(args) => check_config::run(args),
             Self::Status(args) => status::run(args),
             Self::Flows(args) => flows::run(args),

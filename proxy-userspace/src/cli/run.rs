@@ -1,0 +1,120 @@
+//! `outfall run`.
+
+use std::{
+    env,
+    io::{self, Write},
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Context;
+use clap::builder::BoolishValueParser;
+
+use crate::{dataplane, gateway};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The config, as YAML or JSON; edits apply while it runs
+    #[arg(long, env = "OUTFALL_CONFIG", value_name = "FILE")]
+    config: PathBuf,
+
+    /// Where to serve HTTP; [::] takes both families
+    #[arg(long, env = "OUTFALL_LISTEN", value_name = "ADDRESS:PORT")]
+    #[arg(default_value = "[::]:9002")]
+    listen: SocketAddr,
+
+    /// Attach only to this interface; repeatable [default: all but loopback, also later ones]
+    #[arg(long, env = "OUTFALL_INTERFACE", value_name = "NAME")]
+    #[arg(value_delimiter = ',')]
+    interface: Vec<String>,
+
+    /// The Pod's addresses, comma-separated [default: $POD_IPS, else those of the default route's
+    /// interface]
+    #[arg(long, env = "OUTFALL_POD_IP", value_name = "ADDRESSES")]
+    pod_ip: Vec<String>,
+
+    /// On SIGTERM exit at once, and leave forwarding in place for a successor
+    #[arg(long, env = "OUTFALL_KEEP_DATAPLANE", value_parser = BoolishValueParser::new())]
+    keep_dataplane: bool,
+
+    /// Where to leave the drain's report, if this file exists
+    #[arg(long, env = "OUTFALL_TERMINATION_LOG", value_name = "FILE")]
+    #[arg(default_value = "/dev/termination-log")]
+    termination_log: PathBuf,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let pod_ips = match pod_ips(&args.pod_ip, &env::var("POD_IPS").unwrap_or_default()) {
+        Ok(pod_ips) => pod_ips,
+        Err(mistake) => return Ok(refuse(&mistake)),
+    };
+    let mut interfaces = args.interface;
+    interfaces.retain(|name| !name.is_empty());
+    let options = gateway::Options {
+        config: args.config,
+        listen: args.listen,
+        dataplane: dataplane::Options { interfaces },
+        pod_ips,
+        keep_dataplane: args.keep_dataplane,
+        termination_log: args.termination_log,
+    };
+
+    // One thread is enough: no payload passes through here, and all that blocks goes elsewhere.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")?;
+    let result = runtime.block_on(gateway::run(options));
+    // A scan for a caller who has gone must not hold up the exit.
+    runtime.shutdown_background();
+    match result {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(gateway::Error::NotRemoved) => Ok(ExitCode::FAILURE),
+        Err(error @ (gateway::Error::Config(_) | gateway::Error::Misfit { .. })) => {
+            Ok(refuse(&error.to_string()))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Ends for bad usage or a bad config.
+fn refuse(mistake: &str) -> ExitCode {
+    let _ = writeln!(io::stderr(), "error: {mistake}");
+    ExitCode::from(2)
+}
+
+/// An empty text counts as none, as templates often set variables to that.
+fn pod_ips(flags: &[String], variable: &str) -> Result<Vec<IpAddr>, String> {
+    let from_flags = addresses("--pod-ip", &flags.join(","))?;
+    if from_flags.is_empty() {
+        return addresses("POD_IPS", variable);
+    }
+    Ok(from_flags)
+}
+
+fn addresses(origin: &str, list: &str) -> Result<Vec<IpAddr>, String> {
+    let parse = |text: &str| {
+        let address = text.parse::<IpAddr>().ok();
+        let address = address.filter(|it| !it.to_canonical().is_unspecified());
+        address.ok_or_else(|| {
+            format!("{origin}: {text:?} is not a host's address; write as in 10.0.0.7,fd00::7")
+        })
+    };
+    let texts = list.split(',').map(str::trim);
+    texts.filter(|text| !text.is_empty()).map(parse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flag_outranks_the_variable_unless_it_is_empty() {
+        let read = |flag: &str, variable| format!("{:?}", pod_ips(&[flag.into()], variable));
+        assert_eq!(read("10.0.0.1", "nonsense"), "Ok([10.0.0.1])");
+        assert_eq!(read("", "10.0.0.2, fd00::2"), "Ok([10.0.0.2, fd00::2])");
+        assert!(read("", "nonsense").starts_with("Err(\"POD_IPS: "));
+        assert!(read("0.0.0.0", "").starts_with("Err(\"--pod-ip: "));
+    }
+}

@@ -1,0 +1,242 @@
+//! Which request gets which answer.
+
+use std::{net::IpAddr, sync::Arc};
+
+use hyper::{Method, StatusCode, header::HeaderValue, http::request::Parts};
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    answer::{Answer, JSON, OPEN_METRICS, Refusal, TEXT, answer, json, to_json},
+    health,
+    lane::Lane,
+    seats::Seat,
+};
+use crate::{
+    evidence::{DRAINING, POD_IPV4, POD_IPV6},
+    gateway::{
+        checks::Probe,
+        drainer::{Run, Trigger},
+        state::{Audience, Gateway},
+        views,
+    },
+    model::status::FlowQuery,
+};
+
+/// kubelet reads 10,240 bytes of a hook's answer. One is left for the newline.
+const HOOK_BYTES: usize = 10_239;
+
+pub struct Routes {
+    gateway: Arc<Gateway>,
+    closing: CancellationToken,
+    pod_headers: Vec<(&'static str, HeaderValue)>,
+    /// Three lanes, so that workloads hold up neither a scrape nor a person at the Pod's shell.
+    loopback: Lane,
+    scrapes: Lane,
+    others: Lane,
+}
+
+/// One request.
+struct Call<'a> {
+    method: &'a Method,
+    query: &'a str,
+    seat: &'a Seat,
+    audience: Audience,
+}
+
+impl Routes {
+    /// Callers that still wait when `closing` is cancelled are told that the gateway exits.
+    pub fn new(gateway: Arc<Gateway>, closing: CancellationToken) -> Self {
+        let header = |name, of_family: fn(&IpAddr) -> bool| {
+            let address = gateway.pod.ips.iter().copied().find(of_family)?;
+            Some((name, HeaderValue::try_from(address.to_string()).ok()?))
+        };
+        let pod_headers = [
+            header(POD_IPV4, IpAddr::is_ipv4),
+            header(POD_IPV6, IpAddr::is_ipv6),
+        ];
+        Self {
+            pod_headers: pod_headers.into_iter().flatten().collect(),
+            gateway,
+            closing,
+            loopback: Lane::new(1),
+            scrapes: Lane::new(2),
+            others: Lane::new(1),
+        }
+    }
+
+    pub(super) async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+        let call = Call {
+            // hyper leaves the body out.
+            method: match &request.method {
+                &Method::HEAD => &Method::GET,
+                method => method,
+            },
+            query: request.uri.query().unwrap_or_default(),
+            seat,
+            audience: Audience::of(seat.peer()),
+        };
+        let result = self.route(request.uri.path(), &call).await;
+        let mut answer = result.unwrap_or_else(Refusal::into_answer);
+        let headers = answer.headers_mut();
+        for (name, value) in &self.pod_headers {
+            headers.insert(*name, value.clone());
+        }
+        if self.gateway.is_draining() {
+            headers.insert(DRAINING, HeaderValue::from_static("true"));
+        }
+        answer
+    }
+
+    async fn route(&self, path: &str, call: &Call<'_>) -> Result<Answer, Refusal> {
+        let audience = call.audience;
+        match (path, call.method) {
+            ("/metrics", &Method::GET) => self.metrics(call).await,
+            ("/status", &Method::GET) => {
+                let view = move |gateway: &_| Ok(views::status(gateway, audience));
+                self.show(call, view).await
+            }
+            ("/flows", &Method::GET) => self.flows(call).await,
+            ("/flows", &Method::DELETE) => self.close_flows(call).await,
+            ("/preshutdown", &Method::GET) => self.preshutdown(call).await,
+            ("/drain", &Method::GET) => self.show(call, |it| Ok(it.drain_status())).await,
+            ("/drain", &Method::POST) => self.begin_drain(call).await,
+            ("/drain", &Method::DELETE) => self.cancel_drain(call),
+            ("/metrics" | "/status" | "/preshutdown", _) => Err(Refusal::wrong_method("GET")),
+            ("/flows", _) => Err(Refusal::wrong_method("GET, DELETE")),
+            ("/drain", _) => Err(Refusal::wrong_method("GET, POST, DELETE")),
+            _ => self.check(path, call),
+        }
+    }
+
+    fn check(&self, path: &str, call: &Call) -> Result<Answer, Refusal> {
+        let path = path.trim_start_matches('/');
+        let (route, name) = path.split_once('/').unwrap_or((path, ""));
+        let probe = Probe::named(route);
+        let probe = probe.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "no such route"))?;
+        if call.method != Method::GET {
+            return Err(Refusal::wrong_method("GET"));
+        }
+        let checks = probe.checks(&self.gateway.facts(call.audience));
+        let (status, text) = match name {
+            "" => health::all(route, &checks, call.query),
+            name => health::one(route, &checks, name),
+        };
+        Ok(answer(status, TEXT, text))
+    }
+
+    async fn metrics(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        let gateway = self.gateway.clone();
+        let work = move || match views::scrape(&gateway).into_text() {
+            Ok(text) => Ok(text.into_bytes()),
+            Err(error) => Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
+        };
+        let body = self.lane(call, &self.scrapes).render(call.seat, work);
+        Ok(answer(StatusCode::OK, OPEN_METRICS, body.await?))
+    }
+
+    async fn flows(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        let query = FlowQuery::parse(call.query).map_err(Refusal::bad_request)?;
+        if query.client.is_some() {
+            // The count alone would tell who the clients are.
+            call.require_loopback("the client filter")?;
+        }
+        let audience = call.audience;
+        let view = move |gateway: &_| {
+            views::flows(gateway, &query, audience).map_err(|cause| unreadable(audience, cause))
+        };
+        self.show(call, view).await
+    }
+
+    async fn close_flows(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        call.require_loopback("DELETE /flows")?;
+        let query = FlowQuery::parse(call.query).map_err(Refusal::bad_request)?;
+        if !query.has_filter() {
+            let cause = "pick the flows to close, by service or client";
+            return Err(Refusal::bad_request(cause));
+        }
+        let view = move |gateway: &_| {
+            views::close_flows(gateway, &query).map_err(|e| unreadable(Audience::Loopback, e))
+        };
+        self.show(call, view).await
+    }
+
+    async fn preshutdown(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        Refusal::if_greedy(call.seat)?;
+        let pod_deleted = self.gateway.state().cluster.pod_deleted;
+        let drainer = &self.gateway.drainer;
+        let run = if pod_deleted {
+            drainer.begin(Trigger::Hook)
+        } else {
+            drainer.observe()
+        };
+        self.report(run).await
+    }
+
+    async fn begin_drain(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        call.require_loopback("POST /drain")?;
+        let wait = match call.query {
+            "" => false,
+            "wait" | "wait=" | "wait=true" => true,
+            _ => return Err(Refusal::bad_request("the only parameter is `wait`")),
+        };
+        let run = self.gateway.drainer.begin(Trigger::Hook);
+        if wait {
+            self.report(run).await
+        } else {
+            json(StatusCode::ACCEPTED, &self.gateway.drain_status())
+        }
+    }
+
+    fn cancel_drain(&self, call: &Call) -> Result<Answer, Refusal> {
+        call.require_loopback("DELETE /drain")?;
+        let cancelled = self.gateway.drainer.cancel();
+        cancelled.map_err(|cause| Refusal::new(StatusCode::CONFLICT, cause))?;
+        json(StatusCode::OK, &self.gateway.drain_status())
+    }
+
+    async fn report(&self, run: Run) -> Result<Answer, Refusal> {
+        tokio::select! {
+            biased;
+            report = run.wait() => json(StatusCode::OK, &report.abridged(HOOK_BYTES)),
+            () = self.closing.cancelled() => Err(Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the gateway is exiting, and leaves forwarding to its successor",
+            )),
+        }
+    }
+
+    /// Answers with a view as JSON.
+    async fn show<T: Serialize>(
+        &self,
+        call: &Call<'_>,
+        view: impl FnOnce(&Gateway) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<Answer, Refusal> {
+        let gateway = self.gateway.clone();
+        let work = move || to_json(&view(&gateway)?);
+        let body = self.lane(call, &self.others).render(call.seat, work);
+        Ok(answer(StatusCode::OK, JSON, body.await?))
+    }
+
+    fn lane<'a>(&'a self, call: &Call, remote: &'a Lane) -> &'a Lane {
+        match call.audience {
+            Audience::Loopback => &self.loopback,
+            Audience::Anyone => remote,
+        }
+    }
+}
+
+impl Call<'_> {
+    fn require_loopback(&self, what: &str) -> Result<(), Refusal> {
+        if !self.audience.is_local() {
+            let cause = format!("{what} is for loopback only; call from inside the Pod");
+            return Err(Refusal::new(StatusCode::FORBIDDEN, cause));
+        }
+        Ok(())
+    }
+}
+
+fn unreadable(audience: Audience, cause: impl std::fmt::Display) -> Refusal {
+    let cause = audience.tell("the flow table cannot be read", cause);
+    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, cause)
+}

@@ -1,0 +1,191 @@
+//! From the start of a gateway to its exit.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use tokio::{
+    net::TcpListener,
+    task::{self, JoinError, JoinSet},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::{
+    Pod,
+    drainer::Trigger,
+    http::{self, Routes},
+    last_words,
+    pod::Misfit,
+    reconciler::{Edits, Reconciler},
+    signals::Signals,
+    state::Gateway,
+    targets::Targets,
+};
+use crate::{
+    config,
+    dataplane::{self, Dataplane},
+    model::drain::Report,
+    net::names::Names,
+};
+
+pub struct Options {
+    pub config: PathBuf,
+    pub listen: SocketAddr,
+    pub dataplane: dataplane::Options,
+    /// Empty means the addresses of the default route's interface.
+    pub pod_ips: Vec<IpAddr>,
+    pub keep_dataplane: bool,
+    pub termination_log: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(config::Error),
+    #[error("{}: {misfit}", path.display())]
+    Misfit { path: PathBuf, misfit: Misfit },
+    #[error(transparent)]
+    Dataplane(#[from] dataplane::Error),
+    #[error("cannot serve HTTP on {address}: {cause}; choose another address with --listen")]
+    Listen {
+        address: SocketAddr,
+        cause: io::Error,
+    },
+    #[error("cannot handle signals: {0}")]
+    Signals(io::Error),
+    #[error("a part of the gateway has failed, and forwarding stays in place: {0}")]
+    Task(JoinError),
+    /// The cause has been logged, and the drain's report after it.
+    #[error("the data plane was not removed")]
+    NotRemoved,
+}
+
+/// Runs a gateway until a signal ends it.
+pub async fn run(options: Options) -> Result<(), Error> {
+    let mut signals = Signals::install().map_err(Error::Signals)?;
+    let started = start(&options, &signals).await?;
+    let gateway = started.gateway;
+
+    let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
+    let routes = Routes::new(gateway.clone(), closing.clone());
+    let mut tasks = JoinSet::new();
+    tasks.spawn(http::serve(started.listener, routes, closing.clone()));
+    tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
+
+    let report = tokio::select! {
+        report = await_exit(&gateway, &mut signals, options.keep_dataplane) => report,
+        Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
+    };
+    if let Some(report) = &report {
+        last_words::leave(report, &options.termination_log);
+    }
+
+    // The reconciler ends first, so that no edit is applied to a data plane that is going.
+    stop_edits.cancel();
+    tasks.join_next().await;
+    let result = if options.keep_dataplane {
+        info!("forwarding stays in place for a successor");
+        Ok(())
+    } else {
+        remove(gateway.dataplane.clone()).await
+    };
+    closing.cancel();
+    tasks.join_next().await;
+    report.iter().for_each(last_words::log);
+    result
+}
+
+struct Started {
+    gateway: Arc<Gateway>,
+    listener: TcpListener,
+    reconciler: Reconciler,
+    edits: Edits,
+}
+
+/// Fails for a bad config first, then for missing privilege, and attaches only after all else
+/// has worked. Nothing is served yet, so it may block.
+async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
+    let (path, address) = (&options.config, options.listen);
+    let edits = config::follow(path);
+    let config = config::load(path).map_err(Error::Config)?;
+    let mut pod = Pod::new(&options.pod_ips, address);
+    pod.check(&config).map_err(|misfit| Error::Misfit {
+        path: path.clone(),
+        misfit,
+    })?;
+    dataplane::check_privilege()?;
+
+    let cannot_listen = |cause| Error::Listen { address, cause };
+    let listener = http::bind(address).map_err(cannot_listen)?;
+    let bound = listener.local_addr().map_err(cannot_listen)?;
+    pod = Pod::new(&pod.ips, bound);
+    if !bound.ip().is_unspecified() && !bound.ip().to_canonical().is_loopback() {
+        warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
+    }
+
+    let targets = Targets::new(Names::system());
+    targets.prepare(&config).await;
+    let resolved = targets.resolve(&config, &pod);
+    let dataplane = Dataplane::start(options.dataplane.clone(), resolved.plan.clone())?;
+    if pod.ips.is_empty() {
+        pod.ips = dataplane.default_addresses();
+    }
+    if pod.ips.is_empty() {
+        warn!("the Pod's address is unknown, so no drain can tell who answers; set --pod-ip");
+    }
+    info!(
+        version = %env!("CARGO_PKG_VERSION"),
+        listen = %bound,
+        pod_ips = ?pod.ips,
+        interfaces = ?dataplane.interfaces(),
+        "started"
+    );
+
+    let gateway = Gateway::new(pod, Arc::new(dataplane), config, signals.signalled());
+    let (gateway, origin) = (Arc::new(gateway), path.display().to_string());
+    Ok(Started {
+        reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,
+        gateway,
+        listener,
+        edits,
+    })
+}
+
+/// Waits for a signal, and then for the drain that it calls for.
+async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Option<Report> {
+    let signal = signals.next().await;
+    info!("got {signal}");
+    if keep {
+        // Only a hook can have drained.
+        let drain = gateway.drainer.state();
+        let ended = drain.draining && drain.progress.is_none();
+        return drain.last_report.filter(|_| ended);
+    }
+    let run = gateway.drainer.begin(Trigger::Signal);
+    tokio::select! {
+        report = run.clone().wait() => return Some(report),
+        signal = signals.next() => warn!("got {signal}, a second signal: ending the wait"),
+    }
+    gateway.drainer.force_deadline();
+    Some(run.wait().await)
+}
+
+async fn remove(dataplane: Arc<Dataplane>) -> Result<(), Error> {
+    let removal = task::spawn_blocking(move || dataplane.remove());
+    match removal.await.map_err(Error::Task)? {
+        Ok(0) => info!("removed the data plane"),
+        Ok(reset) => warn!(
+            reset,
+            "reset the open connections and removed the data plane"
+        ),
+        Err(cause) => {
+            error!("cannot remove the data plane: {cause}; run `outfall cleanup`");
+            return Err(Error::NotRemoved);
+        }
+    }
+    Ok(())
+}

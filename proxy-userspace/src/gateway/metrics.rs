@@ -1,0 +1,288 @@
+//! One scrape, as OpenMetrics. Nothing is kept between scrapes: each is encoded from fresh readings.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeGaugeValue, MetricEncoder, NoLabelSet, text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use crate::model::{
+    drain::{Outcome, Wait},
+    status::DrainStatus,
+    traffic::{ByDirection, ByProtocol, Condition, ServiceReading},
+};
+
+/// What a scrape shows.
+#[derive(Debug, Default)]
+pub struct Scrape {
+    /// `None` if the data plane cannot be read. Its series are then absent, never zero.
+    pub readings: Option<Vec<ServiceReading>>,
+    pub capacity: u32,
+    pub drain: DrainStatus,
+    pub drains: BTreeMap<Outcome, u64>,
+    pub reloads_ok: u64,
+    pub reloads_failed: u64,
+    pub config_stale: bool,
+}
+
+impl Scrape {
+    pub fn into_text(self) -> Result<String, fmt::Error> {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self));
+        let mut body = String::new();
+        text::encode(&mut body, &registry)?;
+        Ok(body)
+    }
+
+    fn encode_drain(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let drain = &self.drain;
+        let help = "1 from the start of a drain until it is cancelled.";
+        gauge(out, "outfall_draining", help, u32::from(drain.draining))?;
+
+        let running = drain.progress.as_ref().map(|it| it.elapsed_seconds);
+        let seconds = running.or(drain.report.as_ref().map(|it| it.duration_seconds));
+        let (name, help) = (
+            "outfall_drain_duration_seconds",
+            "How long the drain has run, or how long the last one took.",
+        );
+        gauge(out, name, help, seconds.unwrap_or(0.0))?;
+
+        // One Service can wait for the same reason in both families.
+        let waits = drain.progress.iter().flat_map(|it| &it.waiting);
+        let waits: BTreeSet<_> = waits.map(wait_labels).collect();
+        let help = "1 for each Service and reason that holds the drain back.";
+        let mut family = gauges(out, "outfall_drain_waiting", help)?;
+        for labels in &waits {
+            family.encode_family(labels)?.encode_gauge(&1_u32)?;
+        }
+
+        let mut family = counters(out, "outfall_drains", "Drains that have ended.")?;
+        for (outcome, total) in &self.drains {
+            count(&mut family, [("outcome", outcome.as_str())], *total)?;
+        }
+        Ok(())
+    }
+
+    fn encode_process(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let help = "Edits of the config, by whether they were applied.";
+        let mut family = counters(out, "outfall_config_reloads", help)?;
+        count(&mut family, [("result", "ok")], self.reloads_ok)?;
+        count(&mut family, [("result", "error")], self.reloads_failed)?;
+        let help = "1 while the latest edit of the config is not in force.";
+        let stale = u32::from(self.config_stale);
+        gauge(out, "outfall_config_stale", help, stale)?;
+        // A gauge, because Prometheus's own format, and so promtool, has no type `info`.
+        gauges(out, "outfall_build_info", "Always 1.")?
+            .encode_family(&[("version", env!("CARGO_PKG_VERSION"))])?
+            .encode_gauge(&1_u32)
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
+        if let Some(readings) = &self.readings {
+            encode_counters(&mut out, readings)?;
+            encode_gauges(&mut out, readings)?;
+        }
+        let help = "The size of the flow table.";
+        gauge(&mut out, "outfall_flows_capacity", help, self.capacity)?;
+        self.encode_drain(&mut out)?;
+        self.encode_process(&mut out)
+    }
+}
+
+fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fmt::Result {
+    let mut table = PerService { out, readings };
+    let help = "Flows opened.";
+    table.counter("outfall_connections", help, "protocol", |it| {
+        by_protocol(it.opened)
+    })?;
+    let help = "Flows that ended by staying silent for their timeout.";
+    table.counter("outfall_flows_expired", help, "protocol", |it| {
+        by_protocol(it.expired)
+    })?;
+    table.counter("outfall_packets", "Packets forwarded.", "direction", |it| {
+        by_direction(it.packets)
+    })?;
+    table.counter("outfall_bytes", "Bytes forwarded.", "direction", |it| {
+        by_direction(it.bytes)
+    })?;
+    let help = "Packets dropped or refused.";
+    table.counter("outfall_drops", help, "reason", |it| {
+        it.drops.iter().copied()
+    })?;
+    let help = "Connections that the target did not accept.";
+    table.counter("outfall_connect_failures", help, "reason", |it| {
+        it.connect_failures
+    })
+}
+
+fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fmt::Result {
+    let mut family = gauges(out, "outfall_connections_active", "Live flows.")?;
+    for reading in readings {
+        for (protocol, live) in by_protocol(reading.active) {
+            let labels = [("service", reading.name.as_str()), ("protocol", protocol)];
+            family.encode_family(&labels)?.encode_gauge(&live)?;
+        }
+    }
+    let help = "Live flows of all Services.";
+    gauge(out, "outfall_flows", help, live_flows(readings))?;
+
+    let mut table = PerService { out, readings };
+    let help = "The share of source ports in use, at the Service's busiest target and port.";
+    table.gauge("outfall_source_ports_used_ratio", help, |it| {
+        Some(it.source_ports_used)
+    })?;
+    // A removed Service is not down, and should fire no alert.
+    let help = "1 if the target is resolved and routed.";
+    table.gauge("outfall_service_up", help, |it| {
+        (it.condition != Condition::Removed).then(|| u32::from(it.condition == Condition::Up))
+    })
+}
+
+pub fn live_flows(readings: &[ServiceReading]) -> u64 {
+    readings.iter().map(|r| r.active.tcp + r.active.udp).sum()
+}
+
+/// Encodes families with a `service` label.
+struct PerService<'a, 'e> {
+    out: &'a mut DescriptorEncoder<'e>,
+    readings: &'a [ServiceReading],
+}
+
+impl<'a> PerService<'a, '_> {
+    fn counter<I: IntoIterator<Item = (&'static str, u64)>>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &str,
+        series: impl Fn(&'a ServiceReading) -> I,
+    ) -> fmt::Result {
+        let mut family = counters(self.out, name, help)?;
+        for reading in self.readings {
+            for (value, total) in series(reading) {
+                let labels = [("service", reading.name.as_str()), (label, value)];
+                count(&mut family, labels, total)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn gauge<V: EncodeGaugeValue>(
+        &mut self,
+        name: &str,
+        help: &str,
+        value: impl Fn(&ServiceReading) -> Option<V>,
+    ) -> fmt::Result {
+        let mut family = gauges(self.out, name, help)?;
+        for reading in self.readings {
+            if let Some(value) = value(reading) {
+                let labels = [("service", reading.name.as_str())];
+                family.encode_family(&labels)?.encode_gauge(&value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn wait_labels(wait: &Wait) -> [(&str, &str); 2] {
+    let service = wait.service.as_ref().map_or("", |name| name.as_str());
+    [("service", service), ("reason", wait.reason.as_str())]
+}
+
+fn by_protocol(counts: ByProtocol) -> [(&'static str, u64); 2] {
+    [("tcp", counts.tcp), ("udp", counts.udp)]
+}
+
+fn by_direction(counts: ByDirection) -> [(&'static str, u64); 2] {
+    [
+        ("to_target", counts.to_target),
+        ("to_client", counts.to_client),
+    ]
+}
+
+type Family<'a> = Result<MetricEncoder<'a>, fmt::Error>;
+
+/// The encoder adds `_total` to the name.
+fn counters<'a>(out: &'a mut DescriptorEncoder, name: &'a str, help: &str) -> Family<'a> {
+    out.encode_descriptor(name, help, None, MetricType::Counter)
+}
+
+fn gauges<'a>(out: &'a mut DescriptorEncoder, name: &'a str, help: &str) -> Family<'a> {
+    out.encode_descriptor(name, help, None, MetricType::Gauge)
+}
+
+fn gauge(
+    out: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    value: impl EncodeGaugeValue,
+) -> fmt::Result {
+    gauges(out, name, help)?.encode_gauge(&value)
+}
+
+fn count<const N: usize>(
+    family: &mut MetricEncoder,
+    labels: [(&str, &str); N],
+    total: u64,
+) -> fmt::Result {
+    family
+        .encode_family(&labels)?
+        .encode_counter::<NoLabelSet, _, u64>(&total, None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        Family, ServiceName,
+        drain::{Progress, Reason},
+    };
+
+    fn waiting(name: &str, families: &[Family]) -> String {
+        let wait = |family: &Family| Wait {
+            service: ServiceName::new(name).ok(),
+            family: Some(*family),
+            reason: Reason::Routed,
+            detail: String::new(),
+        };
+        let mut scrape = Scrape::default();
+        scrape.drain.progress = Some(Progress {
+            waiting: families.iter().map(wait).collect(),
+            ..Progress::default()
+        });
+        scrape.into_text().unwrap()
+    }
+
+    #[test]
+    fn a_name_with_quotes_stays_one_label() {
+        let text = waiting(r#"a"} 7 \"#, &[Family::V4]);
+        let series = r#"outfall_drain_waiting{service="a\"} 7 \\",reason="routed"} 1"#;
+        assert!(text.lines().any(|line| line == series), "{text}");
+    }
+
+    #[test]
+    fn a_wait_in_both_families_is_one_series() {
+        let text = waiting("db", &[Family::V4, Family::V6]);
+        assert_eq!(text.matches("outfall_drain_waiting{").count(), 1);
+    }
+
+    #[test]
+    fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
+        let has_zero = |readings| {
+            let scrape = Scrape {
+                readings,
+                ..Scrape::default()
+            };
+            scrape.into_text().unwrap().contains("\noutfall_flows 0\n")
+        };
+        assert!(has_zero(Some(Vec::new())));
+        assert!(!has_zero(None));
+    }
+}

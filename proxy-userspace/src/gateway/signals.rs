@@ -1,0 +1,56 @@
+//! SIGTERM and SIGINT.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    signalled: Signalled,
+}
+
+/// Whether a signal has come. The handler itself sets it, so no request that is sent after a
+/// signal can overtake it on the way through the runtime.
+#[derive(Clone, Default)]
+pub struct Signalled(Arc<AtomicBool>);
+
+impl Signalled {
+    pub fn get(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+impl Signals {
+    pub fn install() -> io::Result<Self> {
+        let signalled = Signalled::default();
+        let watch = |kind: SignalKind| {
+            let stream = signal(kind)?;
+            signal_hook::flag::register(kind.as_raw_value(), signalled.0.clone())?;
+            io::Result::Ok(stream)
+        };
+        Ok(Self {
+            terminate: watch(SignalKind::terminate())?,
+            interrupt: watch(SignalKind::interrupt())?,
+            signalled,
+        })
+    }
+
+    pub fn signalled(&self) -> Signalled {
+        self.signalled.clone()
+    }
+
+    /// Waits for the next signal, and gives its name.
+    pub async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.terminate.recv() => "SIGTERM",
+            _ = self.interrupt.recv() => "SIGINT",
+        }
+    }
+}

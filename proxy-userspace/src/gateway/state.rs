@@ -1,0 +1,159 @@
+//! What the parts of a running gateway share.
+
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Pod,
+    checks::{ClusterFacts, DrainFacts, Facts, Startup},
+    drainer::{Drainer, FlowTable},
+    signals::Signalled,
+};
+use crate::{
+    config,
+    dataplane::Dataplane,
+    model::{
+        ServiceName,
+        settings::Config,
+        status::{ConfigStatus, DrainStatus},
+        traffic::{Census, Flow},
+    },
+};
+
+pub struct Gateway {
+    pub pod: Pod,
+    pub dataplane: Arc<Dataplane>,
+    pub drainer: Drainer,
+    pub started: Instant,
+    signalled: Signalled,
+    state: Mutex<State>,
+}
+
+/// What changes while the gateway runs. The checks take its lock, so nothing slow happens under it.
+#[derive(Default)]
+pub struct State {
+    /// The config in force.
+    pub config: Arc<Config>,
+    pub config_status: ConfigStatus,
+    pub reloads_ok: u64,
+    pub reloads_failed: u64,
+    /// Services whose target's first lookup has not ended.
+    pub resolving: BTreeSet<ServiceName>,
+    pub startup: Startup,
+    pub cluster: ClusterFacts,
+}
+
+/// Who is asking. Only loopback may change anything, or learn of targets and clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    Loopback,
+    Anyone,
+}
+
+impl Audience {
+    pub fn of(peer: IpAddr) -> Self {
+        if peer.to_canonical().is_loopback() {
+            Self::Loopback
+        } else {
+            Self::Anyone
+        }
+    }
+
+    pub fn is_local(self) -> bool {
+        self == Self::Loopback
+    }
+
+    /// Words a trouble whose cause may name a target or a client.
+    pub fn tell(self, trouble: &str, cause: impl Display) -> String {
+        match self {
+            Self::Loopback => cause.to_string(),
+            Self::Anyone => format!("{trouble}; the cause is shown to loopback only"),
+        }
+    }
+}
+
+impl Gateway {
+    pub fn new(pod: Pod, dataplane: Arc<Dataplane>, config: Config, signalled: Signalled) -> Self {
+        let mut state = State::default();
+        state.config_status.hash = config::hash(&config);
+        state.config = Arc::new(config);
+        Self {
+            drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), &state.config),
+            pod,
+            dataplane,
+            started: Instant::now(),
+            signalled,
+            state: Mutex::new(state),
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.state().config.clone()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.signalled.get() || self.drainer.is_draining()
+    }
+
+    pub fn facts(&self, audience: Audience) -> Facts {
+        let fault = self.dataplane.health().err();
+        let drain = DrainFacts {
+            draining: self.is_draining(),
+            successor: self.drainer.successor_answers(),
+            udp_lingers: self.drainer.should_shed_udp(),
+        };
+        let state = self.state();
+        Facts {
+            dataplane_fault: fault.map(|cause| audience.tell("it is not attached", cause)),
+            startup: state.startup.clone(),
+            drain,
+            cluster: state.cluster,
+        }
+    }
+
+    pub fn drain_status(&self) -> DrainStatus {
+        let drain = self.drainer.state();
+        DrainStatus {
+            draining: self.is_draining(),
+            progress: drain.progress,
+            dry_run: drain.observation,
+            report: drain.last_report,
+        }
+    }
+}
+
+impl FlowTable for Dataplane {
+    fn census(&self, udp_window: Duration) -> Result<Census, String> {
+        Dataplane::census(self, udp_window).map_err(|cause| {
+            // A drain's report is for anyone, and it asks again many times a second.
+            tracing::debug!("cannot scan the flow table: {cause}");
+            "the scan failed".into()
+        })
+    }
+
+    fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
+        let closed = self.close(pick, true).map_err(|cause| cause.to_string())?;
+        Ok(closed.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loopback_is_known_in_every_spelling() {
+        let is_local = |text: &str| Audience::of(text.parse().unwrap()).is_local();
+        assert!(["127.0.0.1", "::1", "::ffff:127.0.0.1"].map(is_local) == [true; 3]);
+        assert!(["10.0.0.1", "::ffff:10.0.0.1", "::127.0.0.1"].map(is_local) == [false; 3]);
+    }
+}
