@@ -5,6 +5,7 @@
 mod apparatus;
 mod counting;
 mod forwarding;
+mod gateway;
 mod housekeeping;
 mod own_traffic;
 mod port_reuse;
