@@ -1,7 +1,9 @@
 //! The command line: a file for each command, each with its `Args` and a `run`.
 
 mod check_config;
+mod cleanup;
 mod client;
+mod doctor;
 mod drain;
 mod flows;
 mod output;
@@ -38,6 +40,10 @@ enum Command {
     Flows(flows::Args),
     /// Begin a drain and wait until the gateway may exit
     Drain(drain::Args),
+    /// Check the kernel, capabilities, interfaces and routes, and name each cure
+    Doctor(doctor::Args),
+    /// Remove all that Outfall attached in this network namespace
+    Cleanup,
 }
 
 impl Command {
@@ -48,6 +54,8 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Flows(args) => flows::run(args),
             Self::Drain(args) => drain::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Cleanup => cleanup::run(),
         }
     }
 }

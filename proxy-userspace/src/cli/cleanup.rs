@@ -1,0 +1,16 @@
+//! `outfall cleanup`
+
+use std::process::ExitCode;
+
+use super::output::{list, print};
+use crate::dataplane;
+
+pub fn run() -> anyhow::Result<ExitCode> {
+    let interfaces = dataplane::cleanup()?;
+    if interfaces.is_empty() {
+        print("nothing of Outfall's is attached in this network namespace")?;
+    } else {
+        print(&format!("detached from {}", list(interfaces)))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

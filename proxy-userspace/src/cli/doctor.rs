@@ -1,0 +1,101 @@
+//! `outfall doctor`
+
+use std::{net::IpAddr, path::PathBuf, process::ExitCode, time::Duration};
+
+use futures_util::{StreamExt, stream};
+
+use super::{
+    client::block_on,
+    output::{print_as, table},
+};
+use crate::{
+    config,
+    dataplane::{self, Finding, Level, Options, Plan, PlannedService},
+    model::{
+        Target,
+        settings::{Config, check_target},
+    },
+};
+
+const LOOKUPS_AT_ONCE: usize = 32;
+const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also check the name and the route of each target in this config
+    #[arg(long, env = "OUTFALL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// An interface that `outfall run` is given; repeatable [default: all but loopback]
+    #[arg(
+        long,
+        env = "OUTFALL_INTERFACE",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
+    interface: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let plan = match &args.config {
+        Some(path) => Some(block_on(plan(config::load(path)?))?),
+        None => None,
+    };
+    let mut interfaces = args.interface;
+    interfaces.retain(|name| !name.is_empty());
+    let options = Options { interfaces };
+    let findings = dataplane::diagnose(&options, plan.as_ref());
+    print_as(args.json, &findings, |findings| {
+        table(
+            ["RESULT", "CHECK", "DETAIL"],
+            findings.iter().flat_map(rows),
+        )
+    })?;
+    let failed = findings
+        .iter()
+        .any(|finding| finding.level == Level::Failed);
+    Ok(ExitCode::from(u8::from(failed)))
+}
+
+async fn plan(config: Config) -> anyhow::Result<Plan> {
+    let services = stream::iter(config.services).map(async |service| PlannedService {
+        addresses: addresses(&service.target).await,
+        service,
+    });
+    Ok(Plan {
+        services: services.buffered(LOOKUPS_AT_ONCE).collect().await,
+        limits: config.limits,
+        timeouts: config.timeouts,
+        ..Plan::default()
+    })
+}
+
+async fn addresses(target: &Target) -> Result<Vec<IpAddr>, String> {
+    let name = match target {
+        Target::Address(address) => return Ok(vec![*address]),
+        Target::Name(name) => name.as_str(),
+    };
+    let found = tokio::time::timeout(LOOKUP_LIMIT, tokio::net::lookup_host((name, 0)))
+        .await
+        .map_err(|_| format!("the lookup of {name} timed out"))?
+        .map_err(|cause| format!("{name} does not resolve: {cause}"))?;
+    let usable = |address| match check_target(address) {
+        Ok(()) => Ok(address),
+        Err(why) => Err(format!("{name} resolves to {address}, which is {why}")),
+    };
+    found.map(|found| usable(found.ip())).collect()
+}
+
+fn rows(finding: &Finding) -> impl Iterator<Item = [String; 3]> {
+    let level = match finding.level {
+        Level::Ok => "ok",
+        Level::Warning => "warning",
+        Level::Failed => "FAILED",
+    };
+    let cure = |cure| [String::new(), String::new(), format!("cure: {cure}")];
+    [[level, finding.check, &finding.detail].map(String::from)]
+        .into_iter()
+        .chain(finding.cure.iter().map(cure))
+}
