@@ -39,6 +39,8 @@ fn build() -> Result<(), Box<dyn std::error::Error>> {
         &format!("--cfg=bpf_target_arch=\"{arch}\""),
         "-Ctarget-cpu=v3",
         "-Clink-arg=--btf",
+        // Without this, small copies become calls that loop over bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order",
     ];
 
     let mut cargo = Command::new(env::var("CARGO")?);

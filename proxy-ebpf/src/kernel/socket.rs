@@ -25,16 +25,15 @@ pub fn is_own_connection(skb: Skb, key: &Key, local: &Address) -> bool {
     // SAFETY: the first `len` bytes have the layout of `bpf_sock_tuple` for the family. A socket
     // that is found is read while it is held, and released once.
     unsafe {
-        let socket = if key.protocol == Protocol::TCP {
-            helpers::bpf_skc_lookup_tcp(skb, tuple, len, CURRENT_NAMESPACE, 0)
+        if key.protocol == Protocol::TCP {
+            let socket = helpers::bpf_skc_lookup_tcp(skb, tuple, len, CURRENT_NAMESPACE, 0);
+            let state = socket.as_ref().map(|socket| socket.state);
+            state.is_some_and(|state| {
+                helpers::bpf_sk_release(socket.cast()) == 0 && state != BPF_TCP_LISTEN
+            })
         } else {
-            helpers::bpf_sk_lookup_udp(skb, tuple, len, CURRENT_NAMESPACE, 0)
-        };
-        if socket.is_null() {
-            return false;
+            let socket = helpers::bpf_sk_lookup_udp(skb, tuple, len, CURRENT_NAMESPACE, 0);
+            !socket.is_null() && helpers::bpf_sk_release(socket.cast()) == 0
         }
-        let state = (*socket).state;
-        helpers::bpf_sk_release(socket.cast());
-        state != BPF_TCP_LISTEN
     }
 }

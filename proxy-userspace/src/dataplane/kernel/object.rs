@@ -9,7 +9,7 @@ use std::{
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, Map, MapData, MapInfo},
-    programs::{ProgramFd, ProgramInfo, SchedClassifier},
+    programs::{ProgramError, ProgramFd, ProgramInfo, SchedClassifier},
 };
 use proxy_common::{LAYOUT_VERSION, tables::Settings};
 
@@ -63,7 +63,7 @@ impl Object {
         let capacity = if inherited.is_some() { 1 } else { capacity };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .verifier_log_level(VerifierLogLevel::default())
+            .verifier_log_level(VerifierLogLevel::DEBUG)
             .map_max_entries("FLOWS", capacity)
             .map_max_entries("CLOSED", capacity)
             .map_max_entries("INDEX", 2 * capacity)
@@ -143,7 +143,7 @@ impl Object {
             .ok_or_else(|| absent("such program"))
             .doing(&action)?;
         let program: &mut SchedClassifier = program.try_into().doing(&action)?;
-        program.load().doing(&action)?;
+        program.load().map_err(abridge).doing(&action)?;
         let info = program.info().doing(&action)?;
         tracing::debug!(
             name,
@@ -154,6 +154,24 @@ impl Object {
         program.unload().doing(&action)?;
         Ok((info.id(), held))
     }
+}
+
+/// The verifier's log can run to megabytes, and its verdict is at the end.
+fn abridge(error: ProgramError) -> io::Error {
+    let ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    } = error
+    else {
+        return io::Error::other(error);
+    };
+    let log = verifier_log.to_string();
+    tracing::debug!("the verifier says:\n{log}");
+    let lines: Vec<&str> = log.trim_end_matches(['\0', '\n']).lines().collect();
+    io::Error::other(format!(
+        "{io_error}: {}",
+        lines[lines.len().saturating_sub(4)..].join("; ")
+    ))
 }
 
 fn data<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a MapData> {
