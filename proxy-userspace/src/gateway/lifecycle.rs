@@ -18,7 +18,7 @@ use super::{
     Pod,
     drainer::Trigger,
     http::{self, Routes},
-    last_words,
+    last_words, memory,
     pod::Misfit,
     reconciler::{Edits, Reconciler},
     signals::Signals,
@@ -66,9 +66,11 @@ pub enum Error {
 
 /// Runs a gateway until a signal ends it.
 pub async fn run(options: Options) -> Result<(), Error> {
+    memory::be_frugal();
     let mut signals = Signals::install().map_err(Error::Signals)?;
     let started = start(&options, &signals).await?;
     let gateway = started.gateway;
+    memory::trim();
 
     let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
     let routes = Routes::new(gateway.clone(), closing.clone());

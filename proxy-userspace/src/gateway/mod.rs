@@ -8,6 +8,7 @@ pub mod drainer;
 mod http;
 mod last_words;
 mod lifecycle;
+mod memory;
 mod metrics;
 mod pod;
 mod reconciler;

@@ -8,6 +8,7 @@ use tracing::{error, info, warn};
 
 use super::{
     checks::Startup,
+    memory,
     state::Gateway,
     targets::{self, Resolved, Targets},
 };
@@ -83,6 +84,7 @@ impl Reconciler {
             Err(error) => Err(error.to_string()),
         };
         self.targets.keep_only(&self.gateway.config());
+        memory::trim();
         let mut state = self.gateway.state();
         match &result {
             Ok(()) => {

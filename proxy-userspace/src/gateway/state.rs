@@ -133,11 +133,8 @@ impl Gateway {
 
 impl FlowTable for Dataplane {
     fn census(&self, udp_window: Duration) -> Result<Census, String> {
-        Dataplane::census(self, udp_window).map_err(|cause| {
-            // A drain's report is for anyone, and it asks again many times a second.
-            tracing::debug!("cannot scan the flow table: {cause}");
-            "the scan failed".into()
-        })
+        // A scan fails only in reading a map, so its error names no address and anyone may see it.
+        Dataplane::census(self, udp_window).map_err(|cause| cause.to_string())
     }
 
     fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
