@@ -1,6 +1,6 @@
 //! A packet with no flow: is it ours, may it open one, and is there room?
 
-use aya_ebpf::{bindings::BPF_NOEXIST, maps::lpm_trie, programs::TcContext};
+use aya_ebpf::{maps::lpm_trie, programs::TcContext};
 use proxy_common::{
     flow::Flow,
     reason::Reason,
@@ -128,8 +128,8 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
             .succeed(work.search.legacy, seq, stamp, kernel::random());
         flags |= State::SHIFTED;
     }
-    if let Err(error) = maps::INDEX.insert(&work.packet.key, work.handle, BPF_NOEXIST.into()) {
-        let _ = maps::INDEX.remove(&work.search.key);
+    if let Err(error) = maps::index(&work.packet.key, &work.handle) {
+        maps::unindex(&work.search.key);
         if error == -EEXIST {
             return Err(Reason::Contention);
         }

@@ -1,7 +1,7 @@
 //! The maps. The loader sizes those of the flow table from `limits.flows`.
 
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     macros::map,
     maps::{Array, HashMap, LpmTrie, PerCpuArray, Queue},
 };
@@ -19,7 +19,7 @@ use crate::work::Work;
 #[map]
 static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
-pub static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREALLOC);
+static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREALLOC);
 /// Every closed slot, once, oldest first. To pop one is to own it.
 #[map]
 pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
@@ -74,6 +74,17 @@ pub fn flow(slot: u32) -> Option<&'static mut Flow> {
 #[inline(always)]
 pub fn handle(key: &Key) -> Option<Handle> {
     entry(INDEX.get_ptr_mut(key)).map(|handle| *handle)
+}
+
+/// Claims a key. The error is `-EEXIST` if it is taken.
+#[inline(always)]
+pub fn index(key: &Key, handle: &Handle) -> Result<(), i32> {
+    INDEX.insert(key, handle, BPF_NOEXIST.into())
+}
+
+#[inline(always)]
+pub fn unindex(key: &Key) {
+    let _ = INDEX.remove(key);
 }
 
 #[inline(always)]

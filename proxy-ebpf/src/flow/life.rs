@@ -86,10 +86,10 @@ pub fn release(flow: &mut Flow, generation: u16, keys: u32) -> bool {
         return false;
     }
     if held.has_any(State::key(Side::CLIENT)) {
-        let _ = maps::INDEX.remove(&client);
+        maps::unindex(&client);
     }
     if held.has_any(State::key(Side::TARGET)) {
-        let _ = maps::INDEX.remove(&target);
+        maps::unindex(&target);
     }
     true
 }

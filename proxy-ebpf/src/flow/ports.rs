@@ -5,7 +5,6 @@
 //! 2. a walk from a random place, for any port that is free or whose flow is closed;
 //! 3. the same walk, where a flow that has expired or is still opening gives way.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{
     flow::{Handle, Side},
     reason::Reason,
@@ -117,7 +116,5 @@ fn occupy(skb: Skb, work: &Work) -> bool {
         side: Side::TARGET,
         ..work.handle
     };
-    maps::INDEX
-        .insert(&work.search.key, handle, BPF_NOEXIST.into())
-        .is_ok()
+    maps::index(&work.search.key, &handle).is_ok()
 }
