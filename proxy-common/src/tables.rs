@@ -47,7 +47,8 @@ pub struct Settings {
     /// When the gateway last vouched for the cached next hops.
     pub heartbeat: Tick,
     pub flags: u32,
-    pub zero: u32,
+    /// The length of the list in `SOURCE_PORTS`.
+    pub source_ports: u32,
 }
 
 impl Settings {
@@ -67,13 +68,9 @@ pub struct Cursors {
     pub hand: u32,
 }
 
-/// The one entry of `SOURCE_PORTS`, shuffled.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct SourcePorts {
-    pub count: u32,
-    pub ports: [Port; 1 << 16],
-}
+/// An entry of `SOURCE_PORTS`, which holds one shuffled list across its entries.
+pub type PortBlock = [Port; PORTS_PER_BLOCK];
+pub const PORTS_PER_BLOCK: usize = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]

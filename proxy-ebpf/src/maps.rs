@@ -6,15 +6,16 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, PerCpuArray, Queue},
 };
 use proxy_common::{
-    address::Address,
+    address::{Address, Port},
     flow::{Flow, Handle, Key},
     tables::{
         AllowKey, Cursors, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS, MAX_PATHS,
-        MAX_SERVICES, Name, Path, PathId, ServiceId, Settings, SourcePorts, Tally, Traffic,
+        MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId, Settings, Tally,
+        Traffic,
     },
 };
 
-use crate::work::Work;
+use crate::{kernel, work::Work};
 
 #[map]
 static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -28,7 +29,8 @@ static CURSORS: Array<Cursors> = Array::with_max_entries(1, 0);
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
-static SOURCE_PORTS: Array<SourcePorts> = Array::with_max_entries(1, 0);
+static SOURCE_PORTS: Array<PortBlock> =
+    Array::with_max_entries((1 << 16) / PORTS_PER_BLOCK as u32, 0);
 #[map]
 static LISTENERS: HashMap<ListenKey, Listener> =
     HashMap::with_max_entries(MAX_LISTENERS, BPF_F_NO_PREALLOC);
@@ -98,8 +100,9 @@ pub fn settings() -> Option<&'static Settings> {
 }
 
 #[inline(always)]
-pub fn source_ports() -> Option<&'static SourcePorts> {
-    SOURCE_PORTS.get(0)
+pub fn source_port(position: u32) -> Option<Port> {
+    let block = SOURCE_PORTS.get(position / PORTS_PER_BLOCK as u32)?;
+    Some(block[kernel::opaque(position as usize) % PORTS_PER_BLOCK])
 }
 
 #[inline(always)]

@@ -35,12 +35,12 @@ struct Search<'a> {
 /// The claimed slot must be filled in but for its source port.
 #[inline(never)]
 pub fn claim(skb: Skb, work: &mut Work) -> Step {
-    let (Some(flow), Some(pool)) = (maps::flow(work.handle.slot), maps::source_ports()) else {
+    let (Some(flow), Some(settings)) = (maps::flow(work.handle.slot), maps::settings()) else {
         return Err(Reason::Kernel);
     };
     work.search.key = flow.target_key(maps::path(flow.path).ok_or(Reason::Kernel)?);
     (work.search.start, work.search.found) = (kernel::random() >> 16, 0);
-    let rounds = IN_TURN + 2 * pool.count.min(MAX_WALK);
+    let rounds = IN_TURN + 2 * settings.source_ports.min(MAX_WALK);
     kernel::repeat(rounds, Search { skb, work }, attempt);
     if kernel::load(&work.search.found) == 0 {
         return Err(Reason::PortsExhausted);
@@ -50,10 +50,10 @@ pub fn claim(skb: Skb, work: &mut Work) -> Step {
 
 extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     let work = &mut *search.work;
-    let (Some(pool), Some(tally)) = (maps::source_ports(), maps::tally(work.service)) else {
+    let (Some(settings), Some(tally)) = (maps::settings(), maps::tally(work.service)) else {
         return Round::Done;
     };
-    let count = pool.count;
+    let count = settings.source_ports;
     if count == 0 {
         return Round::Done;
     }
@@ -64,7 +64,10 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     } else {
         work.search.start + round * STRIDE
     };
-    work.search.key.local_port = pool.ports[kernel::opaque((position % count) as usize) & 0xffff];
+    let Some(port) = maps::source_port(position % count) else {
+        return Round::Done;
+    };
+    work.search.key.local_port = port;
     work.search.inherited = 0;
     let last_stage = round >= IN_TURN + count.min(MAX_WALK);
     if vacate(work, round < IN_TURN, last_stage) && occupy(search.skb, work) {

@@ -7,7 +7,7 @@ use std::{
 
 use proxy_common::{
     LAYOUT_VERSION,
-    address::{Address, Port},
+    address::Address,
     tables::{ServiceId, Settings, Timeouts},
     time::Span,
 };
@@ -74,19 +74,13 @@ impl Reconciler {
                 "adopted the data plane that was here"
             );
         }
-        let pool = maps.source_ports.get(0_u32)?;
         let mut reconciler = Self {
             options,
             plan,
             placements: Vec::new(),
             services: Services::open(&maps, object.adopted)?,
             paths: Paths::open(&maps, object.adopted)?,
-            ports: pool
-                .ports
-                .iter()
-                .take(pool.count as usize)
-                .map(|port| port.get())
-                .collect(),
+            ports: maps.source_ports()?,
             ports_used: HashMap::new(),
             settings: Settings {
                 layout: LAYOUT_VERSION,
@@ -249,16 +243,10 @@ impl Reconciler {
             &source_ports::choose(&self.plan, &source_ports::ephemeral()),
         );
         if order != self.ports {
-            // Entries past the count stay valid, for a packet that reads the old count.
-            let mut pool = self.maps.source_ports.get(0_u32)?;
-            pool.count = order.len() as u32;
-            pool.ports
-                .iter_mut()
-                .zip(&order)
-                .for_each(|(slot, port)| *slot = Port::new(*port));
-            self.maps.source_ports.set(0_u32, &pool)?;
+            self.maps.set_source_ports(&order)?;
             self.ports = order;
         }
+        self.settings.source_ports = self.ports.len() as u32;
         let timeouts = self.plan.timeouts;
         self.settings.timeouts = Timeouts {
             tcp_established: Span::of(timeouts.tcp_established),

@@ -6,9 +6,10 @@ use aya::maps::{self, LpmTrie, MapData, PerCpuArray, PerCpuValues, lpm_trie};
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 use proxy_common::{
-    address::Family,
+    address::{Family, Port},
     tables::{
-        AllowKey, ListenKey, Listener, Name, Path, ServiceId, Settings, SourcePorts, Tally, Traffic,
+        AllowKey, ListenKey, Listener, Name, PORTS_PER_BLOCK, Path, PortBlock, ServiceId, Settings,
+        Tally, Traffic,
     },
 };
 
@@ -24,7 +25,7 @@ unsafe impl<T: Pod> aya::Pod for Raw<T> {}
 
 pub struct Maps {
     pub settings: Array<Settings>,
-    pub source_ports: Array<SourcePorts>,
+    source_ports: Array<PortBlock>,
     pub paths: Array<Path>,
     pub names: Array<Name>,
     pub tallies: Array<Tally>,
@@ -52,6 +53,32 @@ impl Maps {
             traffic: object.typed("TRAFFIC")?,
             allowed: object.typed("ALLOWED")?,
         })
+    }
+
+    pub fn source_ports(&self) -> Result<Vec<u16>, Error> {
+        let count = self.settings.get(0_u32)?.source_ports as usize;
+        let blocks =
+            (0..count.div_ceil(PORTS_PER_BLOCK)).map(|block| self.source_ports.get(block as u32));
+        let blocks = blocks.collect::<Result<Vec<_>, _>>()?;
+        Ok(blocks
+            .iter()
+            .flatten()
+            .take(count)
+            .map(|port| port.get())
+            .collect())
+    }
+
+    /// Entries past the list's end stay valid, for a packet that goes by the old length.
+    pub fn set_source_ports(&mut self, ports: &[u16]) -> Result<(), Error> {
+        for (index, ports) in (0_u32..).zip(ports.chunks(PORTS_PER_BLOCK)) {
+            let mut block = self.source_ports.get(index)?;
+            block
+                .iter_mut()
+                .zip(ports)
+                .for_each(|(slot, port)| *slot = Port::new(*port));
+            self.source_ports.set(index, &block)?;
+        }
+        Ok(())
     }
 
     /// The sum over all CPUs.
