@@ -1,6 +1,7 @@
 //! `cargo xtask`: sets a machine up, builds, and runs the demo and the tests.
 
 mod build;
+mod dist;
 mod setup;
 mod shell;
 mod test;
@@ -22,6 +23,8 @@ enum Task {
     Setup,
     /// Build target/release/outfall
     Build(Profile),
+    /// Fill target/dist with a static binary, the image and the chart
+    Dist(dist::Options),
     /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
     Demo(Profile),
     /// Check formatting and lints, and run the tests (needs root)
@@ -48,6 +51,7 @@ fn main() -> Result<()> {
             eprintln!("Built {}", profile.binary("outfall").display());
             Ok(())
         }
+        Task::Dist(options) => dist::run(&options),
         Task::Demo(profile) => {
             setup::compilers()?;
             setup::lab()?;

@@ -139,7 +139,7 @@ fn bpf_linker() -> Result<()> {
     Ok(())
 }
 
-fn system_packages(programs: &[(&str, &str)]) -> Result<()> {
+pub fn system_packages(programs: &[(&str, &str)]) -> Result<()> {
     let (missing, mut packages): (Vec<_>, Vec<_>) = programs
         .iter()
         .copied()
