@@ -45,7 +45,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let mut interfaces = args.interface;
     interfaces.retain(|name| !name.is_empty());
-    let options = Options { interfaces };
+    let options = Options {
+        interfaces,
+        ..Options::default()
+    };
     let findings = dataplane::diagnose(&options, plan.as_ref());
     print_as(args.json, &findings, |findings| {
         table(

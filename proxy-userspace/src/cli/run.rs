@@ -29,6 +29,10 @@ pub struct Args {
     #[arg(value_delimiter = ',')]
     interface: Vec<String>,
 
+    /// Also serve processes of this network namespace, at 127.0.0.1 and ::1
+    #[arg(long, env = "OUTFALL_LOOPBACK", value_parser = BoolishValueParser::new())]
+    loopback: bool,
+
     /// The Pod's addresses, comma-separated [default: $POD_IPS, else those of the default route's
     /// interface]
     #[arg(long, env = "OUTFALL_POD_IP", value_name = "ADDRESSES")]
@@ -54,7 +58,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let options = gateway::Options {
         config: args.config,
         listen: args.listen,
-        dataplane: dataplane::Options { interfaces },
+        dataplane: dataplane::Options {
+            interfaces,
+            loopback: args.loopback,
+        },
         pod_ips,
         keep_dataplane: args.keep_dataplane,
         termination_log: args.termination_log,

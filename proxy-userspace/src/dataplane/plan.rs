@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use proxy_common::tables::LOOPBACK;
+
 use super::network::Link;
 use crate::model::{
     Port,
@@ -13,11 +15,15 @@ use crate::model::{
 pub struct Options {
     /// Empty means every interface but loopback, also those that appear later.
     pub interfaces: Vec<String>,
+    /// Also serve this namespace's own processes.
+    pub loopback: bool,
 }
 
 impl Options {
     pub(super) fn covers(&self, link: &Link) -> bool {
-        if self.interfaces.is_empty() {
+        if self.loopback && link.index == LOOPBACK {
+            true
+        } else if self.interfaces.is_empty() {
             link.ordinary
         } else {
             self.interfaces.contains(&link.name)

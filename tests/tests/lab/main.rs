@@ -10,3 +10,4 @@ mod housekeeping;
 mod own_traffic;
 mod port_reuse;
 mod rolling;
+mod sidecar;
