@@ -1,0 +1,63 @@
+{{- $name := include "outfall.fullname" . }}
+{{- $subjects := list (dict "kind" "ServiceAccount" "name" (include "outfall.serviceAccountName" .) "namespace" .Release.Namespace) }}
+{{- if .Values.serviceAccount.create }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "outfall.serviceAccountName" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "outfall.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- if .Values.rbac.create }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "outfall.metadata" . | nindent 2 }}
+rules:
+  # Its own deletion time, and whether a peer is ready.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  # Edits, sooner than kubelet mounts them.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get, list, watch]
+  # The report of a drain.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "outfall.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
+subjects: {{- toYaml $subjects | nindent 2 }}
+{{- if .Values.rbac.nodes }}
+{{- /* No name holds a colon, so releases in different namespaces never share this one. */}}
+{{- $clusterName := printf "%s:%s" $name .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $clusterName }}
+  labels: {{- include "outfall.labels" . | nindent 4 }}
+rules:
+  # Whether a node is cordoned or on its way out.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $clusterName }}
+  labels: {{- include "outfall.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
+subjects: {{- toYaml $subjects | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,112 @@
+# Each entry becomes a ClusterIP Service of that name. Editing this list restarts no Pod.
+services: []
+#  - name: orders-db
+#    target: 192.0.2.10          # an address or a DNS name
+#    ports:
+#      - port: 5432              # on the Service
+#        targetPort: 5432        # default: port
+#        protocol: TCP           # or UDP
+#        listenPort: 10001       # on the Pods; default: derived from name and port
+#        name: postgres          # default: as in tcp-5432
+#        appProtocol: postgresql
+#    allowFrom: [10.89.0.0/16]
+#    via: wg0
+#    closeIdleAfter: 1m
+#    service: {}                 # overrides `service` below, and takes `clusterIP`
+
+# As in the gateway's config. The Pods' grace period is the deadline plus 15 s.
+drain:
+  deadline: 5m
+limits:
+  # The Pods' memory follows this, and a change rolls them.
+  flows: 262144
+timeouts: {}
+
+# For every Service. Also takes trafficDistribution, internalTrafficPolicy, ipFamilyPolicy and
+# ipFamilies.
+service:
+  annotations: {}
+  labels: {}
+
+# DaemonSet or Deployment.
+kind: DaemonSet
+# Of a Deployment. null leaves it to an autoscaler.
+replicas: 2
+# A successor is ready before a proxy begins to drain.
+rollingUpdate:
+  maxSurge: 25%
+  maxUnavailable: 0
+minReadySeconds: 0
+
+# Takes minAvailable or maxUnavailable. The default is maxUnavailable: 1 for a Deployment, and
+# minAvailable: 1 for a DaemonSet, where Kubernetes supports only a whole minAvailable.
+podDisruptionBudget:
+  enabled: true
+
+# exec, httpGet, or none. With none the proxy exits at once, and its connections are lost.
+preStop: exec
+# For health checks, hooks and metrics.
+httpPort: 9002
+# Health URLs are NAME.NAMESPACE.svc, which the Pod's search list completes under any cluster
+# domain. Setting the domain spells them out.
+clusterDomain: ""
+
+image:
+  repository: localhost/outfall
+  # Default: the chart's appVersion.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The least that works. All others are dropped.
+capabilities: [NET_ADMIN, NET_RAW, SYS_ADMIN]
+# For runtimes where capabilities are not enough.
+privileged: false
+# Merged over the proxy container's.
+securityContext: {}
+podSecurityContext: {}
+
+# Unless a memory request or limit is given, both are derived from limits.flows.
+resources:
+  requests:
+    cpu: 50m
+
+serviceAccount:
+  create: true
+  # Default: the release's full name.
+  name: ""
+  annotations: {}
+# Forwarding and draining work without either.
+rbac:
+  # A Role: its own ConfigMap, the namespace's Pods, and Events.
+  create: true
+  # With it, a ClusterRole that reads nodes, so that a cordoned node sheds new connections.
+  nodes: true
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+affinity: {}
+# Default for a Deployment: over nodes, where possible.
+topologySpreadConstraints: []
+priorityClassName: ""
+runtimeClassName: ""
+dnsPolicy: ClusterFirst
+dnsConfig: {}
+hostAliases: []
+
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+
+# A tunnel belongs in extraInitContainers with `restartPolicy: Always`, where it outlives the drain.
+# One in extraContainers gets SIGTERM as the drain begins.
+extraInitContainers: []
+extraContainers: []
+extraVolumes: []
+# For the proxy container.
+extraVolumeMounts: []
+extraEnv: []
