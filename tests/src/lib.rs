@@ -9,7 +9,10 @@
 //! Each host is a network namespace on a veth pair to the node, and the node has no way out.
 //! The namespaces have no names, so labs run side by side and vanish with the process.
 //! Start from [`Lab`]. Whatever keeps a lab from working panics with its cause.
+//!
+//! The lab with real Kubernetes is in [`cluster`].
 
+pub mod cluster;
 pub mod config;
 pub mod http;
 mod lab;
@@ -27,4 +30,4 @@ pub use nix::sys::signal::Signal;
 pub use process::{Finished, Process};
 pub use proxy::{Launch, Proxy};
 pub use traffic::{Behaviour, Conversation, Listener, Load, Server, Tally};
-pub use wait::{PATIENCE, eventually, eventually_eq, eventually_some, throughout};
+pub use wait::{PATIENCE, eventually, eventually_eq, eventually_some, throughout, within};

@@ -7,6 +7,7 @@ use std::{
     process::{Child, Command, ExitStatus},
     sync::{LazyLock, Mutex, mpsc},
     thread,
+    time::Duration,
 };
 
 use nix::{
@@ -18,7 +19,10 @@ use nix::{
     unistd::{Pid, getpid, getppid},
 };
 
-use crate::eventually_some;
+use crate::{
+    PATIENCE,
+    wait::{PAUSE, poll_for},
+};
 
 type Order = (Command, mpsc::Sender<io::Result<Child>>);
 
@@ -57,13 +61,22 @@ impl Process {
     }
 
     #[track_caller]
-    pub fn spawn_with_input(mut command: Command, input: &str) -> Self {
+    pub fn spawn_with_input(command: Command, input: &str) -> Self {
+        Self::start(command, input, scratch_file(), scratch_file())
+    }
+
+    /// Starts it with both of its outputs in `log`, which must be open for reading too.
+    #[track_caller]
+    pub(crate) fn spawn_with_log(command: Command, log: File) -> Self {
+        Self::start(command, "", share(&log), log)
+    }
+
+    #[track_caller]
+    fn start(mut command: Command, input: &str, stdout: File, stderr: File) -> Self {
         let title = format!("{command:?}");
-        let [mut stdin, stdout, stderr] =
-            [(); 3].map(|()| tempfile::tempfile().expect("make a temporary file"));
+        let mut stdin = scratch_file();
         stdin.write_all(input.as_bytes()).expect("store the input");
         stdin.rewind().expect("rewind the input");
-        let share = |file: &File| file.try_clone().expect("duplicate a descriptor");
         command
             .stdin(stdin)
             .stdout(share(&stdout))
@@ -130,12 +143,30 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&self) -> Finished {
-        let status = eventually_some(&format!("{} exits", self.title), || self.exit_status());
+        self.wait_for(PATIENCE)
+    }
+
+    /// Waits for an end that must come within `limit`.
+    #[track_caller]
+    pub fn wait_for(&self, limit: Duration) -> Finished {
+        let Some(status) = poll_for(limit, PAUSE, || self.exit_status()) else {
+            panic!(
+                "{} still runs after {limit:?}\n{}{}",
+                self.title,
+                self.stdout(),
+                self.stderr()
+            );
+        };
         Finished {
             status,
             stdout: self.stdout(),
             stderr: self.stderr(),
         }
+    }
+
+    /// Gives it time to end, and does not panic if it does not: for use in a `drop`.
+    pub(crate) fn wait_quietly(&self) {
+        poll_for(PATIENCE, PAUSE, || self.exit_status());
     }
 
     /// Its standard output so far.
@@ -158,8 +189,16 @@ impl Drop for Process {
     }
 }
 
+fn scratch_file() -> File {
+    tempfile::tempfile().expect("make a temporary file")
+}
+
+fn share(file: &File) -> File {
+    file.try_clone().expect("duplicate a descriptor")
+}
+
 /// Reads without moving the offset, which the child shares.
-fn contents(file: &File) -> String {
+pub(crate) fn contents(file: &File) -> String {
     let mut bytes = vec![0; file.metadata().expect("measure the output").len() as usize];
     file.read_exact_at(&mut bytes, 0).expect("read the output");
     String::from_utf8_lossy(&bytes).into_owned()

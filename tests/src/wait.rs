@@ -9,16 +9,24 @@ use std::{
 /// How long anything in a lab may take before it counts as never. Generous, for busy machines.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-const PAUSE: Duration = Duration::from_millis(20);
+pub(crate) const PAUSE: Duration = Duration::from_millis(20);
 
-fn poll<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+fn poll<T>(look: impl FnMut() -> Option<T>) -> Option<T> {
+    poll_for(PATIENCE, PAUSE, look)
+}
+
+pub(crate) fn poll_for<T>(
+    limit: Duration,
+    pause: Duration,
+    mut look: impl FnMut() -> Option<T>,
+) -> Option<T> {
     let start = Instant::now();
     loop {
         let seen = look();
-        if seen.is_some() || start.elapsed() > PATIENCE {
+        if seen.is_some() || start.elapsed() > limit {
             return seen;
         }
-        thread::sleep(PAUSE);
+        thread::sleep(pause);
     }
 }
 
@@ -28,6 +36,15 @@ pub fn eventually_some<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
     match poll(look) {
         Some(found) => found,
         None => panic!("not true after {PATIENCE:?}: {what}"),
+    }
+}
+
+/// As [`eventually_some`], with a limit of its own and at a slower pace.
+#[track_caller]
+pub fn within<T>(limit: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
+    match poll_for(limit, 10 * PAUSE, look) {
+        Some(found) => found,
+        None => panic!("not true after {limit:?}: {what}"),
     }
 }
 

@@ -12,4 +12,4 @@ pub use host::Host;
 pub use netns::Netns;
 pub use node::Wiring;
 pub(crate) use node::{Node, Role};
-pub(crate) use sockets::{be_patient, dial};
+pub(crate) use sockets::{anywhere, be_patient, dial};

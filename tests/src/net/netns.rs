@@ -3,8 +3,10 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
+    io,
     os::{fd::AsRawFd, unix::process::CommandExt},
     panic,
+    path::Path,
     process::{self, Command},
     sync::Arc,
     thread::{self, JoinHandle},
@@ -42,6 +44,13 @@ impl Netns {
         }
         netns.ip("link set lo up");
         netns
+    }
+
+    /// The namespace that a file stands for, such as one under `/run/netns`.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let netns = Self(Arc::new(File::open(path)?));
+        on_own_thread(|| netns.enter())?;
+        Ok(netns)
     }
 
     fn enter(&self) -> nix::Result<()> {

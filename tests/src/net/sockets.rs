@@ -72,7 +72,7 @@ impl Netns {
     }
 }
 
-fn anywhere(peer: SocketAddr) -> SocketAddr {
+pub(crate) fn anywhere(peer: SocketAddr) -> SocketAddr {
     match peer.ip() {
         IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
         IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),

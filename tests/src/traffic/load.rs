@@ -12,7 +12,10 @@ use std::{
 };
 
 use super::{Conversation, Tally};
-use crate::{Host, net::dial};
+use crate::{
+    Host, Netns,
+    net::{anywhere, dial},
+};
 
 /// The time between the exchanges of a long connection.
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -84,6 +87,15 @@ impl Load {
         let mut sources = client.addresses().to_vec();
         sources.retain(|source| source.is_ipv4() == self.to.is_ipv4());
         assert!(!sources.is_empty(), "the client cannot reach {}", self.to);
+        self.start_from(client, sources)
+    }
+
+    /// Starts it in any namespace, such as a Pod's, from the address that the routes pick.
+    pub fn start_in(self, client: &Netns) -> RunningLoad {
+        self.start_from(client, vec![anywhere(self.to).ip()])
+    }
+
+    fn start_from(self, client: &Netns, sources: Vec<IpAddr>) -> RunningLoad {
         let shared = Arc::new(Shared {
             load: self,
             sources,
@@ -122,7 +134,8 @@ impl RunningLoad {
         self.join()
     }
 
-    fn join(mut self) -> Tally {
+    /// Waits until it ends by itself.
+    pub fn join(mut self) -> Tally {
         for thread in self.threads.drain(..) {
             thread.join().expect("a load's worker");
         }

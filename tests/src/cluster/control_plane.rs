@@ -1,0 +1,126 @@
+//! etcd, the API server, the controllers and cluster DNS, all on the switch.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    switch::{ADDRESS, SERVICE_RANGE},
+    tools::{self, Daemon},
+    until,
+};
+use crate::{Netns, http::Call};
+
+/// Where `kubectl proxy` offers the API as plain HTTP, on the switch's loopback.
+const PLAIN_API: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 18001));
+/// The API server signs its own certificate, and writes it here.
+const CERTIFICATE: &str = "pki/apiserver.crt";
+/// It guards nothing: only the lab's namespaces can reach the API server.
+const TOKEN: &str = "lab-admin";
+
+pub(super) struct ControlPlane {
+    switch: Netns,
+    directory: PathBuf,
+    daemons: Vec<Daemon>,
+}
+
+impl ControlPlane {
+    /// Starts the API server, and does not wait for it.
+    pub fn start(switch: &Netns, directory: &Path) -> Self {
+        let mut plane = Self {
+            switch: switch.clone(),
+            directory: directory.to_owned(),
+            daemons: Vec::new(),
+        };
+        plane.launch("etcd", "--data-dir=etcd --unsafe-no-fsync");
+        let mut openssl = tools::command(switch, directory, "openssl");
+        openssl.args("ecparam -name prime256v1 -genkey -noout -out accounts.key".split(' '));
+        tools::succeed(openssl, "");
+        let users = format!("{TOKEN},admin,admin,system:masters\n");
+        tools::write(&directory.join("users.csv"), users);
+        plane.write_kubeconfig(&directory.join("kubeconfig"), "default");
+        plane.launch(
+            "kube-apiserver",
+            &format!(
+                "--etcd-servers=http://127.0.0.1:2379 --cert-dir=pki --advertise-address={ADDRESS}
+                 --service-cluster-ip-range={SERVICE_RANGE} --allow-privileged
+                 --token-auth-file=users.csv --authorization-mode=RBAC
+                 --service-account-issuer=https://kubernetes.default.svc
+                 --service-account-key-file=accounts.key
+                 --service-account-signing-key-file=accounts.key
+                 --kubelet-preferred-address-types=InternalIP"
+            ),
+        );
+        plane
+    }
+
+    /// Waits for the API server, and starts what depends on it.
+    pub fn complete(&mut self) {
+        until("the API server listens", || {
+            self.assert_running();
+            self.switch.try_connect((ADDRESS, 6443).into()).is_ok()
+        });
+        self.launch("kubectl", &format!("proxy --port={}", PLAIN_API.port()));
+        until("the API server is ready", || {
+            self.assert_running();
+            let call = self.switch.call("GET", PLAIN_API, "/readyz");
+            call.and_then(Call::try_response)
+                .is_ok_and(|response| response.status == 200)
+        });
+        let common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0";
+        self.launch(
+            "kube-controller-manager",
+            &format!(
+                "{common} --root-ca-file={CERTIFICATE} --flex-volume-plugin-dir=volume-plugins
+                 --service-account-private-key-file=accounts.key --kube-api-qps=200"
+            ),
+        );
+        self.launch("kube-scheduler", common);
+        let zones = "cluster.local {\n kubernetes {\n  kubeconfig kubeconfig lab\n }\n}\n";
+        tools::write(&self.directory.join("Corefile"), zones);
+        self.launch("coredns", "-conf Corefile");
+    }
+
+    fn launch(&mut self, program: &str, arguments: &str) {
+        let mut command = tools::command(&self.switch, &self.directory, program);
+        command.args(arguments.split_whitespace());
+        let log = self.directory.join(format!("{program}.log"));
+        self.daemons.push(Daemon::start(command, log));
+    }
+
+    #[track_caller]
+    pub fn assert_running(&self) {
+        self.daemons.iter().for_each(Daemon::assert_running);
+    }
+
+    pub fn write_kubeconfig(&self, path: &Path, namespace: &str) {
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "lab", "cluster": {
+                "server": format!("https://{ADDRESS}:6443"),
+                "certificate-authority": self.directory.join(CERTIFICATE),
+            }}],
+            "users": [{"name": "admin", "user": {"token": TOKEN}}],
+            "contexts": [{"name": "lab", "context": {
+                "cluster": "lab", "user": "admin", "namespace": namespace,
+            }}],
+            "current-context": "lab",
+        });
+        tools::write(path, config);
+    }
+
+    /// `None` if there is no such object.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Option<Value> {
+        let response = self.switch.http("GET", PLAIN_API, path);
+        match response.status {
+            200 => Some(response.json()),
+            404 => None,
+            _ => panic!("GET {path}: {response:?}"),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A scenario's hold on a cluster.
+
+use std::{
+    fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
+        atomic::{AtomicU8, Ordering},
+    },
+    thread,
+};
+
+use super::{Mode, Node, Outside, Pod, site::Site, until};
+use crate::{Netns, Process};
+
+/// Keeps it to one cluster at a time: readers share one, and a writer has its own.
+static TURN: RwLock<()> = RwLock::new(());
+static SHARED: Mutex<Option<Arc<Site>>> = Mutex::new(None);
+static LEASES: AtomicU8 = AtomicU8::new(1);
+
+enum Turn {
+    Shared {
+        _held: RwLockReadGuard<'static, ()>,
+    },
+    Exclusive {
+        _held: RwLockWriteGuard<'static, ()>,
+    },
+}
+
+/// A cluster, with a Kubernetes namespace and an outside target for this scenario alone.
+/// If the scenario fails, the Pods' logs and the events are printed.
+pub struct Cluster {
+    /// A host outside the cluster. Start servers on it.
+    pub target: Outside,
+    namespace: String,
+    directory: PathBuf,
+    pub(super) site: Arc<Site>,
+    // Last, so that the next cluster starts only when this one is gone.
+    turn: Turn,
+}
+
+impl Cluster {
+    /// The cluster that scenarios use side by side, in nftables mode. It is for those that leave
+    /// the nodes alone.
+    pub fn shared() -> Self {
+        let _held = TURN.read().unwrap_or_else(PoisonError::into_inner);
+        let site = SHARED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get_or_insert_with(|| Arc::new(Site::start(Mode::Nftables)))
+            .clone();
+        let number = LEASES.fetch_add(1, Ordering::Relaxed);
+        let namespace = format!("egress-{number}");
+        Self::new(site, Turn::Shared { _held }, namespace, number)
+    }
+
+    /// A fresh cluster, once no other scenario has one. Its namespace is `egress`.
+    pub fn exclusive(mode: Mode) -> Self {
+        let _held = TURN.write().unwrap_or_else(PoisonError::into_inner);
+        *SHARED.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        let site = Arc::new(Site::start(mode));
+        Self::new(site, Turn::Exclusive { _held }, "egress".into(), 1)
+    }
+
+    fn new(site: Arc<Site>, turn: Turn, namespace: String, number: u8) -> Self {
+        let directory = site.directory().join(&namespace);
+        fs::create_dir(&directory).expect("make a scenario's directory");
+        site.control_plane
+            .write_kubeconfig(&directory.join("kubeconfig"), &namespace);
+        let cluster = Self {
+            target: site.switch.outside(Ipv4Addr::new(198, 51, 100, number)),
+            namespace,
+            directory,
+            site,
+            turn,
+        };
+        cluster.kubectl(&format!("create namespace {}", cluster.namespace));
+        until("the namespace admits Pods", || {
+            cluster.get("serviceaccounts/default").is_some()
+        });
+        cluster
+    }
+
+    /// The Kubernetes namespace in which its `kubectl` and `helm` work by default.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// Scratch space. It is the home and the working directory of its commands.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// From here the API server, Pods, ClusterIPs and outside hosts can be reached.
+    pub fn switch(&self) -> &Netns {
+        &self.site.switch.netns
+    }
+
+    /// One more host outside the cluster, at an address such as 192.0.2.10.
+    pub fn outside(&self, address: Ipv4Addr) -> Outside {
+        self.site.switch.outside(address)
+    }
+
+    /// A Pod on node 0 (`n1`) or 1 (`n2`) to send traffic from. It is named `client-n1` or
+    /// `client-n2`, lies in the namespace `default`, and has busybox.
+    pub fn client(&self, node: usize) -> &Pod {
+        &self.site.clients[node]
+    }
+
+    /// Node 0 (`n1`) or 1 (`n2`), to do harm to.
+    #[track_caller]
+    pub fn node(&self, index: usize) -> &Node {
+        assert!(
+            matches!(self.turn, Turn::Exclusive { .. }),
+            "the nodes are only for a scenario with `Cluster::exclusive`"
+        );
+        &self.site.nodes[index]
+    }
+
+    /// Frees the shared cluster of this scenario's Pods, without waiting for their drains.
+    fn vacate(&self) {
+        let script = format!(
+            "kubectl delete daemonsets,deployments --all --wait=false
+             kubectl delete pods --all --grace-period=1 --wait=false
+             kubectl delete namespace {} --wait=false",
+            self.namespace
+        );
+        Process::spawn(self.shell(&script)).wait_quietly();
+    }
+
+    fn print_evidence(&self) {
+        for line in ["get pods --output=wide", "events"] {
+            let mut kubectl = self.command("kubectl");
+            kubectl.args(line.split(' ')).arg("--request-timeout=10s");
+            let process = Process::spawn(kubectl);
+            process.wait_quietly();
+            let (output, errors) = (process.stdout(), process.stderr());
+            eprintln!("---- kubectl {line}\n{output}{errors}");
+        }
+        self.site.record.print(&self.namespace);
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.print_evidence();
+        }
+        if matches!(self.turn, Turn::Shared { .. }) {
+            self.vacate();
+        }
+    }
+}

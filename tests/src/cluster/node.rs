@@ -1,0 +1,260 @@
+//! A node: containerd, kubelet and kube-proxy, in namespaces of their own.
+
+use std::{
+    fs,
+    net::{IpAddr, UdpSocket},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::json;
+
+use super::{
+    BOX_IMAGE,
+    switch::{self, POD_RANGE, Switch},
+    tools::{self, Daemon},
+    until,
+};
+use crate::{Netns, Process, Signal, eventually};
+
+/// kubelet would set these for the whole machine. It is shown files that hold what it wants.
+const KERNEL_SETTINGS: [(&str, u32); 6] = [
+    ("kernel/keys/root_maxbytes", 25_000_000),
+    ("kernel/keys/root_maxkeys", 1_000_000),
+    ("kernel/panic", 10),
+    ("kernel/panic_on_oops", 1),
+    ("vm/overcommit_memory", 1),
+    ("vm/panic_on_oom", 0),
+];
+
+/// How kube-proxy programs a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Iptables,
+    Nftables,
+}
+
+pub struct Node {
+    name: String,
+    number: u8,
+    directory: PathBuf,
+    netns: Netns,
+    daemons: Vec<Daemon>,
+    kube_proxy: Option<Daemon>,
+    /// The parent of the node's process 1, whose end is the end of every process in the node.
+    power: Process,
+}
+
+impl Node {
+    /// Brings up a node as far as it goes without an API server.
+    pub(super) fn boot(switch: &Switch, number: u8, site: &Path, images: &[PathBuf]) -> Self {
+        let name = format!("n{number}");
+        let directory = site.join(&name);
+        for part in ["log", "cni"] {
+            fs::create_dir_all(directory.join(part)).expect("make a node's directory");
+        }
+        let netns = switch.plug_in(number);
+        let mut unshare = tools::command(&netns, &directory, "unshare");
+        // With SIGCHLD ignored, the kernel reaps the orphans that process 1 inherits.
+        unshare
+            .args("--mount --uts --pid --mount-proc --kill-child sh -c".split(' '))
+            .arg("echo up; exec env --ignore-signal=CHLD sleep infinity");
+        let power = Process::spawn(unshare);
+        // Until then, to enter its namespaces would be to stay in the machine's.
+        eventually("a node has its namespaces", || {
+            assert!(power.is_running(), "unshare failed: {}", power.stderr());
+            power.stdout() == "up\n"
+        });
+        let mut node = Self {
+            name,
+            number,
+            directory,
+            netns,
+            daemons: Vec::new(),
+            kube_proxy: None,
+            power,
+        };
+        node.make_files_private();
+        node.start_containerd();
+        for image in images {
+            let mut import = node.command("ctr --namespace=k8s.io images import -");
+            import.stdin(fs::File::open(image).expect("open an image"));
+            let end = import.output().expect("run ctr");
+            let complaint = String::from_utf8_lossy(&end.stderr);
+            assert!(end.status.success(), "{}: {complaint}", image.display());
+        }
+        node
+    }
+
+    fn make_files_private(&self) {
+        let mut script = format!(
+            "echo {} >/proc/sys/kernel/hostname
+             mount --bind log /var/log
+             mount -t tmpfs run /run
+             mount -t tmpfs lib /var/lib\n",
+            self.name
+        );
+        for (index, (key, value)) in KERNEL_SETTINGS.iter().enumerate() {
+            let copy = format!("/run/setting{index}");
+            script += &format!("echo {value} >{copy}\nmount --bind {copy} /proc/sys/{key}\n");
+        }
+        // kubelet needs shared mounts. These were cut off from the machine's by `unshare`.
+        script += "mount --make-rshared /\n";
+        tools::succeed(self.command("sh -e"), &script);
+    }
+
+    fn start_containerd(&mut self) {
+        let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
+            "type": "ptp",
+            "ipam": {
+                "type": "host-local",
+                "subnet": switch::pod_range(self.number),
+                "routes": [{"dst": "0.0.0.0/0"}],
+            },
+        }]});
+        let networks = self.directory.join("cni");
+        tools::write(&networks.join("lab.conflist"), network);
+        let config = format!(
+            r#"version = 2
+            disabled_plugins = ["io.containerd.internal.v1.opt"]
+            [plugins."io.containerd.grpc.v1.cri"]
+            sandbox_image = "{BOX_IMAGE}"
+            disable_apparmor = true
+            disable_cgroup = true
+            restrict_oom_score_adj = true
+            [plugins."io.containerd.grpc.v1.cri".cni]
+            bin_dir = "/usr/lib/cni"
+            conf_dir = {networks:?}"#
+        );
+        tools::write(&self.directory.join("containerd.toml"), config);
+        self.launch("containerd", "--config=containerd.toml");
+        until("containerd listens", || {
+            self.assert_running();
+            self.file("run/containerd/containerd.sock").exists()
+        });
+    }
+
+    /// Starts kubelet and kube-proxy.
+    pub(super) fn join(&mut self, mode: Mode) {
+        let config = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "clusterDNS": [switch::ADDRESS],
+            "clusterDomain": "cluster.local",
+            "resolvConf": "",
+            // The machine is not kubelet's to manage.
+            "protectKernelDefaults": true,
+            "cgroupsPerQOS": false,
+            "enforceNodeAllocatable": [],
+            "failSwapOn": false,
+            "oomScoreAdj": 0,
+            "maxOpenFiles": 0,
+            "evictionHard": {"memory.available": "1Mi"},
+            "imageGCHighThresholdPercent": 100,
+            "volumePluginDir": "/run/volume-plugins",
+        });
+        tools::write(&self.directory.join("kubelet.json"), config);
+        let common = format!(
+            "--kubeconfig=../kubeconfig --hostname-override={}",
+            self.name
+        );
+        let address = switch::node_address(self.number);
+        self.launch(
+            "kubelet",
+            &format!("{common} --config=kubelet.json --node-ip={address}"),
+        );
+
+        // It needs only the node's network. As a child of this process it is easy to signal.
+        let mut kube_proxy = tools::command(&self.netns, &self.directory, "kube-proxy");
+        let mode = format!("{mode:?}").to_lowercase();
+        let flags = format!(
+            "{common} --proxy-mode={mode} --cluster-cidr={POD_RANGE} --bind-address={address}
+             --conntrack-max-per-core=0 --oom-score-adj=0"
+        );
+        kube_proxy.args(flags.split_whitespace());
+        let log = self.directory.join("kube-proxy.log");
+        self.kube_proxy = Some(Daemon::start(kube_proxy, log));
+    }
+
+    fn launch(&mut self, program: &str, arguments: &str) {
+        tools::find(program);
+        let command = self.command(&format!("{program} {arguments}"));
+        let log = self.directory.join(format!("{program}.log"));
+        self.daemons.push(Daemon::start(command, log));
+    }
+
+    /// A command line, split at spaces, that will run inside the node.
+    pub fn command(&self, line: &str) -> Command {
+        assert!(self.power.is_running(), "{} is off", self.name);
+        let id = self.power.id();
+        let mut command = tools::command(&self.netns, &self.directory, "nsenter");
+        command
+            .args([
+                format!("--target={id}"),
+                format!("--pid=/proc/{id}/ns/pid_for_children"),
+            ])
+            .args(["--mount", "--uts", "--wd"])
+            .args(line.split_whitespace());
+        command
+    }
+
+    /// A path of the node's, as seen from outside.
+    fn file(&self, path: &str) -> PathBuf {
+        format!("/proc/{}/root/{path}", self.power.id()).into()
+    }
+
+    #[track_caller]
+    pub(super) fn assert_running(&self) {
+        let all = self.daemons.iter().chain(&self.kube_proxy);
+        all.for_each(Daemon::assert_running);
+    }
+
+    pub(super) fn pod_logs(&self) -> PathBuf {
+        self.directory.join("log/pods")
+    }
+
+    /// The network namespace, a Pod's or its own, that has an address.
+    pub(super) fn netns_with(&self, address: IpAddr) -> Option<Netns> {
+        let sandboxes = fs::read_dir(self.file("run/netns")).ok()?.flatten();
+        sandboxes
+            .filter_map(|entry| Netns::open(&entry.path()).ok())
+            .chain([self.netns.clone()])
+            .find(|netns| netns.run(|| UdpSocket::bind((address, 0)).is_ok()))
+    }
+
+    /// `n1` or `n2`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn address(&self) -> IpAddr {
+        switch::node_address(self.number).into()
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.netns
+    }
+
+    /// Freezes the node's Service rules as they are.
+    pub fn stop_kube_proxy(&self) {
+        self.signal_kube_proxy(Signal::SIGSTOP);
+    }
+
+    pub fn resume_kube_proxy(&self) {
+        self.signal_kube_proxy(Signal::SIGCONT);
+    }
+
+    fn signal_kube_proxy(&self, signal: Signal) {
+        let daemon = self.kube_proxy.as_ref().expect("the node has joined");
+        daemon.process.signal(signal);
+    }
+
+    /// Cuts the power: no process gets a warning, and no packet leaves.
+    pub fn switch_off(&self) {
+        self.netns.ip("link set eth0 down");
+        self.power.signal(Signal::SIGKILL);
+        self.signal_kube_proxy(Signal::SIGKILL);
+    }
+}

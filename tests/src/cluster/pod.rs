@@ -1,0 +1,76 @@
+//! A running Pod, and the way into its network namespace.
+
+use std::{
+    net::{IpAddr, SocketAddr, TcpStream},
+    ops::Deref,
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use super::Node;
+use crate::Netns;
+
+/// A Pod as it was when it was looked up. All of [`Netns`] works on it.
+#[derive(Clone)]
+pub struct Pod {
+    pub name: String,
+    /// `n1` or `n2`.
+    pub node: String,
+    /// The API's object.
+    pub object: Value,
+    address: IpAddr,
+    netns: Netns,
+}
+
+impl Pod {
+    /// `None` unless it runs, on a node that is on.
+    pub(super) fn find(object: Value, nodes: &[Node]) -> Option<Self> {
+        if object["status"]["phase"] != "Running" {
+            return None;
+        }
+        let address = object["status"]["podIP"].as_str()?.parse().ok()?;
+        let node = nodes
+            .iter()
+            .find(|node| object["spec"]["nodeName"] == node.name())?;
+        Some(Self {
+            name: object["metadata"]["name"].as_str()?.to_owned(),
+            node: node.name().to_owned(),
+            netns: node.netns_with(address)?,
+            address,
+            object,
+        })
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    /// A port at its address.
+    pub fn at(&self, port: u16) -> SocketAddr {
+        (self.address, port).into()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let conditions = self.object["status"]["conditions"].as_array();
+        let mut conditions = conditions.into_iter().flatten();
+        conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.object["metadata"]["deletionTimestamp"].is_string()
+    }
+
+    /// Whether a connection from it is accepted at the first try.
+    pub fn reaches(&self, to: SocketAddr) -> bool {
+        self.run(|| TcpStream::connect_timeout(&to, Duration::from_millis(500)).is_ok())
+    }
+}
+
+impl Deref for Pod {
+    type Target = Netns;
+
+    fn deref(&self) -> &Netns {
+        &self.netns
+    }
+}

@@ -1,0 +1,177 @@
+//! What Pods leave behind. Kubernetes forgets it with the Pod, so it is recorded as it happens.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use super::tools;
+use crate::{Netns, Process, process::contents};
+
+/// The end of one run of a container.
+#[derive(Clone, Debug)]
+pub struct Exit {
+    pub pod: String,
+    pub node: String,
+    pub container: String,
+    /// 137 if it was killed.
+    pub code: i64,
+    /// Its termination message.
+    pub message: String,
+    namespace: String,
+    id: String,
+}
+
+impl Exit {
+    /// The drain's report, which a proxy leaves as its termination message.
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        serde_json::from_str(&self.message)
+            .unwrap_or_else(|error| panic!("no drain report ({error}): {self:?}"))
+    }
+
+    /// The drain's outcome, from a proxy that must have exited with status 0.
+    #[track_caller]
+    pub fn outcome(&self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        let report = self.report();
+        report["outcome"].as_str().expect("an outcome").to_owned()
+    }
+
+    /// Those that a Pod's status tells of.
+    fn all_in(pod: &Value) -> Vec<Self> {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let lists = ["initContainerStatuses", "containerStatuses"];
+        let statuses = lists.iter().filter_map(|key| pod["status"][key].as_array());
+        statuses
+            .flatten()
+            .flat_map(|status| {
+                ["lastState", "state"].map(|key| (status, &status[key]["terminated"]))
+            })
+            // kubelet makes up an end, with no id, for a container that it has lost sight of.
+            .filter(|(_, end)| end["containerID"].is_string())
+            .map(|(status, end)| Self {
+                pod: text(&pod["metadata"]["name"]),
+                node: text(&pod["spec"]["nodeName"]),
+                container: text(&status["name"]),
+                code: end["exitCode"].as_i64().expect("an exit code"),
+                message: text(&end["message"]),
+                namespace: text(&pod["metadata"]["namespace"]),
+                id: text(&end["containerID"]),
+            })
+            .collect()
+    }
+}
+
+/// Open log files, by `NAMESPACE_POD_UID/CONTAINER/RUN.log`. They stay readable when kubelet
+/// deletes them.
+type Logs = Mutex<BTreeMap<String, File>>;
+
+pub(super) struct Record {
+    /// Prints each change of any Pod, as a line of JSON.
+    watch: Process,
+    /// How much of the watch's output has been read, and the ends found in it.
+    seen: Mutex<(usize, Vec<Exit>)>,
+    logs: Arc<Logs>,
+}
+
+impl Record {
+    pub fn start(switch: &Netns, directory: &Path, log_directories: Vec<PathBuf>) -> Self {
+        let mut watch = tools::command(switch, directory, "kubectl");
+        watch.args(["get", "--raw=/api/v1/pods?watch=1&timeoutSeconds=86400"]);
+        let logs = Arc::<Logs>::default();
+        let wanted = Arc::downgrade(&logs);
+        thread::spawn(move || {
+            while let Some(logs) = wanted.upgrade() {
+                for root in &log_directories {
+                    open_new_logs(root, &logs);
+                }
+                thread::sleep(Duration::from_millis(200));
+            }
+        });
+        Self {
+            watch: Process::spawn(watch),
+            seen: Mutex::default(),
+            logs,
+        }
+    }
+
+    pub fn exits(&self, namespace: &str) -> Vec<Exit> {
+        let watch = &self.watch;
+        assert!(watch.is_running(), "the watch ended: {}", watch.stderr());
+        self.exits_so_far(namespace)
+    }
+
+    fn exits_so_far(&self, namespace: &str) -> Vec<Exit> {
+        let (read, exits) = &mut *self.seen.lock().unwrap();
+        let output = self.watch.stdout();
+        let lines = output[*read..].split_inclusive('\n');
+        for line in lines.take_while(|line| line.ends_with('\n')) {
+            *read += line.len();
+            let change: Value = serde_json::from_str(line).expect("a watch event");
+            for exit in Exit::all_in(&change["object"]) {
+                if exits.iter().all(|known| known.id != exit.id) {
+                    exits.push(exit);
+                }
+            }
+        }
+        let own = exits.iter().filter(|exit| exit.namespace == namespace);
+        own.cloned().collect()
+    }
+
+    pub fn log(&self, namespace: &str, pod: &str, container: &str) -> String {
+        let logs = self.logs_under(&format!("{namespace}_{pod}_"));
+        logs.into_iter()
+            .filter(|(name, _)| name.split('/').nth(1) == Some(container))
+            .map(|(_, text)| text)
+            .collect()
+    }
+
+    fn logs_under(&self, prefix: &str) -> Vec<(String, String)> {
+        let logs = self.logs.lock().unwrap();
+        logs.iter()
+            .filter(|(name, _)| name.starts_with(prefix))
+            .map(|(name, file)| (name.clone(), without_framing(&contents(file))))
+            .collect()
+    }
+
+    pub fn print(&self, namespace: &str) {
+        for (name, text) in self.logs_under(&format!("{namespace}_")) {
+            tools::print_tail(&name, &text, 60);
+        }
+        for exit in self.exits_so_far(namespace) {
+            eprintln!("---- {exit:?}");
+        }
+    }
+}
+
+fn open_new_logs(root: &Path, logs: &Logs) {
+    let children = |directory: PathBuf| {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path())
+    };
+    for path in children(root.into()).flat_map(children).flat_map(children) {
+        if let (Ok(name), Ok(file)) = (path.strip_prefix(root), File::open(&path)) {
+            let name = name.display().to_string();
+            logs.lock().unwrap().entry(name).or_insert(file);
+        }
+    }
+}
+
+/// The runtime writes `TIME STREAM TAG TEXT`, where the tag `P` marks part of a line.
+fn without_framing(log: &str) -> String {
+    let mut text = String::new();
+    for line in log.lines() {
+        if let [_, _, tag, part] = line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            text += part;
+            text += if tag == "P" { "" } else { "\n" };
+        }
+    }
+    text
+}

@@ -1,0 +1,5 @@
+//! Scenarios in the cluster lab. They need root, and the image and chart from `cargo xtask dist`.
+//!
+//! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
+
+mod apparatus;
