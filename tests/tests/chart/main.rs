@@ -1,0 +1,8 @@
+//! What the Helm chart renders. These need `helm`, and neither root nor a cluster.
+
+mod config;
+mod helm;
+mod pods;
+mod refusals;
+mod release;
+mod services;
