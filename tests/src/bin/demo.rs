@@ -1,6 +1,9 @@
 //! Rolls two proxies under load: once with a drain, once with a fixed sleep.
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use outfall_tests::{
@@ -77,8 +80,9 @@ fn show(hook: &str, roll: Roll) -> Rolled {
     println!("\nWith `{hook}` as the preStop hook:");
     let style = ProgressStyle::with_template("  {spinner} {prefix}\n    {wide_msg}");
     let live = ProgressBar::new_spinner().with_style(style.expect("a valid template"));
+    let start = Instant::now();
     let say =
-        |line: &str| live.suspend(|| println!("{:>6.1}s  {line}", live.elapsed().as_secs_f64()));
+        |line: &str| live.suspend(|| println!("{:>6.1}s  {line}", start.elapsed().as_secs_f64()));
     let mut last_reasons = Vec::new();
     let rolled = roll.run(|event| match event {
         Event::Step(step) => say(&step),
