@@ -47,7 +47,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let (method, path) = match args.dry_run {
-        true => (Method::GET, "/preshutdown"),
+        true => (Method::GET, "/preshutdown?observe"),
         false => (Method::POST, "/drain?wait"),
     };
     let report: Report = block_on(async {

@@ -78,6 +78,12 @@ fn start_logging() {
         .with_default_directive(LevelFilter::INFO.into())
         .with_env_var("OUTFALL_LOG")
         .from_env_lossy();
+    // kube logs every failed request, where the gateway reports an outage once.
+    let asks_for_kube = std::env::var("OUTFALL_LOG").is_ok_and(|it| it.contains("kube"));
+    let filter = match "kube_client=off".parse() {
+        Ok(quiet) if !asks_for_kube => filter.add_directive(quiet),
+        _ => filter,
+    };
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(io::stderr)

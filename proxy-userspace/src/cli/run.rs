@@ -11,13 +11,21 @@ use std::{
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
 
-use crate::{dataplane, gateway};
+use crate::{cluster, dataplane, gateway};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The config, as YAML or JSON; edits apply while it runs
     #[arg(long, env = "OUTFALL_CONFIG", value_name = "FILE")]
     config: PathBuf,
+
+    /// The ConfigMap that the config is mounted from, to follow it through the Kubernetes API
+    #[arg(long, env = "OUTFALL_CONFIG_MAP", value_name = "NAME")]
+    config_map: Option<String>,
+
+    /// The labels of the proxies that serve the same Services, which relieve a cordoned node
+    #[arg(long, env = "OUTFALL_PEER_SELECTOR", value_name = "SELECTOR")]
+    peer_selector: Option<String>,
 
     /// Where to serve HTTP; [::] takes both families
     #[arg(long, env = "OUTFALL_LISTEN", value_name = "ADDRESS:PORT")]
@@ -53,6 +61,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Ok(pod_ips) => pod_ips,
         Err(mistake) => return Ok(refuse(&mistake)),
     };
+    let cluster = match cluster_options(&args) {
+        Ok(cluster) => cluster,
+        Err(mistake) => return Ok(refuse(&mistake)),
+    };
     let mut interfaces = args.interface;
     interfaces.retain(|name| !name.is_empty());
     let options = gateway::Options {
@@ -62,6 +74,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             interfaces,
             loopback: args.loopback,
         },
+        cluster,
         pod_ips,
         keep_dataplane: args.keep_dataplane,
         termination_log: args.termination_log,
@@ -91,6 +104,31 @@ fn refuse(mistake: &str) -> ExitCode {
     ExitCode::from(2)
 }
 
+fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
+    let variable = |name| object_name(name, env::var(name).ok());
+    Ok(cluster::Options {
+        namespace: variable("POD_NAMESPACE")?,
+        pod: variable("POD_NAME")?,
+        node: variable("NODE_NAME")?,
+        config_map: object_name("--config-map", args.config_map.clone())?,
+        peer_selector: args
+            .peer_selector
+            .clone()
+            .filter(|it| !it.trim().is_empty()),
+    })
+}
+
+/// These names go into paths and selectors, where other characters would have a meaning.
+fn object_name(origin: &str, name: Option<String>) -> Result<Option<String>, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    match name {
+        Some(name) if name.len() > 253 || !name.chars().all(is_plain) => Err(format!(
+            "{origin}: {name:?} is not a Kubernetes name; use up to 253 letters, digits, - and ."
+        )),
+        name => Ok(name.filter(|name| !name.is_empty())),
+    }
+}
+
 /// An empty text counts as none, as templates often set variables to that.
 fn pod_ips(flags: &[String], variable: &str) -> Result<Vec<IpAddr>, String> {
     let from_flags = addresses("--pod-ip", &flags.join(","))?;
@@ -115,6 +153,16 @@ fn addresses(origin: &str, list: &str) -> Result<Vec<IpAddr>, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_name_that_would_change_a_request_is_refused_and_an_empty_one_is_none() {
+        let read = |name: &str| object_name("--config-map", Some(name.into()));
+        assert_eq!(read("egress.v-1"), Ok(Some("egress.v-1".into())));
+        assert_eq!(read(""), Ok(None));
+        for name in ["egress/outfall", "a,b=c", &"a".repeat(254)] {
+            assert!(read(name).unwrap_err().starts_with("--config-map: "));
+        }
+    }
 
     #[test]
     fn the_flag_outranks_the_variable_unless_it_is_empty() {

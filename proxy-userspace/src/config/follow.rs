@@ -16,7 +16,7 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Error, parse, read};
+use super::{Edits, Error, parse, read};
 use crate::model::settings::Config;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -32,7 +32,7 @@ const WHEN_OPEN: u32 = 50;
 /// Reports each change of the file's content from now on, until the receiver is dropped.
 ///
 /// Call it before [`load`](super::load), so that no change falls between the two.
-pub fn follow(path: impl Into<PathBuf>) -> mpsc::Receiver<Result<Config, Error>> {
+pub fn follow(path: impl Into<PathBuf>) -> Edits {
     let inotify = Inotify::init()
         .inspect_err(|cause| tracing::warn!("following the config without inotify: {cause}"));
     let mut follower = Follower::new(path.into(), inotify.ok());

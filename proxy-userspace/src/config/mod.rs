@@ -26,6 +26,10 @@ pub use understood::{hash, to_json};
 
 use crate::model::settings::Config;
 
+/// A new version of the config, or why it is bad.
+pub type Edit = Result<Config, Error>;
+pub type Edits = tokio::sync::mpsc::Receiver<Edit>;
+
 /// The largest config file.
 pub const MAX_BYTES: usize = 4 << 20;
 
@@ -40,6 +44,12 @@ pub fn parse(origin: &str, bytes: &[u8]) -> Result<Config, Error> {
         .and_then(|text| tree::Tree::parse(&text))
         .and_then(|tree| schema::config(cursor::Cursor::root(&tree)))
         .map_err(|fault| fault.in_file(origin))
+}
+
+/// The error of a ConfigMap that holds no config.
+pub fn missing_key(origin: &str, key: &str) -> Error {
+    let cure = "put the config in `data`, under the name of the mounted file";
+    Fault::new(format!("there is no key {key:?}"), cure).in_file(origin)
 }
 
 /// Reads one byte past the limit at most, so that an endless file is refused like a large one.

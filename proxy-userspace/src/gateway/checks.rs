@@ -1,5 +1,7 @@
 //! What `/livez`, `/healthz`, `/readyz` and `/servingz` check, as functions of plain facts.
 
+use crate::cluster;
+
 /// Everything that the checks depend on.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -7,7 +9,7 @@ pub struct Facts {
     pub dataplane_fault: Option<String>,
     pub startup: Startup,
     pub drain: DrainFacts,
-    pub cluster: ClusterFacts,
+    pub cluster: cluster::Facts,
 }
 
 /// What the gateway still awaits from its start. Once empty it stays so, whatever is edited later.
@@ -26,18 +28,6 @@ pub struct DrainFacts {
     pub successor: bool,
     /// UDP flows are still busy a quiet period after new flows stopped being routed here.
     pub udp_lingers: bool,
-}
-
-/// What only the Kubernetes API can tell. Without it, all are false.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ClusterFacts {
-    pub pod_deleted: bool,
-    /// The node is being deleted, or has the autoscaler's taint.
-    pub node_leaving: bool,
-    /// The node is cordoned, or otherwise marked for removal.
-    pub node_cordoned: bool,
-    /// A proxy on another, healthy node is ready.
-    pub relief_elsewhere: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

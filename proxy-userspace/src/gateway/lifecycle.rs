@@ -5,11 +5,13 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::{
     net::TcpListener,
     task::{self, JoinError, JoinSet},
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
@@ -20,22 +22,27 @@ use super::{
     http::{self, Routes},
     last_words, memory,
     pod::Misfit,
-    reconciler::{Edits, Reconciler},
+    reconciler::Reconciler,
     signals::Signals,
     state::Gateway,
     targets::Targets,
 };
 use crate::{
-    config,
+    cluster::{self, Cluster},
+    config::{self, Edits},
     dataplane::{self, Dataplane},
     model::drain::Report,
     net::names::Names,
 };
 
+/// How long the exit waits for the API server to take the drain's Event.
+const EVENT_PATIENCE: Duration = Duration::from_secs(1);
+
 pub struct Options {
     pub config: PathBuf,
     pub listen: SocketAddr,
     pub dataplane: dataplane::Options,
+    pub cluster: cluster::Options,
     /// Empty means the addresses of the default route's interface.
     pub pod_ips: Vec<IpAddr>,
     pub keep_dataplane: bool,
@@ -77,6 +84,9 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(started.listener, routes, closing.clone()));
     tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
+    tokio::spawn(follow_grace_period(gateway.clone()));
+    let (cluster, reports) = (gateway.cluster.clone(), gateway.drainer.reports());
+    let events = tokio::spawn(cluster.record(reports, closing.clone()));
 
     let report = tokio::select! {
         report = await_exit(&gateway, &mut signals, options.keep_dataplane) => report,
@@ -97,8 +107,22 @@ pub async fn run(options: Options) -> Result<(), Error> {
     };
     closing.cancel();
     tasks.join_next().await;
+    if timeout(EVENT_PATIENCE, events).await.is_err() {
+        warn!("exiting without the drain's Event, which the API server has not taken");
+    }
     report.iter().for_each(last_words::log);
     result
+}
+
+/// Keeps every drain within the Pod's grace period, which a second deletion can shorten.
+async fn follow_grace_period(gateway: Arc<Gateway>) {
+    let mut known = None;
+    loop {
+        known = (gateway.cluster.until(|it| it.drain_by != known).await).drain_by;
+        if let Some(time) = known {
+            gateway.drainer.cap_deadline(time);
+        }
+    }
 }
 
 struct Started {
@@ -147,7 +171,15 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         "started"
     );
 
-    let gateway = Gateway::new(pod, Arc::new(dataplane), config, signals.signalled());
+    let cluster = Cluster::join(options.cluster.clone());
+    let edits = cluster.with_config_map(path, &config, edits);
+    let gateway = Gateway::new(
+        pod,
+        Arc::new(dataplane),
+        cluster,
+        config,
+        signals.signalled(),
+    );
     let (gateway, origin) = (Arc::new(gateway), path.display().to_string());
     Ok(Started {
         reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,
@@ -167,7 +199,7 @@ async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Opt
         let ended = drain.draining && drain.progress.is_none();
         return drain.last_report.filter(|_| ended);
     }
-    let run = gateway.drainer.begin(Trigger::Signal);
+    let run = gateway.drain(Trigger::Signal);
     tokio::select! {
         report = run.clone().wait() => return Some(report),
         signal = signals.next() => warn!("got {signal}, a second signal: ending the wait"),

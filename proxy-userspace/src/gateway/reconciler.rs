@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fmt::Display, sync::Arc, time::Duration};
 
-use tokio::{sync::mpsc, task, time};
+use tokio::{task, time};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
@@ -13,13 +13,10 @@ use super::{
     targets::{self, Resolved, Targets},
 };
 use crate::{
-    config,
+    config::{self, Edit, Edits},
     dataplane::{Dataplane, Plan},
     model::{settings::Config, traffic::Condition},
 };
-
-/// Each new version of the config, or why it is bad.
-pub type Edits = mpsc::Receiver<Result<Config, config::Error>>;
 
 /// How often to look at names and interfaces while the gateway is not ready yet, and afterwards.
 const STARTING_TICK: Duration = Duration::from_millis(100);
@@ -78,7 +75,7 @@ impl Reconciler {
         self.gateway.state().startup != Startup::default()
     }
 
-    async fn reload(&mut self, edit: Result<Config, config::Error>) {
+    async fn reload(&mut self, edit: Edit) {
         let result = match edit {
             Ok(config) => self.adopt(Arc::new(config)).await,
             Err(error) => Err(error.to_string()),

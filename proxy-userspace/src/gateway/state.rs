@@ -10,11 +10,12 @@ use std::{
 
 use super::{
     Pod,
-    checks::{ClusterFacts, DrainFacts, Facts, Startup},
-    drainer::{Drainer, FlowTable},
+    checks::{DrainFacts, Facts, Startup},
+    drainer::{Drainer, FlowTable, Run, Trigger},
     signals::Signalled,
 };
 use crate::{
+    cluster::Cluster,
     config,
     dataplane::Dataplane,
     model::{
@@ -29,6 +30,7 @@ pub struct Gateway {
     pub pod: Pod,
     pub dataplane: Arc<Dataplane>,
     pub drainer: Drainer,
+    pub cluster: Cluster,
     pub started: Instant,
     signalled: Signalled,
     state: Mutex<State>,
@@ -45,7 +47,6 @@ pub struct State {
     /// Services whose target's first lookup has not ended.
     pub resolving: BTreeSet<ServiceName>,
     pub startup: Startup,
-    pub cluster: ClusterFacts,
 }
 
 /// Who is asking. Only loopback may change anything, or learn of targets and clients.
@@ -78,7 +79,13 @@ impl Audience {
 }
 
 impl Gateway {
-    pub fn new(pod: Pod, dataplane: Arc<Dataplane>, config: Config, signalled: Signalled) -> Self {
+    pub fn new(
+        pod: Pod,
+        dataplane: Arc<Dataplane>,
+        cluster: Cluster,
+        config: Config,
+        signalled: Signalled,
+    ) -> Self {
         let mut state = State::default();
         state.config_status.hash = config::hash(&config);
         state.config = Arc::new(config);
@@ -86,6 +93,7 @@ impl Gateway {
             drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), &state.config),
             pod,
             dataplane,
+            cluster,
             started: Instant::now(),
             signalled,
             state: Mutex::new(state),
@@ -104,6 +112,12 @@ impl Gateway {
         self.signalled.get() || self.drainer.is_draining()
     }
 
+    /// Begins or joins a drain. It is the moment to learn of a deletion that the watch has missed.
+    pub fn drain(&self, trigger: Trigger) -> Run {
+        self.cluster.recheck_pod();
+        self.drainer.begin(trigger)
+    }
+
     pub fn facts(&self, audience: Audience) -> Facts {
         let fault = self.dataplane.health().err();
         let drain = DrainFacts {
@@ -116,7 +130,7 @@ impl Gateway {
             dataplane_fault: fault.map(|cause| audience.tell("it is not attached", cause)),
             startup: state.startup.clone(),
             drain,
-            cluster: state.cluster,
+            cluster: self.cluster.facts(),
         }
     }
 

@@ -9,7 +9,8 @@
 //! | `POST /drain` | begins or joins a drain; 202 and [`DrainStatus`] |
 //! | `POST /drain?wait` | the same, but answers when the drain ends, with its [`Report`] |
 //! | `DELETE /drain` | cancels; [`DrainStatus`], or 409 if there is nothing that can be cancelled |
-//! | `GET /preshutdown` | joins a drain, or else observes; answers at the end, with a [`Report`] |
+//! | `GET /preshutdown` | joins a drain, begins one if the Pod is deleted, or else observes; answers at the end, with a [`Report`] |
+//! | `GET /preshutdown?observe` | the same, but never begins one |
 //!
 //! To show a wait as it goes, hold `POST /drain?wait` or `GET /preshutdown` open and poll
 //! `GET /drain` beside it. The held request is answered even if the gateway exits straight after.

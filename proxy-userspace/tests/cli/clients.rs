@@ -82,7 +82,7 @@ fn a_dry_run_shows_each_wait_once_and_only_reads() {
     let (polled, polls) = mpsc::channel();
     let polls = Mutex::new(polls);
     let gateway = StandIn::new(move |request| {
-        if request == "GET /preshutdown" {
+        if request == "GET /preshutdown?observe" {
             polls.lock().unwrap().iter().nth(2);
             return (200, report("safe"));
         }

@@ -14,11 +14,12 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use run::Current;
 pub use run::Run;
+use tokio::sync::mpsc;
 
 use crate::{
     evidence::Prober,
@@ -93,6 +94,9 @@ struct Inner {
     terminating: bool,
     outcomes: BTreeMap<Outcome, u64>,
     last_report: Option<Report>,
+    /// No run goes on past it, whatever its deadline.
+    end_by: Option<Instant>,
+    listener: Option<mpsc::Sender<Report>>,
 }
 
 impl Drainer {
@@ -110,6 +114,8 @@ impl Drainer {
                 terminating: false,
                 outcomes: Outcome::ALL.map(|outcome| (outcome, 0)).into(),
                 last_report: None,
+                end_by: None,
+                listener: None,
             }),
         });
         tokio::spawn(task::keep_names_warm(Arc::downgrade(&shared)));
@@ -189,6 +195,20 @@ impl Drainer {
         }
     }
 
+    /// Brings the deadline forward to `time` where that is sooner, also for runs yet to begin.
+    pub fn cap_deadline(&self, time: Instant) {
+        let end_by = &mut self.0.lock().end_by;
+        *end_by = Some(end_by.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    /// Each drain's report from now on, and once more if a signal changes its outcome. There is
+    /// one listener, which misses reports if it falls far behind.
+    pub fn reports(&self) -> mpsc::Receiver<Report> {
+        let (sender, receiver) = mpsc::channel(8);
+        self.0.lock().listener = Some(sender);
+        receiver
+    }
+
     /// [`State::draining`], with no lock taken.
     pub fn is_draining(&self) -> bool {
         self.0.draining.load(Ordering::SeqCst)
@@ -260,6 +280,9 @@ impl Inner {
         }
         if earlier != Some(report.outcome) {
             *self.outcomes.entry(report.outcome).or_default() += 1;
+            if let Some(listener) = &self.listener {
+                let _ = listener.try_send(report.clone());
+            }
         }
         tracing::info!(outcome = %report.outcome, seconds = report.duration_seconds, "drain ended");
         self.last_report = Some(report);

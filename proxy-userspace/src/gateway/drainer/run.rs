@@ -63,6 +63,11 @@ impl Current {
         self.began.elapsed()
     }
 
+    pub fn cap_deadline(&mut self, time: Instant) {
+        let since_start = time.saturating_duration_since(self.began);
+        self.machine.cap_deadline(since_start);
+    }
+
     /// Tells the machine the Services, and the families that their health URLs have by now.
     pub fn configure(&mut self, config: &Config, prober: &Prober) {
         let subjects = config.services.iter().map(|service| Subject {

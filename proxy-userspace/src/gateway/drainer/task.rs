@@ -41,6 +41,9 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
         let Some(current) = inner.current.as_mut().filter(|_| ours) else {
             return;
         };
+        if let Some(time) = inner.end_by {
+            current.cap_deadline(time);
+        }
         if current.now() >= resolved_at + RESOLVE_EVERY {
             current.configure(&inner.config, &shared.prober);
             resolved_at = current.now();

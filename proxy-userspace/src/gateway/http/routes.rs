@@ -163,24 +163,27 @@ impl Routes {
 
     async fn preshutdown(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
         Refusal::if_greedy(call.seat)?;
-        let pod_deleted = self.gateway.state().cluster.pod_deleted;
-        let drainer = &self.gateway.drainer;
-        let run = if pod_deleted {
-            drainer.begin(Trigger::Hook)
-        } else {
-            drainer.observe()
-        };
-        self.report(run).await
+        let Gateway {
+            cluster, drainer, ..
+        } = &*self.gateway;
+        if call.has_switch("observe")? {
+            return self.report(drainer.observe()).await;
+        }
+        // Any workload can call, so only the API's word makes this a drain. The hook may have
+        // outrun that word, and so it observes meanwhile.
+        cluster.recheck_pod();
+        tokio::select! {
+            biased;
+            _ = cluster.until(|facts| facts.pod_deleted) => {}
+            answer = async { self.report(drainer.observe()).await } => return answer,
+        }
+        self.report(drainer.begin(Trigger::Hook)).await
     }
 
     async fn begin_drain(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
         call.require_loopback("POST /drain")?;
-        let wait = match call.query {
-            "" => false,
-            "wait" | "wait=" | "wait=true" => true,
-            _ => return Err(Refusal::bad_request("the only parameter is `wait`")),
-        };
-        let run = self.gateway.drainer.begin(Trigger::Hook);
+        let wait = call.has_switch("wait")?;
+        let run = self.gateway.drain(Trigger::Hook);
         if wait {
             self.report(run).await
         } else {
@@ -227,6 +230,17 @@ impl Routes {
 }
 
 impl Call<'_> {
+    /// Reads the query of a route whose only parameter is the switch `name`.
+    fn has_switch(&self, name: &str) -> Result<bool, Refusal> {
+        match self.query.strip_prefix(name) {
+            Some("" | "=" | "=true") => Ok(true),
+            _ if self.query.is_empty() => Ok(false),
+            _ => Err(Refusal::bad_request(format!(
+                "the only parameter is `{name}`"
+            ))),
+        }
+    }
+
     fn require_loopback(&self, what: &str) -> Result<(), Refusal> {
         if !self.audience.is_local() {
             let cause = format!("{what} is for loopback only; call from inside the Pod");

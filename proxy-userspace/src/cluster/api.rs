@@ -1,0 +1,145 @@
+//! Requests to the API server, each with a time limit.
+
+use std::{error::Error as _, time::Duration};
+
+use futures_util::{StreamExt, stream::BoxStream};
+use kube::{
+    Client,
+    api::{GetParams, ListParams, PostParams, WatchEvent, WatchParams},
+    core::Request,
+};
+use tracing::{debug, info, warn};
+
+use super::objects::{List, Object};
+
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the service account cannot be used: {0}")]
+    Credentials(#[from] kube::config::InClusterError),
+    #[error("the API server answers {code}: {message}")]
+    Refused { code: u16, message: String },
+    #[error("the API server does not answer")]
+    Silent,
+    #[error("no valid answer from the API server: {0}")]
+    Exchange(String),
+    #[error("cannot form the request: {0}")]
+    Request(#[from] kube::core::request::Error),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        if let kube::Error::Api(status) = error {
+            let (code, message) = (status.code, status.message);
+            return Self::Refused { code, message };
+        }
+        // The outer errors name only layers of the client.
+        let root = std::iter::successors(error.source(), |&it| it.source()).last();
+        Self::Exchange(root.unwrap_or(&error).to_string())
+    }
+}
+
+pub type Changes<T> = BoxStream<'static, Result<WatchEvent<T>, Error>>;
+
+#[derive(Clone)]
+pub struct Api {
+    client: Client,
+    pub namespace: String,
+}
+
+impl Api {
+    /// Uses the Pod's service account, and never a kubeconfig. Sends nothing yet.
+    pub fn in_cluster(namespace: Option<String>) -> Result<Self, Error> {
+        let mut config = kube::Config::incluster()?;
+        // Each caller has its own pace for retries.
+        config.default_retry = false;
+        Ok(Self {
+            namespace: namespace.unwrap_or_else(|| config.default_namespace.clone()),
+            client: config.try_into()?,
+        })
+    }
+
+    pub async fn get<T: Object>(&self, name: &str) -> Result<Option<T>, Error> {
+        let request = self.of::<T>().get(name, &GetParams::any())?;
+        match limited(self.client.request(request)).await {
+            Err(Error::Refused { code: 404, .. }) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    pub async fn list<T: Object>(&self, params: &ListParams) -> Result<List<T>, Error> {
+        limited(self.client.request(self.of::<T>().list(params)?)).await
+    }
+
+    pub async fn watch<T: Object>(
+        &self,
+        params: &WatchParams,
+        version: &str,
+    ) -> Result<Changes<T>, Error> {
+        let request = self.of::<T>().watch(params, version)?;
+        let changes = limited(self.client.request_events(request)).await?;
+        Ok(changes.map(|change| Ok(change?)).boxed())
+    }
+
+    pub async fn create_event(&self, event: &serde_json::Value) -> Result<(), Error> {
+        let body = event.to_string().into_bytes();
+        let request = (self.namespaced("events")).create(&PostParams::default(), body)?;
+        limited(self.client.request_text(request)).await.map(drop)
+    }
+
+    fn of<T: Object>(&self) -> Request {
+        if T::NAMESPACED {
+            self.namespaced(T::RESOURCE)
+        } else {
+            Request::new(format!("/api/v1/{}", T::RESOURCE))
+        }
+    }
+
+    fn namespaced(&self, resource: &str) -> Request {
+        Request::new(format!("/api/v1/namespaces/{}/{resource}", self.namespace))
+    }
+}
+
+async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    let answer = tokio::time::timeout(TIME_LIMIT, request).await;
+    Ok(answer.map_err(|_| Error::Silent)??)
+}
+
+/// Logs a lasting failure once, and then its end.
+pub struct Outage {
+    /// What fails, as in "watch Pod a".
+    job: String,
+    /// What follows from that.
+    loss: &'static str,
+    ongoing: bool,
+}
+
+impl Outage {
+    pub fn of(job: String, loss: &'static str) -> Self {
+        Self {
+            job,
+            loss,
+            ongoing: false,
+        }
+    }
+
+    pub fn failed(&mut self, cause: &Error) {
+        if std::mem::replace(&mut self.ongoing, true) {
+            debug!("still cannot {}: {cause}", self.job);
+        } else {
+            warn!("cannot {}, so {}: {cause}", self.job, self.loss);
+        }
+    }
+
+    pub fn worked(&mut self) {
+        if std::mem::take(&mut self.ongoing) {
+            info!("can {} again", self.job);
+        }
+    }
+}
+
+/// Between half of `pause` and all of it, so that proxies do not call in step.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
+}

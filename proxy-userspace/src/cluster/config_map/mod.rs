@@ -1,0 +1,123 @@
+//! Follows the config in its ConfigMap, since kubelet can take a minute to refresh the file.
+//!
+//! The API decides whenever it answers. The file counts only when it does not, and then only if
+//! `history` shows that the file is the newer of the two.
+
+mod history;
+
+use std::{path::Path, time::Duration};
+
+use history::{History, Version};
+use tokio::{sync::mpsc, time::timeout};
+use tracing::warn;
+
+use super::{
+    api::Api,
+    follower::{Follower, Sight},
+    objects::ConfigMap,
+};
+use crate::{
+    config::{self, Edit, Edits},
+    model::settings::Config,
+};
+
+const LOSS: &str = "edits apply only once kubelet has refreshed the file";
+/// How long an edit of the file waits for the API's word.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub fn merge(api: Api, name: &str, file: &Path, loaded: &Config, file_edits: Edits) -> Edits {
+    let key = file.file_name().unwrap_or_default().to_string_lossy();
+    let merger = Merger {
+        follower: Follower::new(api, name, LOSS),
+        origin: format!("ConfigMap {name}"),
+        key: key.into_owned(),
+        history: History::new(Some(config::hash(loaded))),
+        text: None,
+        missing: false,
+    };
+    let (sender, receiver) = mpsc::channel(1);
+    tokio::spawn(merger.run(file_edits, sender));
+    receiver
+}
+
+struct Merger {
+    follower: Follower<ConfigMap>,
+    origin: String,
+    key: String,
+    history: History,
+    /// The config as the API last showed it, to pass over edits of labels and other keys.
+    text: Option<String>,
+    missing: bool,
+}
+
+impl Merger {
+    async fn run(mut self, mut file_edits: Edits, merged: mpsc::Sender<Edit>) {
+        loop {
+            let edit = tokio::select! {
+                sight = self.follower.next() => self.on_sight(sight),
+                Some(edit) = file_edits.recv() => self.on_file(edit).await,
+            };
+            if let Some(edit) = edit
+                && merged.send(edit).await.is_err()
+            {
+                return;
+            }
+        }
+    }
+
+    fn on_sight(&mut self, sight: Sight<ConfigMap>) -> Option<Edit> {
+        let (map, unbroken) = match sight {
+            Sight::Read(map) => (map, false),
+            Sight::Changed(map) => (map, true),
+            Sight::Lost => return None,
+        };
+        let was_missing = std::mem::replace(&mut self.missing, map.is_none());
+        if self.missing && !was_missing {
+            warn!("{} does not exist; keeping the last config", self.origin);
+        }
+        let text = text_of(map?, &self.key);
+        if unbroken && text.is_some() && text == self.text {
+            return None;
+        }
+        let edit = match &text {
+            Some(text) => config::parse(&self.origin, text.as_bytes()),
+            None => Err(config::missing_key(&self.origin, &self.key)),
+        };
+        self.text = text;
+        let is_news = self.history.api_shows(version(&edit), unbroken);
+        is_news.then_some(edit)
+    }
+
+    async fn on_file(&mut self, edit: Edit) -> Option<Edit> {
+        let version = version(&edit);
+        if self.history.file_catches_up(&version) {
+            return None;
+        }
+        if let Ok(sight @ Sight::Read(Some(_))) = timeout(PATIENCE, self.follower.reread()).await {
+            let newest = self.on_sight(sight);
+            self.history.file_catches_up(&version);
+            return newest;
+        }
+        if !self.history.file_overtakes(version) {
+            let origin = &self.origin;
+            warn!(
+                "passing over an edit of the file, which may be older than {origin} as last read"
+            );
+            return None;
+        }
+        self.text = None;
+        Some(edit)
+    }
+}
+
+/// The entry named as the file is, or else the only one, which a mount may have renamed.
+fn text_of(mut map: ConfigMap, key: &str) -> Option<String> {
+    match map.data.len() {
+        1 => map.data.into_values().next(),
+        _ => map.data.remove(key),
+    }
+}
+
+fn version(edit: &Edit) -> Version {
+    edit.as_ref().ok().map(config::hash)
+}

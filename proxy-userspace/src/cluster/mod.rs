@@ -1,0 +1,144 @@
+//! What a gateway learns from the Kubernetes API, and tells it.
+//!
+//! Each part is a task of its own, and does without the others: `pod`, `node` with `relief`,
+//! `config_map` and `event`. They read `objects` through `api`, mostly with a `follower`. Callers
+//! see only the latest [`Facts`], so none of them waits for the API server.
+
+mod api;
+mod config_map;
+mod event;
+mod follower;
+mod node;
+mod objects;
+mod pod;
+mod relief;
+
+use std::{path::Path, sync::Arc, time::Instant};
+
+use api::Api;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::{
+    config::Edits,
+    model::{drain::Report, settings::Config},
+};
+
+/// Who the gateway is in its cluster. A part whose name is missing stays off.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// By default the service account's.
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+    pub node: Option<String>,
+    pub config_map: Option<String>,
+    /// A label selector for the Pods that serve the same Services.
+    pub peer_selector: Option<String>,
+}
+
+/// What only the Kubernetes API can tell. Without it, all are false.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Facts {
+    pub pod_deleted: bool,
+    /// When a drain of the deleted Pod must end, for its last steps to come before SIGKILL.
+    pub drain_by: Option<Instant>,
+    /// The node is being deleted, or has the autoscaler's taint.
+    pub node_leaving: bool,
+    /// The node is cordoned, or otherwise marked for removal.
+    pub node_cordoned: bool,
+    /// A proxy on another, healthy node is ready. Looked for only while this node sheds.
+    pub relief_elsewhere: bool,
+}
+
+/// A handle to the gateway's view of its cluster. Clones share it.
+#[derive(Clone)]
+pub struct Cluster {
+    api: Option<Api>,
+    options: Options,
+    facts: watch::Sender<Facts>,
+    pod: Arc<pod::Own>,
+}
+
+impl Cluster {
+    /// Starts to follow the Pod and its node, and returns at once. Needs a tokio runtime.
+    pub fn join(options: Options) -> Self {
+        let this = Self {
+            api: connect(&options),
+            options,
+            facts: watch::Sender::default(),
+            pod: Arc::new(pod::Own {
+                uid: Default::default(),
+                doubt: Notify::new(),
+            }),
+        };
+        let Some(api) = &this.api else {
+            return this;
+        };
+        match this.options.pod.clone() {
+            Some(name) => {
+                let (own, facts) = (this.pod.clone(), this.facts.clone());
+                tokio::spawn(pod::follow(api.clone(), name, own, facts));
+            }
+            None => info!(
+                "POD_NAME is not set, so {}, nor is an Event left",
+                pod::LOSS
+            ),
+        }
+        match this.options.node.clone() {
+            Some(name) => {
+                let (peers, facts) = (this.options.peer_selector.clone(), this.facts.clone());
+                tokio::spawn(node::follow(api.clone(), name.clone(), facts.clone()));
+                tokio::spawn(relief::follow(api.clone(), name, peers, facts));
+            }
+            None => info!("NODE_NAME is not set, so {}", node::LOSS),
+        }
+        this
+    }
+
+    pub fn facts(&self) -> Facts {
+        *self.facts.borrow()
+    }
+
+    /// Waits until the facts are `wanted`, which without the API is for ever.
+    pub async fn until(&self, wanted: impl FnMut(&Facts) -> bool) -> Facts {
+        // `self` holds a sender, so the wait cannot fail.
+        let _ = self.facts.subscribe().wait_for(wanted).await;
+        self.facts()
+    }
+
+    /// Has the Pod read anew, since a hook or a signal can outrun the watch. However often this is
+    /// called, the API server gets one such read a second.
+    pub fn recheck_pod(&self) {
+        self.pod.doubt.notify_one();
+    }
+
+    /// Adds the ConfigMap's edits to those of `file`, its mounted copy, which began as `loaded`.
+    pub fn with_config_map(&self, file: &Path, loaded: &Config, edits: Edits) -> Edits {
+        match (&self.api, &self.options.config_map) {
+            (Some(api), Some(name)) => config_map::merge(api.clone(), name, file, loaded, edits),
+            _ => edits,
+        }
+    }
+
+    /// Leaves an Event for each report. Ends once `stop` is cancelled and none is left to send.
+    pub async fn record(self, reports: mpsc::Receiver<Report>, stop: CancellationToken) {
+        if let (Some(api), Some(name)) = (self.api, self.options.pod) {
+            let recorder = event::Recorder::new(api, name, self.options.node, self.pod);
+            recorder.run(reports, stop).await;
+        }
+    }
+}
+
+fn connect(options: &Options) -> Option<Api> {
+    let loss = "going on without the Kubernetes API";
+    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
+        if options.config_map.is_some() || options.peer_selector.is_some() {
+            warn!("{loss}: KUBERNETES_SERVICE_HOST is not set, so this is no Pod");
+        }
+        return None;
+    }
+    Api::in_cluster(options.namespace.clone())
+        .inspect_err(|cause| warn!("{loss}: {cause}"))
+        .ok()
+}

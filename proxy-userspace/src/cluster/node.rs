@@ -1,0 +1,37 @@
+//! The gateway's own node: whether it is cordoned, or on its way out.
+
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::{
+    Facts,
+    api::Api,
+    follower::{Follower, Sight},
+    objects::Node,
+};
+
+pub const LOSS: &str = "a cordon or removal of the node is not seen";
+
+pub async fn follow(api: Api, name: String, facts: watch::Sender<Facts>) {
+    let mut follower = Follower::<Node>::new(api, &name, LOSS);
+    let (mut existed, mut warned) = (false, false);
+    loop {
+        let (Sight::Read(node) | Sight::Changed(node)) = follower.next().await else {
+            continue;
+        };
+        existed |= node.is_some();
+        if !existed && !std::mem::replace(&mut warned, true) {
+            warn!("there is no Node {name}, so {LOSS}; check NODE_NAME");
+        }
+        let leaving = node.as_ref().map_or(existed, Node::is_leaving);
+        let cordoned = node.as_ref().is_some_and(Node::is_cordoned);
+        facts.send_if_modified(|facts| {
+            let changed = (facts.node_leaving, facts.node_cordoned) != (leaving, cordoned);
+            if changed {
+                info!(cordoned, leaving, "the node has changed");
+                (facts.node_leaving, facts.node_cordoned) = (leaving, cordoned);
+            }
+            changed
+        });
+    }
+}

@@ -1,0 +1,188 @@
+//! The few fields of Kubernetes objects that a gateway reads. The rest is skipped in parsing, so a
+//! node's list of images, say, takes no memory.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::{Deserialize, de::DeserializeOwned};
+
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+/// Since its version 1, and before.
+const KARPENTER_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "karpenter.sh/disruption"];
+
+/// A kind of the core API group.
+pub trait Object: Clone + DeserializeOwned + Send + 'static {
+    const KIND: &str;
+    const RESOURCE: &str;
+    const NAMESPACED: bool;
+
+    fn metadata(&self) -> &Metadata;
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    /// When the grace period ends, not when it began.
+    pub deletion_timestamp: Option<Time>,
+    pub deletion_grace_period_seconds: Option<u32>,
+    /// Of a list: where its next page begins.
+    #[serde(rename = "continue")]
+    pub next_page: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct List<T> {
+    pub metadata: Metadata,
+    pub items: Vec<T>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: PodSpec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    metadata: Metadata,
+    spec: NodeSpec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    unschedulable: bool,
+    taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Taint {
+    key: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ConfigMap {
+    metadata: Metadata,
+    pub data: BTreeMap<String, String>,
+}
+
+impl Status {
+    fn is_ready(&self) -> bool {
+        (self.conditions.iter()).any(|it| it.r#type == "Ready" && it.status == "True")
+    }
+}
+
+impl Pod {
+    /// Whether its Services send it new connections.
+    pub fn takes_traffic(&self) -> bool {
+        self.status.is_ready() && self.metadata.deletion_timestamp.is_none()
+    }
+}
+
+impl Node {
+    pub fn is_leaving(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some() || self.has_taint(AUTOSCALER_TAINT)
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.spec.unschedulable || KARPENTER_TAINTS.iter().any(|key| self.has_taint(key))
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.status.is_ready() && !self.is_leaving() && !self.is_cordoned()
+    }
+
+    fn has_taint(&self, key: &str) -> bool {
+        self.spec.taints.iter().any(|taint| taint.key == key)
+    }
+}
+
+macro_rules! object {
+    ($kind:ident, $resource:literal, namespaced: $namespaced:literal) => {
+        impl Object for $kind {
+            const KIND: &str = stringify!($kind);
+            const RESOURCE: &str = $resource;
+            const NAMESPACED: bool = $namespaced;
+
+            fn metadata(&self) -> &Metadata {
+                &self.metadata
+            }
+        }
+    };
+}
+
+object!(Pod, "pods", namespaced: true);
+object!(Node, "nodes", namespaced: false);
+object!(ConfigMap, "configmaps", namespaced: true);
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn ready(status: &str) -> Value {
+        let other = json!({"type": "Other", "status": "True"});
+        json!({"conditions": [other, {"type": "Ready", "status": status}]})
+    }
+
+    fn deleted() -> Value {
+        json!({"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    }
+
+    #[test]
+    fn a_node_is_leaving_cordoned_or_healthy_by_its_marks() {
+        let read = |key: &str, value: Value| {
+            let mut node = json!({"status": ready("True")});
+            node[key] = value;
+            let node: Node = from_value(node).unwrap();
+            [node.is_leaving(), node.is_cordoned(), node.is_healthy()]
+        };
+        let tainted = |key| read("spec", json!({"taints": [{"key": key}]}));
+        let (leaving, cordoned) = ([true, false, false], [false, true, false]);
+        assert_eq!(read("metadata", deleted()), leaving);
+        assert_eq!(tainted("ToBeDeletedByClusterAutoscaler"), leaving);
+        assert_eq!(read("spec", json!({"unschedulable": true})), cordoned);
+        assert_eq!(tainted("karpenter.sh/disrupted"), cordoned);
+        assert_eq!(read("status", ready("Unknown")), [false; 3]);
+        let mere_candidate = tainted("DeletionCandidateOfClusterAutoscaler");
+        assert_eq!(mere_candidate, [false, false, true]);
+    }
+
+    #[test]
+    fn only_a_ready_pod_that_stays_takes_traffic() {
+        let takes = |pod| from_value::<Pod>(pod).unwrap().takes_traffic();
+        assert!(takes(json!({"status": ready("True")})));
+        assert!(!takes(json!({"status": ready("False")})));
+        assert!(!takes(
+            json!({"status": ready("True"), "metadata": deleted()})
+        ));
+        assert!(!takes(json!({})));
+    }
+}

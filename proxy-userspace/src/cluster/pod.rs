@@ -1,0 +1,130 @@
+//! The gateway's own Pod: whether it is deleted, and how long it has left.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant, SystemTime},
+};
+
+use tokio::{
+    sync::{Notify, watch},
+    time,
+};
+use tracing::{info, warn};
+
+use super::{
+    Facts,
+    api::Api,
+    follower::{Follower, Sight},
+    objects::{Metadata, Pod},
+};
+
+pub const LOSS: &str = "the Pod's deletion is not seen";
+/// What a drain leaves of the grace period, for the report, the resets and the Event.
+const MARGIN: Duration = Duration::from_secs(3);
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Own {
+    /// Set by the first sight. A later Pod of the same name is another one.
+    pub uid: OnceLock<String>,
+    /// Asks for the Pod to be read anew.
+    pub doubt: Notify,
+}
+
+pub async fn follow(api: Api, name: String, own: Arc<Own>, facts: watch::Sender<Facts>) {
+    let mut follower = Follower::<Pod>::new(api, &name, LOSS);
+    let (mut next_recheck, mut warned) = (time::Instant::now(), false);
+    loop {
+        let doubted = async {
+            time::sleep_until(next_recheck).await;
+            own.doubt.notified().await;
+        };
+        let sight = tokio::select! {
+            sight = follower.next() => sight,
+            () = doubted => {
+                next_recheck = time::Instant::now() + RECHECK_EVERY;
+                follower.reread().await
+            }
+        };
+        let (Sight::Read(pod) | Sight::Changed(pod)) = sight else {
+            continue;
+        };
+        let metadata = pod.map(|pod| pod.metadata);
+        if let Some(metadata) = &metadata {
+            own.uid.get_or_init(|| metadata.uid.clone());
+        }
+        let Some(uid) = own.uid.get() else {
+            if !std::mem::replace(&mut warned, true) {
+                warn!("there is no Pod {name}, so {LOSS}; check POD_NAME and POD_NAMESPACE");
+            }
+            continue;
+        };
+        if let Some(left) = time_to_drain(metadata.as_ref(), uid, SystemTime::now()) {
+            facts.send_modify(|facts| note_deletion(facts, left));
+        }
+    }
+}
+
+fn note_deletion(facts: &mut Facts, left: Duration) {
+    let (end, earlier) = (Instant::now() + left, facts.drain_by);
+    if earlier.is_none_or(|earlier| end + Duration::from_millis(500) < earlier) {
+        let seconds = left.as_secs();
+        info!("the Pod is deleted, which leaves a drain {seconds} s at most");
+        (facts.pod_deleted, facts.drain_by) = (true, Some(end));
+    }
+}
+
+/// How long a drain may still take, or `None` if the Pod with `uid` is not deleted.
+fn time_to_drain(pod: Option<&Metadata>, uid: &str, now: SystemTime) -> Option<Duration> {
+    let Some(pod) = pod.filter(|pod| pod.uid == uid) else {
+        // It was deleted by force.
+        return Some(Duration::ZERO);
+    };
+    let end = SystemTime::from(pod.deletion_timestamp.as_ref()?.0);
+    let left = end.duration_since(now).unwrap_or_default();
+    // The node's clock may lag the API server's, but no more than the whole period can be left.
+    let grace = pod.deletion_grace_period_seconds.unwrap_or(u32::MAX);
+    let left = left.min(Duration::from_secs(grace.into()));
+    Some(left.saturating_sub(MARGIN))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_drain_gets_what_is_left_of_the_grace_period_less_the_margin() {
+        let pod = json!({
+            "uid": "a",
+            "deletionTimestamp": "1970-01-01T00:01:40Z",
+            "deletionGracePeriodSeconds": 30,
+        });
+        let pod = serde_json::from_value(pod).unwrap();
+        let at = |seconds| {
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+            time_to_drain(Some(&pod), "a", now).unwrap().as_secs()
+        };
+        assert_eq!([70, 90, 98, 500].map(at), [27, 7, 0, 0]);
+        assert_eq!(at(10), 27, "a lagging clock adds no time");
+    }
+
+    #[test]
+    fn a_pod_that_is_gone_or_replaced_has_no_time_left() {
+        let pod = serde_json::from_value(json!({"uid": "a"})).unwrap();
+        let left = |pod, uid| time_to_drain(pod, uid, SystemTime::UNIX_EPOCH);
+        assert_eq!(left(Some(&pod), "a"), None);
+        assert_eq!(left(Some(&pod), "b"), Some(Duration::ZERO));
+        assert_eq!(left(None, "a"), Some(Duration::ZERO));
+    }
+
+    #[test]
+    fn the_end_of_a_drain_only_ever_comes_forward() {
+        let mut facts = Facts::default();
+        let [first, longer, shorter] = [60, 90, 5].map(|seconds| {
+            note_deletion(&mut facts, Duration::from_secs(seconds));
+            facts.drain_by.unwrap()
+        });
+        assert!(facts.pod_deleted && longer == first && shorter < first);
+    }
+}
