@@ -18,6 +18,11 @@ use crate::model::{
     traffic::{ByDirection, ByProtocol, Condition, ServiceReading},
 };
 
+/// The drops that turn a new flow away, and so have an alert. They are shown from zero, since
+/// `increase` cannot see the first sample of a series. Other reasons appear as they occur, which
+/// keeps a scrape of thousands of Services short.
+const REFUSALS: [&str; 4] = ["no_route", "not_allowed", "ports_exhausted", "table_full"];
+
 /// What a scrape shows.
 #[derive(Debug, Default)]
 pub struct Scrape {
@@ -52,6 +57,15 @@ impl Scrape {
             "How long the drain has run, or how long the last one took.",
         );
         gauge(out, name, help, seconds.unwrap_or(0.0))?;
+
+        // A Pod exits too soon after its deadline for the outcome to be scraped. This shows it coming.
+        if let Some(progress) = &drain.progress {
+            let (name, help) = (
+                "outfall_drain_remaining_seconds",
+                "The time to the deadline, while a drain waits.",
+            );
+            gauge(out, name, help, progress.remaining_seconds)?;
+        }
 
         // One Service can wait for the same reason in both families.
         let waits = drain.progress.iter().flat_map(|it| &it.waiting);
@@ -114,9 +128,7 @@ fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> 
         by_direction(it.bytes)
     })?;
     let help = "Packets dropped or refused.";
-    table.counter("outfall_drops", help, "reason", |it| {
-        it.drops.iter().copied()
-    })?;
+    table.counter("outfall_drops", help, "reason", |it| drops(&it.drops))?;
     let help = "Connections that the target did not accept.";
     table.counter("outfall_connect_failures", help, "reason", |it| {
         it.connect_failures
@@ -191,6 +203,12 @@ impl<'a> PerService<'a, '_> {
     }
 }
 
+fn drops(occurred: &[(&'static str, u64)]) -> BTreeMap<&'static str, u64> {
+    let mut drops = BTreeMap::from(REFUSALS.map(|reason| (reason, 0)));
+    drops.extend(occurred.iter().copied());
+    drops
+}
+
 fn wait_labels(wait: &Wait) -> [(&str, &str); 2] {
     let service = wait.service.as_ref().map_or("", |name| name.as_str());
     [("service", service), ("reason", wait.reason.as_str())]
@@ -238,51 +256,4 @@ fn count<const N: usize>(
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::{
-        Family, ServiceName,
-        drain::{Progress, Reason},
-    };
-
-    fn waiting(name: &str, families: &[Family]) -> String {
-        let wait = |family: &Family| Wait {
-            service: ServiceName::new(name).ok(),
-            family: Some(*family),
-            reason: Reason::Routed,
-            detail: String::new(),
-        };
-        let mut scrape = Scrape::default();
-        scrape.drain.progress = Some(Progress {
-            waiting: families.iter().map(wait).collect(),
-            ..Progress::default()
-        });
-        scrape.into_text().unwrap()
-    }
-
-    #[test]
-    fn a_name_with_quotes_stays_one_label() {
-        let text = waiting(r#"a"} 7 \"#, &[Family::V4]);
-        let series = r#"outfall_drain_waiting{service="a\"} 7 \\",reason="routed"} 1"#;
-        assert!(text.lines().any(|line| line == series), "{text}");
-    }
-
-    #[test]
-    fn a_wait_in_both_families_is_one_series() {
-        let text = waiting("db", &[Family::V4, Family::V6]);
-        assert_eq!(text.matches("outfall_drain_waiting{").count(), 1);
-    }
-
-    #[test]
-    fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
-        let has_zero = |readings| {
-            let scrape = Scrape {
-                readings,
-                ..Scrape::default()
-            };
-            scrape.into_text().unwrap().contains("\noutfall_flows 0\n")
-        };
-        assert!(has_zero(Some(Vec::new())));
-        assert!(!has_zero(None));
-    }
-}
+mod tests;

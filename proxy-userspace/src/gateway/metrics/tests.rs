@@ -1,0 +1,79 @@
+use proxy_common::reason::Reason as Dropped;
+
+use super::*;
+use crate::model::{
+    Family, ServiceName,
+    drain::{Progress, Reason},
+};
+
+fn waiting(name: &str, families: &[Family]) -> String {
+    let wait = |family: &Family| Wait {
+        service: ServiceName::new(name).ok(),
+        family: Some(*family),
+        reason: Reason::Routed,
+        detail: String::new(),
+    };
+    let mut scrape = Scrape::default();
+    scrape.drain.progress = Some(Progress {
+        waiting: families.iter().map(wait).collect(),
+        ..Progress::default()
+    });
+    scrape.into_text().unwrap()
+}
+
+#[test]
+fn a_name_with_quotes_stays_one_label() {
+    let text = waiting(r#"a"} 7 \"#, &[Family::V4]);
+    let series = r#"outfall_drain_waiting{service="a\"} 7 \\",reason="routed"} 1"#;
+    assert!(text.lines().any(|line| line == series), "{text}");
+}
+
+#[test]
+fn a_wait_in_both_families_is_one_series() {
+    let text = waiting("db", &[Family::V4, Family::V6]);
+    assert_eq!(text.matches("outfall_drain_waiting{").count(), 1);
+}
+
+#[test]
+fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
+    let has_zero = |readings| {
+        let scrape = Scrape {
+            readings,
+            ..Scrape::default()
+        };
+        scrape.into_text().unwrap().contains("\noutfall_flows 0\n")
+    };
+    assert!(has_zero(Some(Vec::new())));
+    assert!(!has_zero(None));
+}
+
+#[test]
+fn refusals_are_shown_from_zero_and_other_drops_once_they_occur() {
+    let shown = drops(&[("table_full", 3), ("too_big", 1)]);
+    let expected = [
+        ("no_route", 0),
+        ("not_allowed", 0),
+        ("ports_exhausted", 0),
+        ("table_full", 3),
+        ("too_big", 1),
+    ];
+    assert_eq!(shown, expected.into());
+    let labels = Dropped::LABELS.map(|(_, label)| label);
+    assert!(REFUSALS.iter().all(|reason| labels.contains(reason)));
+}
+
+#[test]
+fn the_time_to_the_deadline_is_shown_only_while_a_drain_waits() {
+    let text = |progress| {
+        let mut scrape = Scrape::default();
+        scrape.drain.draining = true;
+        scrape.drain.progress = progress;
+        scrape.into_text().unwrap()
+    };
+    let waits = text(Some(Progress {
+        remaining_seconds: 12.5,
+        ..Progress::default()
+    }));
+    assert!(waits.contains("\noutfall_drain_remaining_seconds 12.5\n"));
+    assert!(!text(None).contains("outfall_drain_remaining_seconds"));
+}
