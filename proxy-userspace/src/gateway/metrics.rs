@@ -1,4 +1,4 @@
-//! One scrape, as OpenMetrics. Nothing is kept between scrapes: each is encoded from fresh readings.
+//! One scrape. Nothing is kept between scrapes: each is encoded from fresh readings.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,7 +7,9 @@ use std::{
 
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeGaugeValue, MetricEncoder, NoLabelSet, text},
+    encoding::{
+        DescriptorEncoder, EncodeGaugeValue, MetricEncoder, NoLabelSet, prometheus_text, text,
+    },
     metrics::MetricType,
     registry::Registry,
 };
@@ -36,12 +38,40 @@ pub struct Scrape {
     pub config_stale: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    OpenMetrics,
+    /// The older text format, and the only one that promtool reads.
+    Prometheus,
+}
+
+impl Format {
+    /// OpenMetrics for callers whose `Accept` header names it, as Prometheus's does.
+    pub fn accepted(header: &str) -> Self {
+        if header.contains("application/openmetrics-text") {
+            Self::OpenMetrics
+        } else {
+            Self::Prometheus
+        }
+    }
+
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            Self::Prometheus => prometheus_text::CONTENT_TYPE,
+        }
+    }
+}
+
 impl Scrape {
-    pub fn into_text(self) -> Result<String, fmt::Error> {
+    pub fn into_text(self, format: Format) -> Result<String, fmt::Error> {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self));
         let mut body = String::new();
-        text::encode(&mut body, &registry)?;
+        match format {
+            Format::OpenMetrics => text::encode(&mut body, &registry)?,
+            Format::Prometheus => prometheus_text::encode(&mut body, &registry)?,
+        }
         Ok(body)
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    answer::{Answer, JSON, OPEN_METRICS, Refusal, TEXT, answer, json, to_json},
+    answer::{Answer, JSON, Refusal, TEXT, answer, json, to_json},
     health,
     lane::Lane,
     seats::Seat,
@@ -17,6 +17,7 @@ use crate::{
     gateway::{
         checks::Probe,
         drainer::{Run, Trigger},
+        metrics::Format,
         state::{Audience, Gateway},
         views,
     },
@@ -40,6 +41,7 @@ pub struct Routes {
 struct Call<'a> {
     method: &'a Method,
     query: &'a str,
+    accept: Option<&'a HeaderValue>,
     seat: &'a Seat,
     audience: Audience,
 }
@@ -73,6 +75,7 @@ impl Routes {
                 method => method,
             },
             query: request.uri.query().unwrap_or_default(),
+            accept: request.headers.get("accept"),
             seat,
             audience: Audience::of(seat.peer()),
         };
@@ -127,12 +130,14 @@ impl Routes {
 
     async fn metrics(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
         let gateway = self.gateway.clone();
-        let work = move || match views::scrape(&gateway).into_text() {
+        let accept = call.accept.and_then(|value| value.to_str().ok());
+        let format = Format::accepted(accept.unwrap_or_default());
+        let work = move || match views::scrape(&gateway).into_text(format) {
             Ok(text) => Ok(text.into_bytes()),
             Err(error) => Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
         };
         let body = self.lane(call, &self.scrapes).render(call.seat, work);
-        Ok(answer(StatusCode::OK, OPEN_METRICS, body.await?))
+        Ok(answer(StatusCode::OK, format.content_type(), body.await?))
     }
 
     async fn flows(&self, call: &Call<'_>) -> Result<Answer, Refusal> {

@@ -18,7 +18,7 @@ fn waiting(name: &str, families: &[Family]) -> String {
         waiting: families.iter().map(wait).collect(),
         ..Progress::default()
     });
-    scrape.into_text().unwrap()
+    scrape.into_text(Format::OpenMetrics).unwrap()
 }
 
 #[test]
@@ -41,7 +41,10 @@ fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
             readings,
             ..Scrape::default()
         };
-        scrape.into_text().unwrap().contains("\noutfall_flows 0\n")
+        scrape
+            .into_text(Format::OpenMetrics)
+            .unwrap()
+            .contains("\noutfall_flows 0\n")
     };
     assert!(has_zero(Some(Vec::new())));
     assert!(!has_zero(None));
@@ -68,7 +71,7 @@ fn the_time_to_the_deadline_is_shown_only_while_a_drain_waits() {
         let mut scrape = Scrape::default();
         scrape.drain.draining = true;
         scrape.drain.progress = progress;
-        scrape.into_text().unwrap()
+        scrape.into_text(Format::OpenMetrics).unwrap()
     };
     let waits = text(Some(Progress {
         remaining_seconds: 12.5,
@@ -76,4 +79,16 @@ fn the_time_to_the_deadline_is_shown_only_while_a_drain_waits() {
     }));
     assert!(waits.contains("\noutfall_drain_remaining_seconds 12.5\n"));
     assert!(!text(None).contains("outfall_drain_remaining_seconds"));
+}
+
+#[test]
+fn openmetrics_is_for_those_who_ask_for_it() {
+    let text = |accept| {
+        Scrape::default()
+            .into_text(Format::accepted(accept))
+            .unwrap()
+    };
+    let asked = text("application/openmetrics-text;version=1.0.0,text/plain;q=0.5");
+    assert!(asked.ends_with("# EOF\n"));
+    assert!(text("*/*").contains("# TYPE outfall_config_reloads_total counter\n"));
 }

@@ -143,5 +143,5 @@ fn a_scrape_has_every_metric_and_escapes_names() {
     }
     let ports = metrics.get("outfall_source_ports_used_ratio", &[odd]);
     assert!(ports.is_some_and(|ratio| (0.0..0.01).contains(&ratio)));
-    assert!(metrics.0.ends_with("# EOF\n"));
+    assert!(metrics.0.contains("# TYPE outfall_drops_total counter\n"));
 }
