@@ -12,8 +12,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 /// Variables that the lab reads, which sudo would drop.
-const PASSED_TO_ROOT: [&str; 4] = [
+const PASSED_TO_ROOT: [&str; 6] = [
     "OUTFALL_BIN",
+    "OUTFALL_DIST",
+    "OUTFALL_TOOLS",
     "RUST_BACKTRACE",
     "RUST_LOG",
     "RUST_TEST_THREADS",

@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 
 use crate::{
     build::{Profile, target_directory},
+    dist::{self, Arch},
     setup,
     shell::{Run, as_root, cargo, is_root},
 };
 
 /// The test targets that make network namespaces or load eBPF programs.
-const NEED_ROOT: [&str; 1] = ["lab"];
+const NEED_ROOT: [&str; 2] = ["lab", "cluster"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,15 +36,20 @@ pub fn all(options: &Options) -> Result<()> {
     step("Types", profile.cargo("check --all-targets"))?;
     step("Lints", strict(profile.cargo("clippy --all-targets")))?;
     step("Lints of the eBPF programs", strict(ebpf_clippy()))?;
+    timed("Image and chart", || dist::make(profile, Arch::HOST))?;
     // With the tests in the same build, the binary shares their compiled dependencies.
     step("Build", profile.cargo("build --bins --tests"))?;
     step("Tests", tests)
 }
 
 fn step(title: &str, mut command: Command) -> Result<()> {
+    timed(title, || command.run())
+}
+
+fn timed(title: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     eprintln!("==> {title}");
     let start = Instant::now();
-    command.run()?;
+    work()?;
     eprintln!("    passed in {:.0?}", start.elapsed());
     Ok(())
 }
@@ -70,6 +76,8 @@ fn ebpf_clippy() -> Command {
 
 fn tests(options: &Options) -> Result<Command> {
     let mut command = options.profile.cargo("test --no-fail-fast");
+    // Under sudo, the home directory would be root's.
+    command.env("OUTFALL_TOOLS", setup::tools_directory()?);
     if !is_root() {
         let xtask = env::current_exe()?;
         command.arg(format!(
@@ -107,6 +115,7 @@ mod tests {
     #[test]
     fn only_the_listed_test_targets_get_root() {
         assert!(needs_root(Path::new("target/release/deps/lab-c70d5169")));
+        assert!(needs_root(Path::new("target/debug/deps/cluster-c70d5169")));
         assert!(!needs_root(Path::new("lab-1/deps/proxy_common-c70d5169")));
         assert!(!needs_root(Path::new("target/release/deps/label-c70d5169")));
     }

@@ -4,8 +4,8 @@ use std::{ffi::OsStr, net::SocketAddr, process::Command};
 
 use serde_json::Value;
 
-use super::{CLUSTER_PATIENCE, Cluster, Pod, tools, until_some};
-use crate::{Finished, Process};
+use super::{CLUSTER_PATIENCE, Cluster, Pod, pod::container_statuses, tools, until_some};
+use crate::{Finished, Process, Signal};
 
 impl Cluster {
     /// A command on the switch, with the lab's tools on `PATH` and `KUBECONFIG` set. Give it to
@@ -97,6 +97,21 @@ impl Cluster {
         let mut pods: Vec<_> = found.collect();
         pods.sort_by(|a, b| a.node.cmp(&b.node));
         pods
+    }
+
+    /// Signals the main process of a Pod's container, as it was when the Pod was looked up.
+    #[track_caller]
+    pub fn signal(&self, pod: &Pod, container: &str, signal: Signal) {
+        let mut statuses = container_statuses(&pod.object);
+        let status = statuses.find(|status| status["name"] == container);
+        let id = status.and_then(|status| status["containerID"].as_str());
+        let id = id.unwrap_or_else(|| panic!("{} does not run {container}", pod.name));
+        let node = self.site.nodes.iter().find(|node| node.name() == pod.node);
+        let line = format!(
+            "ctr --namespace=k8s.io tasks kill --signal={signal} {}",
+            id.trim_start_matches("containerd://")
+        );
+        tools::succeed(node.expect("the Pod's node").command(&line), "");
     }
 
     /// Waits until a Pod is ready.

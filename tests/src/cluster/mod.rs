@@ -33,6 +33,7 @@ mod release;
 mod site;
 mod switch;
 mod tools;
+mod workload;
 
 use std::time::Duration;
 
@@ -44,6 +45,7 @@ pub use record::Exit;
 pub use release::{PROXY_SELECTOR, RELEASE, SERVICE};
 pub use switch::Outside;
 pub use tools::{chart, dist};
+pub use workload::{Carried, RunningWorkload, Workload};
 
 /// How long anything in a cluster may take before it counts as never.
 pub const CLUSTER_PATIENCE: Duration = Duration::from_secs(300);

@@ -67,6 +67,14 @@ impl Pod {
     }
 }
 
+/// The statuses of all of a Pod's containers, native sidecars included.
+pub(super) fn container_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
+    let lists = ["initContainerStatuses", "containerStatuses"].into_iter();
+    lists
+        .filter_map(|key| pod["status"][key].as_array())
+        .flatten()
+}
+
 impl Deref for Pod {
     type Target = Netns;
 

@@ -11,7 +11,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::tools;
+use super::{pod::container_statuses, tools};
 use crate::{Netns, Process, process::contents};
 
 /// The end of one run of a container.
@@ -47,10 +47,7 @@ impl Exit {
     /// Those that a Pod's status tells of.
     fn all_in(pod: &Value) -> Vec<Self> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let lists = ["initContainerStatuses", "containerStatuses"];
-        let statuses = lists.iter().filter_map(|key| pod["status"][key].as_array());
-        statuses
-            .flatten()
+        container_statuses(pod)
             .flat_map(|status| {
                 ["lastState", "state"].map(|key| (status, &status[key]["terminated"]))
             })

@@ -51,7 +51,8 @@ impl Cluster {
         tools::succeed(helm, &values.to_string());
     }
 
-    /// Waits until all new proxies are ready. The old ones may still be draining.
+    /// Waits as `kubectl rollout status` does. For a DaemonSet that is until the old proxies are
+    /// gone, so end the connections that hold them first.
     #[track_caller]
     pub fn await_rollout(&self) {
         self.kubectl(&format!(

@@ -17,7 +17,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(super) fn settle(&mut self, outcome: Result<(), String>) {
+    pub(crate) fn settle(&mut self, outcome: Result<(), String>) {
         match outcome {
             Ok(()) => self.completed += 1,
             Err(cause) => {

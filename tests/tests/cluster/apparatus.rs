@@ -1,8 +1,9 @@
 //! The lab itself.
 
 use outfall_tests::{
-    Conversation, TARGET_PORT,
+    Conversation, Signal, TARGET_PORT,
     cluster::{BOX_IMAGE, Cluster},
+    eventually,
 };
 
 #[test]
@@ -27,18 +28,23 @@ fn pods_reach_each_other_dns_and_the_target_and_nothing_leads_out() {
 fn a_pods_exit_code_message_and_log_outlive_it() {
     let cluster = Cluster::shared();
     let script = "trap 'echo leaving; printf bye >/dev/termination-log; exit 7' TERM; \
-                  echo here; sleep 600 & wait";
+                  trap 'echo poked' USR1; echo here; sleep 600 & wait; wait";
     let mut run = cluster.command("kubectl");
     run.args([
         "run", "brief", "--image", BOX_IMAGE, "--", "sh", "-c", script,
     ]);
     cluster.run(run).success();
     let pod = cluster.pod("brief");
-    outfall_tests::eventually("the trap is set", || cluster.log(&pod, "brief") == "here\n");
+    eventually("the trap is set", || cluster.log(&pod, "brief") == "here\n");
+
+    cluster.signal(&pod, "brief", Signal::SIGUSR1);
+    eventually("the signal arrives", || {
+        cluster.log(&pod, "brief") == "here\npoked\n"
+    });
 
     cluster.kubectl("delete pod brief");
 
     let exit = cluster.await_exit(&pod, "brief");
     assert_eq!((exit.code, exit.message.as_str()), (7, "bye"));
-    assert_eq!(cluster.log(&pod, "brief"), "here\nleaving\n");
+    assert_eq!(cluster.log(&pod, "brief"), "here\npoked\nleaving\n");
 }

@@ -3,3 +3,4 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod apparatus;
+mod rolling;

@@ -1,5 +1,8 @@
 //! Installs what is missing, and nothing else.
 
+mod apt;
+mod cluster;
+
 use std::{
     env, fs,
     io::ErrorKind,
@@ -8,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+pub use cluster::tools_directory;
 
 use crate::{
     build::target_directory,
@@ -29,7 +33,8 @@ pub fn everything() -> Result<()> {
     compilers()?;
     component("rustfmt", "fmt")?;
     component("clippy", "clippy")?;
-    lab()
+    lab()?;
+    cluster::cluster_lab()
 }
 
 /// What a build of `outfall` needs.
@@ -157,25 +162,5 @@ pub fn system_packages(programs: &[(&str, &str)]) -> Result<()> {
             packages.join(", ")
         );
     }
-    eprintln!("Installing {} with apt.", packages.join(", "));
-    let apt = |arguments: &[&str]| {
-        as_root("env", "to install packages with apt")?
-            .args([
-                "DEBIAN_FRONTEND=noninteractive",
-                "apt-get",
-                "-qq",
-                "-oDPkg::Lock::Timeout=120",
-            ])
-            .args(arguments)
-            .run()
-    };
-    // One broken source fails the update, though the others may have what is needed.
-    if let Err(error) = apt(&["update"]) {
-        eprintln!("{error}; trying the package lists as they are.");
-    }
-    apt(&[
-        &["install", "--yes", "--no-install-recommends"],
-        &packages[..],
-    ]
-    .concat())
+    apt::install(&packages)
 }

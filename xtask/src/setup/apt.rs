@@ -1,0 +1,58 @@
+//! Installing Debian packages, without the services that they would start.
+
+use std::{path::Path, process::Command};
+
+use anyhow::Result;
+
+use crate::shell::{Run, as_root};
+
+/// Packages that come with a service of their name. The labs start their own instances.
+const WITH_SERVICE: [&str; 2] = ["containerd", "prometheus"];
+
+/// Runs its arguments. A package asks `policy-rc.d` before it starts a service, and status 101
+/// forbids it. This policy binds only this script's children, and never replaces the machine's.
+const WITHOUT_SERVICES: &str = r#"
+    policy=/usr/sbin/policy-rc.d
+    if [ ! -e $policy ] && [ ! -L $policy ]; then
+        trap 'rm -f $policy' EXIT
+        trap 'exit 1' HUP INT TERM
+        printf '#!/bin/sh\n[ -z "$OUTFALL_SETUP" ] || exit 101\n' >$policy
+        chmod +x $policy
+    fi
+    OUTFALL_SETUP=1 DEBIAN_FRONTEND=noninteractive "$@"
+"#;
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    eprintln!("Installing {} with apt.", packages.join(", "));
+    let new_services: Vec<_> = WITH_SERVICE
+        .into_iter()
+        .filter(|name| packages.contains(name) && !is_installed(name))
+        .collect();
+    let apt = |arguments: &[&str]| {
+        as_root("sh", "to install packages with apt")?
+            .args(["-c", WITHOUT_SERVICES, "sh"])
+            .args(["apt-get", "-qq", "-oDPkg::Lock::Timeout=120"])
+            .args(arguments)
+            .run()
+    };
+    // One broken source fails the update, though the others may have what is needed.
+    if let Err(error) = apt(&["update"]) {
+        eprintln!("{error}; trying the package lists as they are.");
+    }
+    apt(&[&["install", "--yes", "--no-install-recommends"], packages].concat())?;
+
+    // They would still start at the next boot, or now if the machine's own policy allowed it.
+    if !new_services.is_empty() && Path::new("/run/systemd/system").is_dir() {
+        as_root("systemctl", "to disable the services that apt added")?
+            .args(["disable", "--now"])
+            .args(new_services)
+            .run()?;
+    }
+    Ok(())
+}
+
+fn is_installed(package: &str) -> bool {
+    let mut query = Command::new("dpkg-query");
+    query.args(["--show", "--showformat=${db:Status-Status}", package]);
+    query.read().is_ok_and(|status| status == "installed")
+}
