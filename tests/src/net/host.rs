@@ -95,9 +95,10 @@ impl Host {
         ));
     }
 
-    /// Takes its link away, as when a Pod's sandbox is torn down.
+    /// Cuts it off, as when a Pod's sandbox is torn down. The node keeps its route, so that a
+    /// connection balanced to here stays bound to the dead address, as it does in a cluster.
     pub fn unplug(&self) {
-        self.node.netns.ip(&format!("link delete {}", self.link));
+        self.netns.ip("link set eth0 down");
     }
 }
 
