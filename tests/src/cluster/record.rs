@@ -81,7 +81,11 @@ pub(super) struct Record {
 impl Record {
     pub fn start(switch: &Netns, directory: &Path, log_directories: Vec<PathBuf>) -> Self {
         let mut watch = tools::command(switch, directory, "kubectl");
-        watch.args(["get", "--raw=/api/v1/pods?watch=1&timeoutSeconds=86400"]);
+        // With no version, the watch ends in an error if the API server's cache is behind etcd.
+        watch.args([
+            "get",
+            "--raw=/api/v1/pods?watch=1&resourceVersion=0&timeoutSeconds=86400",
+        ]);
         let logs = Arc::<Logs>::default();
         let wanted = Arc::downgrade(&logs);
         thread::spawn(move || {
@@ -101,7 +105,12 @@ impl Record {
 
     pub fn exits(&self, namespace: &str) -> Vec<Exit> {
         let watch = &self.watch;
-        assert!(watch.is_running(), "the watch ended: {}", watch.stderr());
+        assert!(
+            watch.is_running(),
+            "the watch ended: {:?} {}",
+            watch.stdout().lines().last(),
+            watch.stderr()
+        );
         self.exits_so_far(namespace)
     }
 

@@ -1,4 +1,4 @@
-//! What the cluster lab runs: Kubernetes and Helm from conda-forge, the rest from the system.
+//! What the cluster lab runs: Kubernetes, Helm and Prometheus from conda-forge, the rest by apt.
 
 use std::{
     env,
@@ -12,7 +12,7 @@ use super::{apt, system_packages};
 use crate::shell::{Run, find};
 
 /// Each program with its Debian package.
-const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 10] = [
     ("containerd", "containerd"),
     ("ctr", "containerd"),
     ("runc", "runc"),
@@ -22,12 +22,11 @@ const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
     ("openssl", "openssl"),
     ("nsenter", "util-linux"),
     ("busybox", "busybox-static"),
-    ("prometheus", "prometheus"),
     ("promtool", "prometheus"),
 ];
 
 /// Each program with its conda-forge package.
-const CONDA_PROGRAMS: [(&str, &str); 9] = [
+const CONDA_PROGRAMS: [(&str, &str); 10] = [
     ("kube-apiserver", "kubernetes-server=1.34"),
     ("kube-controller-manager", "kubernetes-server=1.34"),
     ("kube-scheduler", "kubernetes-server=1.34"),
@@ -37,6 +36,8 @@ const CONDA_PROGRAMS: [(&str, &str); 9] = [
     ("helm", "kubernetes-helm"),
     ("etcd", "etcd"),
     ("coredns", "coredns"),
+    // Debian's is built without Kubernetes discovery, and this one comes without promtool.
+    ("prometheus", "prometheus"),
 ];
 
 /// The directory that holds the programs from conda-forge.
