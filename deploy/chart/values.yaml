@@ -110,3 +110,22 @@ extraVolumes: []
 # For the proxy container.
 extraVolumeMounts: []
 extraEnv: []
+
+monitoring:
+  # These two need the Prometheus operator. `labels` are what your Prometheus selects them by.
+  serviceMonitor:
+    enabled: false
+    # A drain that hits its deadline is seen only if it is scraped twice.
+    interval: 15s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    # Names of alerts to leave out.
+    without: []
+    labels: {}
+  # A ConfigMap for Grafana's sidecar. It shows all releases, so enable it in one.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+    annotations: {}

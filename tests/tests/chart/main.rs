@@ -2,6 +2,7 @@
 
 mod config;
 mod helm;
+mod monitoring;
 mod pods;
 mod refusals;
 mod release;

@@ -3,4 +3,5 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod apparatus;
+mod monitoring;
 mod rolling;

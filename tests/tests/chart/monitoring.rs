@@ -1,0 +1,98 @@
+//! The ServiceMonitor, the PrometheusRule and the dashboard.
+
+use serde_json::{Value, json};
+
+use crate::helm::{entry, render, template};
+
+const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
+const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
+
+fn rules(options: Value) -> Vec<Value> {
+    let rendered = render(json!({"monitoring": {"prometheusRule": options}}));
+    let rules = &rendered.only("PrometheusRule")["spec"]["groups"][0]["rules"];
+    rules.as_array().unwrap().clone()
+}
+
+#[test]
+fn by_default_nothing_needs_the_operator() {
+    let rendered = render(json!({"services": [entry("db", 5432)]}));
+    let custom = |it: &Value| it["apiVersion"] == "monitoring.coreos.com/v1";
+    assert!(!rendered.0.iter().any(custom));
+    assert_eq!(rendered.only("Service")["metadata"]["name"], "db");
+}
+
+#[test]
+fn the_monitor_selects_one_service_which_keeps_terminating_pods() {
+    let rendered = render(json!({
+        "services": [entry("db", 5432), entry("mail", 25)],
+        "monitoring": {"serviceMonitor": {"enabled": true, "labels": {"team": "net"}}},
+    }));
+    let monitor = rendered.only("ServiceMonitor");
+    assert_eq!(monitor["metadata"]["labels"]["team"], "net");
+    let wanted = monitor["spec"]["selector"]["matchLabels"]
+        .as_object()
+        .unwrap();
+    for service in rendered.all("Service") {
+        let labels = &service["metadata"]["labels"];
+        let selected = wanted.iter().all(|(key, value)| &labels[key] == value);
+        assert_eq!(selected, service == rendered.service("outfall-metrics"));
+        assert_eq!(
+            selected,
+            service["spec"]["publishNotReadyAddresses"] == true
+        );
+    }
+}
+
+#[test]
+fn the_rules_are_the_files_with_every_selector_narrowed_to_the_release() {
+    let narrow = r#"{job="outfall", namespace="egress", release="outfall""#;
+    let file = ALERTS.replace(r#"{job="outfall""#, narrow);
+    let file: Value = serde_saphyr::from_str(&file).unwrap();
+    let rules = rules(json!({"enabled": true}));
+    assert_eq!(json!(rules), file["groups"][0]["rules"]);
+    for rule in rules {
+        let query = rule["expr"].as_str().unwrap();
+        let metrics = query.matches("outfall_").count() + query.matches("(up").count();
+        assert_eq!(query.matches(narrow).count(), metrics, "{query}");
+    }
+}
+
+#[test]
+fn an_alert_can_be_left_out() {
+    let mut expected = rules(json!({"enabled": true}));
+    let first = expected.remove(0);
+    assert_eq!(
+        rules(json!({"enabled": true, "without": [first["alert"]]})),
+        expected
+    );
+}
+
+#[test]
+fn the_dashboard_is_the_file_under_the_sidecars_label() {
+    let rendered = render(json!({"monitoring": {"dashboard": {"enabled": true}}}));
+    let mut maps = rendered.all("ConfigMap");
+    let map = maps.find(|it| it["metadata"]["labels"]["grafana_dashboard"] == "1");
+    assert_eq!(map.unwrap()["data"]["outfall.json"], DASHBOARD);
+}
+
+#[test]
+fn mistakes_are_refused_by_name() {
+    for (monitoring, cause) in [
+        (
+            json!({"prometheusRule": {"enabled": true, "without": ["Typo"]}}),
+            "\"Typo\" is not one of",
+        ),
+        (
+            json!({"serviceMonitor": {"enabled": true}}),
+            "the ServiceMonitor's own Service",
+        ),
+        (json!({"serviceMonitor": {"interval": "soon"}}), "interval"),
+    ] {
+        let services = [entry("outfall-metrics", 80)];
+        let end = template(&json!({"services": services, "monitoring": monitoring}));
+        assert!(
+            !end.status.success() && end.stderr.contains(cause),
+            "{end:?}"
+        );
+    }
+}

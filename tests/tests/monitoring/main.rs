@@ -1,0 +1,55 @@
+//! The alert rules, on made-up series. These need `promtool`, and neither root nor a cluster.
+
+use std::{collections::BTreeSet, path::Path, process::Command};
+
+use outfall_tests::Process;
+use serde_json::Value;
+
+const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
+const CASES: [&str; 2] = ["proxies.test.yaml", "traffic.test.yaml"];
+const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/monitoring");
+
+fn items<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    object[key].as_array().expect("a list").iter()
+}
+
+fn alert_names() -> BTreeSet<String> {
+    let file: Value = serde_saphyr::from_str(ALERTS).unwrap();
+    let rules = items(&file, "groups").flat_map(|group| items(group, "rules"));
+    let names = rules.map(|rule| rule["alert"].as_str().unwrap().to_owned());
+    names.collect()
+}
+
+#[test]
+fn the_rules_pass_their_promtool_tests() {
+    let mut promtool = Command::new("promtool");
+    promtool
+        .current_dir(HERE)
+        .args(["test", "rules"])
+        .args(CASES);
+    Process::spawn(promtool).wait().success();
+}
+
+#[test]
+fn each_alert_has_a_case_that_fires_and_one_that_stays_quiet() {
+    let (mut firing, mut quiet) = (BTreeSet::new(), BTreeSet::new());
+    for name in CASES {
+        let text = std::fs::read_to_string(Path::new(HERE).join(name)).unwrap();
+        let file: Value = serde_saphyr::from_str(&text).unwrap();
+        for case in items(&file, "tests").flat_map(|test| items(test, "alert_rule_test")) {
+            let fires = items(case, "exp_alerts").next().is_some();
+            let seen = if fires { &mut firing } else { &mut quiet };
+            seen.insert(case["alertname"].as_str().unwrap().to_owned());
+        }
+    }
+    assert_eq!(firing, alert_names());
+    assert_eq!(quiet, alert_names());
+}
+
+#[test]
+fn the_manual_explains_each_alert() {
+    let manual = include_str!("../../../docs/monitoring.md");
+    for name in alert_names() {
+        assert!(manual.contains(&format!("\n| `{name}`")), "{name}");
+    }
+}
