@@ -5,3 +5,4 @@
 mod apparatus;
 mod monitoring;
 mod rolling;
+mod awareness;

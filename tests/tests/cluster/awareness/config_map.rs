@@ -1,0 +1,90 @@
+//! The config, as it comes through the API and through the mounted file.
+
+use std::{
+    fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use nix::{sys::signal::kill, unistd::Pid};
+use outfall_tests::{Signal, eventually, throughout};
+
+use super::*;
+
+/// The id of a proxy's process, which is the only `outfall` in its network namespace.
+fn process_of(proxy: &Pod) -> i32 {
+    let netns = proxy.run(|| fs::read_link("/proc/thread-self/ns/net").unwrap());
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let mut ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_it = |id: &i32| {
+        fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|it| it == netns)
+            && fs::read(format!("/proc/{id}/comm")).is_ok_and(|it| it == b"outfall\n")
+    };
+    ids.find(is_it).expect("the proxy's process")
+}
+
+#[test]
+#[ignore = "a full run"]
+fn full_edits_come_through_the_api_and_a_bad_or_deleted_config_map_changes_nothing() {
+    let cluster = Cluster::shared();
+    let proxy = install_one(&cluster, |_| {});
+
+    set_service(&cluster, "second");
+    let edited = Instant::now();
+    await_service(&proxy, "second");
+    println!("in force {:?} after kubectl returned", edited.elapsed());
+
+    set_config(&cluster, "version: v1\nservics: []\n");
+    eventually("the error names the ConfigMap, not the file", || {
+        let error = status(&proxy)["config"]["error"].to_string();
+        error.contains("ConfigMap outfall") && error.contains("servics")
+    });
+    let metrics = call(&proxy, "GET", "/metrics").body;
+    assert!(metrics.contains("\noutfall_config_stale 1"), "{metrics}");
+
+    cluster.kubectl(&format!("delete configmap {RELEASE}"));
+    eventually("the deletion is logged", || {
+        cluster
+            .log(&proxy, "proxy")
+            .contains("keeping the last config")
+    });
+    assert_eq!(services(&proxy), ["second"]);
+
+    set_service(&cluster, "third");
+    await_service(&proxy, "third");
+    assert_eq!(status(&proxy)["config"]["error"], Value::Null);
+    let memory = fs::read_to_string(format!("/proc/{}/status", process_of(&proxy))).unwrap();
+    (memory
+        .lines()
+        .filter(|line| line.contains("RSS") || line.starts_with("Rss")))
+    .for_each(|line| println!("{line}"));
+}
+
+#[test]
+#[ignore = "a full run"]
+fn full_a_stale_file_does_not_undo_an_edit_and_a_newer_one_stands_in_for_the_api() {
+    let cluster = Cluster::shared();
+    let proxy = install_one(&cluster, |_| {});
+    let id = process_of(&proxy);
+    let file = PathBuf::from(format!("/proc/{id}/root/etc/outfall/config.yaml"));
+
+    // While it is stopped the file gets one edit and the API two. It notices the file last.
+    kill(Pid::from_raw(id), Signal::SIGSTOP).unwrap();
+    set_service(&cluster, "second");
+    refresh_files(&cluster, &proxy);
+    eventually("kubelet writes the file", || {
+        fs::read_to_string(&file).is_ok_and(|text| text.contains("second"))
+    });
+    set_service(&cluster, "third");
+    kill(Pid::from_raw(id), Signal::SIGCONT).unwrap();
+
+    await_service(&proxy, "third");
+    throughout(Duration::from_secs(4), "the newer edit stays", || {
+        services(&proxy) == ["third"]
+    });
+
+    proxy.nft("table inet cut { chain output { type filter hook output priority 0; tcp dport 443 drop; }; chain input { type filter hook input priority 0; tcp sport 443 drop; }; }");
+    set_service(&cluster, "fourth");
+    refresh_files(&cluster, &proxy);
+    await_service(&proxy, "fourth");
+}
