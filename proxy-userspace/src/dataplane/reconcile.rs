@@ -147,9 +147,9 @@ impl Reconciler {
                 .collect(),
         )?;
         self.paths.forget_routes();
-        self.write_services()?;
+        // Hooks first: a reply by an interface without one would meet the stack, and a RST.
         self.attach();
-        Ok(())
+        self.write_services()
     }
 
     pub fn follow_neighbours(&mut self) -> Result<(), Error> {

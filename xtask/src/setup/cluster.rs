@@ -12,7 +12,8 @@ use super::{apt, system_packages};
 use crate::shell::{Run, find};
 
 /// Each program with its Debian package.
-const SYSTEM_PROGRAMS: [(&str, &str); 10] = [
+const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
+    ("socat", "socat"),
     ("containerd", "containerd"),
     ("ctr", "containerd"),
     ("runc", "runc"),
