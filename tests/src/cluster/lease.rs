@@ -57,10 +57,16 @@ impl Cluster {
 
     /// A fresh cluster, once no other scenario has one. Its namespace is `egress`.
     pub fn exclusive(mode: Mode) -> Self {
-        let _held = TURN.write().unwrap_or_else(PoisonError::into_inner);
-        *SHARED.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        let _held = Self::keep_out();
         let site = Arc::new(Site::start(mode));
         Self::new(site, Turn::Exclusive { _held }, "egress".into(), 1)
+    }
+
+    /// Waits until this process has no cluster, and lets none start while the guard lives.
+    pub fn keep_out() -> RwLockWriteGuard<'static, ()> {
+        let held = TURN.write().unwrap_or_else(PoisonError::into_inner);
+        *SHARED.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        held
     }
 
     fn new(site: Arc<Site>, turn: Turn, namespace: String, number: u8) -> Self {

@@ -23,7 +23,7 @@ const MOST_TRANSFERS: usize = 60;
 pub struct Workload {
     /// The nodes whose clients take part.
     pub nodes: &'static [usize],
-    /// A cap on new connections, over all these nodes.
+    /// The pace of new connections, over all these nodes.
     pub per_second: u32,
     /// If set, every proxy carries a transfer that lasts at least this long.
     pub transfers: Option<Duration>,
@@ -66,7 +66,7 @@ impl Workload {
             }
         }
         let load = Load {
-            workers: 16,
+            workers: 48,
             per_second: Some(self.per_second / clients.len() as u32),
             patience: Duration::from_secs(5),
             most_lost: 1_000,

@@ -36,7 +36,7 @@ pub struct Load {
     pub count: u64,
     /// Short connections at a time. Each makes one exchange.
     pub workers: u32,
-    /// A cap on short connections.
+    /// The pace of short connections, as far as the workers can keep it.
     pub per_second: Option<u32>,
     /// Long connections at a time. Each keeps making exchanges, and another follows it.
     pub long: u32,
@@ -58,6 +58,7 @@ pub struct RunningLoad {
 struct Shared {
     load: Load,
     sources: Vec<IpAddr>,
+    start: Instant,
     tickets: AtomicU64,
     stopping: AtomicBool,
     tally: Mutex<Tally>,
@@ -99,6 +100,7 @@ impl Load {
         let shared = Arc::new(Shared {
             load: self,
             sources,
+            start: Instant::now(),
             tickets: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
             tally: Mutex::default(),
@@ -160,18 +162,19 @@ impl Shared {
 
     fn open_short(&self) {
         let Load {
-            workers,
-            per_second,
-            count,
-            ..
+            per_second, count, ..
         } = self.load;
-        let interval = per_second.map_or(Duration::ZERO, |rate| {
-            Duration::from_secs(workers.into()) / rate
-        });
-        while self.running() && self.tickets.fetch_add(1, Ordering::Relaxed) < count {
-            let start = Instant::now();
+        while self.running() {
+            let ticket = self.tickets.fetch_add(1, Ordering::Relaxed);
+            if ticket >= count {
+                break;
+            }
+            // A timetable spreads them evenly, and makes up for a stall of the machine.
+            if let Some(rate) = per_second {
+                let due = Duration::from_secs(ticket) / rate;
+                thread::sleep(due.saturating_sub(self.start.elapsed()));
+            }
             self.converse(Duration::ZERO);
-            thread::sleep(interval.saturating_sub(start.elapsed()));
         }
         self.stop();
     }
