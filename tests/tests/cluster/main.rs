@@ -5,5 +5,6 @@
 mod apparatus;
 mod awareness;
 mod monitoring;
+mod chart;
 mod rolling;
 mod sidecars;
