@@ -1,6 +1,6 @@
 //! The release as a whole.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use serde_json::json;
 
@@ -21,8 +21,12 @@ fn a_render_depends_on_nothing_but_its_input() {
     assert_eq!(template(&values).success(), template(&values).success());
 
     // Without a cluster `lookup` finds nothing each time, so the comparison would miss it.
-    for file in fs::read_dir(format!("{CHART}/templates")).unwrap() {
-        let path = file.unwrap().path();
+    let mut paths = vec![Path::new(CHART).join("templates")];
+    while let Some(path) = paths.pop() {
+        if let Ok(directory) = fs::read_dir(&path) {
+            paths.extend(directory.map(|entry| entry.unwrap().path()));
+            continue;
+        }
         let text = fs::read_to_string(&path).unwrap();
         let mut words = text.split(|c: char| !c.is_alphanumeric());
         let banned = words.find(|word| ["lookup", "now", "IsInstall", "Revision"].contains(word));

@@ -4,7 +4,7 @@
 
 mod apparatus;
 mod awareness;
-mod monitoring;
 mod chart;
+mod monitoring;
 mod rolling;
 mod sidecars;
