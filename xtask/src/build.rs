@@ -10,7 +10,7 @@ use crate::shell::{self, Run, workspace};
 pub struct Profile {
     /// Use the dev profile, which compiles sooner, in place of release
     #[arg(long)]
-    dev: bool,
+    pub dev: bool,
 }
 
 pub fn target_directory() -> PathBuf {

@@ -21,14 +21,21 @@ pub struct Options {
     /// Add the long runs and the controls
     #[arg(long)]
     full: bool,
-    #[command(flatten)]
-    profile: Profile,
+    /// Test the release profile, which takes twice as long to compile
+    #[arg(long)]
+    release: bool,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
 
+impl Options {
+    fn profile(&self) -> Profile {
+        Profile { dev: !self.release }
+    }
+}
+
 pub fn all(options: &Options) -> Result<()> {
-    let profile = options.profile;
+    let profile = options.profile();
     // Made first: a build may replace this program's file, and then its path is lost.
     let tests = tests(options)?;
     setup::everything()?;
@@ -75,7 +82,7 @@ fn ebpf_clippy() -> Command {
 }
 
 fn tests(options: &Options) -> Result<Command> {
-    let mut command = options.profile.cargo("test --no-fail-fast");
+    let mut command = options.profile().cargo("test --no-fail-fast");
     // Under sudo, the home directory would be root's.
     command.env("OUTFALL_TOOLS", setup::tools_directory()?);
     if !is_root() {
