@@ -19,6 +19,7 @@ services:
       - {protocol: TCP, listenPort: 10053, targetPort: 53}
     healthCheck: http://office-dns.egress.svc:9002/healthz
     via: wg0
+    maxConnections: 500
 drain:
   deadline: 5m
   quietPeriod: 10s

@@ -11,6 +11,7 @@ services: []
 #        appProtocol: postgresql
 #    allowFrom: [10.89.0.0/16]
 #    via: wg0
+#    maxConnections: 500         # for each proxy
 #    closeIdleAfter: 1m
 #    service: {}                 # overrides `service` below, and takes `clusterIP`
 

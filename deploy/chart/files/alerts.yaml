@@ -51,7 +51,7 @@ groups:
       - alert: OutfallRefusingConnections
         expr: |
           sum by (namespace, release, service, reason) (
-            increase(outfall_drops_total{job="outfall", reason=~"no_route|not_allowed|ports_exhausted|table_full"}[5m])
+            increase(outfall_drops_total{job="outfall", reason=~"max_connections|no_route|not_allowed|ports_exhausted|table_full"}[5m])
           ) > 0
         labels:
           severity: warning

@@ -106,6 +106,7 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         "healthCheck",
         "allowFrom",
         "via",
+        "maxConnections",
         "closeIdleAfter",
     ])?;
     let name = name(&fields.required("name", "orders-db")?, taken)?;
@@ -129,6 +130,7 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
             })
             .transpose()?,
         via: via.map(|via| via.read(values::interface)).transpose()?,
+        max_connections: fields.read("maxConnections", values::flow_count)?,
         close_idle_after: own_close_idle_after(&fields, drain)?,
         name,
     })

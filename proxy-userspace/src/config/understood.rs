@@ -65,6 +65,7 @@ mapping!(Service, |service| {
     "healthCheck": service.health_check.as_ref().map(text),
     "allowFrom": &service.allow_from,
     "via": &service.via,
+    "maxConnections": service.max_connections,
     "closeIdleAfter": service.close_idle_after.map(time),
 });
 

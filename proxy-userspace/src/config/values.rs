@@ -1,9 +1,12 @@
 //! Numbers, ports, durations and words, as people write them.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{num::NonZeroU32, ops::RangeInclusive, time::Duration};
 
 use super::{Fault, error::quoted};
-use crate::model::{Port, PortRange, Protocol, settings::MAX_DURATION};
+use crate::model::{
+    Port, PortRange, Protocol,
+    settings::{Limits, MAX_DURATION},
+};
 
 /// A whole number, also as `262_144`, or as the `1e+06` that Helm makes of a large one.
 pub(super) fn number(text: &str, range: RangeInclusive<u32>) -> Result<u32, Fault> {
@@ -33,6 +36,12 @@ pub(super) fn number(text: &str, range: RangeInclusive<u32>) -> Result<u32, Faul
         }
         _ => Err(refuse("is not a whole number")),
     }
+}
+
+/// At least one, and at most what the largest table holds.
+pub(super) fn flow_count(text: &str) -> Result<NonZeroU32, Fault> {
+    let number = number(text, 1..=*Limits::FLOWS.end())?;
+    Ok(NonZeroU32::MIN.saturating_add(number - 1))
 }
 
 pub(super) fn port(text: &str) -> Result<Port, Fault> {

@@ -23,7 +23,13 @@ use crate::model::{
 /// The drops that turn a new flow away, and so have an alert. They are shown from zero, since
 /// `increase` cannot see the first sample of a series. Other reasons appear as they occur, which
 /// keeps a scrape of thousands of Services short.
-const REFUSALS: [&str; 4] = ["no_route", "not_allowed", "ports_exhausted", "table_full"];
+const REFUSALS: [&str; 5] = [
+    "max_connections",
+    "no_route",
+    "not_allowed",
+    "ports_exhausted",
+    "table_full",
+];
 
 /// What a scrape shows.
 #[derive(Debug, Default)]

@@ -1,6 +1,6 @@
 //! A config as understood: validated, with every default filled in.
 
-use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
+use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, time::Duration};
 
 use hyper::Uri;
 use ipnet::IpNet;
@@ -33,6 +33,8 @@ pub struct Service {
     /// `None` admits anyone, and an empty list nobody.
     pub allow_from: Option<Vec<IpNet>>,
     pub via: Option<String>,
+    /// The most established flows that one proxy carries for it.
+    pub max_connections: Option<NonZeroU32>,
     /// Overrides [`DrainSettings::close_idle_after`].
     pub close_idle_after: Option<Duration>,
 }

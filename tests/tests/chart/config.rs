@@ -19,6 +19,7 @@ fn every_setting_reaches_the_gateway() {
     let mut service = json!({
         "name": "dns", "target": "2001:db8::10", "ports": ports,
         "allowFrom": ["10.0.0.0/8", "fd00::/64"], "via": "wg0", "closeIdleAfter": "4s",
+        "maxConnections": 2_000_000,
     });
     let values =
         json!({"services": [service], "drain": drain, "limits": limits, "timeouts": timeouts});

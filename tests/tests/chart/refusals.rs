@@ -139,6 +139,7 @@ fn a_mistake_in_an_entry_is_named() {
         ("allowfrom", json!([])),
         ("via", json!("")),
         ("closeIdleAfter", json!("0s")),
+        ("maxConnections", json!(0)),
     ] {
         refused(entry_with(key, value), &[key]);
     }

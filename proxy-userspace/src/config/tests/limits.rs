@@ -35,6 +35,18 @@ fn a_name_has_at_most_127_bytes() {
 }
 
 #[test]
+fn max_connections_is_from_one_to_the_size_of_the_largest_table() {
+    let with = |count| edited("maxConnections: 500", &format!("maxConnections: {count}"));
+    for count in [1, 1 << 24] {
+        let read = accepted(with(count)).services[1].max_connections;
+        assert_eq!(read.map(|it| i64::from(it.get())), Some(count));
+    }
+    for count in [-1, 0, (1 << 24) + 1] {
+        assert!(refused(with(count)).contains("from 1 to 16777216"));
+    }
+}
+
+#[test]
 fn a_file_has_at_most_4_mib() {
     let padded = |bytes: usize| "version: v1\n".to_owned() + &"#".repeat(bytes - 12);
     accepted(padded(MAX_BYTES));

@@ -1,4 +1,4 @@
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, num::NonZeroU32, time::Duration};
 
 use ipnet::IpNet;
 use proptest::{collection::vec, option, prelude::*, sample::Index, test_runner::RngSeed};
@@ -31,6 +31,7 @@ prop_compose! {
         checked in any::<bool>(),
         networks in option::of(vec((address(), 0..=32u8), 0..3)),
         via in option::of(0..99u8),
+        max_connections in option::of(1..=*Limits::FLOWS.end()),
         close_idle_after in option::of(duration()),
     ) -> Service {
         let protocol = if udp { Protocol::Udp } else { Protocol::Tcp };
@@ -42,6 +43,7 @@ prop_compose! {
             health_check: checked.then(|| "http://[fd00::1]:9/a?b".parse().unwrap()),
             allow_from: networks.map(|list| list.into_iter().map(network).collect()),
             via: via.map(|n| n.to_string()),
+            max_connections: max_connections.and_then(NonZeroU32::new),
             close_idle_after,
         }
     }

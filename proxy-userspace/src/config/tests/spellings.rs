@@ -16,7 +16,8 @@ fn every_key_reaches_its_setting() {
         "version: v1
 services:
 - {name: a, target: 192.0.2.1, ports: [{protocol: UDP, listenPort: 1, targetPort: 2}],
-   healthCheck: 'http://a:9/h?v', allowFrom: [10.0.0.0/8, 'fd00::1'], via: wg0, closeIdleAfter: 3s}
+   healthCheck: 'http://a:9/h?v', allowFrom: [10.0.0.0/8, 'fd00::1'], via: wg0, closeIdleAfter: 3s,
+   maxConnections: 14}
 drain: {deadline: 4s, quietPeriod: 5s, giveUpAfter: 6s, closeIdleAfter: 7s}
 limits: {flows: 88, sourcePorts: 9-10}
 timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
@@ -38,6 +39,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
                     .into(),
             ),
             via: Some("wg0".into()),
+            max_connections: 14.try_into().ok(),
             close_idle_after: Some(seconds(3)),
         }],
         drain: DrainSettings {

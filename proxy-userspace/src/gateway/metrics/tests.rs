@@ -54,6 +54,7 @@ fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
 fn refusals_are_shown_from_zero_and_other_drops_once_they_occur() {
     let shown = drops(&[("table_full", 3), ("too_big", 1)]);
     let expected = [
+        ("max_connections", 0),
         ("no_route", 0),
         ("not_allowed", 0),
         ("ports_exhausted", 0),
