@@ -1,6 +1,6 @@
 //! The Internet checksum (RFC 1071), and changes to one (RFC 1624).
 
-use crate::address::Address;
+use crate::address::{Address, Protocol};
 
 /// A one's complement sum of words as they lie in memory, which makes byte order irrelevant.
 #[derive(Clone, Copy, Debug, Default)]
@@ -8,6 +8,20 @@ pub struct Sum(u64);
 
 impl Sum {
     pub const ZERO: Self = Self(0);
+
+    /// The sum of a transport's pseudo-header, in either family.
+    #[inline(always)]
+    pub const fn pseudo_header(
+        source: &Address,
+        destination: &Address,
+        protocol: Protocol,
+        len: u32,
+    ) -> Self {
+        Self::ZERO
+            .plus_address(source)
+            .plus_address(destination)
+            .plus((protocol.0 as u32 + len).to_be())
+    }
 
     #[inline(always)]
     #[must_use]

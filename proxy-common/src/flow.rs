@@ -59,6 +59,16 @@ pub struct Handle {
     pub side: Side,
 }
 
+/// What the later fragments of a datagram need to know.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Datagram {
+    pub handle: Handle,
+    /// The id that its fragments leave with.
+    pub id: u32,
+    pub seen: Tick,
+}
+
 /// One slot, in two cache lines: the first is only read once the flow is open.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

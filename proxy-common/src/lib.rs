@@ -5,6 +5,7 @@
 pub mod address;
 pub mod checksum;
 pub mod control;
+pub mod event;
 pub mod flow;
 pub mod reason;
 pub mod state;

@@ -64,6 +64,8 @@ impl State {
     pub const CHALLENGED: u32 = 1 << 7;
     /// The client's sequence numbers and timestamps are moved on the way to the target.
     pub const SHIFTED: u32 = 1 << 8;
+    /// Its Service had a `maxConnections` when it opened.
+    pub const LIMITED: u32 = 1 << 15;
     pub const ANY_FIN: u32 = 3 << 9;
     pub const BOTH_FINS_ACKED: u32 = 3 << 11;
     pub const BOTH_KEYS: u32 = 3 << 13;

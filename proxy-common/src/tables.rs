@@ -54,6 +54,8 @@ pub struct Settings {
 impl Settings {
     /// New flows are refused.
     pub const EXITING: u32 = 1;
+    /// Flows that open and close are written to `EVENTS`.
+    pub const FLOW_LOG: u32 = 2;
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.
     pub const LEASE: Span = Span::of(Duration::from_secs(3));
 }
@@ -66,6 +68,8 @@ pub struct Cursors {
     pub fresh: u32,
     /// Where the search for a flow that can give way goes on.
     pub hand: u32,
+    /// Records of the flow log that found no room.
+    pub lost_events: u64,
 }
 
 /// An entry of `SOURCE_PORTS`, which holds one shuffled list across its entries.
@@ -93,6 +97,15 @@ pub struct Listener {
     /// By the client's family, as `paths` is.
     pub path_count: [u8; 2],
     pub paths: [[PathId; MAX_TARGETS]; 2],
+}
+
+impl Listener {
+    /// Whether this many established flows are too many.
+    #[inline(always)]
+    pub const fn refuses(&self, established: u64) -> bool {
+        // The count can dip below zero while one CPU ends a flow that another has just opened.
+        self.max_connections != 0 && established as i64 > self.max_connections as i64
+    }
 }
 
 /// A key of `ALLOWED`, after its prefix length.
@@ -131,6 +144,8 @@ impl Hop {
     pub const CACHED: u16 = 1;
     /// The kernel finds the neighbour's link address.
     pub const UNRESOLVED: u16 = 2;
+    /// The kernel finds the neighbour too. No path has this kind.
+    pub const BY_ROUTE: u16 = 3;
 }
 
 /// The way to one target address. Only `hop` changes while any slot refers to the path.

@@ -10,7 +10,7 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::{ports, slots},
+    flow::{log, ports, slots},
     kernel::{self, Skb},
     maps,
     work::{Step, Work},
@@ -32,9 +32,6 @@ pub fn admit(skb: Skb, work: &mut Work) -> Step {
         return Err(Reason::NotOurs);
     }
     work.service = listener.service;
-    if work.packet.is_fragment != 0 {
-        return Err(Reason::Fragment);
-    }
     if !work.packet.may_open() {
         return Err(Reason::NoFlow);
     }
@@ -45,6 +42,11 @@ pub fn admit(skb: Skb, work: &mut Work) -> Step {
 
     slots::claim(work)?;
     let flow = maps::flow(work.handle.slot).ok_or(Reason::Kernel)?;
+    work.search.flags = if listener.max_connections == 0 {
+        0
+    } else {
+        State::LIMITED
+    };
     describe(flow, skb, work, listener, path);
     if let Err(reason) = ports::claim(skb, work).and_then(|()| publish(skb, work)) {
         slots::give_back(&work.handle);
@@ -94,6 +96,9 @@ fn choose_path(work: &Work, listener: &Listener) -> Result<PathId, Reason> {
     if work.packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }
+    if listener.refuses(kernel::load(&tally.established).wrapping_add(1)) {
+        return Err(Reason::MaxConnections);
+    }
     let family = work.packet.key.family.index();
     let Some(choice) = kernel::random().checked_rem(listener.path_count[family].into()) else {
         kernel::add(&mut tally.unreachable, 1);
@@ -121,8 +126,11 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
     else {
         return Err(Reason::Kernel);
     };
-    let mut flags = State::BOTH_KEYS;
-    if work.search.inherited != 0 && work.options.read(skb, &work.packet).is_ok() {
+    let mut flags = work.search.flags | State::BOTH_KEYS;
+    if work.search.inherited != 0
+        && work.packet.is_tcp()
+        && work.options.read(skb, &work.packet).is_ok()
+    {
         let (seq, stamp) = (work.packet.segment.seq, work.options.stamp());
         flow.tcp
             .succeed(work.search.legacy, seq, stamp, kernel::random());
@@ -147,5 +155,6 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
         state,
         state.in_phase(Phase::OPENING).with(flags),
     );
+    log::record(flow);
     Ok(())
 }

@@ -5,16 +5,14 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use proxy_common::reason::Reason;
+use proxy_common::{address::Protocol, reason::Reason};
 
 use crate::{
-    admit, control, flow,
+    admit, control,
+    flow::{self, fragments},
     kernel::{self, Skb},
     maps,
-    packet::{
-        self,
-        reply::{self, Answer},
-    },
+    packet::{self, Packet, icmp::Complaint, parse, reply, split},
     relay,
     work::{Step, Work},
 };
@@ -43,31 +41,47 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
         return TC_ACT_UNSPEC;
     };
     work.packet.l3 = link_len;
-    match forward(skb, work) {
-        Ok(()) => TC_ACT_REDIRECT,
-        Err(Reason::NotOurs) => TC_ACT_UNSPEC,
-        Err(reason) => stop(skb, work, reason),
+    if skb.mark() == split::CLONE {
+        return sent(split::resume(skb, work));
     }
+    if parse::link(skb, &mut work.packet)
+        .and_then(|()| parse::network(skb, &mut work.packet))
+        .is_err()
+    {
+        return TC_ACT_UNSPEC;
+    }
+    work.now = kernel::now();
+    let is_error = matches!(work.packet.key.protocol, Protocol::ICMP | Protocol::ICMP6);
+    let Err(reason) = (if is_error {
+        relay::errors::relay(skb, work)
+    } else {
+        forward(skb, work)
+    }) else {
+        return TC_ACT_REDIRECT;
+    };
+    stop(skb, work, reason, is_error)
 }
 
 #[inline(always)]
 fn forward(skb: Skb, work: &mut Work) -> Step {
-    packet::parse(skb, &mut work.packet)?;
-    work.now = kernel::now();
-    if !flow::find(work) {
+    parse::transport(skb, &mut work.packet)?;
+    if work.packet.is(Packet::LATER) {
+        fragments::recall(work)?;
+    } else if !flow::find(work) {
         admit::admit(skb, work)?;
     }
     relay::relay(skb, work)
 }
 
 #[inline(always)]
-fn stop(skb: Skb, work: &mut Work, reason: Reason) -> i32 {
-    if let Some(tally) = maps::tally(work.service) {
-        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
+fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
+    if work.packet.shape & Packet::FRAGMENT == Packet::MORE {
+        fragments::forget(work);
     }
-    work.answer = match reason {
+    let complaint = match reason {
+        Reason::NotOurs => return TC_ACT_UNSPEC,
         // A route may come back, and the connection with it.
-        Reason::NoRoute if !work.packet.may_open() => return TC_ACT_SHOT,
+        Reason::NoRoute if !work.packet.may_open() => None,
         Reason::NoFlow
         | Reason::FlowEnded
         | Reason::TableFull
@@ -75,18 +89,28 @@ fn stop(skb: Skb, work: &mut Work, reason: Reason) -> i32 {
         | Reason::NoRoute
         | Reason::NotAllowed
         | Reason::MaxConnections
-        | Reason::Exiting => Answer::REFUSAL,
-        Reason::TtlExceeded => Answer::TIME_EXCEEDED,
-        Reason::TooBig => Answer::TOO_BIG,
-        Reason::NotOurs
-        | Reason::Fragment
-        | Reason::Malformed
-        | Reason::Contention
-        | Reason::Kernel => return TC_ACT_SHOT,
+        | Reason::Exiting => Some(Complaint::REFUSAL),
+        Reason::TtlExceeded => Some(Complaint::TIME_EXCEEDED),
+        Reason::TooBig => Some(Complaint::TOO_BIG),
+        Reason::Fragment | Reason::Malformed | Reason::Contention | Reason::Kernel => None,
     };
-    match reply::answer(skb, work) {
-        Ok(()) => TC_ACT_REDIRECT,
-        Err(_) => TC_ACT_SHOT,
+    if let Some(tally) = maps::tally(work.service) {
+        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
+    }
+    // No error is ever answered with another.
+    let Some(complaint) = complaint.filter(|_| !is_error) else {
+        return TC_ACT_SHOT;
+    };
+    work.message.complaint = complaint;
+    sent(reply::answer(skb, work))
+}
+
+#[inline(always)]
+fn sent(step: Step) -> i32 {
+    if step.is_ok() {
+        TC_ACT_REDIRECT
+    } else {
+        TC_ACT_SHOT
     }
 }
 

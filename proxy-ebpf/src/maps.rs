@@ -3,11 +3,11 @@
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     macros::map,
-    maps::{Array, HashMap, LpmTrie, PerCpuArray, Queue},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, RingBuf},
 };
 use proxy_common::{
     address::{Address, Port},
-    flow::{Flow, Handle, Key},
+    flow::{Datagram, Flow, Handle, Key},
     tables::{
         AllowKey, Cursors, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS, MAX_PATHS,
         MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId, Settings, Tally,
@@ -17,6 +17,9 @@ use proxy_common::{
 
 use crate::{kernel, work::Work};
 
+/// Stands in for an MTU that is not known.
+pub const ANY_MTU: u32 = 1 << 16;
+
 #[map]
 static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
@@ -24,6 +27,11 @@ static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREAL
 /// Every closed slot, once, oldest first. To pop one is to own it.
 #[map]
 pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
+/// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
+#[map]
+pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(8192, 0);
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 #[map]
 static CURSORS: Array<Cursors> = Array::with_max_entries(1, 0);
 #[map]
@@ -90,6 +98,11 @@ pub fn unindex(key: &Key) {
 }
 
 #[inline(always)]
+pub fn datagram(key: &Key) -> Option<Datagram> {
+    entry(DATAGRAMS.get_ptr_mut(key)).map(|datagram| *datagram)
+}
+
+#[inline(always)]
 pub fn cursors() -> Option<&'static mut Cursors> {
     entry(CURSORS.get_ptr_mut(0))
 }
@@ -116,8 +129,8 @@ pub fn path(id: PathId) -> Option<&'static Path> {
 }
 
 #[inline(always)]
-pub fn mtu(interface: u32) -> Option<u32> {
-    entry(MTUS.get_ptr_mut(interface)).map(|mtu| *mtu)
+pub fn mtu(interface: u32) -> u32 {
+    entry(MTUS.get_ptr_mut(interface)).map_or(ANY_MTU, |mtu| *mtu)
 }
 
 #[inline(always)]

@@ -13,8 +13,10 @@ use proxy_common::{
 
 use crate::packet::{
     Packet,
+    checksum::Adder,
+    envelope::Envelope,
+    icmp::{Message, Quoted},
     options::Options,
-    reply::{Answer, Draft},
     rewrite::Translation,
 };
 
@@ -29,10 +31,15 @@ pub struct Work {
     pub service: ServiceId,
     pub translation: Translation,
     pub hop: Hop,
+    /// Non-zero if the packet must leave as fragments.
+    pub split: u8,
+    pub fragment_id: u32,
     pub options: Options,
     pub search: PortSearch,
-    pub answer: Answer,
-    pub draft: Draft,
+    pub envelope: Envelope,
+    pub message: Message,
+    pub quoted: Quoted,
+    pub adder: Adder,
 }
 
 /// A search for a source port.
@@ -41,6 +48,8 @@ pub struct PortSearch {
     pub key: Key,
     pub start: u32,
     pub found: u32,
+    /// State flags for the new flow.
+    pub flags: u32,
     /// Non-zero if the target may still hold the port's last connection in TIME_WAIT.
     pub inherited: u32,
     pub legacy: Legacy,

@@ -30,6 +30,7 @@ pub fn advance(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) ->
         return true;
     }
     flow.last_seen = now;
+    super::log::record(flow);
     kernel::add(&mut tally.ended[protocol.index()], 1);
     let ending = new.ending();
     if ending == Ending::REFUSED {

@@ -1,6 +1,8 @@
 //! The flow table's operations. They take no lock: see `proxy_common::state`.
 
+pub mod fragments;
 pub mod life;
+pub mod log;
 pub mod ports;
 pub mod slots;
 

@@ -2,8 +2,9 @@
 //!
 //! A port is in use only towards one target address and port. The search has three stages:
 //! 1. the next few in the Service's turn, which are those longest out of use;
-//! 2. a walk from a random place, for any port that is free or whose flow is closed;
-//! 3. the same walk, where a flow that has expired or is still opening gives way.
+//! 2. a short walk from a random place, for any port that is free or whose flow is closed;
+//! 3. the next in turn again, and then a long walk, where a flow that has expired or is still
+//!    opening gives way.
 
 use proxy_common::{
     flow::{Handle, Side},
@@ -20,6 +21,7 @@ use crate::{
 };
 
 const IN_TURN: u32 = 8;
+const SHORT_WALK: u32 = 128;
 /// Bounds the work that one packet can cause. A smaller range is searched in full.
 const MAX_WALK: u32 = 4096;
 /// A prime above any count of ports, so the walk meets each once, and leaves a run of taken ones.
@@ -40,7 +42,7 @@ pub fn claim(skb: Skb, work: &mut Work) -> Step {
     };
     work.search.key = flow.target_key(maps::path(flow.path).ok_or(Reason::Kernel)?);
     (work.search.start, work.search.found) = (kernel::random() >> 16, 0);
-    let rounds = IN_TURN + 2 * settings.source_ports.min(MAX_WALK);
+    let rounds = 2 * IN_TURN + SHORT_WALK + settings.source_ports.min(MAX_WALK);
     kernel::repeat(rounds, Search { skb, work }, attempt);
     if kernel::load(&work.search.found) == 0 {
         return Err(Reason::PortsExhausted);
@@ -57,7 +59,8 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     if count == 0 {
         return Round::Done;
     }
-    let position = if round < IN_TURN {
+    let last_stage = round.checked_sub(IN_TURN + SHORT_WALK);
+    let position = if last_stage.unwrap_or(round) < IN_TURN {
         // Services start apart, in case they share a target.
         (kernel::add(&mut tally.port_cursor, 1) as u32)
             .wrapping_add(u32::from(work.service.0) * STRIDE)
@@ -69,8 +72,7 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     };
     work.search.key.local_port = port;
     work.search.inherited = 0;
-    let last_stage = round >= IN_TURN + count.min(MAX_WALK);
-    if vacate(work, round < IN_TURN, last_stage) && occupy(search.skb, work) {
+    if vacate(work, round < IN_TURN, last_stage.is_some()) && occupy(search.skb, work) {
         work.search.found = 1;
         return Round::Done;
     }

@@ -17,6 +17,8 @@ use crate::{
 
 /// Bounds the work that one packet can cause when the table is full.
 const MAX_INSPECTED: u32 = 4096;
+/// A prime above any capacity, so the hand meets each slot once, and leaves a run of taken ones.
+const STRIDE: u64 = 2_654_435_761;
 
 /// Claims a slot, and leaves its handle in `work`.
 #[inline(never)]
@@ -77,7 +79,8 @@ extern "C" fn displace(_: u32, now: &mut Tick) -> Round {
     let (Some(settings), Some(cursors)) = (maps::settings(), maps::cursors()) else {
         return Round::Done;
     };
-    let slot = kernel::add(&mut cursors.hand, 1) % settings.capacity.max(1);
+    let turn = u64::from(kernel::add(&mut cursors.hand, 1));
+    let slot = (turn * STRIDE % u64::from(settings.capacity.max(1))) as u32;
     if gives_way(slot, *now) {
         Round::Done
     } else {

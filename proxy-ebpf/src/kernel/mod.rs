@@ -10,7 +10,7 @@ use core::{
 };
 
 use aya_ebpf::helpers::generated as helpers;
-use proxy_common::{state::State, time::Tick};
+use proxy_common::{checksum::Sum, state::State, time::Tick};
 pub use skb::Skb;
 pub use socket::is_own_connection;
 
@@ -76,11 +76,11 @@ pub fn repeat<T>(times: u32, mut context: T, body: extern "C" fn(u32, &mut T) ->
 
 /// The one's complement sum of a value whose size is a multiple of four.
 #[inline(always)]
-pub fn sum<T>(value: &T) -> u32 {
+pub fn sum<T>(value: &T) -> Sum {
     let (words, len) = (
         ptr::from_ref(value).cast_mut().cast(),
         size_of::<T>() as u32,
     );
     // SAFETY: the helper only reads, and `len` is the value's size.
-    unsafe { helpers::bpf_csum_diff(ptr::null_mut(), 0, words, len, 0) as u32 }
+    Sum::ZERO.plus(unsafe { helpers::bpf_csum_diff(ptr::null_mut(), 0, words, len, 0) } as u32)
 }

@@ -4,7 +4,8 @@ use core::{arch::asm, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        __sk_buff, BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT,
+        bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET},
     },
     helpers::generated as helpers,
     programs::TcContext,
@@ -62,7 +63,7 @@ impl Skb {
     }
 
     fields!(len: len, ethertype: protocol, kind: pkt_type, interface: ifindex);
-    fields!(has_vlan_tag: vlan_present, segment_size: gso_size);
+    fields!(has_vlan_tag: vlan_present, segment_size: gso_size, mark: mark);
 
     /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
     #[inline(always)]
@@ -156,11 +157,79 @@ impl Skb {
         done(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
     }
 
-    /// Removes `len` bytes from just after the link header.
+    /// Adds or removes bytes just after the link header.
     #[inline(always)]
-    pub fn cut_front(self, len: u32) -> Step {
+    pub fn adjust_front(self, by: i32) -> Step {
         // SAFETY: the pointer is the program's context.
-        done(unsafe { helpers::bpf_skb_adjust_room(self.0, -(len as i32), BPF_ADJ_ROOM_MAC, 0) })
+        done(unsafe { helpers::bpf_skb_adjust_room(self.0, by, BPF_ADJ_ROOM_MAC, 0) })
+    }
+
+    /// Adds or removes bytes just after the fixed part of the IP header.
+    #[inline(always)]
+    pub fn adjust_after_header(self, by: i32) -> Step {
+        if by == 0 {
+            return Ok(());
+        }
+        // SAFETY: the pointer is the program's context.
+        done(unsafe {
+            helpers::bpf_skb_adjust_room(
+                self.0,
+                by,
+                BPF_ADJ_ROOM_NET,
+                BPF_F_ADJ_ROOM_FIXED_GSO.into(),
+            )
+        })
+    }
+
+    /// Makes the fixed part of the IP header the other family's size.
+    #[inline(always)]
+    pub fn change_family(self, family: Family) -> Step {
+        let ethertype = if family == Family::V4 {
+            0x0800_u16
+        } else {
+            0x86dd
+        }
+        .to_be();
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_change_proto(self.0, ethertype, 0) })
+    }
+
+    /// Pulls all of a GSO packet into the linear part.
+    #[inline(always)]
+    pub fn flatten(self) -> Step {
+        if self.segment_size() == 0 {
+            Ok(())
+        } else {
+            self.pull(self.len())
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).mark, mark) }
+    }
+
+    /// The control block, which a clone takes along.
+    #[inline(always)]
+    pub fn note(self) -> [u32; 5] {
+        // SAFETY: the pointer is the program's context.
+        [0, 1, 2, 3, 4].map(|word| unsafe { ptr::read_volatile(&raw const (*self.0).cb[word]) })
+    }
+
+    #[inline(always)]
+    pub fn set_note(self, note: [u32; 5]) {
+        for (word, value) in note.into_iter().enumerate() {
+            // SAFETY: the pointer is the program's context.
+            unsafe { ptr::write_volatile(&raw mut (*self.0).cb[word], value) }
+        }
+    }
+
+    /// Queues a copy to arrive again on the same interface.
+    #[inline(always)]
+    pub fn clone_to_ingress(self) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_clone_redirect(self.0, self.interface(), BPF_F_INGRESS.into()) })
     }
 
     #[inline(always)]

@@ -34,10 +34,11 @@ pub struct Ipv4 {
     pub destination: u32,
 }
 
+/// The parts of `fragment`, in host byte order.
 impl Ipv4 {
-    pub const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
-    pub const MORE_FRAGMENTS: u16 = 0x2000_u16.to_be();
-    pub const OFFSET: u16 = 0x1fff_u16.to_be();
+    pub const DONT_FRAGMENT: u16 = 0x4000;
+    pub const MORE_FRAGMENTS: u16 = 0x2000;
+    pub const OFFSET: u16 = 0x1fff;
 }
 
 #[repr(C)]
@@ -48,6 +49,27 @@ pub struct Ipv6 {
     pub hop_limit: u8,
     pub source: Address,
     pub destination: Address,
+}
+
+impl Ipv6 {
+    pub const MIN_MTU: u32 = 1280;
+}
+
+/// The first eight bytes of an IPv6 extension header, which are the whole of a fragment header.
+#[repr(C)]
+#[derive(Default)]
+pub struct Extension {
+    pub next: Protocol,
+    pub len: u8,
+    pub detail: u16,
+    pub id: u32,
+}
+
+impl Extension {
+    pub const HOP_BY_HOP: Protocol = Protocol(0);
+    pub const ROUTING: Protocol = Protocol(43);
+    pub const FRAGMENT: Protocol = Protocol(44);
+    pub const DESTINATION: Protocol = Protocol(60);
 }
 
 /// The start of both transport headers.

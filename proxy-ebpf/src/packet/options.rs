@@ -1,7 +1,5 @@
 //! TCP options. They are read only on a SYN, while a flow closes, and on a shifted flow.
 
-use core::mem::offset_of;
-
 use proxy_common::checksum::Sum;
 
 use super::{Packet, headers::Tcp};
@@ -83,6 +81,14 @@ impl Options {
     }
 
     #[inline(always)]
+    pub fn clamp_segment_size(&mut self, largest: u32) {
+        let at = kernel::opaque(self.mss.into()) & 63;
+        if at != 0 && self.word(self.mss) >> 16 > largest {
+            self.bytes[at..at + 2].copy_from_slice(&(largest as u16).to_be_bytes());
+        }
+    }
+
+    #[inline(always)]
     pub fn shift_stamp(&mut self, by: u32) {
         if self.stamps != 0 {
             self.shift(self.stamps, by);
@@ -113,7 +119,7 @@ impl Options {
         }
         skb.store(packet.data - self.len, &self.bytes, self.len)?;
         let change = Sum::ZERO.replace(self.original, edited);
-        skb.patch_checksum(packet.l4 + offset_of!(Tcp, checksum) as u32, change, 0)
+        skb.patch_checksum(packet.checksum(), change, 0)
     }
 
     #[inline(always)]

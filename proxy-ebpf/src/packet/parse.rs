@@ -8,15 +8,21 @@ use proxy_common::{
 
 use super::{
     Packet,
-    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Ethernet, Ipv4, Ipv6, Ports, Tcp, Udp},
+    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Ethernet, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
 };
-use crate::{kernel::Skb, work::Step};
+use crate::{
+    kernel::{self, Round, Skb},
+    work::Step,
+};
 
 const PACKET_HOST: u32 = 0;
+const MAX_EXTENSIONS: u32 = 6;
+/// Keeps every header within the reach of [`Skb::header`].
+const MAX_L4: u32 = 896;
 
-/// `packet.l3` must be set.
+/// Reads the link header. `packet.l3` must be set.
 #[inline(always)]
-pub fn parse(skb: Skb, packet: &mut Packet) -> Step {
+pub fn link(skb: Skb, packet: &mut Packet) -> Step {
     // A tagged frame comes by again on its VLAN's own device.
     if skb.kind() != PACKET_HOST || skb.has_vlan_tag() != 0 {
         return Err(NotOurs);
@@ -26,28 +32,44 @@ pub fn parse(skb: Skb, packet: &mut Packet) -> Step {
     } else {
         skb.header::<Ethernet>(0).ok_or(NotOurs)?.macs.reversed()
     };
+    Ok(())
+}
+
+/// Reads the IP headers.
+#[inline(always)]
+pub fn network(skb: Skb, packet: &mut Packet) -> Step {
     match skb.ethertype() as u16 {
         ETHERTYPE_V4 => ipv4(skb, packet)?,
         ETHERTYPE_V6 => ipv6(skb, packet)?,
         _ => return Err(NotOurs),
     }
+    let end = packet.l3 + packet.len;
+    if packet.l4 > end || end > skb.len() {
+        return Err(NotOurs);
+    }
+    Ok(())
+}
+
+/// Reads the TCP or UDP header, which a later fragment lacks.
+#[inline(always)]
+pub fn transport(skb: Skb, packet: &mut Packet) -> Step {
     match packet.key.protocol {
+        Protocol::TCP | Protocol::UDP if packet.is(Packet::LATER) => packet.data = packet.l4,
         Protocol::TCP => tcp(skb, packet)?,
         Protocol::UDP => udp(skb, packet)?,
         _ => return Err(NotOurs),
     }
-    let end = packet.l3 + packet.len;
-    if packet.data > end || end > skb.len() {
-        return Err(NotOurs);
-    }
-    packet.segment.payload = end - packet.data;
+    packet.segment.payload = (packet.l3 + packet.len)
+        .checked_sub(packet.data)
+        .ok_or(NotOurs)?;
     Ok(())
 }
 
 #[inline(always)]
 fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     let ip = skb.pulled::<Ipv4>(packet.l3).ok_or(NotOurs)?;
-    if !(0x45..=0x4f).contains(&ip.version_and_len) || ip.fragment & Ipv4::OFFSET != 0 {
+    let words = ip.version_and_len.wrapping_sub(0x40);
+    if !(5..=15).contains(&words) {
         return Err(NotOurs);
     }
     packet.key.family = Family::V4;
@@ -55,17 +77,25 @@ fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     packet.key.remote = Address::from_v4(ip.source);
     packet.destination = Address::from_v4(ip.destination);
     packet.key.local = packet.destination.digest();
-    packet.ttl = ip.ttl;
-    packet.is_fragment = (ip.fragment & Ipv4::MORE_FRAGMENTS != 0).into();
-    packet.l4 = packet.l3 + u32::from(ip.version_and_len & 15) * 4;
+    (packet.ttl, packet.class, packet.id) = (ip.ttl, ip.tos, u16::from_be(ip.id).into());
+    packet.l4 = packet.l3 + u32::from(words) * 4;
     packet.len = length(skb, packet, ip.total_len, 0);
+    let fragment = u16::from_be(ip.fragment);
+    packet.shape = flag(fragment & Ipv4::DONT_FRAGMENT == 0, Packet::DIVISIBLE)
+        | flag(words > 5, Packet::EXTRAS);
+    place(
+        packet,
+        (fragment & Ipv4::OFFSET) * 8,
+        fragment & Ipv4::MORE_FRAGMENTS != 0,
+    );
     Ok(())
 }
 
 #[inline(always)]
 fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     let ip = skb.pulled::<Ipv6>(packet.l3).ok_or(NotOurs)?;
-    if u32::from_be(ip.version_and_flow) >> 28 != 6 || ip.source.is_v4() || ip.destination.is_v4() {
+    let first = u32::from_be(ip.version_and_flow);
+    if first >> 28 != 6 || ip.source.is_v4() || ip.destination.is_v4() {
         return Err(NotOurs);
     }
     packet.key.family = Family::V6;
@@ -73,11 +103,53 @@ fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     packet.key.remote = ip.source;
     packet.destination = ip.destination;
     packet.key.local = packet.destination.digest();
-    packet.ttl = ip.hop_limit;
-    packet.is_fragment = 0;
-    packet.l4 = packet.l3 + 40;
-    packet.len = length(skb, packet, ip.payload_len, 40);
+    (packet.ttl, packet.class, packet.offset) = (ip.hop_limit, (first >> 20) as u8, 0);
+    packet.l4 = packet.l3 + Family::V6.header_len();
+    packet.len = length(skb, packet, ip.payload_len, Family::V6.header_len());
+    // No IPv6 sender can be told to go below this size.
+    packet.shape = flag(packet.len <= Ipv6::MIN_MTU, Packet::DIVISIBLE);
+    if !matches!(packet.key.protocol, Protocol::TCP | Protocol::UDP) {
+        kernel::repeat(MAX_EXTENSIONS, (skb, packet), extension);
+    }
     Ok(())
+}
+
+/// Steps over one extension header. It stops at any that asks for more than that.
+extern "C" fn extension(_: u32, (skb, packet): &mut (Skb, &mut Packet)) -> Round {
+    let mut header = Extension::default();
+    if packet.is(Packet::FRAGMENT) || skb.load(packet.l4, &mut header, 8).is_err() {
+        return Round::Done;
+    }
+    let mut end = packet.l4 + (u32::from(header.len) + 1) * 8;
+    let detail = u16::from_be(header.detail);
+    match packet.key.protocol {
+        Extension::HOP_BY_HOP | Extension::DESTINATION => {}
+        // Only with no segment left is this its last stop.
+        Extension::ROUTING if detail & 0xff == 0 => {}
+        Extension::FRAGMENT => {
+            (end, packet.id) = (packet.l4 + 8, u32::from_be(header.id));
+            place(packet, detail & !7, detail & 1 != 0);
+        }
+        _ => return Round::Done,
+    }
+    if end > MAX_L4 {
+        return Round::Done;
+    }
+    (packet.l4, packet.key.protocol) = (end, header.next);
+    packet.shape |= Packet::EXTRAS;
+    Round::Again
+}
+
+#[inline(always)]
+fn place(packet: &mut Packet, offset: u16, more: bool) {
+    packet.offset = offset.into();
+    packet.shape |= flag(more, Packet::MORE | Packet::DIVISIBLE)
+        | flag(offset != 0, Packet::LATER | Packet::DIVISIBLE);
+}
+
+#[inline(always)]
+fn flag(set: bool, bits: u8) -> u8 {
+    u8::from(set) * bits
 }
 
 /// A GSO packet over 64 kB has zero in its length field.

@@ -6,16 +6,16 @@ use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use proxy_common::{
     address::{Address, Family, Port},
     checksum::Sum,
-    reason::Reason::Malformed,
+    reason::Reason::{self, Malformed},
 };
 
 use super::{
     Packet,
-    headers::{Ipv4, Ipv6, Ports, Tcp, Udp},
+    headers::{Ipv4, Ipv6, Ports, Tcp},
 };
 use crate::{kernel::Skb, work::Step};
 
-/// What a packet becomes.
+/// What a packet becomes. The addresses come first, as in an IPv6 header.
 #[repr(C)]
 pub struct Translation {
     pub source: Address,
@@ -28,37 +28,9 @@ pub struct Translation {
     pub family: Family,
 }
 
+/// Patches an IP header that keeps its form, and returns the change to the pseudo-header.
 #[inline(always)]
-pub fn rewrite(skb: Skb, packet: &Packet, to: &Translation) -> Step {
-    let addresses = network(skb, packet, to)?;
-    let ports = skb.header::<Ports>(packet.l4).ok_or(Malformed)?;
-    let mut fields = Sum::ZERO
-        .replace(ports.source.0.into(), to.source_port.0.into())
-        .replace(ports.destination.0.into(), to.destination_port.0.into());
-    (ports.source, ports.destination) = (to.source_port, to.destination_port);
-
-    let (checksum, flags) = if packet.is_tcp() {
-        if to.seq_shift | to.ack_shift != 0 {
-            let tcp = skb.header::<Tcp>(packet.l4).ok_or(Malformed)?;
-            fields = shift(&mut tcp.seq, to.seq_shift, fields);
-            fields = shift(&mut tcp.ack, to.ack_shift, fields);
-        }
-        (offset_of!(Tcp, checksum), 0)
-    } else {
-        (offset_of!(Udp, checksum), BPF_F_MARK_MANGLED_0)
-    };
-    let checksum = packet.l4 + checksum as u32;
-    skb.patch_checksum(checksum, addresses, flags | BPF_F_PSEUDO_HDR)?;
-    skb.patch_checksum(checksum, fields, flags)
-}
-
-/// Rewrites the IP header, and returns the change to the pseudo-header.
-#[inline(always)]
-fn network(
-    skb: Skb,
-    packet: &Packet,
-    to: &Translation,
-) -> Result<Sum, proxy_common::reason::Reason> {
+pub fn network(skb: Skb, packet: &Packet, to: &Translation) -> Result<Sum, Reason> {
     if packet.key.family == Family::V4 {
         let ip = skb.header::<Ipv4>(packet.l3).ok_or(Malformed)?;
         let (source, destination) = (to.source.v4(), to.destination.v4());
@@ -68,18 +40,49 @@ fn network(
         (ip.source, ip.destination) = (source, destination);
         ip.ttl -= 1;
         ip.checksum = change.minus(0x0100_u16.to_be().into()).apply(ip.checksum);
-        Ok(change)
-    } else {
-        let ip = skb.header::<Ipv6>(packet.l3).ok_or(Malformed)?;
-        let change = Sum::ZERO
-            .minus_address(&ip.source)
-            .minus_address(&ip.destination)
-            .plus_address(&to.source)
-            .plus_address(&to.destination);
-        (ip.source, ip.destination) = (to.source, to.destination);
-        ip.hop_limit -= 1;
-        Ok(change)
+        return Ok(change);
     }
+    // No header checksum offsets these changes, so the kernel must see them.
+    skb.overwrite(packet.l3 + offset_of!(Ipv6, source) as u32, to, 32)?;
+    let next_and_limit = [packet.key.protocol.0, packet.ttl - 1];
+    skb.overwrite(
+        packet.l3 + offset_of!(Ipv6, next) as u32,
+        &next_and_limit,
+        2,
+    )?;
+    Ok(address_change(packet, to))
+}
+
+#[inline(always)]
+pub fn address_change(packet: &Packet, to: &Translation) -> Sum {
+    Sum::ZERO
+        .minus_address(&packet.key.remote)
+        .minus_address(&packet.destination)
+        .plus_address(&to.source)
+        .plus_address(&to.destination)
+}
+
+/// Patches the TCP or UDP header. `addresses` is the change to the pseudo-header.
+#[inline(always)]
+pub fn transport(skb: Skb, packet: &Packet, to: &Translation, addresses: Sum) -> Step {
+    let ports = skb.header::<Ports>(packet.l4).ok_or(Malformed)?;
+    let mut fields = Sum::ZERO
+        .replace(ports.source.0.into(), to.source_port.0.into())
+        .replace(ports.destination.0.into(), to.destination_port.0.into());
+    (ports.source, ports.destination) = (to.source_port, to.destination_port);
+    // Only TCP is ever shifted.
+    if to.seq_shift | to.ack_shift != 0 {
+        let tcp = skb.header::<Tcp>(packet.l4).ok_or(Malformed)?;
+        fields = shift(&mut tcp.seq, to.seq_shift, fields);
+        fields = shift(&mut tcp.ack, to.ack_shift, fields);
+    }
+    let flags = if packet.is_tcp() {
+        0
+    } else {
+        BPF_F_MARK_MANGLED_0
+    };
+    skb.patch_checksum(packet.checksum(), addresses, flags | BPF_F_PSEUDO_HDR)?;
+    skb.patch_checksum(packet.checksum(), fields, flags)
 }
 
 #[inline(always)]

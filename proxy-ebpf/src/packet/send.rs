@@ -22,9 +22,9 @@ pub fn send(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
         macs: hop.macs,
         ethertype: ethertype(family),
     };
-    if hop.interface == LOOPBACK {
+    if hop.interface == LOOPBACK || hop.kind == Hop::BY_ROUTE {
         // The stack takes a packet for 127.0.0.1 only if it comes with a route.
-        skb.redirect_by_route(LOOPBACK)
+        skb.redirect_by_route(hop.interface)
     } else if hop.kind == Hop::UNRESOLVED {
         skb.redirect_to(hop.interface, hop.neighbour_family, &hop.neighbour)
     } else {

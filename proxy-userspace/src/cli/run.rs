@@ -73,6 +73,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         dataplane: dataplane::Options {
             interfaces,
             loopback: args.loopback,
+            ..Default::default()
         },
         cluster,
         pod_ips,

@@ -17,6 +17,8 @@ pub struct Options {
     pub interfaces: Vec<String>,
     /// Also serve this namespace's own processes.
     pub loopback: bool,
+    /// Record each flow that opens or closes.
+    pub flow_log: bool,
 }
 
 impl Options {

@@ -74,6 +74,11 @@ impl Reconciler {
                 "adopted the data plane that was here"
             );
         }
+        let flags = if options.flow_log {
+            Settings::FLOW_LOG
+        } else {
+            0
+        };
         let mut reconciler = Self {
             options,
             plan,
@@ -84,6 +89,7 @@ impl Reconciler {
             ports_used: HashMap::new(),
             settings: Settings {
                 layout: LAYOUT_VERSION,
+                flags,
                 capacity: table.capacity(),
                 ..Settings::default()
             },

@@ -133,12 +133,16 @@ fn listeners(
     let mut shared = Listener {
         service: id,
         restricted: service.allow_from.is_some().into(),
+        max_connections: service.max_connections.map_or(0, u32::from),
         ..Listener::default()
     };
     for family in [Family::V4, Family::V6] {
+        // Only with no target of its own family is a client translated to the other.
+        let is_own = |address: &IpAddr| Family::of(*address) == family;
+        let has_own = targets.iter().any(|(address, _)| is_own(address));
         let paths = targets
             .iter()
-            .filter(|(address, _)| Family::of(*address) == family);
+            .filter(|(address, _)| is_own(address) == has_own);
         for (position, (_, path)) in paths.take(MAX_TARGETS).enumerate() {
             shared.paths[family.index()][position] = *path;
             shared.path_count[family.index()] += 1;

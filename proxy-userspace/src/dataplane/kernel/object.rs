@@ -22,10 +22,12 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ou
 pub const PROGRAM_PREFIX: &str = "outfall_";
 
 /// The maps that outlive the process.
-const STATE: [&str; 14] = [
+const STATE: [&str; 16] = [
     "FLOWS",
     "INDEX",
     "CLOSED",
+    "DATAGRAMS",
+    "EVENTS",
     "CURSORS",
     "SETTINGS",
     "SOURCE_PORTS",
@@ -181,6 +183,8 @@ fn data<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a MapData> {
             | Map::PerCpuArray(data)
             | Map::HashMap(data)
             | Map::LpmTrie(data)
+            | Map::LruHashMap(data)
+            | Map::RingBuf(data)
             | Map::Queue(data),
         ) => Ok(data),
         _ => Err(absent("such map")),

@@ -1,0 +1,101 @@
+//! Checksums over a whole payload, for the few packets where a patch will not do.
+
+use proxy_common::{checksum::Sum, reason::Reason};
+
+use super::{Packet, headers::Udp};
+use crate::{
+    kernel::{self, Round, Skb},
+    work::Step,
+};
+
+const CHUNK: u32 = 128;
+
+#[repr(C)]
+pub struct Adder {
+    chunk: [u64; CHUNK as usize / 8],
+    cursor: u32,
+    end: u32,
+    sum: u32,
+}
+
+impl Adder {
+    /// The checksum field over `seed` and all that follows the IP headers.
+    #[inline(always)]
+    pub fn field(&mut self, skb: Skb, packet: &Packet, seed: Sum) -> Result<u16, Reason> {
+        (self.cursor, self.end, self.sum) = (packet.l4, packet.l3 + packet.len, seed.word());
+        kernel::repeat((1 << 16) / CHUNK + 1, (skb, &mut *self), Self::step);
+        if kernel::load(&self.cursor) < self.end {
+            return Err(Reason::Malformed);
+        }
+        Ok(Sum::ZERO.plus(kernel::load(&self.sum)).field())
+    }
+
+    extern "C" fn step(_: u32, (skb, adder): &mut (Skb, &mut Self)) -> Round {
+        let len = (adder.end - adder.cursor).min(CHUNK);
+        adder.chunk = [0; _];
+        if skb.load(adder.cursor, &mut adder.chunk, len).is_err() {
+            return Round::Done;
+        }
+        adder.sum = kernel::sum(&adder.chunk).plus(adder.sum).word();
+        adder.cursor += len;
+        Round::Again
+    }
+
+    /// Gives a UDP datagram without a checksum one, as IPv6 demands.
+    #[inline(never)]
+    pub fn supply(&mut self, skb: Skb, packet: &Packet) -> Step {
+        let udp = skb.header::<Udp>(packet.l4).ok_or(Reason::Malformed)?;
+        if udp.checksum != 0 {
+            return Ok(());
+        }
+        let len = packet.transport_len();
+        if packet.is(Packet::FRAGMENT)
+            || skb.segment_size() != 0
+            || u32::from(u16::from_be(udp.len)) != len
+        {
+            return Err(Reason::Malformed);
+        }
+        self.fill(
+            skb,
+            packet,
+            Sum::pseudo_header(
+                &packet.key.remote,
+                &packet.destination,
+                packet.key.protocol,
+                len,
+            ),
+        )
+    }
+
+    /// Finishes a checksum that the sender left to a device, which could not do that for a fragment.
+    #[inline(never)]
+    pub fn finish(&mut self, skb: Skb, packet: &Packet) -> Step {
+        let read = || {
+            skb.header::<u16>(packet.checksum())
+                .map(|field| *field)
+                .ok_or(Reason::Malformed)
+        };
+        // Nothing says whether it is finished, but only a finished one follows a patch.
+        let before = read()?;
+        skb.patch_checksum(packet.checksum(), Sum::ZERO.plus(1), 0)?;
+        if read()? != before {
+            return skb.store(packet.checksum(), &before, 2);
+        }
+        // The field holds the pseudo-header's sum, and is among the bytes summed.
+        self.fill(skb, packet, Sum::ZERO)?;
+        // The kernel forgets the request once the header that it names is cut away.
+        skb.load(packet.l3, &mut self.chunk, CHUNK)?;
+        skb.adjust_front(-(CHUNK as i32))?;
+        skb.adjust_front(CHUNK as i32)?;
+        skb.overwrite(packet.l3, &self.chunk, CHUNK)
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, skb: Skb, packet: &Packet, seed: Sum) -> Step {
+        let field = match self.field(skb, packet, seed)? {
+            0 => u16::MAX,
+            field => field,
+        };
+        skb.overwrite(packet.checksum(), &field, 2)
+    }
+}

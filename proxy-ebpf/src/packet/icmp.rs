@@ -1,0 +1,219 @@
+//! ICMP errors: reading one that came, and writing one of our own.
+
+use proxy_common::{
+    address::{Address, Family, Protocol},
+    checksum::Sum,
+    reason::Reason::{self, NotOurs},
+};
+
+use super::{
+    Packet,
+    envelope::Envelope,
+    headers::{Extension, Icmp, Ipv4, Ipv6, Ports},
+};
+use crate::{
+    kernel::{self, Skb},
+    work::Step,
+};
+
+/// How much of the offending packet an error quotes, at most.
+pub const QUOTE: u32 = 128;
+const HEADER: u32 = size_of::<Icmp>() as u32;
+/// What a quote must hold after its IP header.
+const LEAST: u32 = 8;
+
+/// What an error says, as a type and code for each family.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Complaint(u32);
+
+impl Complaint {
+    /// Port unreachable, which every stack reports at once.
+    pub const REFUSAL: Self = Self::new((3, 3), (1, 4));
+    pub const PROHIBITED: Self = Self::new((3, 13), (1, 1));
+    pub const NO_NETWORK: Self = Self::new((3, 0), (1, 0));
+    pub const NO_HOST: Self = Self::new((3, 1), (1, 3));
+    pub const TOO_BIG: Self = Self::new((3, 4), (2, 0));
+    pub const TIME_EXCEEDED: Self = Self::new((11, 0), (3, 0));
+    pub const REASSEMBLY_FAILED: Self = Self::new((11, 1), (3, 1));
+
+    const fn new(v4: (u8, u8), v6: (u8, u8)) -> Self {
+        Self(u32::from_le_bytes([v4.0, v4.1, v6.0, v6.1]))
+    }
+
+    #[inline(always)]
+    fn of(family: Family, icmp: &Icmp) -> Option<Self> {
+        Some(match (family == Family::V4, icmp.kind, icmp.code) {
+            (true, 3, 3) | (false, 1, 4) => Self::REFUSAL,
+            (true, 3, 9 | 10 | 13) | (false, 1, 1 | 5 | 6) => Self::PROHIBITED,
+            (true, 3, 0) | (false, 1, 0) => Self::NO_NETWORK,
+            (true, 3, 4) | (false, 2, _) => Self::TOO_BIG,
+            (true, 3, _) | (false, 1, _) => Self::NO_HOST,
+            (true, 11, 1) | (false, 3, 1) => Self::REASSEMBLY_FAILED,
+            (true, 11, _) | (false, 3, _) => Self::TIME_EXCEEDED,
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_unreachable(self) -> bool {
+        self != Self::TOO_BIG && self.0 as u8 == 3
+    }
+}
+
+/// An error, read or to be written.
+#[repr(C)]
+pub struct Message {
+    header: Icmp,
+    pub quote: [u32; QUOTE as usize / 4],
+    pub complaint: Complaint,
+    pub mtu: u32,
+}
+
+/// The packet that an arriving error quotes.
+#[repr(C)]
+pub struct Quoted {
+    pub ports: Ports,
+    /// For UDP, its length and checksum.
+    pub seq: u32,
+    rest: [u32; 20],
+    /// How much of the fields above was quoted.
+    pub present: u32,
+    /// Its whole length after the IP headers.
+    pub len: u32,
+    v4: Ipv4,
+    v6: Ipv6,
+    fragment: Extension,
+}
+
+impl Message {
+    /// Reads an error about a packet from this host, and gives `packet` the key of an answer to
+    /// that packet.
+    #[inline(never)]
+    pub fn read(&mut self, skb: Skb, packet: &mut Packet, quoted: &mut Quoted) -> Step {
+        let family = packet.key.family;
+        if packet.key.protocol != protocol(family) || packet.is(Packet::FRAGMENT) {
+            return Err(NotOurs);
+        }
+        load(skb, packet.l4, &mut self.header)?;
+        self.complaint = Complaint::of(family, &self.header).ok_or(NotOurs)?;
+        let detail = u32::from_be(self.header.detail);
+        self.mtu = if family == Family::V4 {
+            detail & 0xffff
+        } else {
+            detail
+        };
+        packet.data = packet.l4 + HEADER;
+        quoted.read(skb, packet)
+    }
+
+    /// Composes the header for the first `quoted` bytes of the quote, which must be zero after
+    /// them, and makes the packet this error. `envelope` must be addressed.
+    #[inline(never)]
+    pub fn write(
+        &mut self,
+        skb: Skb,
+        packet: &Packet,
+        envelope: &mut Envelope,
+        quoted: u32,
+    ) -> Step {
+        let (family, len) = (envelope.family, HEADER + quoted);
+        let [kind, code] = ((self.complaint.0 >> (16 * family.index())) as u16).to_le_bytes();
+        let mtu = match (self.complaint == Complaint::TOO_BIG, family) {
+            (false, _) => 0,
+            (true, Family::V4) => self.mtu.min(0xffff),
+            (true, _) => self.mtu.max(Ipv6::MIN_MTU),
+        };
+        self.header = Icmp {
+            kind,
+            code,
+            checksum: 0,
+            detail: mtu.to_be(),
+        };
+        envelope.carry(protocol(family), len);
+        let covered = if family == Family::V4 {
+            Sum::ZERO
+        } else {
+            envelope.pseudo_header()
+        };
+        let own = kernel::sum(&self.header).plus(kernel::sum(&self.quote).word());
+        self.header.checksum = covered.plus(own.word()).field();
+        envelope.replace_packet(skb, packet)?;
+        skb.overwrite(packet.l3 + family.header_len(), self, len)
+    }
+}
+
+impl Quoted {
+    /// The most that is kept after the IP headers, so that any quote of it fits.
+    const MOST: u32 = QUOTE - 40;
+
+    #[inline(always)]
+    fn read(&mut self, skb: Skb, packet: &mut Packet) -> Step {
+        let headers = if packet.key.family == Family::V4 {
+            self.ipv4(skb, packet)?
+        } else {
+            self.ipv6(skb, packet)?
+        };
+        let start = packet.data + headers;
+        self.present = (packet.l3 + packet.len)
+            .saturating_sub(start)
+            .min(Self::MOST);
+        if self.present < LEAST {
+            return Err(NotOurs);
+        }
+        let present = self.present;
+        skb.load(start, self, present).map_err(|_| NotOurs)?;
+        (packet.key.local_port, packet.key.remote_port) =
+            (self.ports.source, self.ports.destination);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn ipv4(&mut self, skb: Skb, packet: &mut Packet) -> Result<u32, Reason> {
+        load(skb, packet.data, &mut self.v4)?;
+        let ip = &self.v4;
+        if ip.source != packet.destination.v4()
+            || ip.version_and_len != 0x45
+            || u16::from_be(ip.fragment) & Ipv4::OFFSET != 0
+        {
+            return Err(NotOurs);
+        }
+        (packet.key.remote, packet.key.protocol) = (Address::from_v4(ip.destination), ip.protocol);
+        self.len = u16::from_be(ip.total_len).saturating_sub(20).into();
+        Ok(20)
+    }
+
+    #[inline(always)]
+    fn ipv6(&mut self, skb: Skb, packet: &mut Packet) -> Result<u32, Reason> {
+        load(skb, packet.data, &mut self.v6)?;
+        if self.v6.source != packet.destination {
+            return Err(NotOurs);
+        }
+        (packet.key.remote, packet.key.protocol) = (self.v6.destination, self.v6.next);
+        self.len = u16::from_be(self.v6.payload_len).into();
+        if self.v6.next != Extension::FRAGMENT {
+            return Ok(40);
+        }
+        load(skb, packet.data + 40, &mut self.fragment)?;
+        if u16::from_be(self.fragment.detail) & !7 != 0 {
+            return Err(NotOurs);
+        }
+        (packet.key.protocol, self.len) = (self.fragment.next, self.len.saturating_sub(8));
+        Ok(48)
+    }
+}
+
+#[inline(always)]
+pub fn protocol(family: Family) -> Protocol {
+    if family == Family::V4 {
+        Protocol::ICMP
+    } else {
+        Protocol::ICMP6
+    }
+}
+
+#[inline(always)]
+fn load<T>(skb: Skb, offset: u32, header: &mut T) -> Step {
+    skb.load(offset, header, size_of::<T>() as u32)
+        .map_err(|_| NotOurs)
+}

@@ -1,0 +1,132 @@
+//! What a packet says about its flow.
+
+use proxy_common::{
+    flow::{Flow, Side},
+    reason::Reason,
+    state::{Ending, Phase, State},
+    tables::ListenKey,
+    tcp::{self, ACK, FIN, SYN},
+};
+
+use crate::{
+    flow::life,
+    kernel::{self, Skb},
+    maps,
+    packet::Packet,
+    work::{Step, Work},
+};
+
+#[inline(always)]
+pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
+    let state = kernel::load(&flow.state);
+    if work.packet.is(Packet::LATER) {
+        return Ok(());
+    } else if work.packet.is_tcp() {
+        segment(skb, flow, work, state)?;
+    } else {
+        datagram(flow, work, state);
+    }
+    if state.phase() == Phase::OPENING && state.has_any(State::LIMITED) {
+        return keep_limit(flow, work);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn datagram(flow: &mut Flow, work: &Work, state: State) {
+    flow.last_payload = work.now;
+    if state.phase() == Phase::OPENING && work.handle.side == Side::TARGET {
+        life::advance(
+            flow,
+            work.handle.slot,
+            state,
+            state.in_phase(Phase::OPEN),
+            work.now,
+        );
+    }
+}
+
+#[inline(always)]
+fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
+    if work.packet.segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN) {
+        options(skb, flow, work)?;
+    }
+    let segment = &mut work.packet.segment;
+    segment.ack = segment.ack.wrapping_add(work.translation.ack_shift);
+    // Both peers may close at once, on two CPUs. The loser looks again.
+    if !step(flow, work) && !step(flow, work) {
+        return Err(Reason::Contention);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn step(flow: &mut Flow, work: &Work) -> bool {
+    let state = kernel::load(&flow.state);
+    if !state.is_live() || state.generation() != work.handle.generation {
+        return true;
+    }
+    let next = tcp::track(
+        flow,
+        state,
+        work.handle.side,
+        &work.packet.segment,
+        work.now,
+    );
+    next == state || life::advance(flow, work.handle.slot, state, next, work.now)
+}
+
+#[inline(never)]
+fn options(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
+    work.options.read(skb, &work.packet)?;
+    if work.packet.segment.has(SYN) {
+        work.packet.segment.scale = work.options.window_scale;
+        let largest = largest_segment(flow).ok_or(Reason::Kernel)?;
+        work.options.clamp_segment_size(largest);
+    }
+    let (options, tcp) = (&mut work.options, &mut flow.tcp);
+    if work.handle.side == Side::CLIENT {
+        options.shift_stamp(tcp.stamp_shift);
+        tcp.last_stamp = options.stamp();
+    } else if work.packet.segment.has(ACK) {
+        options.shift_echoes(tcp.stamp_shift.wrapping_neg(), tcp.seq_shift.wrapping_neg());
+    }
+    options.write(skb, &work.packet)
+}
+
+/// The most payload that fits the links on both sides, so that neither peer depends on ICMP.
+#[inline(always)]
+fn largest_segment(flow: &Flow) -> Option<u32> {
+    let path = maps::path(flow.path)?;
+    let to_client = maps::mtu(flow.client_interface).saturating_sub(flow.family.header_len());
+    let to_target = path
+        .hop
+        .mtu
+        .checked_sub(path.family.header_len())
+        .unwrap_or(to_client);
+    Some(to_client.min(to_target).saturating_sub(20))
+}
+
+/// Handshakes do not count against `maxConnections`, so a burst of them can overshoot it. Those
+/// that do are ended before the target sees them complete.
+#[inline(never)]
+fn keep_limit(flow: &mut Flow, work: &Work) -> Step {
+    let key = ListenKey {
+        port: flow.listen_port,
+        protocol: flow.protocol,
+        zero: 0,
+    };
+    let (Some(listener), Some(tally)) = (maps::listener(&key), maps::tally(flow.service)) else {
+        return Ok(());
+    };
+    let state = kernel::load(&flow.state);
+    let is_over =
+        listener.service == flow.service && listener.refuses(kernel::load(&tally.established));
+    if state.phase() == Phase::OPEN
+        && is_over
+        && life::end(flow, work.handle.slot, state, Ending::CUT, work.now)
+    {
+        return Err(Reason::MaxConnections);
+    }
+    Ok(())
+}
