@@ -1,14 +1,14 @@
 //! The ways to the targets: routes, and the next hops cached for the programs.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
     time::Instant,
 };
 
 use proxy_common::{
     address::{Family, Macs},
-    tables::{Hop, MAX_PATHS, Path, PathId},
+    tables::{Hop, Listener, MAX_PATHS, Path, PathId, ServiceId},
 };
 
 use super::{
@@ -49,6 +49,23 @@ impl Paths {
 
     pub fn all(&self) -> &HashMap<PathId, Path> {
         &self.written
+    }
+
+    /// The addresses that each Service's listeners lead to now.
+    pub fn targets(&self, maps: &Maps) -> HashMap<ServiceId, Vec<IpAddr>> {
+        let targets = |listener: &Listener| {
+            let ids = (0..2).flat_map(|family| {
+                listener.paths[family]
+                    .iter()
+                    .take(listener.path_count[family].into())
+            });
+            let addresses: BTreeSet<IpAddr> = ids
+                .filter_map(|id| self.written.get(id))
+                .map(|path| path.target.into())
+                .collect();
+            (listener.service, addresses.into_iter().collect())
+        };
+        maps.listeners.values().map(targets).collect()
     }
 
     pub fn forget_routes(&mut self) {

@@ -1,12 +1,12 @@
 //! What the data plane is asked to do.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use proxy_common::tables::LOOPBACK;
 
 use super::network::Link;
 use crate::model::{
-    Port,
+    Port, ServiceName,
     settings::{Limits, Service, Timeouts},
 };
 
@@ -37,6 +37,9 @@ impl Options {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub services: Vec<PlannedService>,
+    /// Services whose name the resolver has not answered for yet. They keep the addresses that a
+    /// predecessor left them.
+    pub unanswered: BTreeSet<ServiceName>,
     pub limits: Limits,
     pub timeouts: Timeouts,
     /// Ports of the gateway's own, never used as source ports.

@@ -91,6 +91,7 @@ impl Targets {
             services: services.collect(),
             limits: config.limits,
             timeouts: config.timeouts,
+            unanswered: pending.clone(),
             reserved_ports: http_port.into_iter().collect(),
         };
         Resolved { plan, pending }

@@ -183,6 +183,10 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
         Ok(Self { map, copy })
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.copy.values()
+    }
+
     /// Makes the map hold exactly `wanted`. It adds before it removes, and each write is atomic.
     pub fn sync(&mut self, wanted: &HashMap<K, V>) -> Result<(), Error> {
         for (key, value) in wanted {

@@ -1,7 +1,10 @@
 //! Makes the maps and hooks match the plan and the network.
 
+mod place;
+
 use std::{
     collections::{HashMap, HashSet},
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -13,17 +16,16 @@ use proxy_common::{
 };
 
 use super::{
-    Options, Plan, PlannedService,
+    Options, Plan,
     error::Error,
     hooks::{self, Hooks},
     kernel::{self, FlowTable, Log, Maps, Object},
-    network::{Link, Netlink, NoRoute},
+    network::{Link, Netlink},
     paths::Paths,
     readings::Usage,
     services::{Placement, Services},
     source_ports,
 };
-use crate::model::traffic::Condition;
 
 /// A packet that read a listener just before its removal has opened its flow within this time.
 const GRACE: Duration = Duration::from_secs(1);
@@ -46,6 +48,8 @@ pub struct Reconciler {
     pub(super) ports: Vec<u16>,
     /// The most ports that each Service holds towards one target, as of the last survey.
     pub(super) ports_used: HashMap<ServiceId, u32>,
+    /// The addresses that a predecessor left to Services that still await the resolver.
+    inherited: HashMap<ServiceId, Vec<IpAddr>>,
     settings: Settings,
     netlink: Netlink,
     links: Vec<Link>,
@@ -79,12 +83,14 @@ impl Reconciler {
         } else {
             0
         };
+        let paths = Paths::open(&maps, object.adopted)?;
         let mut reconciler = Self {
             options,
             plan,
             placements: Vec::new(),
             services: Services::open(&maps, object.adopted)?,
-            paths: Paths::open(&maps, object.adopted)?,
+            inherited: paths.targets(&maps),
+            paths,
             ports: maps.source_ports()?,
             ports_used: HashMap::new(),
             settings: Settings {
@@ -281,53 +287,5 @@ impl Reconciler {
         );
         self.placements = placements;
         Ok(())
-    }
-
-    /// Gives a Service an id, and a path to each address that can be reached.
-    fn place(&mut self, planned: &PlannedService) -> Result<Placement, Error> {
-        let service = &planned.service;
-        let id = self.services.assign(&mut self.maps, &service.name)?;
-        let mut trouble = Condition::Down(match &planned.addresses {
-            _ if id.is_none() => "too many removed Services still have flows".into(),
-            Ok(_) => "the target has no address".into(),
-            Err(cause) => cause.clone(),
-        });
-        let mut targets = Vec::new();
-        for address in planned.addresses.iter().flatten().filter(|_| id.is_some()) {
-            let to = (*address, service.via.clone());
-            match self
-                .paths
-                .route(&mut self.netlink, &self.links, &to)
-                .clone()
-            {
-                Ok(route) if !self.options.covers(&route.link) => {
-                    let name = route.link.name;
-                    trouble = Condition::Down(format!(
-                        "its replies would come by {name}; add `--interface {name}`"
-                    ));
-                }
-                Ok(route) => match self.paths.assign(&to, route.source) {
-                    Some(path) => targets.push((*address, path)),
-                    None => {
-                        trouble = Condition::Down("too many target addresses are in use".into())
-                    }
-                },
-                Err(NoRoute::Interface(name))
-                    if service.via.is_some() && !self.seen.contains(&name) =>
-                {
-                    trouble = Condition::AwaitingInterface(name);
-                }
-                Err(cause) => trouble = Condition::Down(cause.to_string()),
-            }
-        }
-        Ok(Placement {
-            id,
-            condition: if targets.is_empty() {
-                trouble
-            } else {
-                Condition::Up
-            },
-            targets,
-        })
     }
 }

@@ -1,0 +1,71 @@
+//! Gives a Service an id, and a path to each address that can be reached.
+
+use std::net::IpAddr;
+
+use proxy_common::tables::{MAX_TARGETS, PathId};
+
+use super::Reconciler;
+use crate::{
+    dataplane::{Error, PlannedService, network::NoRoute, services::Placement},
+    model::{Family, settings::Service, traffic::Condition},
+};
+
+impl Reconciler {
+    pub(super) fn place(&mut self, planned: &PlannedService) -> Result<Placement, Error> {
+        let service = &planned.service;
+        let id = self.services.assign(&mut self.maps, &service.name)?;
+        let down = |cause: &str| Placement {
+            id,
+            condition: Condition::Down(cause.into()),
+            targets: Vec::new(),
+        };
+        let Some(id) = id else {
+            return Ok(down("too many removed Services still have flows"));
+        };
+        if !self.plan.unanswered.contains(&service.name) {
+            self.inherited.remove(&id);
+        }
+        let addresses = match (&planned.addresses, self.inherited.get(&id)) {
+            (Ok(addresses), _) => addresses.clone(),
+            (Err(_), Some(inherited)) if !inherited.is_empty() => inherited.clone(),
+            (Err(cause), _) => return Ok(down(cause)),
+        };
+
+        let mut placement = down("the target has no address");
+        for address in addresses {
+            let siblings = placement
+                .targets
+                .iter()
+                .filter(|(other, _)| Family::of(*other) == Family::of(address));
+            if siblings.count() < MAX_TARGETS {
+                match self.path_to(service, address) {
+                    Ok(path) => placement.targets.push((address, path)),
+                    Err(condition) => placement.condition = condition,
+                }
+            }
+        }
+        if !placement.targets.is_empty() {
+            placement.condition = Condition::Up;
+        }
+        Ok(placement)
+    }
+
+    fn path_to(&mut self, service: &Service, address: IpAddr) -> Result<PathId, Condition> {
+        let to = (address, service.via.clone());
+        let source = match self.paths.route(&mut self.netlink, &self.links, &to) {
+            Ok(route) if self.options.covers(&route.link) => route.source,
+            Ok(route) => {
+                let name = &route.link.name;
+                return Err(Condition::Down(format!(
+                    "its replies would come by {name}; add `--interface {name}`"
+                )));
+            }
+            Err(NoRoute::Interface(name)) if service.via.is_some() && !self.seen.contains(name) => {
+                return Err(Condition::AwaitingInterface(name.clone()));
+            }
+            Err(cause) => return Err(Condition::Down(cause.to_string())),
+        };
+        let path = self.paths.assign(&to, source);
+        path.ok_or_else(|| Condition::Down("too many target addresses are in use".into()))
+    }
+}
