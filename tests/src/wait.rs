@@ -1,7 +1,9 @@
 //! Waiting for conditions.
 
 use std::{
+    env,
     fmt::Debug,
+    sync::LazyLock,
     thread,
     time::{Duration, Instant},
 };
@@ -10,6 +12,18 @@ use std::{
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) const PAUSE: Duration = Duration::from_millis(20);
+
+/// A time limit, times `OUTFALL_LAB_SLOWDOWN`, which a run on an emulated processor sets.
+/// The waits of this module and the lab's sockets apply it themselves.
+pub fn stretched(limit: Duration) -> Duration {
+    static SLOWDOWN: LazyLock<u32> = LazyLock::new(|| {
+        env::var("OUTFALL_LAB_SLOWDOWN").map_or(1, |text| {
+            let factor = text.parse().ok().filter(|factor| *factor > 0);
+            factor.expect("OUTFALL_LAB_SLOWDOWN is a whole number from 1 up")
+        })
+    });
+    limit * *SLOWDOWN
+}
 
 fn poll<T>(look: impl FnMut() -> Option<T>) -> Option<T> {
     poll_for(PATIENCE, PAUSE, look)
@@ -23,7 +37,7 @@ pub(crate) fn poll_for<T>(
     let start = Instant::now();
     loop {
         let seen = look();
-        if seen.is_some() || start.elapsed() > limit {
+        if seen.is_some() || start.elapsed() > stretched(limit) {
             return seen;
         }
         thread::sleep(pause);

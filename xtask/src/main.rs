@@ -5,6 +5,7 @@ mod dist;
 mod setup;
 mod shell;
 mod test;
+mod vm;
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -29,6 +30,13 @@ enum Task {
     Demo(Profile),
     /// Check formatting and lints, and run the tests (needs root)
     Test(test::Options),
+    /// Have another kernel's verifier judge the eBPF programs, in a VM
+    Verify {
+        #[arg(long, value_name = "VERSION")]
+        kernel: vm::Kernel,
+        /// The `outfall` whose programs to load
+        binary: PathBuf,
+    },
     /// Cargo's runner for test binaries
     #[command(hide = true)]
     RunTest {
@@ -59,6 +67,7 @@ fn main() -> Result<()> {
             as_root(profile.binary("outfall-demo"), "to make network namespaces")?.run()
         }
         Task::Test(options) => test::all(&options),
+        Task::Verify { kernel, binary } => vm::verify(kernel, &binary),
         Task::RunTest { binary, arguments } => test::run_binary(&binary, &arguments),
     }
 }

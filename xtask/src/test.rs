@@ -1,7 +1,7 @@
 //! Formatting, lints and tests.
 
 use std::{
-    env, ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command, time::Instant,
+    env, ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command, time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -11,6 +11,7 @@ use crate::{
     dist::{self, Arch},
     setup,
     shell::{Run, as_root, cargo, is_root},
+    vm::{self, Kernel},
 };
 
 /// The test targets that make network namespaces or load eBPF programs.
@@ -18,9 +19,16 @@ const NEED_ROOT: [&str; 2] = ["lab", "cluster"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the long runs and the controls
+    /// Add the long runs and the controls, and the data plane's scenarios on each older kernel
     #[arg(long)]
     full: bool,
+    /// Run only the data plane's scenarios, on this kernel in a VM
+    #[arg(long, value_name = "VERSION")]
+    kernel: Option<Kernel>,
+    /// End a VM that still runs after this long
+    #[arg(long, value_name = "MINUTES", default_value_t = 60)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    vm_limit: u16,
     /// Test the release profile, which takes twice as long to compile
     #[arg(long)]
     release: bool,
@@ -35,6 +43,31 @@ impl Options {
 }
 
 pub fn all(options: &Options) -> Result<()> {
+    if let Some(kernel) = options.kernel {
+        setup::compilers()?;
+        return in_vm(kernel, options);
+    }
+    on_this_machine(options)?;
+    if options.full {
+        for kernel in Kernel::ALL {
+            in_vm(kernel, options)?;
+        }
+    }
+    Ok(())
+}
+
+fn in_vm(kernel: Kernel, options: &Options) -> Result<()> {
+    let choice = vm::Choice {
+        filter: options.filter.as_deref(),
+        long_runs: options.full && options.kernel.is_some(),
+        may_be_empty: options.kernel.is_none(),
+        limit: Duration::from_secs(60 * u64::from(options.vm_limit)),
+    };
+    let title = format!("Data plane on Linux {}", kernel.series());
+    timed(&title, || vm::test(kernel, options.profile(), &choice))
+}
+
+fn on_this_machine(options: &Options) -> Result<()> {
     let profile = options.profile();
     // Made first: a build may replace this program's file, and then its path is lost.
     let tests = tests(options)?;

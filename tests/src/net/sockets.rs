@@ -11,7 +11,7 @@ use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::Netns;
-use crate::PATIENCE;
+use crate::{PATIENCE, stretched};
 
 impl Netns {
     /// A connection that must succeed.
@@ -81,8 +81,8 @@ pub(crate) fn anywhere(peer: SocketAddr) -> SocketAddr {
 
 pub(crate) fn be_patient(socket: &impl AsFd, patience: Duration) -> io::Result<()> {
     let socket = SockRef::from(socket);
-    socket.set_read_timeout(Some(patience))?;
-    socket.set_write_timeout(Some(patience))
+    socket.set_read_timeout(Some(stretched(patience)))?;
+    socket.set_write_timeout(Some(stretched(patience)))
 }
 
 /// Connects in the calling thread's namespace.
@@ -93,7 +93,7 @@ pub(crate) fn dial(from: SocketAddr, to: SocketAddr, patience: Duration) -> io::
     socket.set_reuse_address(true)?;
     socket.set_tcp_nodelay(true)?;
     socket.bind(&from.into())?;
-    socket.connect_timeout(&to.into(), patience)?;
+    socket.connect_timeout(&to.into(), stretched(patience))?;
     be_patient(&socket, patience)?;
     Ok(socket.into())
 }

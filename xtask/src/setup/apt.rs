@@ -28,18 +28,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .into_iter()
         .filter(|name| packages.contains(name) && !is_installed(name))
         .collect();
-    let apt = |arguments: &[&str]| {
-        as_root("sh", "to install packages with apt")?
-            .args(["-c", WITHOUT_SERVICES, "sh"])
-            .args(["apt-get", "-qq", "-oDPkg::Lock::Timeout=120"])
-            .args(arguments)
-            .run()
-    };
-    // One broken source fails the update, though the others may have what is needed.
-    if let Err(error) = apt(&["update"]) {
-        eprintln!("{error}; trying the package lists as they are.");
-    }
-    apt(&[&["install", "--yes", "--no-install-recommends"], packages].concat())?;
+    update()?;
+    apt(&[&["install", "--yes", "--no-install-recommends"], packages].concat())?.run()?;
 
     // They would still start at the next boot, or now if the machine's own policy allowed it.
     if !new_services.is_empty() && Path::new("/run/systemd/system").is_dir() {
@@ -47,6 +37,23 @@ pub fn install(packages: &[&str]) -> Result<()> {
             .args(["disable", "--now"])
             .args(new_services)
             .run()?;
+    }
+    Ok(())
+}
+
+fn apt(arguments: &[&str]) -> Result<Command> {
+    let mut command = as_root("sh", "to fetch packages with apt")?;
+    command
+        .args(["-c", WITHOUT_SERVICES, "sh"])
+        .args(["apt-get", "-qq", "-oDPkg::Lock::Timeout=120"])
+        .args(arguments);
+    Ok(command)
+}
+
+pub fn update() -> Result<()> {
+    // One broken source fails the update, though the others may have what is needed.
+    if let Err(error) = apt(&["update"])?.run() {
+        eprintln!("{error}; trying the package lists as they are.");
     }
     Ok(())
 }

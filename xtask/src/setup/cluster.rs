@@ -57,7 +57,7 @@ pub fn cluster_lab() -> Result<()> {
 }
 
 /// The lab's image holds busybox and no libraries. `ldd` succeeds only for a program that needs some.
-fn static_busybox() -> Result<()> {
+pub fn static_busybox() -> Result<()> {
     let busybox = find("busybox").context("busybox is missing")?;
     if Command::new("ldd").arg(&busybox).read().is_err() {
         return Ok(());

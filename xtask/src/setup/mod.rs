@@ -2,6 +2,7 @@
 
 mod apt;
 mod cluster;
+mod kernels;
 
 use std::{
     env, fs,
@@ -12,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 pub use cluster::tools_directory;
+pub use kernels::kernel;
 
 use crate::{
     build::target_directory,
@@ -22,7 +24,7 @@ use crate::{
 const BPF_LINKER: &str = "0.10.3";
 
 /// The programs that the namespace lab runs, each with its Debian package.
-const LAB_PROGRAMS: [(&str, &str); 4] = [
+pub const LAB_PROGRAMS: [(&str, &str); 4] = [
     ("ip", "iproute2"),
     ("tc", "iproute2"),
     ("nft", "nftables"),

@@ -1,0 +1,119 @@
+//! The data plane on other kernels, in a VM.
+
+mod guest;
+mod suite;
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use guest::Guest;
+use serde_json::Value;
+
+use crate::{
+    build::Profile,
+    setup,
+    shell::{Run, find},
+};
+
+const VERIFY_LIMIT: Duration = Duration::from_secs(300);
+/// How many times longer the lab waits on an emulated processor.
+const EMULATED_SLOWDOWN: u32 = 4;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Kernel {
+    /// The oldest that Outfall runs on; it has no TCX
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+impl Kernel {
+    pub const ALL: [Self; 2] = [Self::Linux6_1, Self::Linux6_12];
+
+    pub fn series(self) -> &'static str {
+        match self {
+            Self::Linux6_1 => "6.1",
+            Self::Linux6_12 => "6.12",
+        }
+    }
+
+    fn guest(self, outfall: &Path) -> Result<Guest> {
+        setup::lab()?;
+        let guest = Guest::new(&setup::kernel(self.series())?)?;
+        guest.add_program(outfall, "outfall")?;
+        for (name, _) in setup::LAB_PROGRAMS {
+            let program = find(name).with_context(|| format!("{name} is missing"))?;
+            guest.add_program(&program, name)?;
+        }
+        Ok(guest)
+    }
+}
+
+/// Has a kernel's verifier judge the programs in `outfall`.
+pub fn verify(kernel: Kernel, outfall: &Path) -> Result<()> {
+    // `doctor` also wants an interface and a route. Without a path, the shell runs its own `ip`.
+    let script = "
+        /bin/ip link add eth0 up type veth peer name eth1
+        /bin/ip link set eth1 up
+        /bin/ip address add 192.0.2.2/24 dev eth0
+        /bin/ip route add default via 192.0.2.1
+        OUTFALL_LOG=outfall=debug outfall doctor >/tmp/log 2>&1
+        status=$?
+        tail -n 80 /tmp/log
+        exit $status";
+    kernel.guest(outfall)?.run(script, VERIFY_LIMIT)
+}
+
+/// Which scenarios to run, and for how long at most.
+pub struct Choice<'a> {
+    pub filter: Option<&'a str>,
+    pub long_runs: bool,
+    /// The filter may be meant for other tests of the same run.
+    pub may_be_empty: bool,
+    pub limit: Duration,
+}
+
+/// Runs the data plane's scenarios.
+pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
+    let lab = build_lab(profile)?;
+    let listing = Command::new(&lab).arg("--list").read()?;
+    let (names, left_out) = suite::choose(&listing, choice.filter, kernel != Kernel::Linux6_1);
+    for name in left_out {
+        println!("test {name} ... left out, Linux {} has no TCX", kernel.series());
+    }
+    // With no name, the lab would run everything.
+    if names.is_empty() {
+        let news = "the filter leaves no scenario of the data plane to run";
+        ensure!(choice.may_be_empty, news);
+        println!("{news}");
+        return Ok(());
+    }
+    let guest = kernel.guest(&profile.binary("outfall"))?;
+    guest.add_program(&lab, "lab")?;
+    let slowdown = if guest::has_kvm() { 1 } else { EMULATED_SLOWDOWN };
+    let ignored = if choice.long_runs { "--include-ignored" } else { "" };
+    let script = format!(
+        "OUTFALL_LAB_SLOWDOWN={slowdown} lab --color never {ignored} --exact {}",
+        names.join(" ")
+    );
+    guest.run(&script, choice.limit)
+}
+
+/// Builds `outfall` and the lab's test binary, and returns the latter.
+fn build_lab(profile: Profile) -> Result<PathBuf> {
+    let messages = profile
+        .cargo("build --bins --test lab --message-format json-render-diagnostics")
+        .stderr(std::process::Stdio::inherit())
+        .read()?;
+    messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|message| message["target"]["name"] == "lab")
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo built no test binary named lab")
+}

@@ -1,0 +1,44 @@
+//! Which of the lab's scenarios depend on the kernel.
+
+/// Modules that test userspace or the lab itself. Any other, also a new one, runs in the VM.
+const USERSPACE: [&str; 3] = ["apparatus::", "gateway::", "rolling::"];
+/// Scenarios of those modules in which the data plane resets connections.
+const RESETS: [&str; 2] = ["both_ends_are_reset", "close_idle_after_resets"];
+
+/// From a test binary's `--list`: the names to run, and those left out for want of TCX.
+pub fn choose<'a>(
+    listing: &'a str,
+    filter: Option<&str>,
+    has_tcx: bool,
+) -> (Vec<&'a str>, Vec<&'a str>) {
+    listing
+        .lines()
+        .filter_map(|line| line.strip_suffix(": test"))
+        .filter(|name| {
+            !USERSPACE.iter().any(|module| name.starts_with(module))
+                || RESETS.iter().any(|part| name.contains(part))
+        })
+        .filter(|name| name.contains(filter.unwrap_or_default()))
+        .partition(|name| has_tcx || !name.contains("tcx"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LISTING: &str = "hooks::by_tcx: test\nhooks::by_clsact: test\ngateway::reload: test\n\
+                           gateway::both_ends_are_reset: test\n\n4 tests, 0 benchmarks";
+
+    #[test]
+    fn userspace_stays_out_and_tcx_is_set_aside_where_there_is_none() {
+        let (names, left_out) = choose(LISTING, None, false);
+        assert_eq!(names, ["hooks::by_clsact", "gateway::both_ends_are_reset"]);
+        assert_eq!(left_out, ["hooks::by_tcx"]);
+    }
+
+    #[test]
+    fn a_filter_narrows_the_suite_and_never_widens_it() {
+        assert_eq!(choose(LISTING, Some("tcx"), true).0, ["hooks::by_tcx"]);
+        assert!(choose(LISTING, Some("reload"), true).0.is_empty());
+    }
+}
