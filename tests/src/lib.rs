@@ -30,4 +30,6 @@ pub use nix::sys::signal::Signal;
 pub use process::{Finished, Process};
 pub use proxy::{Launch, Proxy};
 pub use traffic::{Behaviour, Conversation, Listener, Load, Server, Tally};
-pub use wait::{PATIENCE, eventually, eventually_eq, eventually_some, stretched, throughout, within};
+pub use wait::{
+    PATIENCE, eventually, eventually_eq, eventually_some, stretched, throughout, within,
+};

@@ -1,7 +1,12 @@
 //! Formatting, lints and tests.
 
 use std::{
-    env, ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command, time::{Duration, Instant},
+    env,
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::Command,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -32,6 +37,9 @@ pub struct Options {
     /// Test the release profile, which takes twice as long to compile
     #[arg(long)]
     release: bool,
+    /// Leave out the tests whose names contain this; repeatable
+    #[arg(long, value_name = "TEXT")]
+    skip: Vec<String>,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
@@ -59,6 +67,7 @@ pub fn all(options: &Options) -> Result<()> {
 fn in_vm(kernel: Kernel, options: &Options) -> Result<()> {
     let choice = vm::Choice {
         filter: options.filter.as_deref(),
+        skip: &options.skip,
         long_runs: options.full && options.kernel.is_some(),
         may_be_empty: options.kernel.is_none(),
         limit: Duration::from_secs(60 * u64::from(options.vm_limit)),
@@ -127,6 +136,7 @@ fn tests(options: &Options) -> Result<Command> {
     command
         .arg("--")
         .args(&options.filter)
+        .args(options.skip.iter().map(|text| format!("--skip={text}")))
         .args(options.full.then_some("--include-ignored"));
     Ok(command)
 }

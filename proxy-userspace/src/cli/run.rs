@@ -2,16 +2,21 @@
 
 use std::{
     env,
+    ffi::{OsStr, OsString},
     io::{self, Write},
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
 
-use crate::{cluster, dataplane, gateway};
+use crate::{
+    cluster,
+    dataplane::{self, FlowLogOutput},
+    gateway,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,6 +55,11 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_KEEP_DATAPLANE", value_parser = BoolishValueParser::new())]
     keep_dataplane: bool,
 
+    /// Write a JSON line when a flow opens and when it closes: to this file, else to stdout
+    #[arg(long, env = "OUTFALL_FLOW_LOG", value_name = "FILE")]
+    #[arg(num_args = 0..=1, default_missing_value = "-")]
+    flow_log: Option<OsString>,
+
     /// Where to leave the drain's report, if this file exists
     #[arg(long, env = "OUTFALL_TERMINATION_LOG", value_name = "FILE")]
     #[arg(default_value = "/dev/termination-log")]
@@ -65,6 +75,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Ok(cluster) => cluster,
         Err(mistake) => return Ok(refuse(&mistake)),
     };
+    let flow_log = match flow_log(&args.flow_log.unwrap_or_default()) {
+        Ok(output) => output,
+        Err(mistake) => return Ok(refuse(&mistake)),
+    };
     let mut interfaces = args.interface;
     interfaces.retain(|name| !name.is_empty());
     let options = gateway::Options {
@@ -73,7 +87,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         dataplane: dataplane::Options {
             interfaces,
             loopback: args.loopback,
-            ..Default::default()
+            flow_log,
         },
         cluster,
         pod_ips,
@@ -103,6 +117,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn refuse(mistake: &str) -> ExitCode {
     let _ = writeln!(io::stderr(), "error: {mistake}");
     ExitCode::from(2)
+}
+
+/// The variable is also taken as a switch, like its neighbours, so `false` never names a file.
+fn flow_log(place: &OsStr) -> Result<Option<FlowLogOutput>, String> {
+    let output = match place.to_ascii_lowercase().to_str() {
+        Some("" | "0" | "false" | "no" | "off") => return Ok(None),
+        Some("-" | "1" | "true" | "yes" | "on") => FlowLogOutput::stdout(),
+        _ => FlowLogOutput::file(Path::new(place)),
+    };
+    let refusal = |cause| format!("--flow-log: cannot write to {}: {cause}", place.display());
+    output.map(Some).map_err(refusal)
 }
 
 fn cluster_options(args: &Args) -> Result<cluster::Options, String> {

@@ -5,6 +5,7 @@
 
 mod doctor;
 mod error;
+mod flow_log;
 mod hooks;
 mod ids;
 mod keeper;
@@ -29,6 +30,8 @@ use std::{
 
 pub use doctor::{Finding, Level, diagnose};
 pub use error::Error;
+use flow_log::FlowLog;
+pub use flow_log::FlowLogOutput;
 use keeper::Keeper;
 use kernel::FlowTable;
 use network::{Changes, Netlink};
@@ -47,6 +50,7 @@ const RESET_LINGER: Duration = Duration::from_millis(300);
 /// This network namespace's data plane. Calls block. Dropping it leaves forwarding in place.
 pub struct Dataplane {
     shared: Arc<Shared>,
+    flow_log: Option<FlowLog>,
     _keeper: Keeper,
     _ownership: Ownership,
 }
@@ -79,15 +83,21 @@ impl Dataplane {
         let ownership = Ownership::take()?;
         // Subscribed first, so that no change falls between the first look and the first event.
         let changes = Changes::subscribe()?;
+        let output = options.flow_log.clone();
         let (reconciler, table, log) = Reconciler::start(options, plan)?;
         let shared = Arc::new(Shared {
             attachment: Mutex::new(reconciler.attachment()),
             reconciler: Mutex::new(reconciler),
             table,
         });
+        let flow_log = match output {
+            Some(output) => Some(FlowLog::start(Arc::clone(&shared), output)?),
+            None => flow_log::discard(&shared).map(|()| None)?,
+        };
         let keeper = Keeper::spawn(Arc::clone(&shared), changes, log)?;
         Ok(Self {
             shared,
+            flow_log,
             _keeper: keeper,
             _ownership: ownership,
         })
@@ -181,7 +191,28 @@ impl Dataplane {
             thread::sleep(RESET_LINGER);
         }
         self.shared.change(Reconciler::detach)?;
+        if self.flow_log.is_some() {
+            // UDP flows need no reset, but they are owed their last line.
+            self.close(|_| true, false)?;
+        }
         Ok(reset?.len())
+    }
+
+    /// The lines that the flow log lacks. `None` if it is off, or the count cannot be read.
+    pub fn flow_log_losses(&self) -> Option<u64> {
+        Some(self.flow_log.as_ref()?.lost() + self.shared.table.lost_events().ok()?)
+    }
+
+    /// Writes the flow log's last lines, and ends it.
+    pub fn finish_flow_log(&self) {
+        let unwritten = self.flow_log.as_ref().map_or(0, FlowLog::finish);
+        if unwritten > 0 {
+            tracing::warn!(unwritten, "the flow log's last lines were not taken");
+        }
+        // No scrape will see what the exit itself lost.
+        if let Some(lost @ 1..) = self.flow_log_losses() {
+            tracing::warn!(lost, "the flow log has gaps");
+        }
     }
 
     fn directory(&self) -> Directory {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use proxy_common::tables::LOOPBACK;
 
-use super::network::Link;
+use super::{FlowLogOutput, network::Link};
 use crate::model::{
     Port, ServiceName,
     settings::{Limits, Service, Timeouts},
@@ -17,8 +17,8 @@ pub struct Options {
     pub interfaces: Vec<String>,
     /// Also serve this namespace's own processes.
     pub loopback: bool,
-    /// Record each flow that opens or closes.
-    pub flow_log: bool,
+    /// Where to record each flow that opens or closes.
+    pub flow_log: Option<FlowLogOutput>,
 }
 
 impl Options {

@@ -105,6 +105,8 @@ pub async fn run(options: Options) -> Result<(), Error> {
     } else {
         remove(gateway.dataplane.clone()).await
     };
+    let dataplane = gateway.dataplane.clone();
+    let _ = task::spawn_blocking(move || dataplane.finish_flow_log()).await;
     closing.cancel();
     tasks.join_next().await;
     if timeout(EVENT_PATIENCE, events).await.is_err() {

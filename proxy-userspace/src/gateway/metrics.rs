@@ -42,6 +42,8 @@ pub struct Scrape {
     pub reloads_ok: u64,
     pub reloads_failed: u64,
     pub config_stale: bool,
+    /// `None` without a flow log.
+    pub flow_log_losses: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +129,11 @@ impl Scrape {
         let help = "1 while the latest edit of the config is not in force.";
         let stale = u32::from(self.config_stale);
         gauge(out, "outfall_config_stale", help, stale)?;
+        if let Some(lost) = self.flow_log_losses {
+            let help = "Lines that the flow log lacks.";
+            counters(out, "outfall_flow_log_lost", help)?
+                .encode_counter::<NoLabelSet, _, u64>(&lost, None)?;
+        }
         // A gauge, because Prometheus's own format, and so promtool, has no type `info`.
         gauges(out, "outfall_build_info", "Always 1.")?
             .encode_family(&[("version", env!("CARGO_PKG_VERSION"))])?

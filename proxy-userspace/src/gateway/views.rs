@@ -140,12 +140,14 @@ pub fn scrape(gateway: &Gateway) -> Scrape {
     let readings = readings.inspect_err(|cause| tracing::warn!("cannot read counters: {cause}"));
     let (drain, drains) = (gateway.drain_status(), gateway.drainer.state().outcomes);
     let capacity = gateway.dataplane.capacity();
+    let flow_log_losses = gateway.dataplane.flow_log_losses();
     let state = gateway.state();
     Scrape {
         readings: readings.ok(),
         capacity,
         drain,
         drains,
+        flow_log_losses,
         reloads_ok: state.reloads_ok,
         reloads_failed: state.reloads_failed,
         config_stale: state.config_status.error.is_some(),

@@ -4,6 +4,7 @@
 
 mod apparatus;
 mod counting;
+mod flow_log;
 mod forwarding;
 mod gateway;
 mod housekeeping;

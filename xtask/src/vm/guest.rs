@@ -90,7 +90,8 @@ impl Guest {
     fn pack(&self, script: &str) -> Result<()> {
         fs::write(self.root().join("init"), include_str!("init.sh"))?;
         fs::write(self.root().join("job"), script)?;
-        let pack = "chmod -R a+rX . && chmod +x init && find . | busybox cpio -o -H newc >../initrd";
+        let pack =
+            "chmod -R a+rX . && chmod +x init && find . | busybox cpio -o -H newc >../initrd";
         Command::new("sh")
             .args(["-c", pack])
             .current_dir(self.root())
@@ -127,14 +128,13 @@ pub fn has_kvm() -> bool {
         && File::options().write(true).open("/dev/kvm").is_ok()
 }
 
-fn processor() -> String {
-    if let Ok(x) = std::env::var("QX") { return x; }
+fn processor() -> &'static str {
     if has_kvm() {
-        return "-accel kvm -cpu host -smp 2".into();
+        return "-accel kvm -cpu host -smp 2";
     }
     // The guest's clock counts instructions and skips idle time, so neither slow emulation nor
     // a busy machine makes a timer fire early.
-    "-accel tcg -icount shift=0,sleep=off".into()
+    "-accel tcg -icount shift=0,sleep=off"
 }
 
 impl Drop for Guest {

@@ -72,6 +72,7 @@ pub fn verify(kernel: Kernel, outfall: &Path) -> Result<()> {
 /// Which scenarios to run, and for how long at most.
 pub struct Choice<'a> {
     pub filter: Option<&'a str>,
+    pub skip: &'a [String],
     pub long_runs: bool,
     /// The filter may be meant for other tests of the same run.
     pub may_be_empty: bool,
@@ -81,10 +82,16 @@ pub struct Choice<'a> {
 /// Runs the data plane's scenarios.
 pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
     let lab = build_lab(profile)?;
-    let listing = Command::new(&lab).arg("--list").read()?;
+    let listing = Command::new(&lab)
+        .arg("--list")
+        .args(choice.skip.iter().map(|text| format!("--skip={text}")))
+        .read()?;
     let (names, left_out) = suite::choose(&listing, choice.filter, kernel != Kernel::Linux6_1);
     for name in left_out {
-        println!("test {name} ... left out, Linux {} has no TCX", kernel.series());
+        println!(
+            "test {name} ... left out, Linux {} has no TCX",
+            kernel.series()
+        );
     }
     // With no name, the lab would run everything.
     if names.is_empty() {
@@ -95,8 +102,16 @@ pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
     }
     let guest = kernel.guest(&profile.binary("outfall"))?;
     guest.add_program(&lab, "lab")?;
-    let slowdown = if guest::has_kvm() { 1 } else { EMULATED_SLOWDOWN };
-    let ignored = if choice.long_runs { "--include-ignored" } else { "" };
+    let slowdown = if guest::has_kvm() {
+        1
+    } else {
+        EMULATED_SLOWDOWN
+    };
+    let ignored = if choice.long_runs {
+        "--include-ignored"
+    } else {
+        ""
+    };
     let script = format!(
         "OUTFALL_LAB_SLOWDOWN={slowdown} lab --color never {ignored} --exact {}",
         names.join(" ")

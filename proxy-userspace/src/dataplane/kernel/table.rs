@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, os::fd::AsFd, ptr::NonNull};
 
 use aya::{
-    maps::MapData,
+    maps::{Map, MapData, RingBuf},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -21,6 +21,7 @@ pub struct FlowTable {
     memory: MapData,
     slots: Array<Flow>,
     cursors: Array<Cursors>,
+    events: MapData,
     control: SchedClassifier,
     capacity: u32,
 }
@@ -33,12 +34,25 @@ impl FlowTable {
             capacity: slots.0.len(),
             slots,
             cursors: Array(object.typed("CURSORS")?),
+            events: object.data("EVENTS")?,
             control: object.load_control()?,
         })
     }
 
     pub fn capacity(&self) -> u32 {
         self.capacity
+    }
+
+    /// The flow log's ring. It must have only one reader.
+    pub fn events(&self) -> Result<RingBuf<MapData>, Error> {
+        let action = "open the flow log's ring";
+        let copy = MapData::from_id(self.events.info().doing(action)?.id());
+        RingBuf::try_from(Map::RingBuf(copy.doing(action)?)).doing(action)
+    }
+
+    /// The events that found the ring full.
+    pub fn lost_events(&self) -> Result<u64, Error> {
+        Ok(self.cursors.get(0_u32)?.lost_events)
     }
 
     /// Visits each slot that is live or still has a key, with a copy of it.

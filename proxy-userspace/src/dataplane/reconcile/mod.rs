@@ -78,7 +78,7 @@ impl Reconciler {
                 "adopted the data plane that was here"
             );
         }
-        let flags = if options.flow_log {
+        let flags = if options.flow_log.is_some() {
             Settings::FLOW_LOG
         } else {
             0
