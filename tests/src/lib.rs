@@ -19,6 +19,7 @@ mod lab;
 pub mod net;
 pub mod process;
 pub mod proxy;
+pub mod raw;
 pub mod roll;
 pub mod traffic;
 mod wait;

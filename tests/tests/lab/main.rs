@@ -5,10 +5,13 @@
 mod apparatus;
 mod counting;
 mod flow_log;
+mod foreign;
 mod forwarding;
 mod gateway;
 mod housekeeping;
+mod limits;
 mod own_traffic;
 mod port_reuse;
 mod rolling;
+mod shifted;
 mod sidecar;

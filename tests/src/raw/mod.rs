@@ -1,0 +1,12 @@
+//! Below the sockets: packets made by hand, and eBPF programs run or attached by hand.
+
+mod foreign;
+mod packet;
+mod program;
+mod running;
+mod sockets;
+
+pub use foreign::Foreign;
+pub use packet::{ACK, Envelope, FIN, Packet, RST, SYN, Segment, repair_header};
+pub use running::{Ingress, Sweeper, Verdict, freeze};
+pub use sockets::{HALF_OPEN_WINDOW, HalfOpener, sequence_numbers};

@@ -1,0 +1,142 @@
+//! The few `bpf` commands that scenarios need.
+
+use std::{
+    ffi::CStr,
+    fs, io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
+
+use crate::Proxy;
+
+const PROG_LOAD: u32 = 5;
+const PROG_ATTACH: u32 = 8;
+const PROG_TEST_RUN: u32 = 10;
+const PROG_GET_FD_BY_ID: u32 = 13;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
+const TYPE_SCHED_CLS: u32 = 3;
+const TCX_INGRESS: u32 = 46;
+const F_BEFORE: u32 = 1 << 3;
+
+/// A `union bpf_attr`, filled in by byte offset.
+struct Attributes([u8; 128]);
+
+impl Attributes {
+    fn new() -> Self {
+        Self([0; 128])
+    }
+
+    fn word(mut self, at: usize, value: u32) -> Self {
+        self.0[at..at + 4].copy_from_slice(&value.to_ne_bytes());
+        self
+    }
+
+    fn pointer<T>(mut self, at: usize, to: *const T) -> Self {
+        self.0[at..at + 8].copy_from_slice(&(to as u64).to_ne_bytes());
+        self
+    }
+
+    fn read(&self, at: usize) -> u32 {
+        u32::from_ne_bytes(self.0[at..at + 4].try_into().expect("four bytes"))
+    }
+
+    /// # Safety
+    /// Each pointer must be good for what `command` reads or writes through it.
+    unsafe fn call(&mut self, command: u32) -> io::Result<i32> {
+        // SAFETY: the size is that of the buffer, and the caller answers for the pointers in it.
+        match unsafe { libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), self.0.len()) } {
+            -1 => Err(io::Error::last_os_error()),
+            result => Ok(result as i32),
+        }
+    }
+}
+
+/// A loaded TC program.
+pub(super) struct Program(OwnedFd);
+
+impl Program {
+    /// Loads `r0 = verdict; exit`.
+    pub fn returning(verdict: u8) -> Self {
+        let code: [u8; 16] = [0xb7, 0, 0, 0, verdict, 0, 0, 0, 0x95, 0, 0, 0, 0, 0, 0, 0];
+        let mut load = Attributes::new()
+            .word(0, TYPE_SCHED_CLS)
+            .word(4, 2)
+            .pointer(8, code.as_ptr())
+            .pointer(16, c"MIT".as_ptr());
+        load.0[48..55].copy_from_slice(b"foreign");
+        // SAFETY: the kernel reads two instructions and a C string, and returns a new descriptor.
+        Self(unsafe { OwnedFd::from_raw_fd(load.call(PROG_LOAD).expect("load a program")) })
+    }
+
+    /// The newest program of this name among the gateway's own file descriptors. Other labs on
+    /// the machine have programs of the same name.
+    pub fn held_by(proxy: &Proxy, name: &CStr) -> Self {
+        let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", proxy.process().id()));
+        let mut ids: Vec<u32> = descriptors
+            .expect("list the gateway's descriptors")
+            .filter_map(|entry| {
+                let info = fs::read_to_string(entry.ok()?.path()).ok()?;
+                let id = info.lines().find_map(|it| it.strip_prefix("prog_id:"))?;
+                id.trim().parse().ok()
+            })
+            .collect();
+        ids.sort_unstable();
+        let mut programs = ids.into_iter().rev().map(Self::open);
+        programs
+            .find(|program| program.is_named(name))
+            .unwrap_or_else(|| panic!("the gateway holds no program named {name:?}"))
+    }
+
+    fn open(id: u32) -> Self {
+        let mut open = Attributes::new().word(0, id);
+        // SAFETY: there is no pointer, and the result is a new descriptor.
+        Self(unsafe { OwnedFd::from_raw_fd(open.call(PROG_GET_FD_BY_ID).expect("open a program")) })
+    }
+
+    fn is_named(&self, name: &CStr) -> bool {
+        // A `bpf_prog_info`, up to the end of its name.
+        let mut info = [0_u8; 80];
+        let mut query = Attributes::new()
+            .word(0, self.descriptor())
+            .word(4, info.len() as u32)
+            .pointer(8, info.as_mut_ptr());
+        // SAFETY: the kernel writes at most the length given.
+        unsafe { query.call(OBJ_GET_INFO_BY_FD) }.expect("describe a program");
+        CStr::from_bytes_until_nul(&info[64..]) == Ok(name)
+    }
+
+    pub fn descriptor(&self) -> u32 {
+        self.0.as_raw_fd().cast_unsigned()
+    }
+
+    /// Attaches by TCX, ahead of all others, in the calling thread's namespace.
+    pub fn attach_first(&self, interface: u32) -> io::Result<()> {
+        let mut attach = Attributes::new()
+            .word(0, interface)
+            .word(4, self.descriptor())
+            .word(8, TCX_INGRESS)
+            .word(12, F_BEFORE);
+        // SAFETY: there is no pointer.
+        unsafe { attach.call(PROG_ATTACH) }.map(drop)
+    }
+
+    /// Runs it on a frame, as if from an interface of the calling thread's namespace. Returns the
+    /// verdict, and the frame as the program left it.
+    pub fn run(&self, frame: &[u8], interface: u32) -> io::Result<(i32, Vec<u8>)> {
+        // A `__sk_buff`, up to `ingress_ifindex` and `ifindex`.
+        let mut context = [0_u32; 11];
+        context[9..].fill(interface);
+        let mut out = vec![0_u8; frame.len() + 512];
+        let mut run = Attributes::new()
+            .word(0, self.descriptor())
+            .word(8, frame.len() as u32)
+            .word(12, out.len() as u32)
+            .pointer(16, frame.as_ptr())
+            .pointer(24, out.as_mut_ptr())
+            .word(40, size_of_val(&context) as u32)
+            .pointer(48, context.as_ptr());
+        // SAFETY: each buffer goes with its length, and only `out` is written.
+        unsafe { run.call(PROG_TEST_RUN) }?;
+        out.truncate(run.read(12) as usize);
+        Ok((run.read(4).cast_signed(), out))
+    }
+}

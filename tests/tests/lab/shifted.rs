@@ -1,0 +1,92 @@
+//! A connection on a reused source port has its numbers shifted, and still recovers from loss.
+
+use std::{net::SocketAddr, thread};
+
+use outfall_tests::{raw::sequence_numbers, *};
+
+fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
+    let lab = Lab::wired(Wiring {
+        dual_stack: true,
+        offloads: false,
+        ..Wiring::default()
+    });
+    let address = |host: &Host, ipv6| {
+        if ipv6 {
+            host.address6()
+        } else {
+            host.address()
+        }
+    };
+    let listener = lab.target.listen(TARGET_PORT);
+    let service =
+        Service::new("echo", address(&lab.target, target_ipv6)).tcp(LISTEN_PORT, TARGET_PORT);
+    let proxy = lab.start_proxy(
+        lab.config()
+            .service(service)
+            .set("limits.sourcePorts", "20000-20000"),
+    );
+    let front = SocketAddr::new(address(&proxy, client_ipv6), LISTEN_PORT);
+    let connect = || {
+        let (near, (far, _)) = (lab.client.connect(front), listener.accept());
+        let shift = sequence_numbers(&far)[1].wrapping_sub(sequence_numbers(&near)[0]);
+        (near, far, shift)
+    };
+
+    let (near, far, shift) = connect();
+    assert_eq!(shift, 0, "a fresh port needs no shift");
+    drop(far);
+    near.expect_end().unwrap();
+    drop(near);
+    eventually("the target holds the port in TIME_WAIT", || {
+        lab.target.peers_in_time_wait(TARGET_PORT).contains(&20_000)
+    });
+    let (near, far, shift) = connect();
+    assert_ne!(shift, 0);
+
+    for host in [&lab.client, &lab.target] {
+        host.nft(
+            "table inet lossy { chain input {
+                type filter hook input priority filter
+                meta l4proto tcp numgen inc mod 97 == 50 drop
+            }; }",
+        );
+    }
+    thread::scope(|scope| {
+        for (seed, sender, receiver) in [(1, &near, &far), (2, &far, &near)] {
+            scope.spawn(move || sender.send_seeded(seed, length).unwrap());
+            scope.spawn(move || receiver.expect_seeded(seed, length).unwrap());
+        }
+    });
+
+    for host in [&lab.client, &lab.target] {
+        let name = host.name();
+        assert!(
+            host.counter("TcpExtTCPSackRecovery") > 0,
+            "{name} used no SACK block"
+        );
+        // Blocks left in the other side's numbers would be discarded, and recovery only be slower.
+        assert_eq!(host.counter("TcpExtTCPSACKDiscard"), 0, "{name}");
+        assert_eq!(host.counter("TcpInCsumErrors"), 0, "{name}");
+    }
+    drop(far);
+    near.finish().unwrap();
+    eventually_eq("no connection is active", 0, || proxy.active("echo"));
+}
+
+#[test]
+fn a_shifted_flow_carries_a_transfer_intact_under_loss() {
+    transfer_under_loss(false, false, 3_000_000);
+}
+
+#[test]
+fn a_shifted_flow_carries_a_transfer_intact_under_loss_across_families() {
+    transfer_under_loss(true, false, 3_000_000);
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_a_shifted_flow_carries_fifty_megabytes_each_way_in_every_pairing() {
+    for (client, target) in [(false, false), (false, true), (true, false), (true, true)] {
+        transfer_under_loss(client, target, 50_000_000);
+    }
+}
