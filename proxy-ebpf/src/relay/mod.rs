@@ -6,6 +6,7 @@ mod reshape;
 mod track;
 
 use proxy_common::{
+    address::Family,
     flow::Flow,
     reason::Reason,
     state::{Phase, State},
@@ -17,6 +18,8 @@ use crate::{
     packet::{Packet, envelope::header_len, rewrite, send::send},
     work::{Step, Work},
 };
+
+const LONGEST_V4_PAYLOAD: u32 = 65_535 - 20;
 
 #[inline(always)]
 pub fn relay(skb: Skb, work: &mut Work) -> Step {
@@ -76,6 +79,12 @@ fn fits(skb: Skb, work: &mut Work) -> Step {
     }
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
+    }
+    if packet.is(Packet::LATER)
+        && work.translation.family == Family::V4
+        && packet.offset + packet.transport_len() > LONGEST_V4_PAYLOAD
+    {
+        return Err(Reason::Fragment);
     }
     let segment_size = skb.segment_size();
     let transport = if segment_size == 0 {
