@@ -1,6 +1,6 @@
 //! `outfall doctor`
 
-use std::{net::IpAddr, path::PathBuf, process::ExitCode, time::Duration};
+use std::{net::IpAddr, path::PathBuf, process::ExitCode};
 
 use futures_util::{StreamExt, stream};
 
@@ -11,14 +11,12 @@ use super::{
 use crate::{
     config,
     dataplane::{self, Finding, Level, Options, Plan, PlannedService},
-    model::{
-        Target,
-        settings::{Config, check_target},
-    },
+    gateway::{Pod, usable_addresses},
+    model::{Target, settings::Config},
+    net::dns::Resolver,
 };
 
 const LOOKUPS_AT_ONCE: usize = 32;
-const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,8 +61,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn plan(config: Config) -> anyhow::Result<Plan> {
+    let resolver = Resolver::system();
+    let own = Pod {
+        ips: Vec::new(),
+        http_port: None,
+    }
+    .own_addresses();
     let services = stream::iter(config.services).map(async |service| PlannedService {
-        addresses: addresses(&service.target).await,
+        addresses: addresses(&service.target, &resolver, &own).await,
         service,
     });
     Ok(Plan {
@@ -75,20 +79,19 @@ async fn plan(config: Config) -> anyhow::Result<Plan> {
     })
 }
 
-async fn addresses(target: &Target) -> Result<Vec<IpAddr>, String> {
+async fn addresses(
+    target: &Target,
+    resolver: &Resolver,
+    own: &[IpAddr],
+) -> Result<Vec<IpAddr>, String> {
     let name = match target {
         Target::Address(address) => return Ok(vec![*address]),
         Target::Name(name) => name.as_str(),
     };
-    let found = tokio::time::timeout(LOOKUP_LIMIT, tokio::net::lookup_host((name, 0)))
-        .await
-        .map_err(|_| format!("the lookup of {name} timed out"))?
-        .map_err(|cause| format!("{name} does not resolve: {cause}"))?;
-    let usable = |address| match check_target(address) {
-        Ok(()) => Ok(address),
-        Err(why) => Err(format!("{name} resolves to {address}, which is {why}")),
-    };
-    found.map(|found| usable(found.ip())).collect()
+    let found = resolver.addresses(name).await.map_err(|it| it.to_string());
+    found
+        .and_then(|found| usable_addresses(&found, own))
+        .map_err(|cause| format!("{name}: {cause}"))
 }
 
 fn rows(finding: &Finding) -> impl Iterator<Item = [String; 3]> {

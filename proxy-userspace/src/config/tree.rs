@@ -17,6 +17,8 @@ const MAX_NESTING: usize = 32;
 /// Keys and values with aliases expanded. A text counts once more for each `BYTES_PER_VALUE`.
 const MAX_VALUES: usize = 1_000_000;
 const BYTES_PER_VALUE: usize = 32;
+/// The parser keeps every anchor, and 4 MiB of them would take over 100 MB.
+const MAX_ANCHORS: usize = 65_536;
 
 #[derive(Clone, Copy)]
 pub(super) struct Id(u32);
@@ -137,6 +139,12 @@ struct Builder {
 
 impl Builder {
     fn take(&mut self, event: Event<'_>, line: u32) -> Result<(), Fault> {
+        if self.anchors.len() > MAX_ANCHORS {
+            return Err(Fault::new(
+                format!("the config is over the limit of {MAX_ANCHORS} anchors"),
+                "remove those that no alias uses",
+            ));
+        }
         match event {
             Event::Scalar(text, style, anchor, tag) => {
                 let kind = match (&*text, style, &tag) {

@@ -14,14 +14,10 @@ use crate::{
     drain::Answer,
     model::{Family, settings::Config},
     net::{
+        dns::{Names, Purpose, Resolver},
         http::{Request, host_and_port},
-        names::Names,
     },
 };
-
-/// How old an address may get before it is looked up again, outside a drain and in one.
-const MAX_AGE_SERVING: Duration = Duration::from_secs(300);
-const MAX_AGE_DRAINING: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Prober {
@@ -31,7 +27,8 @@ pub struct Prober {
 
 impl Prober {
     /// `own` are the addresses that this Pod's answers carry.
-    pub fn new(own: Vec<IpAddr>, names: Names) -> Self {
+    pub fn new(own: Vec<IpAddr>, resolver: Resolver) -> Self {
+        let names = Names::new(resolver, Purpose::Probes);
         let own = own.iter().map(IpAddr::to_canonical).collect();
         Self { own, names }
     }
@@ -41,11 +38,8 @@ impl Prober {
         let hosts: HashSet<&str> = (config.services.iter())
             .filter_map(|service| Some(host_and_port(service.health_check.as_ref()?).ok()?.0))
             .collect();
-        self.names.retain(|host| hosts.contains(host));
-        for host in hosts {
-            // A failure is reported by the probe that needs the address.
-            let _ = self.names.get(host, MAX_AGE_SERVING);
-        }
+        self.names.keep_only(&hosts);
+        hosts.iter().for_each(|host| self.names.follow(host));
     }
 
     /// The families in which `url` has to be probed; none while it has never resolved.
@@ -83,7 +77,7 @@ impl Prober {
 
     fn addresses(&self, url: &Uri) -> Result<Vec<SocketAddr>, String> {
         let (host, port) = host_and_port(url).map_err(|error| error.to_string())?;
-        let found = self.names.get(host, MAX_AGE_DRAINING);
+        let found = self.names.get(host);
         let found = found.map_err(|error| error.to_string())?;
         Ok(found.into_iter().map(|ip| (ip, port).into()).collect())
     }
@@ -93,20 +87,26 @@ impl Prober {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_name_is_probed_in_the_families_that_it_shares_with_the_pod() {
+    #[tokio::test]
+    async fn a_name_is_probed_in_the_families_that_it_shares_with_the_pod() {
         let (v4, v6): (IpAddr, IpAddr) = ("127.0.0.1".parse().unwrap(), "::1".parse().unwrap());
-        let names = Names::with(move |_| Ok(vec![v6, v4]));
-        while names.get("both.test", Duration::MAX).is_err() {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        let families =
-            |own, url: &str| Prober::new(own, names.clone()).families(&url.parse().unwrap());
-        assert_eq!(
-            families(vec![v4, v6], "http://both.test/"),
-            [Family::V4, Family::V6]
-        );
-        assert_eq!(families(vec![v4], "http://both.test/"), [Family::V4]);
-        assert_eq!(families(vec![v4], "http://[::1]:9002/"), [Family::V6]);
+        let etc = tempfile::tempdir().unwrap();
+        std::fs::write(
+            etc.path().join("hosts"),
+            "::1 both.test\n127.0.0.1 both.test",
+        )
+        .unwrap();
+        let families = async |own, url: &str| {
+            let prober = Prober::new(own, Resolver::with_files_in(etc.path()));
+            prober.names.follow("both.test");
+            while prober.names.changes() == 0 {
+                tokio::task::yield_now().await;
+            }
+            prober.families(&url.parse().unwrap())
+        };
+        let both = families(vec![v4, v6], "http://both.test/").await;
+        assert_eq!(both, [Family::V4, Family::V6]);
+        assert_eq!(families(vec![v4], "http://both.test/").await, [Family::V4]);
+        assert_eq!(families(vec![v4], "http://[::1]:9002/").await, [Family::V6]);
     }
 }

@@ -32,7 +32,7 @@ use crate::{
     config::{self, Edits},
     dataplane::{self, Dataplane},
     model::drain::Report,
-    net::names::Names,
+    net::dns::Resolver,
 };
 
 /// How long the exit waits for the API server to take the drain's Event.
@@ -155,7 +155,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
     }
 
-    let targets = Targets::new(Names::system());
+    let targets = Targets::new(Resolver::system());
     targets.prepare(&config).await;
     let resolved = targets.resolve(&config, &pod);
     let dataplane = Dataplane::start(options.dataplane.clone(), resolved.plan.clone())?;

@@ -18,4 +18,5 @@ mod targets;
 mod views;
 
 pub use lifecycle::{Error, Options, run};
-use pod::Pod;
+pub use pod::Pod;
+pub use targets::usable_addresses;

@@ -10,7 +10,7 @@ use super::{
     checks::Startup,
     memory,
     state::Gateway,
-    targets::{self, Resolved, Targets},
+    targets::{Resolved, Targets},
 };
 use crate::{
     config::{self, Edit, Edits},
@@ -20,7 +20,7 @@ use crate::{
 
 /// How often to look at names and interfaces while the gateway is not ready yet, and afterwards.
 const STARTING_TICK: Duration = Duration::from_millis(100);
-const TICK: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(500);
 
 pub struct Reconciler {
     gateway: Arc<Gateway>,
@@ -116,7 +116,7 @@ impl Reconciler {
     /// Follows the names, and mends what a failed `apply` left behind.
     async fn refresh(&mut self) {
         let (config, was_unsettled) = (self.gateway.config(), self.unsettled);
-        if (was_unsettled || targets::names(&config).next().is_some())
+        if (was_unsettled || self.targets.is_outdated(&self.applied, &self.gateway.pod))
             && let Err(cause) = self.apply(&config).await
             && !was_unsettled
         {

@@ -3,11 +3,7 @@
 //! This is all that the gateway knows of DNS. Lookups run elsewhere, and no call here waits for one
 //! beyond [`FIRST_ANSWERS`].
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    net::IpAddr,
-    time::Duration,
-};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use tokio::time::{self, Instant};
 
@@ -18,11 +14,9 @@ use crate::{
         Port, ServiceName, Target,
         settings::{Config, check_target},
     },
-    net::names::{Names, Unresolved},
+    net::dns::{Names, Purpose, Resolver, Unresolved},
 };
 
-/// The system's resolver tells no TTL, so every answer is trusted for this long.
-const MAX_AGE: Duration = Duration::from_secs(10);
 /// How long a new config waits for its names. Applied sooner, it would refuse connections that
 /// the config or the process before it still forwards.
 const FIRST_ANSWERS: Duration = Duration::from_millis(400);
@@ -35,19 +29,22 @@ pub struct Targets(Names);
 pub struct Resolved {
     pub plan: Plan,
     pub pending: BTreeSet<ServiceName>,
+    /// [`Names::changes`] and the Pod's addresses at the time, if any target is a name.
+    basis: Option<(u64, Vec<IpAddr>)>,
 }
 
 impl Targets {
-    pub fn new(names: Names) -> Self {
-        Self(names)
+    pub fn new(resolver: Resolver) -> Self {
+        Self(Names::new(resolver, Purpose::Targets))
     }
 
     /// Starts to look up the config's new names, and gives them a moment.
     pub async fn prepare(&self, config: &Config) {
         let give_up = Instant::now() + FIRST_ANSWERS;
         let mut pending: Vec<_> = names(config).collect();
+        pending.iter().for_each(|name| self.0.follow(name));
         loop {
-            pending.retain(|name| self.0.get(name, MAX_AGE) == Err(Unresolved::Pending));
+            pending.retain(|name| self.0.get(name) == Err(Unresolved::Pending));
             if pending.is_empty() || Instant::now() >= give_up {
                 return;
             }
@@ -57,22 +54,30 @@ impl Targets {
 
     /// Forgets the names that `config` does not use.
     pub fn keep_only(&self, config: &Config) {
-        let used: HashSet<_> = names(config).collect();
-        self.0.retain(|name| used.contains(name));
+        self.0.keep_only(&names(config).collect());
     }
 
-    /// The plan by the last good answers. Old answers are renewed for a later call.
+    /// Whether the same config might now give another plan. The cost does not grow with the names.
+    pub fn is_outdated(&self, resolved: &Resolved, pod: &Pod) -> bool {
+        let basis = resolved.basis.as_ref();
+        basis.is_some_and(|(changes, own)| {
+            *changes != self.0.changes() || *own != pod.own_addresses()
+        })
+    }
+
+    /// The plan by the latest answers.
     pub fn resolve(&self, config: &Config, pod: &Pod) -> Resolved {
         self.resolve_beside(config, &pod.own_addresses(), pod.http_port)
     }
 
     fn resolve_beside(&self, config: &Config, own: &[IpAddr], http_port: Option<Port>) -> Resolved {
+        let basis = names(config).next().map(|_| (self.0.changes(), own.into()));
         let mut pending = BTreeSet::new();
         let services = config.services.iter().map(|service| {
             let addresses = match &service.target {
                 Target::Address(address) => Ok(vec![*address]),
-                Target::Name(name) => match self.0.get(name, MAX_AGE) {
-                    Ok(found) => usable(found, own),
+                Target::Name(name) => match self.0.get(name) {
+                    Ok(found) => usable_addresses(&found, own),
                     Err(cause) => {
                         if cause == Unresolved::Pending {
                             pending.insert(service.name.clone());
@@ -94,43 +99,37 @@ impl Targets {
             unanswered: pending.clone(),
             reserved_ports: http_port.into_iter().collect(),
         };
-        Resolved { plan, pending }
+        Resolved {
+            plan,
+            pending,
+            basis,
+        }
     }
 }
 
 /// The DNS names among the config's targets.
-pub fn names(config: &Config) -> impl Iterator<Item = &str> {
+fn names(config: &Config) -> impl Iterator<Item = &str> {
     config.services.iter().filter_map(|it| match &it.target {
         Target::Name(name) => Some(name.as_str()),
         Target::Address(_) => None,
     })
 }
 
-/// The addresses that may be targets, in order, so that a rotated answer is no change.
-fn usable(found: Vec<IpAddr>, own: &[IpAddr]) -> Result<Vec<IpAddr>, String> {
-    let (mut good, mut cause) = (BTreeSet::new(), String::new());
-    for address in found.iter().map(IpAddr::to_canonical) {
-        match check_target(address) {
-            Err(why) => cause = format!("it resolves to {address}, which is {why}"),
-            Ok(()) if own.contains(&address) => {
-                cause = format!("it resolves to {address}, which is this Pod's own address");
-            }
-            Ok(()) => drop(good.insert(address)),
-        }
-    }
-    if good.is_empty() {
-        return Err(cause);
-    }
-    Ok(good.into_iter().collect())
+/// A name's addresses as targets. One that may not be a target discredits the whole answer.
+pub fn usable_addresses(found: &[IpAddr], own: &[IpAddr]) -> Result<Vec<IpAddr>, String> {
+    let addresses: BTreeSet<_> = found.iter().map(IpAddr::to_canonical).collect();
+    let check = |address| match check_target(address) {
+        Err(why) => Err(format!("it resolves to {address}, which is {why}")),
+        Ok(()) if own.contains(&address) => Err(format!(
+            "it resolves to {address}, which is this Pod's own address"
+        )),
+        Ok(()) => Ok(address),
+    };
+    addresses.into_iter().map(check).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        io,
-        sync::{Arc, Barrier},
-    };
-
     use super::*;
 
     fn config(targets: &[&str]) -> Config {
@@ -144,33 +143,33 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_name_that_hangs_fails_or_points_back_troubles_only_its_own_service() {
+    async fn a_name_that_fails_or_points_where_no_target_may_be_troubles_only_its_own_service() {
         let at = |last: u8| IpAddr::from([192, 0, 2, last]);
-        let hang = Arc::new(Barrier::new(2));
-        let held = hang.clone();
-        let targets = Targets::new(Names::with(move |name| match name {
-            "good" => Ok(vec![at(9), at(1), at(2), at(9)]),
-            "own" => Ok(vec![at(1)]),
-            "local" => Ok(vec![[127, 0, 0, 1].into()]),
-            "hangs" => Err(io::Error::other(format!("{:?}", held.wait()))),
-            _ => Err(io::Error::other("no such name")),
-        }));
-        let config = config(&["good", "own", "local", "missing", "hangs"]);
+        let etc = tempfile::tempdir().unwrap();
+        let hosts = "192.0.2.9 good mixed\n192.0.2.2 good\n::ffff:192.0.2.9 good\n192.0.2.1 own
+            127.0.0.1 local\n::ffff:127.0.0.1 mixed\nfe80::1 link\n224.0.0.1 group";
+        std::fs::write(etc.path().join("hosts"), hosts).unwrap();
+        let targets = Targets::new(Resolver::with_files_in(etc.path()));
+        let config = config(&["good", "own", "local", "mixed", "link", "group", "missing"]);
         let resolve = || targets.resolve_beside(&config, &[at(1)], None);
-        for _ in 0..50 {
-            if resolve().pending.len() > 1 {
-                targets.prepare(&config).await;
-            }
+        assert_eq!(resolve().pending.len(), 7);
+        while !resolve().pending.is_empty() {
+            targets.prepare(&config).await;
         }
-        let Resolved { plan, pending } = resolve();
-        hang.wait();
 
+        let plan = resolve().plan;
         assert_eq!(plan.services[0].addresses, Ok(vec![at(2), at(9)]));
-        let causes = ["own address", "loopback", "no such name", "not answered"];
+        let causes = [
+            "own address",
+            "loopback",
+            "loopback",
+            "link-local",
+            "multicast",
+            "resolv.conf",
+        ];
         for (service, cause) in plan.services[1..].iter().zip(causes) {
             let error = service.addresses.as_ref().unwrap_err();
             assert!(error.contains(cause), "{error}");
         }
-        assert_eq!(pending, [ServiceName::new("hangs").unwrap()].into());
     }
 }

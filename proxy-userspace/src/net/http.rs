@@ -8,6 +8,8 @@ use hyper::{Method, Uri, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
+use super::dns::Resolver;
+
 /// An answer of any status, with its whole body.
 pub type Response = hyper::Response<Bytes>;
 
@@ -70,8 +72,14 @@ impl Request {
 
     /// Sends it to the first address of the URL's host that accepts.
     pub async fn send(&self) -> Result<Response, Error> {
-        self.over(TcpStream::connect(host_and_port(&self.url)?))
-            .await
+        let (host, port) = host_and_port(&self.url)?;
+        let connect = async {
+            let found = Resolver::system().addresses(host).await;
+            let found = found.map_err(io::Error::other)?.into_iter();
+            let addresses: Vec<_> = found.map(|ip| SocketAddr::new(ip, port)).collect();
+            TcpStream::connect(&*addresses).await
+        };
+        self.over(connect).await
     }
 
     /// Sends it to `address`. The URL gives only the path and the `Host` header.

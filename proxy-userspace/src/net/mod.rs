@@ -1,6 +1,6 @@
 //! The network as a client sees it: HTTP requests and name lookups.
 
+pub mod dns;
 pub mod http;
-pub mod names;
 #[cfg(test)]
 mod tests;

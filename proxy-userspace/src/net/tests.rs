@@ -1,9 +1,4 @@
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    sync::{Mutex, mpsc},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, time::Duration};
 
 use hyper::Method;
 use tokio::{
@@ -12,10 +7,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::{
-    http::{Error, Request},
-    names::{Names, Unresolved},
-};
+use super::http::{Error, Request};
 
 /// Answers one request with `reply`. Gives the request, and how the client hung up.
 async fn serve(reply: &'static str) -> (SocketAddr, JoinHandle<(String, io::Result<usize>)>) {
@@ -101,31 +93,4 @@ async fn a_request_for_headers_waits_for_no_body_and_resets_its_connection() {
         let end = server.await.unwrap().1;
         assert_eq!(end.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     }
-}
-
-#[test]
-fn the_last_good_address_is_given_while_lookups_hang_or_fail() {
-    let (answer, answers) = mpsc::sync_channel::<io::Result<Vec<IpAddr>>>(0);
-    let answers = Mutex::new(answers);
-    let names = Names::with(move |_| answers.lock().unwrap().recv().map_err(io::Error::other)?);
-    let get = || names.get("db.test", Duration::ZERO);
-    // A lookup takes the next answer only once the one before it is stored.
-    let feed = |make: &dyn Fn() -> io::Result<Vec<IpAddr>>| {
-        for _ in 0..2 {
-            while answer.try_send(make()).is_err() {
-                let _ = get();
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        }
-    };
-    let [first, second] = [1, 2].map(|host| vec![IpAddr::from([192, 0, 2, host])]);
-
-    assert_eq!(get(), Err(Unresolved::Pending));
-    feed(&|| Ok(first.clone()));
-    assert_eq!(get(), Ok(first.clone()));
-    feed(&|| Err(io::Error::other("no server")));
-    feed(&|| Ok(Vec::new()));
-    assert_eq!(get(), Ok(first));
-    feed(&|| Ok(second.clone()));
-    assert_eq!(get(), Ok(second));
 }

@@ -79,6 +79,13 @@ fn aliases_cannot_multiply_without_bound() {
 }
 
 #[test]
+fn a_file_has_at_most_65536_anchors() {
+    let file = |count| "version: v2\nv1: {}\nx:\n".to_owned() + &"- &a\n".repeat(count);
+    accepted(file(65_536));
+    assert!(refused(file(65_537)).contains("limit of 65536 anchors"));
+}
+
+#[test]
 fn the_parser_cannot_be_made_to_queue_a_whole_file() {
     assert!(refused(format!("[{}]", "a,".repeat(300_000))).contains("bracketed"));
 }

@@ -123,6 +123,14 @@ fn other_spellings_read_as_the_clean_one() {
 }
 
 #[test]
+fn a_duration_reads_the_same_in_one_unit_or_several() {
+    for text in ["90s", "1m30s", "1m 30s", "1.5m"] {
+        let drain = accepted(edited("5m", text)).drain;
+        assert_eq!(drain.deadline, Duration::from_secs(90), "{text}");
+    }
+}
+
+#[test]
 fn every_encoding_and_line_ending_reads_as_the_clean_one() {
     let clean = accepted(EXAMPLE);
     let json = to_json(&clean);

@@ -28,7 +28,7 @@ use crate::{
         settings::Config,
         traffic::{Census, Flow},
     },
-    net::names::Names,
+    net::dns::Resolver,
 };
 
 /// What a drain needs of the data plane. Calls may block. An error's text goes into the report,
@@ -105,7 +105,7 @@ impl Drainer {
     pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, config: &Config) -> Self {
         let shared = Arc::new(Shared {
             table,
-            prober: Prober::new(pod_ips, Names::system()),
+            prober: Prober::new(pod_ips, Resolver::system()),
             draining: AtomicBool::new(false),
             inner: Mutex::new(Inner {
                 config: config.clone(),
@@ -118,7 +118,8 @@ impl Drainer {
                 listener: None,
             }),
         });
-        tokio::spawn(task::keep_names_warm(Arc::downgrade(&shared)));
+        // Looked up while all is well, so that a drain starts with their addresses.
+        shared.prober.prepare(config);
         Self(shared)
     }
 

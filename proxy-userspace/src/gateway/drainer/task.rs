@@ -1,10 +1,6 @@
 //! The tasks behind a [`super::Drainer`]: they feed the machine and carry out its actions.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::MissedTickBehavior};
 
@@ -16,16 +12,6 @@ use crate::{
 
 /// How often a run looks for health URLs that have resolved, or gained a family.
 const RESOLVE_EVERY: Duration = Duration::from_millis(250);
-const WARM_EVERY: Duration = Duration::from_secs(30);
-
-/// Looks the health URLs up while all is well, so that a drain starts with their addresses.
-pub(super) async fn keep_names_warm(shared: Weak<Shared>) {
-    while let Some(shared) = shared.upgrade() {
-        shared.prober.prepare(&shared.lock().config);
-        drop(shared);
-        tokio::time::sleep(WARM_EVERY).await;
-    }
-}
 
 /// Drives one run until it ends or is replaced. Its probes end with it.
 pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
