@@ -23,9 +23,10 @@ limits:
   flows: 262144
 timeouts: {}
 
-# For every Service. Also takes trafficDistribution, internalTrafficPolicy, ipFamilyPolicy and
-# ipFamilies.
+# For every Service. Also takes trafficDistribution, internalTrafficPolicy and ipFamilies.
 service:
+  # Both families in a dual-stack cluster, and the one there is in any other.
+  ipFamilyPolicy: PreferDualStack
   annotations: {}
   labels: {}
 

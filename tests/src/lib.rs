@@ -14,6 +14,7 @@
 
 pub mod cluster;
 pub mod config;
+pub mod dns;
 pub mod http;
 mod lab;
 pub mod net;

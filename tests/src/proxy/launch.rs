@@ -64,6 +64,7 @@ pub struct Launch {
     flags: Vec<String>,
     variables: Vec<(String, String)>,
     own_files: bool,
+    etc: Option<CString>,
     unprivileged: bool,
 }
 
@@ -75,6 +76,7 @@ impl Launch {
             flags: Vec::new(),
             variables: Vec::new(),
             own_files: false,
+            etc: None,
             unprivileged: false,
         }
     }
@@ -98,6 +100,12 @@ impl Launch {
     /// Runs as in a fresh container: `/tmp`, `/run`, `/var/tmp`, `/dev/shm` and `/sys` are its own.
     pub fn with_own_files(mut self) -> Self {
         self.own_files = true;
+        self
+    }
+
+    /// Runs with this folder as `/etc`.
+    pub fn with_etc(mut self, folder: &Path) -> Self {
+        self.etc = Some(CString::new(folder.as_os_str().as_bytes()).expect("a path"));
         self
     }
 
@@ -134,8 +142,12 @@ impl Launch {
         command.envs(self.variables.iter().cloned());
 
         let directory = CString::new(directory.as_os_str().as_bytes()).expect("a path");
+        let etc = self.etc.clone();
         let confine = move || {
             let _open_until_exec = &program;
+            if let Some(etc) = &etc {
+                mount_privately(etc, "/etc")?;
+            }
             if own_files {
                 mount_own_files(&directory)?;
             }
@@ -152,12 +164,17 @@ impl Launch {
     }
 }
 
-fn mount_own_files(directory: &CStr) -> nix::Result<()> {
-    const NONE: Option<&str> = None;
+const NONE: Option<&str> = None;
+
+fn mount_privately(directory: &CStr, place: &str) -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     // First, so that no mount below reaches the machine.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-    mount(Some(directory), "/tmp", NONE, MsFlags::MS_BIND, NONE)?;
+    mount(Some(directory), place, NONE, MsFlags::MS_BIND, NONE)
+}
+
+fn mount_own_files(directory: &CStr) -> nix::Result<()> {
+    mount_privately(directory, "/tmp")?;
     for (kind, place) in [
         ("tmpfs", "/run"),
         ("tmpfs", "/var/tmp"),

@@ -86,7 +86,7 @@ fn an_entry_overrides_the_options_of_all_services_for_itself_alone() {
     six["service"] = json!({"ipFamilyPolicy": "SingleStack", "ipFamilies": ["IPv6"]});
     let rendered = render(json!({
         "services": [six, entry("both", 80)],
-        "service": {"ipFamilyPolicy": "PreferDualStack", "trafficDistribution": "PreferSameNode"},
+        "service": {"trafficDistribution": "PreferSameNode"},
     }));
     let options = |name| {
         let spec = &rendered.service(name)["spec"];
