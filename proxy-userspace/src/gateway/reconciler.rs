@@ -201,6 +201,12 @@ fn log_changes(before: &Plan, after: &Plan) {
         let service = planned.service.name.as_str();
         match (before.get(&planned.service.name), &planned.addresses) {
             (Some(old), new) if *old == new => {}
+            (_, Err(cause)) if after.unanswered.contains(&planned.service.name) => {
+                warn!(
+                    service,
+                    "only adopted addresses, if any, take new flows: {cause}"
+                );
+            }
             (_, Err(cause)) => warn!(service, "refusing new flows: {cause}"),
             (Some(_), Ok(addresses)) => info!(service, ?addresses, "the target has changed"),
             (None, Ok(_)) => {}

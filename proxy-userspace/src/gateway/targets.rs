@@ -72,7 +72,7 @@ impl Targets {
 
     fn resolve_beside(&self, config: &Config, own: &[IpAddr], http_port: Option<Port>) -> Resolved {
         let basis = names(config).next().map(|_| (self.0.changes(), own.into()));
-        let mut pending = BTreeSet::new();
+        let (mut pending, mut unanswered) = (BTreeSet::new(), BTreeSet::new());
         let services = config.services.iter().map(|service| {
             let addresses = match &service.target {
                 Target::Address(address) => Ok(vec![*address]),
@@ -81,6 +81,9 @@ impl Targets {
                     Err(cause) => {
                         if cause == Unresolved::Pending {
                             pending.insert(service.name.clone());
+                        }
+                        if !matches!(cause, Unresolved::Denied { .. }) {
+                            unanswered.insert(service.name.clone());
                         }
                         Err(cause.to_string())
                     }
@@ -96,7 +99,7 @@ impl Targets {
             services: services.collect(),
             limits: config.limits,
             timeouts: config.timeouts,
-            unanswered: pending.clone(),
+            unanswered,
             reserved_ports: http_port.into_iter().collect(),
         };
         Resolved {

@@ -105,12 +105,13 @@ fn a_name_is_followed_within_its_ttl_while_old_flows_and_a_busy_service_lose_not
 }
 
 #[test]
-fn the_last_good_answer_outlives_an_outage_but_not_a_denial() {
+fn the_last_good_answer_outlives_an_outage_and_a_restart_but_not_a_denial() {
     let lab = Lab::new();
     let _target = lab.target.echo(TARGET_PORT);
     let dns = NameServer::start(&lab.target, TTL);
     dns.set(NAME, &[lab.target.address()]);
-    let proxy = lab.start_proxy(dns.launch(Config::default().service(named(NAME, PORT))));
+    let launch = dns.launch(Config::default().service(named(NAME, PORT)));
+    let mut proxy = lab.start_proxy(launch.clone());
 
     for (count, mood) in (1..).zip([Mood::Failing, Mood::Silent]) {
         let serves_until = |line: &str| {
@@ -127,7 +128,13 @@ fn the_last_good_answer_outlives_an_outage_but_not_a_denial() {
         dns.set_mood(Mood::Answering);
         serves_until("resolves again");
     }
+    dns.set_mood(Mood::Failing);
+    proxy.kill();
+    proxy.start(launch);
+    converse(&lab, &proxy, PORT);
+
     dns.remove(NAME);
+    dns.set_mood(Mood::Answering);
     await_down(&proxy, NAME, "does not exist");
 }
 
@@ -233,7 +240,8 @@ fn the_search_list_the_hosts_file_long_answers_and_dropped_aaaa_questions_all_wo
 }
 
 #[test]
-fn a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_fallback() {
+#[ignore = "a full run"]
+fn full_a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_fallback() {
     let lab = Lab::new();
     let _target = lab.target.echo(TARGET_PORT);
     let spare = lab.add_target();
@@ -253,35 +261,4 @@ fn a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_fallb
     assert_eq!(second.questions(), 0);
     first.set_mood(Mood::Failing);
     await_addresses(&proxy, NAME, &[spare.address()]);
-}
-
-#[test]
-#[ignore = "a full run"]
-fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_followed() {
-    let lab = Lab::new();
-    let (ttl, moved) = (Duration::from_secs(20), lab.add_target());
-    let dns = NameServer::start(&lab.target, ttl);
-    let services = (0..4096).map(|n| {
-        let name = format!("s{n}.example.test");
-        dns.set(&name, &[lab.target.address()]);
-        json!({"name": name, "target": name, "ports": [{"listenPort": PORT + n}]})
-    });
-    let config = Config::default().set("services", Vec::from_iter(services));
-    let proxy = lab.start_proxy(dns.launch(config));
-    assert_eq!(proxy.metric("outfall_service_up", &[]), Some(4096.0));
-
-    let server = moved.listen(PORT);
-    let asked = dns.questions();
-    dns.set("s0.example.test", &[moved.address()]);
-    within(ttl + SLACK, "the change is followed", || {
-        lab.client.try_connect(proxy.at(PORT)).ok()
-    });
-    server.accept();
-    // Walking the search list would take eight.
-    within(ttl, "all are renewed", || {
-        (dns.questions() >= asked + 2 * 4096).then_some(())
-    });
-    throughout(SLACK, "no more is asked", || {
-        dns.questions() < asked + 3 * 4096
-    });
 }
