@@ -21,6 +21,8 @@ use crate::{
 /// How often to look at names and interfaces while the gateway is not ready yet, and afterwards.
 const STARTING_TICK: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_millis(500);
+/// The pause after a costly change of addresses.
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 pub struct Reconciler {
     gateway: Arc<Gateway>,
@@ -56,6 +58,8 @@ impl Reconciler {
 
     /// Runs until `stop` is cancelled, and never stops in the middle of a change.
     pub async fn run(mut self, mut edits: Edits, stop: CancellationToken) {
+        // While thousands of first answers trickle in, a plan for each tick would starve the lookups.
+        let mut rest = Duration::ZERO;
         loop {
             let tick = if self.is_starting() {
                 STARTING_TICK
@@ -65,7 +69,11 @@ impl Reconciler {
             tokio::select! {
                 () = stop.cancelled() => return,
                 Some(edit) = edits.recv() => self.reload(edit).await,
-                () = time::sleep(tick) => self.refresh().await,
+                () = time::sleep(tick.max(rest)) => {
+                    let began = time::Instant::now();
+                    self.refresh().await;
+                    rest = (4 * began.elapsed()).min(LONGEST_REST);
+                }
             }
             self.publish(self.is_starting()).await;
         }

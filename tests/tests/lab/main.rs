@@ -4,16 +4,13 @@
 
 mod apparatus;
 mod counting;
+mod family_drains;
 mod flow_log;
 mod foreign;
 mod forwarding;
 mod gateway;
 mod housekeeping;
 mod limits;
-mod family_drains;
-mod forwarding;
-mod gateway;
-mod housekeeping;
 mod names;
 mod own_traffic;
 mod port_reuse;

@@ -262,3 +262,41 @@ fn full_a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_
     first.set_mood(Mood::Failing);
     await_addresses(&proxy, NAME, &[spare.address()]);
 }
+
+#[test]
+#[ignore = "a full run"]
+fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_followed() {
+    let lab = Lab::new();
+    let (ttl, moved) = (Duration::from_secs(20), lab.add_target());
+    let dns = NameServer::start(&lab.target, ttl);
+    let services = (0..4096).map(|n| {
+        let name = format!("s{n}.example.test");
+        dns.set(&name, &[lab.target.address()]);
+        json!({"name": name, "target": name, "ports": [{"listenPort": PORT + n}]})
+    });
+    let config = Config::default().set("services", Vec::from_iter(services));
+    let mut proxy = lab.add_proxy();
+    proxy.launch(dns.launch(config));
+    // Unoptimized, the 32,768 first questions take longer than the lab's patience.
+    within(5 * PATIENCE, "it is ready", || {
+        proxy.try_get("/readyz").filter(|it| it.status == 200)
+    });
+    eventually_eq("all are up", Some(4096.0), || {
+        proxy.metric("outfall_service_up", &[])
+    });
+
+    let server = moved.listen(PORT);
+    let asked = dns.questions();
+    dns.set("s0.example.test", &[moved.address()]);
+    within(ttl + SLACK, "the change is followed", || {
+        lab.client.try_connect(proxy.at(PORT)).ok()
+    });
+    server.accept();
+    // Walking the search list would take eight.
+    within(ttl, "all are renewed", || {
+        (dns.questions() >= asked + 2 * 4096).then_some(())
+    });
+    throughout(SLACK, "no more is asked", || {
+        dns.questions() < asked + 3 * 4096
+    });
+}
