@@ -1,6 +1,6 @@
 //! Checksums over a whole payload, for the few packets where a patch will not do.
 
-use proxy_common::{checksum::Sum, reason::Reason};
+use proxy_common::{address::Family, checksum::Sum, reason::Reason};
 
 use super::{Packet, headers::Udp};
 use crate::{
@@ -41,7 +41,8 @@ impl Adder {
         Round::Again
     }
 
-    /// Gives a UDP datagram without a checksum one, as IPv6 demands.
+    /// For a datagram that changes family. IPv6 demands a checksum, so one that lacks it gets it
+    /// on the way there, and is refused on the way out.
     #[inline(never)]
     pub fn supply(&mut self, skb: Skb, packet: &Packet) -> Step {
         let udp = skb.header::<Udp>(packet.l4).ok_or(Reason::Malformed)?;
@@ -49,7 +50,8 @@ impl Adder {
             return Ok(());
         }
         let len = packet.transport_len();
-        if packet.is(Packet::FRAGMENT)
+        if packet.key.family == Family::V6
+            || packet.is(Packet::FRAGMENT)
             || skb.segment_size() != 0
             || u32::from(u16::from_be(udp.len)) != len
         {

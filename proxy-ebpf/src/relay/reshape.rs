@@ -1,8 +1,6 @@
 //! A packet whose IP header must be made anew: it changes family, is or becomes a fragment, or has
 //! options. Those are addressed to the proxy, and go no further.
 
-use proxy_common::address::Family;
-
 use crate::{
     flow::fragments,
     kernel::{self, Skb},
@@ -35,9 +33,7 @@ fn transport(skb: Skb, work: &mut Work) -> Step {
     if !packet.is_tcp() && to.family != packet.key.family {
         // Segmenting a list of datagrams whose headers have changed size can crash the kernel.
         skb.flatten()?;
-        if to.family == Family::V6 {
-            work.adder.supply(skb, packet)?;
-        }
+        work.adder.supply(skb, packet)?;
     }
     if packet.is(Packet::MORE) {
         fragments::remember(work)?;
