@@ -6,73 +6,79 @@ use std::{
     sync::Arc,
 };
 
-use super::{Netns, Node, Role};
+use super::{Link, Netns, Node, Role};
 
 /// A client, a proxy's Pod or a target. All of [`Netns`] works on it.
 pub struct Host {
     netns: Netns,
     node: Arc<Node>,
-    link: String,
-    addresses: Vec<IpAddr>,
+    role: Role,
+    link: Link,
 }
 
 impl Host {
     /// Wires a new host that has `count` addresses of each family.
     pub(crate) fn new(node: &Arc<Node>, role: Role, count: u8) -> Self {
-        let number = node.next_number();
-        let link = format!("{role:?}{number}").to_lowercase();
-        let netns = Netns::create();
-        node.netns.veth(&link, &netns, "eth0");
-
-        let assign = |address: IpAddr, device: &str| {
-            let prefix = if address.is_ipv4() { 24 } else { 64 };
-            format!("address add {address}/{prefix} dev {device}\n")
-        };
-        let addresses: Vec<_> = (0..count)
-            .flat_map(|n| node.in_use(role.addresses(number, 2 + n)))
-            .collect();
-        let mut inside: String = addresses.iter().map(|&own| assign(own, "eth0")).collect();
-        let mut outside = String::new();
-        for router in node.in_use(role.addresses(number, 1)) {
-            outside += &assign(router, &link);
-            inside += &format!("route add default via {router}\n");
-        }
-        node.netns.ip(&outside);
-        netns.ip(&inside);
+        let host = Self::behind(&node.netns, node, role, count);
+        let link = host.name();
         node.netns.nft(&format!(
             r#"add element inet node hairpins {{ "{link}" . "{link}" }}"#
         ));
+        host
+    }
 
-        let host = Self {
+    fn behind(router: &Netns, node: &Arc<Node>, role: Role, count: u8) -> Self {
+        let netns = Netns::create();
+        let link = Link::new(node, role, count, router, &netns, "eth0");
+        link.route_by_default();
+        Self {
             netns,
             node: node.clone(),
+            role,
             link,
-            addresses,
-        };
-        if !node.wiring.offloads {
-            host.set_offloads(false);
         }
+    }
+
+    /// Makes it a router, and wires a new host to it. Its own link is then in the middle of that
+    /// host's paths.
+    pub fn add_host_behind(&self) -> Self {
+        self.set_sysctl("ipv4/ip_forward", "1");
+        self.set_sysctl("ipv6/conf/all/forwarding", "1");
+        let host = Self::behind(self, &self.node, self.role, 1);
+        let routes = host.addresses().iter().zip(self.addresses());
+        let routes = routes.map(|(far, own)| format!("route add {far} via {own}\n"));
+        self.node.netns.ip(&routes.collect::<String>());
         host
+    }
+
+    /// A further link to the node, with a network of its own and no route yet.
+    pub fn add_link(&self, interface: &str) -> Link {
+        Link::new(&self.node, self.role, 1, &self.node.netns, self, interface)
+    }
+
+    /// The link of its `eth0`.
+    pub fn link(&self) -> &Link {
+        &self.link
     }
 
     /// Its name, which is also that of its link's end in the node.
     pub fn name(&self) -> &str {
-        &self.link
+        self.link.name()
     }
 
     /// Its first IPv4 address.
     pub fn address(&self) -> IpAddr {
-        self.addresses[0]
+        self.addresses()[0]
     }
 
     /// Its first IPv6 address.
     pub fn address6(&self) -> IpAddr {
-        let found = self.addresses.iter().find(|address| address.is_ipv6());
+        let found = self.addresses().iter().find(|address| address.is_ipv6());
         *found.expect("IPv6 needs `Wiring::dual_stack`")
     }
 
     pub fn addresses(&self) -> &[IpAddr] {
-        &self.addresses
+        self.link.addresses()
     }
 
     /// A port at its first IPv4 address.
@@ -82,8 +88,7 @@ impl Host {
 
     /// Switches the offloads at both ends of its link.
     pub fn set_offloads(&self, on: bool) {
-        self.netns.set_interface_offloads("eth0", on);
-        self.node.netns.set_interface_offloads(&self.link, on);
+        self.link.set_offloads(on);
     }
 
     /// Drops, without an answer, whatever comes for a port.

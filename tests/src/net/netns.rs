@@ -38,6 +38,8 @@ impl Netns {
             ("ipv4/ip_forward", "0"),
             ("ipv4/conf/all/send_redirects", "0"),
             ("ipv4/conf/default/send_redirects", "0"),
+            ("ipv4/conf/all/rp_filter", "0"),
+            ("ipv4/conf/default/rp_filter", "0"),
             ("ipv6/conf/default/accept_dad", "0"),
         ] {
             netns.set_sysctl(key, value);
@@ -142,7 +144,7 @@ impl Netns {
             .unwrap_or_else(|error| panic!("cannot set {key} to {value}: {error}"));
     }
 
-    /// One of the kernel's counters, named as `nstat` does: `TcpRetransSegs`, `UdpInCsumErrors`.
+    /// One of the kernel's counters, named as `nstat` does: `TcpRetransSegs`, `Udp6InCsumErrors`.
     pub fn counter(&self, name: &str) -> u64 {
         let text = self.proc_net("snmp") + &self.proc_net("netstat");
         let lines: Vec<_> = text
@@ -156,6 +158,11 @@ impl Netns {
                 let wanted = name.strip_prefix(group)?;
                 let column = names.split(' ').position(|name| name == wanted)?;
                 values.split(' ').nth(column)?.parse().ok()
+            })
+            .or_else(|| {
+                let table = self.proc_net("snmp6");
+                let mut rows = table.lines().filter_map(|line| line.strip_prefix(name));
+                rows.find_map(|value| value.trim().parse().ok())
             })
             .unwrap_or_else(|| panic!("the kernel has no counter {name}"))
     }

@@ -31,6 +31,7 @@ pub(crate) enum Role {
     Client = 81,
     Proxy = 82,
     Target = 83,
+    Tunnel = 84,
     ClusterIp = 96,
 }
 

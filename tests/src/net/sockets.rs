@@ -63,6 +63,20 @@ impl Netns {
         socket
     }
 
+    /// Binds where a socket of this kind has been, which a child that another thread has just
+    /// forked may hold for a moment more.
+    pub fn rebind_udp(&self, at: SocketAddr) -> UdpSocket {
+        let bind = || {
+            let socket = Socket::new(Domain::for_address(at), Type::DGRAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.bind(&at.into())?;
+            be_patient(&socket, PATIENCE)?;
+            io::Result::Ok(socket.into())
+        };
+        self.run(bind)
+            .unwrap_or_else(|error| panic!("cannot bind {at}: {error}"))
+    }
+
     pub fn bind_udp(&self, at: SocketAddr) -> UdpSocket {
         let socket = self
             .run(|| UdpSocket::bind(at))

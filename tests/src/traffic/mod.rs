@@ -1,11 +1,14 @@
 //! Servers, verified streams and load.
 
 mod load;
+mod options;
+mod ping;
 mod seeded;
 mod server;
 mod tally;
 
 pub use load::{Closer, Load, RunningLoad};
-pub use seeded::{Conversation, echo_datagram, seeded_bytes};
+pub use options::{SocketOption, Tunable};
+pub use seeded::{Conversation, echo_datagram, expect_datagram, seeded_bytes};
 pub use server::{Behaviour, Listener, Server};
 pub use tally::Tally;

@@ -24,7 +24,7 @@ fn blocks(seed: u64, length: usize) -> impl Iterator<Item = Vec<u8>> {
         .map(move |offset| seeded_bytes(seeds.u64(..), BLOCK.min(length - offset)))
 }
 
-fn compare(received: &[u8], expected: &[u8]) -> io::Result<()> {
+pub(super) fn compare(received: &[u8], expected: &[u8]) -> io::Result<()> {
     if received == expected {
         Ok(())
     } else {
@@ -37,11 +37,15 @@ fn compare(received: &[u8], expected: &[u8]) -> io::Result<()> {
 
 /// Sends one datagram to an echo server and verifies the answer.
 pub fn echo_datagram(socket: &UdpSocket, seed: u64, length: usize) -> io::Result<()> {
-    let sent = seeded_bytes(seed, length);
-    socket.send(&sent)?;
-    let mut answer = vec![0; length + 1];
-    let received = socket.recv(&mut answer)?;
-    compare(&answer[..received], &sent)
+    socket.send(&seeded_bytes(seed, length))?;
+    expect_datagram(socket, seed, length)
+}
+
+/// Verifies that the next datagram holds these [`seeded_bytes`].
+pub fn expect_datagram(socket: &UdpSocket, seed: u64, length: usize) -> io::Result<()> {
+    let mut datagram = vec![0; length + 1];
+    let received = socket.recv(&mut datagram)?;
+    compare(&datagram[..received], &seeded_bytes(seed, length))
 }
 
 /// What scenarios do with a connection.

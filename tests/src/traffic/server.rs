@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     io::{self, Read},
     net::{Ipv6Addr, Shutdown, SocketAddr, TcpStream},
+    os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -109,6 +110,12 @@ impl Netns {
         };
         self.run(bind)
             .unwrap_or_else(|error| panic!("cannot bind port {port}: {error}"))
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

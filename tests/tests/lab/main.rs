@@ -13,6 +13,7 @@ mod housekeeping;
 mod limits;
 mod names;
 mod own_traffic;
+mod paths;
 mod port_reuse;
 mod rolling;
 mod shifted;
