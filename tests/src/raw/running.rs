@@ -38,11 +38,15 @@ impl Ingress {
     }
 
     /// Takes and returns an IP packet. The kernel wants at least a fixed header's worth of bytes.
-    #[track_caller]
     pub fn run(&self, ipv6: bool, packet: &[u8]) -> (Verdict, Vec<u8>) {
+        self.netns.run(|| self.run_here(ipv6, packet))
+    }
+
+    /// As [`Ingress::run`], and much quicker, for a thread that is in the proxy's namespace.
+    pub fn run_here(&self, ipv6: bool, packet: &[u8]) -> (Verdict, Vec<u8>) {
         let ethertype = |ipv6| if ipv6 { [0x86, 0xdd] } else { [0x08, 0x00] };
         let frame = [&self.macs[..], &ethertype(ipv6), packet].concat();
-        let ran = self.netns.run(|| self.program.run(&frame, self.interface));
+        let ran = self.program.run(&frame, self.interface);
         let (code, mut header) = ran.expect("run the program");
         let packet = header.split_off(ETHERNET_LEN);
         let verdict = match code {

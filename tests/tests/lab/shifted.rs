@@ -8,7 +8,6 @@ fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
     let lab = Lab::wired(Wiring {
         dual_stack: true,
         offloads: false,
-        ..Wiring::default()
     });
     let address = |host: &Host, ipv6| {
         if ipv6 {
@@ -60,12 +59,11 @@ fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
 
     for host in [&lab.client, &lab.target] {
         let name = host.name();
-        assert!(
-            host.counter("TcpExtTCPSackRecovery") > 0,
-            "{name} used no SACK block"
-        );
-        // Blocks left in the other side's numbers would be discarded, and recovery only be slower.
-        assert_eq!(host.counter("TcpExtTCPSACKDiscard"), 0, "{name}");
+        // Blocks left in the other side's numbers would be discarded, and timers would recover
+        // in their place. Linux discards some even with no proxy, so that count proves nothing.
+        let recoveries = host.counter("TcpExtTCPSackRecovery");
+        let losses = length as u64 / 1500 / 97;
+        assert!(recoveries >= losses / 10, "{name}: {recoveries} by SACK");
         assert_eq!(host.counter("TcpInCsumErrors"), 0, "{name}");
     }
     drop(far);
