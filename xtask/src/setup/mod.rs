@@ -24,9 +24,12 @@ use crate::{
 const BPF_LINKER: &str = "0.10.3";
 
 /// The programs that the namespace lab runs, each with its Debian package.
-pub const LAB_PROGRAMS: [(&str, &str); 4] = [
+pub const LAB_PROGRAMS: [(&str, &str); 7] = [
     ("ip", "iproute2"),
     ("tc", "iproute2"),
+    ("ss", "iproute2"),
+    ("prlimit", "util-linux"),
+    ("unshare", "util-linux"),
     ("nft", "nftables"),
     ("ethtool", "ethtool"),
 ];

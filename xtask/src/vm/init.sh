@@ -2,7 +2,7 @@
 # The guest's first process. ttyS1 carries the job's output, and ttyS2 its exit status.
 export PATH=/bin:/busybox
 /busybox/busybox --install -s /busybox
-mkdir -p /proc /sys /dev /run /tmp /var/tmp
+mkdir -p /proc /sys /dev /run /tmp /var/tmp /etc
 chmod 1777 /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys

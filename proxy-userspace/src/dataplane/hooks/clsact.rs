@@ -24,6 +24,10 @@ const INGRESS: TcHandle = TcHandle {
 /// Priority 1, for all protocols. Among eBPF filters of one priority the newest runs first.
 const FIRST: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
 
+/// Other tools add or replace "their" filter by a low handle, mostly 1, which the kernel would
+/// otherwise give to ours.
+const HANDLE_MAJOR: u16 = 0x0fa1;
+
 /// Priority and protocol, and the handle.
 #[derive(Clone, Copy)]
 pub struct Place(u32, TcHandle);
@@ -44,13 +48,27 @@ pub fn list(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<Filter>> {
         .dump(&request)?
         .into_iter()
         .filter_map(|reply| match reply {
-            // Each priority also has an entry with no handle, which is no filter.
-            Message::NewTrafficFilter(entry) if entry.header.handle != TcHandle::UNSPEC => {
-                Some(filter(entry))
-            }
+            Message::NewTrafficFilter(entry) if is_at_hook(&entry) => Some(filter(entry)),
             _ => None,
         });
     Ok(filters.collect())
+}
+
+/// Each priority also has an entry with no handle, which is no filter. Packets start at chain 0,
+/// though the kernel lists older chains before it.
+fn is_at_hook(entry: &TcMessage) -> bool {
+    let is_other_chain = |it: &TcAttribute| matches!(it, TcAttribute::Chain(1..));
+    entry.header.handle != TcHandle::UNSPEC && !entry.attributes.iter().any(is_other_chain)
+}
+
+fn free_handle(present: &[Filter]) -> TcHandle {
+    let taken = || present.iter().filter_map(|filter| filter.place);
+    let mut handles = (1..=u16::MAX).map(|minor| TcHandle {
+        major: HANDLE_MAJOR,
+        minor,
+    });
+    let free = handles.find(|handle| taken().all(|place| place.1 != *handle));
+    free.unwrap_or(TcHandle::UNSPEC)
 }
 
 fn filter(entry: TcMessage) -> Filter {
@@ -108,13 +126,13 @@ pub fn attach_first(
         TcFilterBpfOption::ProgName(format!("{PROGRAM_PREFIX}ingress")),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    let mut filter = message(link, INGRESS, Place(FIRST, TcHandle::UNSPEC));
+    let mut filter = message(link, INGRESS, Place(FIRST, free_handle(present)));
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     filter
         .attributes
         .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
     match (
-        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE),
+        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_EXCL),
         present.first(),
     ) {
         (Err(error), Some(other)) if error.kind() == io::ErrorKind::InvalidInput => {
