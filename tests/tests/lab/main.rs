@@ -15,6 +15,7 @@ mod limits;
 mod names;
 mod own_traffic;
 mod paths;
+mod packets;
 mod port_reuse;
 mod rolling;
 mod shifted;
