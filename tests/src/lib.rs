@@ -12,6 +12,7 @@
 //!
 //! The lab with real Kubernetes is in [`cluster`].
 
+pub mod bench;
 pub mod cluster;
 pub mod config;
 pub mod dns;

@@ -28,6 +28,13 @@ enum Task {
     Dist(dist::Options),
     /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
     Demo(Profile),
+    /// Measure Outfall beside nftables, iptables and HAProxy (needs root)
+    #[command(disable_help_flag = true)]
+    Bench {
+        /// --quick, --json, --plot FILE
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Check formatting and lints, and run the tests (needs root)
     Test(test::Options),
     /// Have another kernel's verifier judge the eBPF programs, in a VM
@@ -65,6 +72,17 @@ fn main() -> Result<()> {
             setup::lab()?;
             profile.build_binaries()?;
             as_root(profile.binary("outfall-demo"), "to make network namespaces")?.run()
+        }
+        Task::Bench { arguments } => {
+            setup::compilers()?;
+            setup::benchmark()?;
+            let profile = Profile { dev: false };
+            profile.build_binaries()?;
+            let mut bench = as_root(
+                profile.binary("outfall-bench"),
+                "to make network namespaces",
+            )?;
+            bench.args(arguments).run()
         }
         Task::Test(options) => test::all(&options),
         Task::Verify { kernel, binary } => vm::verify(kernel, &binary),

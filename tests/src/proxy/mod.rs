@@ -72,6 +72,10 @@ impl Proxy {
         });
     }
 
+    pub fn has_run(&self) -> bool {
+        !self.runs.is_empty()
+    }
+
     fn latest(&self) -> &Run {
         self.runs.last().expect("the proxy was never started")
     }

@@ -16,6 +16,8 @@ const OBJ_GET_INFO_BY_FD: u32 = 15;
 const TYPE_SCHED_CLS: u32 = 3;
 const TCX_INGRESS: u32 = 46;
 const F_BEFORE: u32 = 1 << 3;
+const EXIT: [u8; 8] = [0x95, 0, 0, 0, 0, 0, 0, 0];
+const REDIRECT: i32 = 7;
 
 /// A `union bpf_attr`, filled in by byte offset.
 struct Attributes([u8; 128]);
@@ -51,19 +53,33 @@ impl Attributes {
 }
 
 /// A loaded TC program.
-pub(super) struct Program(OwnedFd);
+pub(crate) struct Program(OwnedFd);
 
 impl Program {
     /// Loads `r0 = verdict; exit`.
     pub fn returning(verdict: u8) -> Self {
-        let code: [u8; 16] = [0xb7, 0, 0, 0, verdict, 0, 0, 0, 0x95, 0, 0, 0, 0, 0, 0, 0];
+        Self::load(&[[0xb7, 0, 0, 0, verdict, 0, 0, 0], EXIT])
+    }
+
+    /// Loads `return bpf_redirect(interface, 0)`.
+    pub fn redirecting(interface: u32) -> Self {
+        let [a, b, c, d] = interface.to_le_bytes();
+        Self::load(&[
+            [0xb7, 1, 0, 0, a, b, c, d],
+            [0xb7, 2, 0, 0, 0, 0, 0, 0],
+            [0x85, 0, 0, 0, 23, 0, 0, 0],
+            EXIT,
+        ])
+    }
+
+    fn load(code: &[[u8; 8]]) -> Self {
         let mut load = Attributes::new()
             .word(0, TYPE_SCHED_CLS)
-            .word(4, 2)
+            .word(4, code.len() as u32)
             .pointer(8, code.as_ptr())
             .pointer(16, c"MIT".as_ptr());
         load.0[48..55].copy_from_slice(b"foreign");
-        // SAFETY: the kernel reads two instructions and a C string, and returns a new descriptor.
+        // SAFETY: the kernel reads the instructions and a C string, and returns a new descriptor.
         Self(unsafe { OwnedFd::from_raw_fd(load.call(PROG_LOAD).expect("load a program")) })
     }
 
@@ -122,6 +138,21 @@ impl Program {
     /// Runs it on a frame, as if from an interface of the calling thread's namespace. Returns the
     /// verdict, and the frame as the program left it.
     pub fn run(&self, frame: &[u8], interface: u32) -> io::Result<(i32, Vec<u8>)> {
+        let (answer, out) = self.test(frame, interface)?;
+        Ok((answer.read(4).cast_signed(), out))
+    }
+
+    /// The nanoseconds that it takes to forward a frame, by the kernel's own timing.
+    pub fn time(&self, frame: &[u8], interface: u32) -> f64 {
+        let (answer, out) = self.test(frame, interface).expect("run a program");
+        assert_eq!(
+            (answer.read(4).cast_signed(), out.len()),
+            (REDIRECT, frame.len())
+        );
+        answer.read(36).into()
+    }
+
+    fn test(&self, frame: &[u8], interface: u32) -> io::Result<(Attributes, Vec<u8>)> {
         // A `__sk_buff`, up to `ingress_ifindex` and `ifindex`.
         let mut context = [0_u32; 11];
         context[9..].fill(interface);
@@ -137,6 +168,6 @@ impl Program {
         // SAFETY: each buffer goes with its length, and only `out` is written.
         unsafe { run.call(PROG_TEST_RUN) }?;
         out.truncate(run.read(12) as usize);
-        Ok((run.read(4).cast_signed(), out))
+        Ok((run, out))
     }
 }

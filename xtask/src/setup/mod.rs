@@ -48,6 +48,11 @@ pub fn compilers() -> Result<()> {
     bpf_linker()
 }
 
+pub fn benchmark() -> Result<()> {
+    lab()?;
+    system_packages(&[("iptables", "iptables"), ("haproxy", "haproxy")])
+}
+
 pub fn lab() -> Result<()> {
     system_packages(&LAB_PROGRAMS)
 }

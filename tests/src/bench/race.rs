@@ -1,0 +1,198 @@
+//! Runs a workload on all lanes in turn, many times over, and sums the rounds up.
+
+use indicatif::ProgressBar;
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
+use serde::Serialize;
+
+use super::{
+    Contestant,
+    lane::{Family, Lane, MACS},
+    workloads::{self, Slice},
+};
+use crate::{
+    Lab,
+    raw::{Packet, Program},
+};
+
+/// A median, with the quartiles around it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spread {
+    pub median: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Spread {
+    pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut samples: Vec<f64> = samples.into_iter().collect();
+        samples.sort_by(f64::total_cmp);
+        let [low, median, high] =
+            [1, 2, 3].map(|quarter| samples[(samples.len() - 1) * quarter / 4]);
+        Self { median, low, high }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    pub contestant: Contestant,
+    pub whole: Spread,
+    /// Of the differences from the wire within each round.
+    pub over_wire: Spread,
+}
+
+#[derive(Serialize)]
+pub struct Race {
+    pub measure: String,
+    pub unit: &'static str,
+    pub family: &'static str,
+    pub entries: Vec<Entry>,
+}
+
+impl Race {
+    pub fn entry(&self, contestant: Contestant) -> Option<&Entry> {
+        self.entries
+            .iter()
+            .find(|entry| entry.contestant == contestant)
+    }
+}
+
+pub const PACKET: &str = "64-byte UDP packet";
+pub const BULK: &str = "bulk TCP";
+pub const MEDIAN: &str = "request and response, median";
+pub const TAIL: &str = "request and response, 99th percentile";
+pub const CONNECTION: &str = "new connection";
+
+/// A name and a unit for each figure of a slice.
+type Measures<'a> = &'a [(&'a str, &'static str)];
+
+pub fn all(
+    lab: &Lab,
+    lanes: &[Lane],
+    family: Family,
+    rounds: usize,
+    progress: &ProgressBar,
+) -> Vec<Race> {
+    for daemon in lanes.iter().filter_map(|lane| lane.daemon.as_ref()) {
+        pin(Pid::from_raw(daemon.id().cast_signed()));
+    }
+    let race = |measures: Measures, workload: fn(&Lab, &Lane, Family) -> Slice| {
+        let fit = lanes
+            .iter()
+            .filter(|lane| measures[0].0 != PACKET || lane.contestant != Contestant::Haproxy);
+        let runners = fit.map(|lane| (lane.contestant, workload(lab, lane, family)));
+        run(lab, measures, family, runners.collect(), rounds, progress)
+    };
+    let mut races = race(&[(PACKET, "ns")], workloads::datagrams);
+    races.extend(race(&[(BULK, "Gbit/s")], workloads::bulk));
+    races.extend(race(&[(MEDIAN, "ns"), (TAIL, "ns")], workloads::latency));
+    races.extend(race(&[(CONNECTION, "ns")], workloads::connections));
+    races
+}
+
+/// The first runner must be the wire.
+pub fn run(
+    lab: &Lab,
+    measures: Measures,
+    family: Family,
+    mut runners: Vec<(Contestant, Slice)>,
+    rounds: usize,
+    progress: &ProgressBar,
+) -> Vec<Race> {
+    progress.set_message(format!("{}, {}", measures[0].0, family.name()));
+    let mut samples = vec![Vec::new(); runners.len()];
+    lab.client.run(|| {
+        pin(Pid::from_raw(0));
+        let (mut order, mut rng): (Vec<usize>, _) =
+            ((0..runners.len()).collect(), fastrand::Rng::with_seed(1));
+        for _ in 0..rounds {
+            rng.shuffle(&mut order);
+            order
+                .iter()
+                .for_each(|&index| samples[index].push((runners[index].1)()));
+            progress.inc(1);
+        }
+    });
+    let race = |(figure, &(measure, unit)): (usize, &(&str, &'static str))| {
+        let entry = |((contestant, _), own): (&(Contestant, Slice), &Vec<Vec<f64>>)| Entry {
+            contestant: *contestant,
+            whole: Spread::of(own.iter().map(|round| round[figure])),
+            over_wire: Spread::of(
+                own.iter()
+                    .zip(&samples[0])
+                    .map(|(round, wire)| round[figure] - wire[figure]),
+            ),
+        };
+        Race {
+            measure: measure.to_owned(),
+            unit,
+            family: family.name(),
+            entries: runners.iter().zip(&samples).map(entry).collect(),
+        }
+    };
+    measures.iter().enumerate().map(race).collect()
+}
+
+/// Confines a thread to the last core that this process may use.
+fn pin(thread: Pid) {
+    let allowed = sched_getaffinity(Pid::this()).expect("read the affinity");
+    let last = (0..CpuSet::count()).rfind(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let mut one = CpuSet::new();
+    one.set(last.expect("a core"))
+        .and_then(|()| sched_setaffinity(thread, &one))
+        .expect("pin a thread");
+}
+
+/// The program's own time for a datagram of a known flow. A run rewrites its packet, so each is a
+/// run of its own, and the wire's program gives the cost of the kernel's stopwatch.
+pub fn program_ns(lanes: &[Lane]) -> Vec<(&'static str, f64)> {
+    let lane = lanes
+        .iter()
+        .find(|lane| lane.contestant == Contestant::Outfall)
+        .expect("Outfall's lane");
+    let programs = [
+        Program::held_by(&lane.middle, c"outfall_eth"),
+        Program::redirecting(lane.interface("out")),
+    ];
+    let interface = lane.interface("in");
+    let measure = |family: Family| {
+        let packet = Packet::udp(
+            (lane.client(family), 999).into(),
+            lane.front(family),
+            &[0; 64],
+        );
+        let ethertype = [[0x08, 0x00], [0x86, 0xdd]][family as usize];
+        let frame = [MACS.as_flattened(), &ethertype, &packet.bytes()].concat();
+        let mean = |program: &Program| {
+            (0..200)
+                .map(|_| program.time(&frame, interface))
+                .sum::<f64>()
+                / 200.0
+        };
+        let rounds = lane
+            .middle
+            .run(|| Spread::of((0..101).map(|_| mean(&programs[0]) - mean(&programs[1]))));
+        (family.name(), rounds.median)
+    };
+    Family::BOTH.map(measure).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spread_is_the_quartiles_whatever_the_outliers() {
+        assert_eq!(
+            Spread::of([900.0, 3.0, 1.0, 4.0, 2.0]),
+            Spread {
+                median: 3.0,
+                low: 2.0,
+                high: 4.0
+            }
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! The results as Markdown.
+
+use std::{fmt::Write, fs, thread};
+
+use super::{Contestant, Race, Results, Spread, race::CONNECTION, targets};
+
+pub(super) fn machine() -> String {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let processors = read("/proc/cpuinfo");
+    let model = processors
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    let release = read("/proc/sys/kernel/osrelease");
+    let cores = thread::available_parallelism().map_or(0, usize::from);
+    format!(
+        "{}, {cores} cores, Linux {}",
+        model.unwrap_or("unknown processor"),
+        release.trim().split('-').next().unwrap_or_default()
+    )
+}
+
+pub fn markdown(results: &Results) -> String {
+    let mut text = format!(
+        "{}. Medians of {} rounds: the whole path, and then the difference from the wire with its quartiles.\n",
+        results.machine, results.rounds
+    );
+    results
+        .absent
+        .iter()
+        .for_each(|absent| text += &format!("Left out, {absent}.\n"));
+    for races in results.races.chunk_by(|a, b| a.family == b.family) {
+        text += &table(races[0].family, races);
+    }
+    let programs: Vec<String> = results
+        .program_ns
+        .iter()
+        .map(|(family, ns)| format!("{ns:.0} ns for {family}"))
+        .collect();
+    let scale = &results.scale;
+    let _ = write!(
+        text,
+        "\nThe program alone takes {} a packet.\n\nAt scale: {} Services and {} flows; nftables holds {}.\n{}",
+        programs.join(" and "),
+        scale.services,
+        scale.flows,
+        scale.nftables_flows,
+        table("one way, IPv4", &scale.races)
+    );
+    text += "\n| target | figure | bound | |\n|---|---|---|---|\n";
+    for target in targets::check(results) {
+        let (sign, verdict) = (
+            if target.least { "≥" } else { "≤" },
+            if target.met { "met" } else { "**missed**" },
+        );
+        let _ = writeln!(
+            text,
+            "| {} | {} | {sign} {} | {verdict} |",
+            target.measure,
+            number(target.figure),
+            target.bound
+        );
+    }
+    text
+}
+
+fn table(title: &str, races: &[Race]) -> String {
+    let present = Contestant::ALL
+        .into_iter()
+        .filter(|contestant| races.iter().any(|race| race.entry(*contestant).is_some()));
+    let present: Vec<Contestant> = present.collect();
+    let row = |first: &str, cell: &dyn Fn(Contestant) -> String| {
+        format!(
+            "| {first} | {} |\n",
+            present
+                .iter()
+                .map(|contestant| cell(*contestant))
+                .collect::<Vec<_>>()
+                .join(" | ")
+        )
+    };
+    let mut text = format!(
+        "\n{}{}",
+        row(title, &|contestant| contestant.name().into()),
+        row("---", &|_| "---".into())
+    );
+    for race in races {
+        text += &row(
+            &format!("{}, {}", race.measure, race.unit),
+            &|contestant| match race.entry(contestant) {
+                None => String::new(),
+                Some(entry) if contestant == Contestant::Wire => number(entry.whole.median),
+                Some(entry) => format!(
+                    "{}, {}",
+                    number(entry.whole.median),
+                    difference(entry.over_wire)
+                ),
+            },
+        );
+        if race.measure == CONNECTION {
+            text += &row("connections a second", &|contestant| {
+                race.entry(contestant)
+                    .map_or(String::new(), |entry| number(1e9 / entry.whole.median))
+            });
+        }
+    }
+    text
+}
+
+fn difference(Spread { median, low, high }: Spread) -> String {
+    format!(
+        "{}{} ({} to {})",
+        if median < 0.0 { "" } else { "+" },
+        number(median),
+        number(low),
+        number(high)
+    )
+}
+
+fn number(value: f64) -> String {
+    let decimals = if value.abs() >= 20.0 || value == 0.0 {
+        0
+    } else if value.abs() >= 3.0 {
+        1
+    } else {
+        2
+    };
+    format!("{value:.decimals$}")
+}

@@ -1,0 +1,170 @@
+//! The project's targets, held against one run.
+
+use serde::Serialize;
+
+use super::{
+    Contestant::{self, Haproxy, Nftables, Outfall, Routing, Wire},
+    Race, Results,
+    race::{BULK, CONNECTION, MEDIAN, PACKET, TAIL},
+};
+
+/// The chart's default memory limit, 228 MiB.
+const CHART_LIMIT_MB: f64 = 239.0;
+
+#[derive(Serialize)]
+pub struct Target {
+    pub measure: String,
+    pub figure: f64,
+    pub bound: f64,
+    /// Whether the bound is a least value, and not a greatest.
+    pub least: bool,
+    pub met: bool,
+}
+
+fn under(measure: impl ToString, figure: f64, bound: f64) -> Target {
+    Target {
+        measure: measure.to_string(),
+        figure,
+        bound,
+        least: false,
+        met: figure <= bound,
+    }
+}
+
+fn over(measure: impl ToString, figure: f64, bound: f64) -> Target {
+    Target {
+        least: true,
+        met: figure >= bound,
+        ..under(measure, figure, bound)
+    }
+}
+
+fn cost(race: &Race, contestant: Contestant) -> f64 {
+    race.entry(contestant)
+        .map_or(f64::NAN, |entry| entry.over_wire.median)
+}
+
+fn whole(race: &Race, contestant: Contestant) -> f64 {
+    race.entry(contestant)
+        .map_or(f64::NAN, |entry| entry.whole.median)
+}
+
+pub fn check(results: &Results) -> Vec<Target> {
+    let mut targets: Vec<Target> = results.races.iter().flat_map(of_race).collect();
+    let [one, some, all] = &results.scale.races[..] else {
+        unreachable!("scale runs three races")
+    };
+    let gateway = &results.gateway;
+    targets.extend([
+        under(
+            "at scale, 1,000 busy flows: cost ÷ one flow's",
+            cost(some, Outfall) / cost(one, Outfall),
+            2.0,
+        ),
+        under(
+            "at scale, 1,000 busy flows: cost ÷ nftables'",
+            cost(some, Outfall) / cost(some, Nftables),
+            1.0,
+        ),
+        under(
+            "at scale, all flows busy: cost ÷ nftables'",
+            cost(all, Outfall) / cost(all, Nftables),
+            1.0,
+        ),
+        under(
+            "start to ready, 10 Services, ms",
+            gateway.start_ms_few,
+            500.0,
+        ),
+        under(
+            "start to ready, at scale, ms",
+            gateway.start_ms_many,
+            2000.0,
+        ),
+        under(
+            "editing one Service at scale, ms of work",
+            gateway.edit_ms,
+            100.0,
+        ),
+        under(
+            "packets lost to that edit",
+            gateway.edit_lost_packets as f64,
+            0.0,
+        ),
+        under("a drain's scan at scale, ms", gateway.scan_ms, 1000.0),
+        under("a scrape at scale, ms", gateway.scrape_ms, 100.0),
+        under("process, 10 Services, MB", gateway.process_mb, 30.0),
+        under(
+            "process, 10 Services, at its peak, MB",
+            gateway.process_peak_mb,
+            30.0,
+        ),
+        under("process at scale, MB", gateway.process_mb_many, 30.0),
+        under(
+            "idle proxy with its maps, MB",
+            gateway.idle_mb_with_maps,
+            64.0,
+        ),
+        under("bytes for a flow", gateway.bytes_per_flow, 400.0),
+        under(
+            "proxy with a full default table, MB",
+            gateway.full_mb_with_maps,
+            CHART_LIMIT_MB,
+        ),
+        under(
+            format!("idle with {} flows, % of a core", gateway.idle_flows),
+            gateway.idle_core_percent,
+            0.5,
+        ),
+    ]);
+    targets
+}
+
+fn of_race(race: &Race) -> Vec<Target> {
+    let name = |ratio: &str| format!("{}, {}: {ratio}", race.measure, race.family);
+    let costs = || {
+        vec![
+            under(
+                name("cost ÷ nftables'"),
+                cost(race, Outfall) / cost(race, Nftables),
+                0.25,
+            ),
+            under(
+                name("cost ÷ routing's"),
+                cost(race, Outfall) / cost(race, Routing),
+                1.0,
+            ),
+        ]
+    };
+    match race.measure.as_str() {
+        PACKET => costs(),
+        CONNECTION => {
+            let rate = over(
+                name("rate ÷ HAProxy's"),
+                whole(race, Haproxy) / whole(race, Outfall),
+                1.8,
+            );
+            costs().into_iter().chain([rate]).collect()
+        }
+        BULK => vec![over(
+            name("rate ÷ the wire's"),
+            whole(race, Outfall) / whole(race, Wire),
+            0.95,
+        )],
+        MEDIAN | TAIL => {
+            let peers = race
+                .entries
+                .iter()
+                .filter(|entry| entry.contestant.translates() && entry.contestant != Outfall);
+            let best = peers
+                .map(|entry| entry.over_wire.median)
+                .fold(f64::INFINITY, f64::min);
+            vec![under(
+                name("added ÷ the best NAT's"),
+                cost(race, Outfall) / best,
+                1.0,
+            )]
+        }
+        _ => Vec::new(),
+    }
+}

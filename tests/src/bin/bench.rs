@@ -1,0 +1,39 @@
+//! Measures Outfall beside its peers. `cargo xtask bench` builds and runs it.
+
+use std::{fs, path::PathBuf};
+
+use clap::Parser;
+use outfall_tests::bench::{self, Effort, plot, report, targets};
+
+#[derive(Parser)]
+struct Options {
+    /// Fewer rounds, in under two minutes
+    #[arg(long)]
+    quick: bool,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    json: bool,
+    /// Draw the cost over the wire into this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+fn main() {
+    let options = Options::parse();
+    let results = bench::run(if options.quick {
+        Effort::QUICK
+    } else {
+        Effort::FULL
+    });
+    if options.json {
+        let mut all = serde_json::json!(results);
+        all["targets"] = serde_json::json!(targets::check(&results));
+        println!("{all:#}");
+    } else {
+        print!("{}", report::markdown(&results));
+    }
+    if let Some(path) = options.plot {
+        fs::write(&path, plot::svg(&results))
+            .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
+    }
+}
