@@ -50,6 +50,15 @@ pub struct Key {
     pub zero: u16,
 }
 
+impl PartialEq for Key {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let [a, b, c, d]: [u64; 4] = bytemuck::cast(*self);
+        let [w, x, y, z]: [u64; 4] = bytemuck::cast(*other);
+        (a ^ w) | (b ^ x) | (c ^ y) | (d ^ z) == 0
+    }
+}
+
 /// What a key leads to.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -197,5 +197,4 @@ pub struct Tally {
     pub timed_out: u64,
     pub unreachable: u64,
     pub drops: [u64; 16],
-    pub spare: [u64; 4],
 }

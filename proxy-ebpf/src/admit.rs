@@ -2,7 +2,7 @@
 
 use aya_ebpf::{maps::lpm_trie, programs::TcContext};
 use proxy_common::{
-    flow::Flow,
+    flow::{Flow, Handle, Side},
     reason::Reason,
     state::{Phase, State},
     tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
@@ -10,9 +10,10 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::{log, ports, slots},
+    flow::{hints, log, ports, slots},
     kernel::{self, Skb},
     maps,
+    packet::usual,
     work::{Step, Work},
 };
 
@@ -60,13 +61,15 @@ pub fn admit(skb: Skb, work: &mut Work) -> Step {
 }
 
 #[inline(always)]
-fn is_for_us(skb: Skb, work: &Work) -> bool {
+fn is_for_us(skb: Skb, work: &mut Work) -> bool {
     let (key, destination) = (&work.packet.key, &work.packet.destination);
     let martian =
         skb.interface() != LOOPBACK && (destination.is_loopback() || key.remote.is_loopback());
+    // The namespace's own connections are never sent a bare SYN.
+    let is_request = work.packet.is_tcp() && work.packet.segment.is_request();
     !martian
-        && maps::LOCALS.get_ptr(destination).is_some()
-        && !kernel::is_own_connection(skb, key, destination)
+        && work.recent.is_local(destination)
+        && (is_request || !kernel::is_own_connection(skb, key, destination))
 }
 
 #[inline(never)]
@@ -89,7 +92,7 @@ fn choose_path(work: &Work, listener: &Listener) -> Result<PathId, Reason> {
     let (Some(tally), Some(settings)) = (maps::tally(work.service), maps::settings()) else {
         return Err(Reason::Kernel);
     };
-    tally.last_arrival = kernel::nanos();
+    tally.last_arrival = work.recent.nanos();
     if settings.flags & Settings::EXITING != 0 {
         return Err(Reason::Exiting);
     }
@@ -100,9 +103,13 @@ fn choose_path(work: &Work, listener: &Listener) -> Result<PathId, Reason> {
         return Err(Reason::MaxConnections);
     }
     let family = work.packet.key.family.index();
-    let Some(choice) = kernel::random().checked_rem(listener.path_count[family].into()) else {
-        kernel::add(&mut tally.unreachable, 1);
-        return Err(Reason::NoRoute);
+    let choice = match u32::from(listener.path_count[family]) {
+        0 => {
+            kernel::add(&mut tally.unreachable, 1);
+            return Err(Reason::NoRoute);
+        }
+        1 => 0,
+        count => kernel::random() % count,
     };
     Ok(listener.paths[family][kernel::opaque(choice as usize) % MAX_TARGETS])
 }
@@ -127,11 +134,8 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
         return Err(Reason::Kernel);
     };
     let mut flags = work.search.flags | State::BOTH_KEYS;
-    if work.search.inherited != 0
-        && work.packet.is_tcp()
-        && work.options.read(skb, &work.packet).is_ok()
-    {
-        let (seq, stamp) = (work.packet.segment.seq, work.options.stamp());
+    if work.search.inherited != 0 && work.packet.is_tcp() {
+        let (seq, stamp) = (work.packet.segment.seq, first_stamp(skb, work));
         flow.tcp
             .succeed(work.search.legacy, seq, stamp, kernel::random());
         flags |= State::SHIFTED;
@@ -155,6 +159,26 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
         state,
         state.in_phase(Phase::OPENING).with(flags),
     );
+    hints::note(&work.packet.key, &work.handle);
+    hints::note(
+        &work.search.key,
+        &Handle {
+            side: Side::TARGET,
+            ..work.handle
+        },
+    );
     log::record(flow);
     Ok(())
+}
+
+/// The timestamp of a SYN, or zero.
+#[inline(always)]
+fn first_stamp(skb: Skb, work: &mut Work) -> u32 {
+    match usual::syn(skb, &work.packet) {
+        Some(syn) => u32::from_be(syn.stamps.own),
+        None => work
+            .options
+            .read(skb, &work.packet)
+            .map_or(0, |()| work.options.stamp()),
+    }
 }

@@ -50,7 +50,7 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     {
         return TC_ACT_UNSPEC;
     }
-    work.now = kernel::now();
+    work.now = work.recent.now();
     let is_error = matches!(work.packet.key.protocol, Protocol::ICMP | Protocol::ICMP6);
     let Err(reason) = (if is_error {
         relay::errors::relay(skb, work)

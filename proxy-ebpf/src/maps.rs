@@ -29,7 +29,7 @@ static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREAL
 pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
 /// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
 #[map]
-pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(8192, 0);
+pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(2048, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 #[map]
@@ -49,16 +49,18 @@ pub static ALLOWED: LpmTrie<AllowKey, u8> =
 static PATHS: Array<Path> = Array::with_max_entries(MAX_PATHS, 0);
 /// The namespace's own addresses.
 #[map]
-pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
 /// Each interface's MTU, by index.
 #[map]
-static MTUS: HashMap<u32, u32> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+static MTUS: HashMap<u32, u32> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
 #[map]
 static NAMES: Array<Name> = Array::with_max_entries(MAX_SERVICES, 0);
 #[map]
 static TALLIES: Array<Tally> = Array::with_max_entries(MAX_SERVICES, 0);
 #[map]
 static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(MAX_SERVICES, 0);
+#[map]
+static HINTS: Array<[u32; 2]> = Array::with_max_entries(1 << 15, 0);
 #[map]
 static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(1, 0);
 
@@ -100,6 +102,13 @@ pub fn unindex(key: &Key) {
 #[inline(always)]
 pub fn datagram(key: &Key) -> Option<Datagram> {
     entry(DATAGRAMS.get_ptr_mut(key)).map(|datagram| *datagram)
+}
+
+/// Two to an entry, since the kernel pads entries to eight bytes.
+#[inline(always)]
+pub fn hint(place: u16) -> Option<&'static mut u32> {
+    entry(HINTS.get_ptr_mut((place / 2).into()))
+        .map(|pair| &mut pair[kernel::opaque(place.into()) & 1])
 }
 
 #[inline(always)]

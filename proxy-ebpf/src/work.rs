@@ -19,6 +19,7 @@ use crate::packet::{
     options::Options,
     rewrite::Translation,
 };
+use crate::recent::Recent;
 
 /// The result of a step: go on, or stop for a reason.
 pub type Step = Result<(), Reason>;
@@ -27,6 +28,7 @@ pub type Step = Result<(), Reason>;
 pub struct Work {
     pub packet: Packet,
     pub now: Tick,
+    pub recent: Recent,
     pub handle: Handle,
     pub service: ServiceId,
     pub translation: Translation,

@@ -1,6 +1,7 @@
 //! The flow table's operations. They take no lock: see `proxy_common::state`.
 
 pub mod fragments;
+pub mod hints;
 pub mod life;
 pub mod log;
 pub mod ports;
@@ -13,10 +14,14 @@ use crate::{kernel, maps, work::Work};
 /// Looks for the packet's flow, and leaves its handle in `work`.
 #[inline(always)]
 pub fn find(work: &mut Work) -> bool {
-    let Some(handle) = maps::handle(&work.packet.key) else {
+    if let Some(handle) = hints::guess(&work.packet.key) {
+        work.handle = handle;
+    } else if let Some(handle) = maps::handle(&work.packet.key) {
+        work.handle = handle;
+        hints::note(&work.packet.key, &handle);
+    } else {
         return false;
-    };
-    work.handle = handle;
+    }
     !work.packet.may_open() || !makes_way(work)
 }
 

@@ -41,7 +41,7 @@ pub fn claim(skb: Skb, work: &mut Work) -> Step {
         return Err(Reason::Kernel);
     };
     work.search.key = flow.target_key(maps::path(flow.path).ok_or(Reason::Kernel)?);
-    (work.search.start, work.search.found) = (kernel::random() >> 16, 0);
+    work.search.found = 0;
     let rounds = 2 * IN_TURN + SHORT_WALK + settings.source_ports.min(MAX_WALK);
     kernel::repeat(rounds, Search { skb, work }, attempt);
     if kernel::load(&work.search.found) == 0 {
@@ -60,6 +60,9 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
         return Round::Done;
     }
     let last_stage = round.checked_sub(IN_TURN + SHORT_WALK);
+    if round == IN_TURN {
+        work.search.start = kernel::random() >> 16;
+    }
     let position = if last_stage.unwrap_or(round) < IN_TURN {
         // Services start apart, in case they share a target.
         (kernel::add(&mut tally.port_cursor, 1) as u32)

@@ -20,6 +20,20 @@ pub fn nanos() -> u64 {
     unsafe { helpers::bpf_ktime_get_coarse_ns() }
 }
 
+/// The kernel's tick count. The verifier turns this call into a load.
+#[inline(always)]
+pub fn jiffies() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { helpers::bpf_jiffies64() }
+}
+
+/// Keeps the compiler from moving reads and writes across it.
+#[inline(always)]
+pub fn barrier() {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("", options(nostack)) };
+}
+
 #[inline(always)]
 pub fn now() -> Tick {
     Tick::from_nanos(nanos())

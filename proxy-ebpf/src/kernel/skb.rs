@@ -151,6 +151,13 @@ impl Skb {
         done(unsafe { helpers::bpf_l4_csum_replace(self.0, offset, 0, change, flags.into()) })
     }
 
+    /// Tells the kernel of a change that was written directly, in case a device summed the packet.
+    #[inline(always)]
+    pub fn note_change(self, change: Sum) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { helpers::bpf_csum_update(self.0, change.word()) };
+    }
+
     #[inline(always)]
     pub fn resize(self, len: u32) -> Step {
         // SAFETY: the pointer is the program's context.

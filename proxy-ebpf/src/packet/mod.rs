@@ -10,6 +10,7 @@ pub mod reply;
 pub mod rewrite;
 pub mod send;
 pub mod split;
+pub mod usual;
 
 use core::mem::offset_of;
 

@@ -1,7 +1,5 @@
 //! Puts new addresses, ports and sequence numbers into a packet.
 
-use core::mem::offset_of;
-
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use proxy_common::{
     address::{Address, Family, Port},
@@ -15,7 +13,7 @@ use super::{
 };
 use crate::{kernel::Skb, work::Step};
 
-/// What a packet becomes. The addresses come first, as in an IPv6 header.
+/// What a packet becomes.
 #[repr(C)]
 pub struct Translation {
     pub source: Address,
@@ -25,6 +23,8 @@ pub struct Translation {
     /// Added to a TCP segment's numbers.
     pub seq_shift: u32,
     pub ack_shift: u32,
+    /// The change to the checksum from options that were edited in place.
+    pub edits: u32,
     pub family: Family,
 }
 
@@ -42,15 +42,13 @@ pub fn network(skb: Skb, packet: &Packet, to: &Translation) -> Result<Sum, Reaso
         ip.checksum = change.minus(0x0100_u16.to_be().into()).apply(ip.checksum);
         return Ok(change);
     }
-    // No header checksum offsets these changes, so the kernel must see them.
-    skb.overwrite(packet.l3 + offset_of!(Ipv6, source) as u32, to, 32)?;
-    let next_and_limit = [packet.key.protocol.0, packet.ttl - 1];
-    skb.overwrite(
-        packet.l3 + offset_of!(Ipv6, next) as u32,
-        &next_and_limit,
-        2,
-    )?;
-    Ok(address_change(packet, to))
+    let ip = skb.header::<Ipv6>(packet.l3).ok_or(Malformed)?;
+    let change = address_change(packet, to);
+    (ip.source, ip.destination) = (to.source, to.destination);
+    ip.hop_limit -= 1;
+    // No header checksum offsets these changes.
+    skb.note_change(change.minus(1_u16.to_be().into()));
+    Ok(change)
 }
 
 #[inline(always)]
@@ -67,6 +65,7 @@ pub fn address_change(packet: &Packet, to: &Translation) -> Sum {
 pub fn transport(skb: Skb, packet: &Packet, to: &Translation, addresses: Sum) -> Step {
     let ports = skb.header::<Ports>(packet.l4).ok_or(Malformed)?;
     let mut fields = Sum::ZERO
+        .plus(to.edits)
         .replace(ports.source.0.into(), to.source_port.0.into())
         .replace(ports.destination.0.into(), to.destination_port.0.into());
     (ports.source, ports.destination) = (to.source_port, to.destination_port);
@@ -81,12 +80,28 @@ pub fn transport(skb: Skb, packet: &Packet, to: &Translation, addresses: Sum) ->
     } else {
         BPF_F_MARK_MANGLED_0
     };
+    let field = || skb.header::<u16>(packet.checksum()).ok_or(Malformed);
+    let before = *field()?;
     skb.patch_checksum(packet.checksum(), addresses, flags | BPF_F_PSEUDO_HDR)?;
-    skb.patch_checksum(packet.checksum(), fields, flags)
+    // A finished checksum moves against the change, and one left to the device moves with it and
+    // needs no more. So the first call tells what a second would do, but for the two zeros.
+    let after = field()?;
+    let if_finished = addresses.apply(before);
+    if *after == before || matches!(if_finished, 0 | u16::MAX) || matches!(before, 0 | u16::MAX) {
+        return skb.patch_checksum(packet.checksum(), fields, flags);
+    }
+    if *after == if_finished {
+        *after = match fields.apply(if_finished) {
+            0 if !packet.is_tcp() => u16::MAX,
+            sum => sum,
+        };
+    }
+    Ok(())
 }
 
+/// Adds to a big-endian field, and the change to `change`.
 #[inline(always)]
-fn shift(field: &mut u32, by: u32, change: Sum) -> Sum {
+pub fn shift(field: &mut u32, by: u32, change: Sum) -> Sum {
     let old = *field;
     *field = u32::from_be(old).wrapping_add(by).to_be();
     change.replace(old, *field)

@@ -50,7 +50,7 @@ fn to_client(skb: Skb, flow: &Flow, work: &mut Work) {
     let hop = &mut work.hop;
     (hop.interface, hop.macs, hop.kind) = (flow.client_interface, flow.client_macs, Hop::DIRECT);
     hop.mtu = if skb.len() > ALWAYS_FITS {
-        maps::mtu(hop.interface)
+        work.recent.mtu(hop.interface)
     } else {
         maps::ANY_MTU
     };

@@ -1,6 +1,7 @@
 //! What a packet says about its flow.
 
 use proxy_common::{
+    checksum::Sum,
     flow::{Flow, Side},
     reason::Reason,
     state::{Ending, Phase, State},
@@ -12,13 +13,14 @@ use crate::{
     flow::life,
     kernel::{self, Skb},
     maps,
-    packet::Packet,
+    packet::{Packet, rewrite::shift, usual},
     work::{Step, Work},
 };
 
 #[inline(always)]
 pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
     let state = kernel::load(&flow.state);
+    work.translation.edits = 0;
     if work.packet.is(Packet::LATER) {
         return Ok(());
     } else if work.packet.is_tcp() {
@@ -49,18 +51,26 @@ fn datagram(flow: &mut Flow, work: &Work, state: State) {
 #[inline(always)]
 fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
     if work.packet.segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN) {
-        options(skb, flow, work)?;
+        // A packet to be split may get a whole new checksum, which must not then be patched.
+        if work.split != 0 || !usual_options(skb, flow, work) {
+            options(skb, flow, work)?;
+        }
     }
     let segment = &mut work.packet.segment;
     segment.ack = segment.ack.wrapping_add(work.translation.ack_shift);
     // Both peers may close at once, on two CPUs. The loser looks again.
-    if !step(flow, work) && !step(flow, work) {
+    if !step(flow, work) && !step_again(flow, work) {
         return Err(Reason::Contention);
     }
     Ok(())
 }
 
 #[inline(never)]
+fn step_again(flow: &mut Flow, work: &Work) -> bool {
+    step(flow, work)
+}
+
+#[inline(always)]
 fn step(flow: &mut Flow, work: &Work) -> bool {
     let state = kernel::load(&flow.state);
     if !state.is_live() || state.generation() != work.handle.generation {
@@ -76,12 +86,44 @@ fn step(flow: &mut Flow, work: &Work) -> bool {
     next == state || life::advance(flow, work.handle.slot, state, next, work.now)
 }
 
+/// As [`options`], with no call into the kernel. False if they are not the usual ones.
+#[inline(always)]
+fn usual_options(skb: Skb, flow: &mut Flow, work: &mut Work) -> bool {
+    let (stamps, edits) = if work.packet.segment.has(SYN) {
+        let (Some(largest), Some(syn)) =
+            (largest_segment(flow, work), usual::syn(skb, &work.packet))
+        else {
+            return false;
+        };
+        work.packet.segment.scale = syn.scale;
+        let edits = syn.clamp(largest);
+        (&mut syn.stamps, edits)
+    } else if let Some(stamps) = usual::stamps(skb, &work.packet) {
+        (stamps, Sum::ZERO)
+    } else {
+        return false;
+    };
+    let edits = if work.handle.side == Side::CLIENT {
+        let edits = shift(&mut stamps.own, flow.tcp.stamp_shift, edits);
+        flow.tcp.last_stamp = u32::from_be(stamps.own);
+        edits
+    } else {
+        shift(
+            &mut stamps.echoed,
+            flow.tcp.stamp_shift.wrapping_neg(),
+            edits,
+        )
+    };
+    work.translation.edits = edits.word();
+    true
+}
+
 #[inline(never)]
 fn options(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
     work.options.read(skb, &work.packet)?;
     if work.packet.segment.has(SYN) {
         work.packet.segment.scale = work.options.window_scale;
-        let largest = largest_segment(flow).ok_or(Reason::Kernel)?;
+        let largest = largest_segment(flow, work).ok_or(Reason::Kernel)?;
         work.options.clamp_segment_size(largest);
     }
     let (options, tcp) = (&mut work.options, &mut flow.tcp);
@@ -96,9 +138,12 @@ fn options(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 
 /// The most payload that fits the links on both sides, so that neither peer depends on ICMP.
 #[inline(always)]
-fn largest_segment(flow: &Flow) -> Option<u32> {
+fn largest_segment(flow: &Flow, work: &mut Work) -> Option<u32> {
     let path = maps::path(flow.path)?;
-    let to_client = maps::mtu(flow.client_interface).saturating_sub(flow.family.header_len());
+    let to_client = work
+        .recent
+        .mtu(flow.client_interface)
+        .saturating_sub(flow.family.header_len());
     let to_target = path
         .hop
         .mtu
