@@ -166,7 +166,6 @@ pub struct Path {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Name {
-    /// Zero in an unused entry.
     pub len: u8,
     pub bytes: [u8; 127],
 }

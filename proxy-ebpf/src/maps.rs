@@ -54,7 +54,7 @@ pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(4096, BPF_F_
 #[map]
 static MTUS: HashMap<u32, u32> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
 #[map]
-static NAMES: Array<Name> = Array::with_max_entries(MAX_SERVICES, 0);
+static NAMES: HashMap<ServiceId, Name> = HashMap::with_max_entries(MAX_SERVICES, BPF_F_NO_PREALLOC);
 #[map]
 static TALLIES: Array<Tally> = Array::with_max_entries(MAX_SERVICES, 0);
 #[map]

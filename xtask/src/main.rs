@@ -27,7 +27,7 @@ enum Task {
     /// Fill target/dist with a static binary, the image and the chart
     Dist(dist::Options),
     /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
-    Demo(Profile),
+    Demo,
     /// Measure Outfall beside nftables, iptables and HAProxy (needs root)
     #[command(disable_help_flag = true)]
     Bench {
@@ -67,7 +67,9 @@ fn main() -> Result<()> {
             Ok(())
         }
         Task::Dist(options) => dist::run(&options),
-        Task::Demo(profile) => {
+        Task::Demo => {
+            // The kernel forwards, so the profile that compiles soonest will do.
+            let profile = Profile { dev: true };
             setup::compilers()?;
             setup::lab()?;
             profile.build_binaries()?;

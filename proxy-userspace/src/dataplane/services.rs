@@ -33,10 +33,9 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn open(maps: &Maps, adopted: bool) -> Result<Self, Error> {
+    pub fn open(maps: &Maps) -> Result<Self, Error> {
         let mut names = Vec::new();
-        for id in 0..if adopted { MAX_SERVICES as u16 } else { 0 } {
-            let name = maps.names.get(id)?;
+        for (id, name) in maps.names()? {
             let text = name
                 .bytes
                 .get(..name.len.into())
@@ -70,7 +69,7 @@ impl Services {
             };
             entry.bytes[..text.len()].copy_from_slice(text);
             maps.clear_counters(ServiceId(id))?;
-            maps.names.set(id, &entry)
+            maps.set_name(id, &entry)
         };
         Ok(self.ids.assign(name, prepare)?.map(ServiceId))
     }
@@ -118,9 +117,7 @@ impl Services {
         used: &HashSet<ServiceId>,
     ) -> Result<bool, Error> {
         let freed = self.ids.collect(cutoff, |id| used.contains(&ServiceId(id)));
-        freed
-            .iter()
-            .try_for_each(|id| maps.names.set(*id, &Name::zeroed()))?;
+        freed.iter().try_for_each(|id| maps.remove_name(*id))?;
         Ok(!freed.is_empty())
     }
 }

@@ -104,11 +104,16 @@ fn flowtable(lane: &Lane) -> Result<(), String> {
         chain forward { type filter hook forward priority 0; meta l4proto { tcp, udp } flow add @flows; }
     }\n";
     let end = Process::spawn_with_input(nft, script).wait();
-    let complaint = end.stderr.lines().next().unwrap_or_default();
+    let complaint = end
+        .stderr
+        .lines()
+        .next()
+        .and_then(|line| line.rsplit(": ").next())
+        .unwrap_or_default();
     if end.status.success() {
         Ok(())
     } else {
-        Err(format!("this kernel has none (nft: {complaint})"))
+        Err(format!("this kernel has none ({complaint})"))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod apparatus;
+mod benchmark;
 mod clsact;
 mod counting;
 mod family_drains;

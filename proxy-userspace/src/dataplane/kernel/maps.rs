@@ -27,11 +27,11 @@ pub struct Maps {
     pub settings: Array<Settings>,
     source_ports: Array<PortBlock>,
     pub paths: Array<Path>,
-    pub names: Array<Name>,
     pub tallies: Array<Tally>,
     pub listeners: Mirror<ListenKey, Listener>,
     pub locals: Mirror<[u32; 4], u8>,
     pub mtus: Mirror<u32, u32>,
+    names: maps::HashMap<MapData, u16, Raw<Name>>,
     traffic: PerCpuArray<MapData, Raw<Traffic>>,
     allowed: LpmTrie<MapData, Raw<AllowKey>, u8>,
 }
@@ -45,7 +45,7 @@ impl Maps {
             settings: Array(object.typed("SETTINGS")?),
             source_ports: Array(object.typed("SOURCE_PORTS")?),
             paths: Array(object.typed("PATHS")?),
-            names: Array(object.typed("NAMES")?),
+            names: object.typed("NAMES")?,
             tallies: Array(object.typed("TALLIES")?),
             listeners: Mirror::new(object.typed("LISTENERS")?)?,
             locals: Mirror::new(object.typed("LOCALS")?)?,
@@ -79,6 +79,26 @@ impl Maps {
             self.source_ports.set(index, &block)?;
         }
         Ok(())
+    }
+
+    pub fn names(&self) -> Result<Vec<(u16, Name)>, Error> {
+        let entries = self
+            .names
+            .iter()
+            .map(|entry| entry.map(|(id, Raw(name))| (id, name)));
+        entries
+            .collect::<Result<_, _>>()
+            .doing("read the Services' names")
+    }
+
+    pub fn set_name(&mut self, id: u16, name: &Name) -> Result<(), Error> {
+        self.names
+            .insert(id, Raw(*name), 0)
+            .doing("store a Service's name")
+    }
+
+    pub fn remove_name(&mut self, id: u16) -> Result<(), Error> {
+        self.names.remove(&id).doing("remove a Service's name")
     }
 
     /// The sum over all CPUs.

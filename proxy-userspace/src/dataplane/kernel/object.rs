@@ -69,6 +69,7 @@ impl Object {
             .map_max_entries("FLOWS", capacity)
             .map_max_entries("CLOSED", capacity)
             .map_max_entries("INDEX", 2 * capacity)
+            .map_max_entries("AYA_LOGS", 4096)
             .load(OBJECT)
             .doing("create the eBPF maps")?;
         let mut state = HashMap::new();

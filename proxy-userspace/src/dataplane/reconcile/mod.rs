@@ -88,7 +88,7 @@ impl Reconciler {
             options,
             plan,
             placements: Vec::new(),
-            services: Services::open(&maps, object.adopted)?,
+            services: Services::open(&maps)?,
             inherited: paths.targets(&maps),
             paths,
             ports: maps.source_ports()?,

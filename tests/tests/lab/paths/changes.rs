@@ -89,3 +89,32 @@ fn a_changed_link_address_of_the_next_hop_is_followed() {
 fn a_changed_link_address_of_the_next_hop_is_followed_with_the_gateway_killed() {
     flows_survive_new_link_addresses(Proxy::kill);
 }
+
+#[test]
+fn a_cached_next_hop_follows_an_announced_link_address_and_a_route_within_a_second() {
+    let a_second_later = || std::thread::sleep(std::time::Duration::from_secs(1));
+    let lab = dual_stack(true);
+    let _server = lab.target.echo(TARGET_PORT);
+    let (mut proxy, outer) = two_legged_proxy(&lab, &lab.target);
+    proxy.start(lab.config());
+    let socket = lab.client.udp(proxy.at(LISTEN_PORT));
+    // One datagram each time, so that no retry can hide a stale hop.
+    let arrives = |seed| traffic::echo_datagram(&socket, seed, 64).unwrap();
+    arrives(0);
+    a_second_later();
+
+    lab.node()
+        .set_sysctl(&format!("ipv4/conf/{}/arp_notify", outer.name()), "1");
+    lab.node().ip(&format!(
+        "link set {} address 02:00:00:00:00:02",
+        outer.name()
+    ));
+    a_second_later();
+    arrives(1);
+
+    let by_first = count_to_target(&lab, proxy.link());
+    proxy.ip(&format!("route del {}", lab.target.address()));
+    a_second_later();
+    arrives(2);
+    assert_eq!(by_first.packets(), 1);
+}
