@@ -60,13 +60,13 @@ fn at_the_deadline_both_ends_are_reset_whether_idle_in_transfer_or_at_a_zero_win
     let [proxy] = lab.start_proxies(lab.config().set("drain.deadline", "2s"));
     let pair = || (lab.client.connect(lab.front()), target.accept().0);
     let (idle, upload, download, stuck_up, stuck_down) = (pair(), pair(), pair(), pair(), pair());
-    for mut sender in [&stuck_up.0, &stuck_down.1] {
+    for (host, mut sender) in [(&lab.client, &stuck_up.0), (&lab.target, &stuck_down.1)] {
         sender.set_nonblocking(true).unwrap();
-        while sender.write(&[0; 65_536]).is_ok() {}
-    }
-    for host in [&lab.client, &lab.target] {
+        // The receiver may grow its buffer and take all that was written, so writing goes on.
         eventually("a window is shut", || {
-            host.exec("ss -Htno").contains("persist")
+            while sender.write(&[0; 65_536]).is_ok() {}
+            // Timer 4 is the one that probes a shut window.
+            host.proc_net("tcp").contains(" 04:") || host.proc_net("tcp6").contains(" 04:")
         });
     }
 

@@ -29,9 +29,9 @@ fn headers_are_consumed(offloads: bool) {
     let listener = lab.target.listen(TARGET_PORT);
 
     for (option, family, present) in HEADERS {
-        // Multicast listener reports have a hop-by-hop header too.
+        // Multicast listener reports (protocol 58) have a hop-by-hop header too.
         let from = |host: &str| {
-            let seen = format!("iifname {host} meta l4proto != ipv6-icmp {present}");
+            let seen = format!("iifname {host} meta l4proto != 58 {present}");
             lab.node().count_packets(&[seen])
         };
         let passed_on = from(proxy.name());
