@@ -20,6 +20,13 @@ const MAX_INSPECTED: u32 = 4096;
 /// A prime above any capacity, so the hand meets each slot once, and leaves a run of taken ones.
 const STRIDE: u64 = 2_654_435_761;
 
+const NONE: u32 = u32::MAX;
+
+#[inline(always)]
+fn pop() -> u32 {
+    maps::CLOSED.pop().ok().flatten().unwrap_or(NONE)
+}
+
 /// Claims a slot, and leaves its handle in `work`.
 #[inline(never)]
 pub fn claim(work: &mut Work) -> Step {
@@ -31,13 +38,14 @@ pub fn claim(work: &mut Work) -> Step {
         slot = kernel::add(&mut cursors.fresh, 1);
     }
     if slot >= settings.capacity {
-        slot = match maps::CLOSED.pop() {
-            Ok(Some(slot)) => slot,
-            _ => {
-                kernel::repeat(settings.capacity.min(MAX_INSPECTED), work.now, displace);
-                maps::CLOSED.pop().ok().flatten().ok_or(Reason::TableFull)?
-            }
-        };
+        work.handle.slot = pop();
+        if work.handle.slot == NONE {
+            kernel::repeat(settings.capacity.min(MAX_INSPECTED), &mut *work, displace);
+        }
+        slot = kernel::load(&work.handle.slot);
+        if slot == NONE {
+            return Err(Reason::TableFull);
+        }
     }
     work.handle = Handle {
         slot,
@@ -75,16 +83,20 @@ pub fn give_back(handle: &Handle) {
 }
 
 /// The hand goes round the table, so a new flow has a full turn to finish its handshake.
-extern "C" fn displace(_: u32, now: &mut Tick) -> Round {
+extern "C" fn displace(_: u32, work: &mut &mut Work) -> Round {
     let (Some(settings), Some(cursors)) = (maps::settings(), maps::cursors()) else {
         return Round::Done;
     };
     let turn = u64::from(kernel::add(&mut cursors.hand, 1));
     let slot = (turn * STRIDE % u64::from(settings.capacity.max(1))) as u32;
-    if gives_way(slot, *now) {
-        Round::Done
-    } else {
+    if gives_way(slot, work.now) {
+        // Another CPU may take the slot from the queue first, and then the search goes on.
+        work.handle.slot = pop();
+    }
+    if work.handle.slot == NONE {
         Round::Again
+    } else {
+        Round::Done
     }
 }
 
