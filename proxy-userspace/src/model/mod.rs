@@ -5,5 +5,6 @@ pub mod names;
 pub mod settings;
 pub mod status;
 pub mod traffic;
+pub mod witness;
 
 pub use names::{Family, Port, PortRange, Protocol, ServiceName, Target};
