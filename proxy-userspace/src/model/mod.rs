@@ -4,6 +4,7 @@ pub mod drain;
 pub mod names;
 pub mod settings;
 pub mod status;
+pub mod survey;
 pub mod traffic;
 pub mod witness;
 
