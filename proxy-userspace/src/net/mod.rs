@@ -2,5 +2,6 @@
 
 pub mod dns;
 pub mod http;
+pub mod server;
 #[cfg(test)]
 mod tests;

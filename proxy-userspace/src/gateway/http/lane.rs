@@ -15,7 +15,7 @@ use tokio::{
     time,
 };
 
-use super::{answer::Refusal, seats::Seat};
+use crate::net::server::{Seat, answer::Refusal};
 
 const QUEUE_TIME: Duration = Duration::from_secs(8);
 /// The time a caller has to read an answer that does not fit in the socket's buffer.

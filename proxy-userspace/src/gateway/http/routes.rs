@@ -6,12 +6,7 @@ use hyper::{Method, StatusCode, header::HeaderValue, http::request::Parts};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    answer::{Answer, JSON, Refusal, TEXT, answer, json, to_json},
-    health,
-    lane::Lane,
-    seats::Seat,
-};
+use super::{health, lane::Lane};
 use crate::{
     evidence::{DRAINING, POD_IPV4, POD_IPV6},
     gateway::{
@@ -22,6 +17,10 @@ use crate::{
         views,
     },
     model::status::FlowQuery,
+    net::server::{
+        Router, Seat,
+        answer::{Answer, JSON, Refusal, TEXT, answer, json, to_json},
+    },
 };
 
 /// kubelet reads 10,240 bytes of a hook's answer. One is left for the newline.
@@ -66,8 +65,10 @@ impl Routes {
             others: Lane::new(1),
         }
     }
+}
 
-    pub(super) async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+impl Router for Routes {
+    async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
         let call = Call {
             // hyper leaves the body out.
             method: match &request.method {
@@ -90,7 +91,9 @@ impl Routes {
         }
         answer
     }
+}
 
+impl Routes {
     async fn route(&self, path: &str, call: &Call<'_>) -> Result<Answer, Refusal> {
         let audience = call.audience;
         match (path, call.method) {

@@ -1,8 +1,14 @@
-//! Accepts connections and runs hyper on each.
+//! An HTTP/1 server that any workload may reach: it accepts connections and runs hyper on each.
+//!
+//! kubelet must always get through, so `seats` bounds the connections and picks which gives way.
+
+pub mod answer;
+mod listener;
+mod seats;
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use hyper::{server::conn::http1, service::service_fn};
+use hyper::{http::request::Parts, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -11,10 +17,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    routes::Routes,
-    seats::{Seat, Seats},
-};
+use self::{answer::Answer, seats::Seats};
+pub use self::{listener::bind, seats::Seat};
 
 /// The time a caller has to send a request's head. It also ends idle connections.
 const HEAD_TIME: Duration = Duration::from_secs(10);
@@ -23,8 +27,13 @@ const HEAD_BYTES: usize = 16 * 1024;
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 
+/// Gives each request its answer.
+pub trait Router: Send + Sync + 'static {
+    fn answer(&self, request: &Parts, seat: &Seat) -> impl Future<Output = Answer> + Send;
+}
+
 /// Serves until `closing` is cancelled, then finishes the answers under way.
-pub async fn serve(listener: TcpListener, routes: Routes, closing: CancellationToken) {
+pub async fn serve(listener: TcpListener, routes: impl Router, closing: CancellationToken) {
     let (routes, seats) = (Arc::new(routes), Seats::within_file_limit());
     let mut connections = JoinSet::new();
     let mut failing = false;
@@ -55,7 +64,12 @@ pub async fn serve(listener: TcpListener, routes: Routes, closing: CancellationT
     let _ = time::timeout(LAST_ANSWERS, all_done).await;
 }
 
-async fn converse(stream: TcpStream, seat: Seat, routes: Arc<Routes>, closing: CancellationToken) {
+async fn converse(
+    stream: TcpStream,
+    seat: Seat,
+    routes: Arc<impl Router>,
+    closing: CancellationToken,
+) {
     // Only latency depends on it.
     let _ = stream.set_nodelay(true);
     let (seat, routes) = (&seat, &*routes);
