@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cli
-//! gateway
+//! gateway  witness
 //! dataplane  cluster  evidence
 //! drain  config  net
 //! model
@@ -17,3 +17,4 @@ pub mod evidence;
 pub mod gateway;
 pub mod model;
 pub mod net;
+pub mod witness;

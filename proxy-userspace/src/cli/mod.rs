@@ -9,6 +9,7 @@ mod flows;
 mod output;
 mod run;
 mod status;
+mod witness;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -44,6 +45,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Remove all that Outfall attached in this network namespace
     Cleanup,
+    /// Tell draining gateways whether this node still routes to them; needs no privilege
+    Witness(witness::Args),
 }
 
 impl Command {
@@ -56,6 +59,7 @@ impl Command {
             Self::Drain(args) => drain::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Cleanup => cleanup::run(),
+            Self::Witness(args) => witness::run(args),
         }
     }
 }

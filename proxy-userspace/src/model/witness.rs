@@ -6,7 +6,8 @@
 //! | `GET /probe?`[`ProbeQuery`] | [`ProbeReply`] |
 //!
 //! Only status 200 is evidence. Any other comes with a [`Problem`](super::status::Problem): 400
-//! for a bad query, 404 for what the witness was not set up to dial, and 429 past its rate cap.
+//! for a bad query, 404 for what the witness was not set up to dial, 429 past its cap on probes,
+//! and 503 while the marker Service has no known address in that family.
 
 use std::{fmt, net::IpAddr, str::FromStr, time::Duration};
 
@@ -70,7 +71,7 @@ pub struct ProbeQuery {
 pub struct MarkerReply {
     pub node: String,
     pub seen: bool,
-    /// While not seen, why the last dial that failed did so. Rules with no endpoint refuse.
+    /// While not seen, why the last dial failed, if it did. Rules with no endpoint refuse.
     #[serde(default)]
     pub error: Option<String>,
     pub kube_proxy: KubeProxy,

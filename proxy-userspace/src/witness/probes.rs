@@ -1,0 +1,96 @@
+//! Probes the Services of the witness's own config, for drains that have no marker.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use hyper::Uri;
+use tokio::sync::Semaphore;
+
+use super::{budget::Budget, lock};
+use crate::{
+    config,
+    drain::Answer,
+    evidence::Prober,
+    model::{
+        ServiceName,
+        settings::Config,
+        witness::{DIAL_TIME, ProbeQuery, Sighting},
+    },
+    net::dns::Resolver,
+};
+
+const PER_SECOND: u32 = 1000;
+const PER_SECOND_AND_CALLER: u32 = 500;
+const AT_ONCE: usize = 128;
+
+pub struct Probes {
+    prober: Prober,
+    urls: Mutex<HashMap<ServiceName, Uri>>,
+    places: Semaphore,
+    budget: Mutex<Budget>,
+}
+
+/// Why no probe was sent.
+#[derive(Debug, thiserror::Error)]
+pub enum Unsent {
+    #[error("this witness's config has no Service of that name with a healthCheck")]
+    Unknown,
+    #[error("too many probes are asked for; try again")]
+    Busy,
+}
+
+impl Probes {
+    /// Loads the config, and applies its edits from then on.
+    pub fn following(path: &Path) -> Result<Arc<Self>, config::Error> {
+        let mut edits = config::follow(path);
+        let budget = Budget::new(Duration::from_secs(1), PER_SECOND, PER_SECOND_AND_CALLER);
+        let probes = Arc::new(Self {
+            // With no address of its own, it names whichever Pod answers.
+            prober: Prober::new(Vec::new(), Resolver::system()),
+            urls: Mutex::default(),
+            places: Semaphore::new(AT_ONCE),
+            budget: Mutex::new(budget),
+        });
+        probes.apply(config::load(path)?);
+        let follower = probes.clone();
+        tokio::spawn(async move {
+            while let Some(edit) = edits.recv().await {
+                match edit {
+                    Ok(config) => follower.apply(config),
+                    Err(error) => tracing::warn!("keeping the last good config: {error}"),
+                }
+            }
+        });
+        Ok(probes)
+    }
+
+    fn apply(&self, config: Config) {
+        self.prober.prepare(&config);
+        let services = config.services.into_iter();
+        let checked = services.filter_map(|it| Some((it.name, it.health_check?)));
+        let urls: HashMap<_, _> = checked.collect();
+        tracing::info!(services = urls.len(), "applied the config");
+        *lock(&self.urls) = urls;
+    }
+
+    pub async fn send(&self, query: &ProbeQuery, caller: IpAddr) -> Result<Sighting, Unsent> {
+        let url = lock(&self.urls).get(&query.service).cloned();
+        let url = url.ok_or(Unsent::Unknown)?;
+        let _place = self.places.try_acquire().map_err(|_| Unsent::Busy)?;
+        if !lock(&self.budget).grants(caller, Instant::now()) {
+            return Err(Unsent::Busy);
+        }
+        Ok(match self.prober.ask(&url, query.family, DIAL_TIME).await {
+            Answer::Elsewhere { pod, draining } => Sighting::Pod { pod, draining },
+            Answer::Lost(error) => Sighting::Lost { error },
+            Answer::Here => Sighting::Lost {
+                error: "the answer names the witness itself".into(),
+            },
+        })
+    }
+}
