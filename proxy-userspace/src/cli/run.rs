@@ -141,6 +141,7 @@ fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
             .peer_selector
             .clone()
             .filter(|it| !it.trim().is_empty()),
+        ..Default::default()
     })
 }
 

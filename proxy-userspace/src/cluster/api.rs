@@ -5,7 +5,7 @@ use std::{error::Error as _, time::Duration};
 use futures_util::{StreamExt, stream::BoxStream};
 use kube::{
     Client,
-    api::{GetParams, ListParams, PostParams, WatchEvent, WatchParams},
+    api::{DeleteParams, GetParams, ListParams, PostParams, WatchEvent, WatchParams},
     core::Request,
 };
 use tracing::{debug, info, warn};
@@ -82,22 +82,27 @@ impl Api {
         Ok(changes.map(|change| Ok(change?)).boxed())
     }
 
-    pub async fn create_event(&self, event: &serde_json::Value) -> Result<(), Error> {
-        let body = event.to_string().into_bytes();
-        let request = (self.namespaced("events")).create(&PostParams::default(), body)?;
+    pub async fn create<T: Object>(&self, object: &serde_json::Value) -> Result<(), Error> {
+        let body = object.to_string().into_bytes();
+        let request = self.of::<T>().create(&PostParams::default(), body)?;
         limited(self.client.request_text(request)).await.map(drop)
     }
 
-    fn of<T: Object>(&self) -> Request {
-        if T::NAMESPACED {
-            self.namespaced(T::RESOURCE)
-        } else {
-            Request::new(format!("/api/v1/{}", T::RESOURCE))
+    /// An object that is already gone is no error.
+    pub async fn delete<T: Object>(&self, name: &str) -> Result<(), Error> {
+        let request = self.of::<T>().delete(name, &DeleteParams::default())?;
+        match limited(self.client.request_text(request)).await {
+            Err(Error::Refused { code: 404, .. }) => Ok(()),
+            answer => answer.map(drop),
         }
     }
 
-    fn namespaced(&self, resource: &str) -> Request {
-        Request::new(format!("/api/v1/namespaces/{}/{resource}", self.namespace))
+    fn of<T: Object>(&self) -> Request {
+        let (group, resource, namespace) = (T::GROUP, T::RESOURCE, &self.namespace);
+        Request::new(match T::NAMESPACED {
+            true => format!("{group}/namespaces/{namespace}/{resource}"),
+            false => format!("{group}/{resource}"),
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     api::{Api, Error, Outage},
+    objects::Event,
     pod::Own,
 };
 use crate::model::drain::{Outcome, Report};
@@ -56,7 +57,7 @@ impl Recorder {
     async fn send(&self, event: &Value) -> Result<(), Error> {
         let mut pauses = RETRY_AFTER.into_iter();
         loop {
-            match (self.api.create_event(event).await, pauses.next()) {
+            match (self.api.create::<Event>(event).await, pauses.next()) {
                 // An earlier try has arrived after all.
                 (Ok(()) | Err(Error::Refused { code: 409, .. }), _) => return Ok(()),
                 (Err(cause @ Error::Refused { code: ..429, .. }), _) | (Err(cause), None) => {

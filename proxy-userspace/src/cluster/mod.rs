@@ -1,28 +1,38 @@
 //! What a gateway learns from the Kubernetes API, and tells it.
 //!
 //! Each part is a task of its own, and does without the others: `pod`, `node` with `relief`,
-//! `config_map` and `event`. They read `objects` through `api`, mostly with a `follower`. Callers
-//! see only the latest [`Facts`], so none of them waits for the API server.
+//! `config_map`, `event` and, during a drain, `survey`. They read `objects` through `api`, one
+//! with a `follower` and many with a `mirror`. Callers see only the latest [`Facts`] or [`Survey`],
+//! so none of them waits for the API server.
 
 mod api;
 mod config_map;
 mod event;
 mod follower;
+mod mirror;
 mod node;
 mod objects;
 mod pod;
 mod relief;
+mod survey;
 
 use std::{path::Path, sync::Arc, time::Instant};
 
 use api::Api;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    task::JoinHandle,
+};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
     config::Edits,
-    model::{drain::Report, settings::Config},
+    model::{
+        drain::Report,
+        settings::Config,
+        survey::{Brief, OpenBeacon, Survey},
+    },
 };
 
 /// Who the gateway is in its cluster. A part whose name is missing stays off.
@@ -35,6 +45,16 @@ pub struct Options {
     pub config_map: Option<String>,
     /// A label selector for the Pods that serve the same Services.
     pub peer_selector: Option<String>,
+    /// The selectorless Service under which drains publish their markers.
+    pub marker_service: Option<String>,
+    pub witness_daemon_set: Option<String>,
+}
+
+/// A survey under way.
+pub struct SurveyHandle {
+    pub findings: watch::Receiver<Survey>,
+    /// Ends once the survey has, and its markers are deleted.
+    pub task: Option<JoinHandle<()>>,
 }
 
 /// What only the Kubernetes API can tell. Without it, all are false.
@@ -119,6 +139,32 @@ impl Cluster {
             (Some(api), Some(name)) => config_map::merge(api.clone(), name, file, loaded, edits),
             _ => edits,
         }
+    }
+
+    /// Starts to follow the Services of `brief` and the nodes, and to publish markers, until the
+    /// brief's sender is dropped. Returns at once.
+    pub fn survey(&self, brief: watch::Receiver<Brief>, open: OpenBeacon) -> SurveyHandle {
+        let (sender, findings) = watch::channel(Survey::Pending);
+        let task = match self.site() {
+            Ok(site) => Some(tokio::spawn(survey::run(site, brief, open, sender))),
+            Err(cause) => {
+                sender.send_replace(Survey::Unavailable(cause.into()));
+                None
+            }
+        };
+        SurveyHandle { findings, task }
+    }
+
+    fn site(&self) -> Result<survey::Site, &'static str> {
+        let options = self.options.clone();
+        Ok(survey::Site {
+            api: self.api.clone().ok_or("there is no Kubernetes API")?,
+            daemon_set: (options.witness_daemon_set).ok_or("--witness-daemon-set is not set")?,
+            marker_service: (options.marker_service).ok_or("--marker-service is not set")?,
+            node: options.node.ok_or("NODE_NAME is not set")?,
+            pod: options.pod.ok_or("POD_NAME is not set")?,
+            own: self.pod.clone(),
+        })
     }
 
     /// Leaves an Event for each report. Ends once `stop` is cancelled and none is left to send.

@@ -1,7 +1,7 @@
 //! The few fields of Kubernetes objects that a gateway reads. The rest is skipped in parsing, so a
 //! node's list of images, say, takes no memory.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr, time::SystemTime};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -10,8 +10,10 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// Since its version 1, and before.
 const KARPENTER_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "karpenter.sh/disruption"];
 
-/// A kind of the core API group.
+/// A kind of object, as the API serves it.
 pub trait Object: Clone + DeserializeOwned + Send + 'static {
+    /// The path of its API group and version.
+    const GROUP: &str;
     const KIND: &str;
     const RESOURCE: &str;
     const NAMESPACED: bool;
@@ -25,6 +27,8 @@ pub struct Metadata {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
+    pub labels: BTreeMap<String, String>,
+    pub creation_timestamp: Option<Time>,
     /// When the grace period ends, not when it began.
     pub deletion_timestamp: Option<Time>,
     pub deletion_grace_period_seconds: Option<u32>,
@@ -51,6 +55,21 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: String,
+    pub node_selector: BTreeMap<String, String>,
+    containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    ports: Vec<ContainerPort>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerPort {
+    name: String,
+    container_port: u16,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -77,12 +96,28 @@ struct Taint {
 #[serde(default)]
 struct Status {
     conditions: Vec<Condition>,
+    phase: String,
+    #[serde(rename = "podIPs")]
+    pod_ips: Vec<PodIp>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Condition {
     r#type: String,
     status: String,
+    last_transition_time: Option<Time>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct PodIp {
+    ip: String,
+}
+
+/// Only ever written.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Event {
+    metadata: Metadata,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -103,9 +138,36 @@ impl Pod {
     pub fn takes_traffic(&self) -> bool {
         self.status.is_ready() && self.metadata.deletion_timestamp.is_none()
     }
+
+    /// None once it has ended, since another Pod may have them by then.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let has_ended = matches!(&*self.status.phase, "Succeeded" | "Failed");
+        let held = self.status.pod_ips.iter().filter(move |_| !has_ended);
+        held.filter_map(|it| it.ip.parse().ok())
+    }
+
+    pub fn port_named(&self, name: &str) -> Option<u16> {
+        let mut ports = self.spec.containers.iter().flat_map(|it| &it.ports);
+        Some(ports.find(|it| it.name == name)?.container_port)
+    }
 }
 
 impl Node {
+    /// `None` while it is Ready. A node that has yet to report counts from its creation.
+    pub fn not_ready_since(&self) -> Option<SystemTime> {
+        if self.status.is_ready() {
+            return None;
+        }
+        let ready = (self.status.conditions.iter()).find(|it| it.r#type == "Ready");
+        let since = ready.and_then(|it| it.last_transition_time.as_ref());
+        Some(
+            since
+                .or(self.metadata.creation_timestamp.as_ref())?
+                .0
+                .into(),
+        )
+    }
+
     pub fn is_leaving(&self) -> bool {
         self.metadata.deletion_timestamp.is_some() || self.has_taint(AUTOSCALER_TAINT)
     }
@@ -124,8 +186,9 @@ impl Node {
 }
 
 macro_rules! object {
-    ($kind:ident, $resource:literal, namespaced: $namespaced:literal) => {
+    ($kind:ident, $group:literal, $resource:literal, namespaced: $namespaced:literal) => {
         impl Object for $kind {
+            const GROUP: &str = $group;
             const KIND: &str = stringify!($kind);
             const RESOURCE: &str = $resource;
             const NAMESPACED: bool = $namespaced;
@@ -137,9 +200,12 @@ macro_rules! object {
     };
 }
 
-object!(Pod, "pods", namespaced: true);
-object!(Node, "nodes", namespaced: false);
-object!(ConfigMap, "configmaps", namespaced: true);
+pub(super) use object;
+
+object!(Pod, "/api/v1", "pods", namespaced: true);
+object!(Node, "/api/v1", "nodes", namespaced: false);
+object!(ConfigMap, "/api/v1", "configmaps", namespaced: true);
+object!(Event, "/api/v1", "events", namespaced: true);
 
 #[cfg(test)]
 mod tests {
