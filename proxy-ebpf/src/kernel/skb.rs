@@ -188,15 +188,9 @@ impl Skb {
         })
     }
 
-    /// Makes the fixed part of the IP header the other family's size.
+    /// Gives the fixed part of the IP header the size that goes with `ethertype`.
     #[inline(always)]
-    pub fn change_family(self, family: Family) -> Step {
-        let ethertype = if family == Family::V4 {
-            0x0800_u16
-        } else {
-            0x86dd
-        }
-        .to_be();
+    pub fn change_family(self, ethertype: u16) -> Step {
         // SAFETY: the pointer is the program's context.
         done(unsafe { helpers::bpf_skb_change_proto(self.0, ethertype, 0) })
     }

@@ -7,7 +7,7 @@ use proxy_common::{
 
 use super::{
     Packet,
-    headers::{Extension, Ipv4, Ipv6},
+    headers::{Extension, Ipv4, Ipv6, ethertype},
 };
 use crate::{
     kernel::{self, Skb},
@@ -97,7 +97,7 @@ impl Envelope {
         if self.family == packet.key.family {
             Ok(())
         } else {
-            skb.change_family(self.family)
+            skb.change_family(ethertype(self.family))
         }
     }
 
