@@ -23,6 +23,34 @@ limits:
   flows: 262144
 timeouts: {}
 
+# A small unprivileged Pod on every node, which tells a draining proxy when that node has let go of
+# it. Without them, other nodes get only drain.quietPeriod. They tolerate every taint, and share the
+# proxies' image, pull secrets and DNS settings.
+witness:
+  enabled: true
+  port: 9003
+  # kube-proxy's health server: a URL, or an address for port 10256. "" asks none.
+  kubeProxy: $(HOST_IP)
+  # Nodes that these two leave out get the quiet period.
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  # Default: the proxies'. A node too full for its witness makes every drain wait for giveUpAfter.
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 5m, memory: 16Mi}
+    limits: {memory: 64Mi}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+  podLabels: {}
+  podAnnotations: {}
+
 # For every Service. Also takes trafficDistribution, internalTrafficPolicy and ipFamilies.
 service:
   # Both families in a dual-stack cluster, and the one there is in any other.
@@ -79,9 +107,10 @@ serviceAccount:
   # Default: the release's full name.
   name: ""
   annotations: {}
-# Forwarding and draining work without either.
+# Forwarding and draining work without either. Witnesses are asked only with both.
 rbac:
-  # A Role: its own ConfigMap, the namespace's Pods, and Events.
+  # A Role: its own ConfigMap, the namespace's Pods, and Events. With witnesses, also Services,
+  # their DaemonSet, and the right to make and delete EndpointSlices.
   create: true
   # With it, a ClusterRole that reads nodes, so that a cordoned node sheds new connections.
   nodes: true

@@ -80,6 +80,20 @@ groups:
           summary: A drain ran to its deadline, which resets the connections still open.
           description: "The drain of {{ $labels.pod }} reached its deadline, or came within one scrape of it."
 
+      # Until a proxy is withdrawn it awaits every node, as the last replica does for as long as it
+      # is used. Its Services then wait too, which tells that from a node that lags.
+      - alert: OutfallNodeHoldsDrain
+        expr: |
+          max by (namespace, release, pod) (outfall_drain_nodes_awaited{job="outfall"}) > 0
+          unless on (namespace, release, pod)
+            outfall_drain_waiting{job="outfall", reason="routed", service!=""}
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node has not let go of a draining proxy.
+          description: "The drain of {{ $labels.pod }} waits for {{ $value }} of the nodes, whose Service rules may be stale."
+
       - alert: OutfallConfigNotLoaded
         expr: count by (namespace, release) (outfall_config_stale{job="outfall"} == 1)
         for: 2m

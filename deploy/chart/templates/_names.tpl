@@ -8,6 +8,16 @@
 {{- .Values.fullnameOverride | default $full | trunc 63 | trimAll "-." -}}
 {{- end -}}
 
+{{- define "outfall.witnessName" -}}
+{{- printf "%s-witness" (include "outfall.fullname" . | trunc 55 | trimAll "-.") -}}
+{{- end -}}
+
+{{/* Unlike a release's, a Service's name has no dot and begins with a letter. */}}
+{{- define "outfall.markerName" -}}
+{{- $name := regexReplaceAll "^([0-9])" (include "outfall.fullname" . | replace "." "-") "o${1}" -}}
+{{- printf "%s-marker" ($name | trunc 56 | trimAll "-") -}}
+{{- end -}}
+
 {{- define "outfall.serviceAccountName" -}}
 {{- $account := .Values.serviceAccount -}}
 {{- $account.name | default (ternary (include "outfall.fullname" .) "default" $account.create) -}}

@@ -77,6 +77,12 @@ env:
     value: {{ include "outfall.fullname" . | quote }}
   - name: OUTFALL_PEER_SELECTOR
     value: {{ join "," $peers | quote }}
+  {{- if (.Values.witness).enabled }}
+  - name: OUTFALL_MARKER_SERVICE
+    value: {{ include "outfall.markerName" . | quote }}
+  - name: OUTFALL_WITNESS_DAEMON_SET
+    value: {{ include "outfall.witnessName" . | quote }}
+  {{- end }}
   {{- with .Values.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

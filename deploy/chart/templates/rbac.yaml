@@ -18,7 +18,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "outfall.metadata" . | nindent 2 }}
 rules:
-  # Its own deletion time, and whether a peer is ready.
+  # Its own deletion time, whether a peer is ready, and where the witnesses are.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
@@ -31,6 +31,20 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if (.Values.witness).enabled }}
+  # Whether it is withdrawn from its Services, and its marker.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch, create, delete]
+  # Which nodes should have a witness.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [{{ include "outfall.witnessName" . | quote }}]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -47,7 +61,7 @@ metadata:
   name: {{ $clusterName }}
   labels: {{- include "outfall.labels" . | nindent 4 }}
 rules:
-  # Whether a node is cordoned or on its way out.
+  # Whether a node is cordoned or on its way out, and which nodes a drain must hear from.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]

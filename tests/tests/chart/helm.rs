@@ -55,16 +55,22 @@ impl Rendered {
     }
 
     #[track_caller]
+    pub fn named(&self, kind: &str, name: &str) -> &Value {
+        let found = self.all(kind).find(|it| it["metadata"]["name"] == name);
+        found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
+    }
+
+    #[track_caller]
     pub fn service(&self, name: &str) -> &Value {
-        let found = self
-            .all("Service")
-            .find(|it| it["metadata"]["name"] == name);
-        found.expect("the Service is rendered")
+        self.named("Service", name)
     }
 
     #[track_caller]
     pub fn pod(&self) -> &Value {
-        let workload = self.all("DaemonSet").chain(self.all("Deployment")).next();
+        let workload = self
+            .all("DaemonSet")
+            .chain(self.all("Deployment"))
+            .find(|it| it["metadata"]["labels"]["app.kubernetes.io/component"] == "proxy");
         &workload.expect("a workload is rendered")["spec"]["template"]
     }
 

@@ -7,3 +7,4 @@ mod pods;
 mod refusals;
 mod release;
 mod services;
+mod witnesses;

@@ -18,7 +18,11 @@ fn by_default_nothing_needs_the_operator() {
     let rendered = render(json!({"services": [entry("db", 5432)]}));
     let custom = |it: &Value| it["apiVersion"] == "monitoring.coreos.com/v1";
     assert!(!rendered.0.iter().any(custom));
-    assert_eq!(rendered.only("Service")["metadata"]["name"], "db");
+    let names: Vec<_> = rendered
+        .all("Service")
+        .map(|it| &it["metadata"]["name"])
+        .collect();
+    assert_eq!(names, ["db", "outfall-marker"]);
 }
 
 #[test]

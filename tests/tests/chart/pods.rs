@@ -26,7 +26,7 @@ fn a_new_table_size_rolls_the_pods_even_with_fixed_memory() {
 fn both_kinds_surge_and_only_a_deployment_has_replicas() {
     let surge = json!({"maxSurge": "25%", "maxUnavailable": 0});
     let rendered = render(json!({}));
-    let spec = &rendered.only("DaemonSet")["spec"];
+    let spec = &rendered.named("DaemonSet", "outfall")["spec"];
     assert_eq!(spec["updateStrategy"]["rollingUpdate"], surge);
     assert_eq!(spec.get("replicas"), None);
     for replicas in [json!(0), json!(3), json!(null)] {

@@ -41,8 +41,8 @@ fn the_image_has_the_version_of_the_workspace() {
 }
 
 #[test]
-fn the_roles_only_read_but_for_events() {
-    let rendered = render(json!({}));
+fn without_witnesses_the_roles_only_read_but_for_events() {
+    let rendered = render(json!({"witness": {"enabled": false}}));
     let read = ["get", "list", "watch"];
     assert_eq!(
         rendered.only("Role")["rules"],
