@@ -31,10 +31,9 @@ witness:
   port: 9003
   # kube-proxy's health server: a URL, or an address for port 10256. "" asks none.
   kubeProxy: $(HOST_IP)
-  # Nodes that these two leave out get the quiet period.
+  # Nodes that this leaves out get the quiet period.
   nodeSelector:
     kubernetes.io/os: linux
-  affinity: {}
   # Default: the proxies'. A node too full for its witness makes every drain wait for giveUpAfter.
   priorityClassName: ""
   resources:

@@ -50,7 +50,6 @@ spec:
         - operator: Exists
       {{- $settings := pick .Values "dnsConfig" "dnsPolicy" "imagePullSecrets" }}
       {{- $_ := set $settings "nodeSelector" $witness.nodeSelector }}
-      {{- $_ = set $settings "affinity" $witness.affinity }}
       {{- $_ = set $settings "priorityClassName" ($witness.priorityClassName | default .Values.priorityClassName) }}
       {{- range $key, $value := $settings }}
       {{- if $value }}

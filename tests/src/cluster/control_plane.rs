@@ -1,8 +1,10 @@
 //! etcd, the API server, the controllers and cluster DNS, all on the switch.
 
 use std::{
+    fs,
     net::{Ipv4Addr, SocketAddr, SocketAddrV4},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use serde_json::{Value, json};
@@ -25,6 +27,8 @@ pub(super) struct ControlPlane {
     switch: Netns,
     directory: PathBuf,
     daemons: Vec<Daemon>,
+    /// `None` during an outage.
+    api_server: Mutex<Option<Daemon>>,
 }
 
 impl ControlPlane {
@@ -34,6 +38,7 @@ impl ControlPlane {
             switch: switch.clone(),
             directory: directory.to_owned(),
             daemons: Vec::new(),
+            api_server: Mutex::default(),
         };
         plane.launch("etcd", "--data-dir=etcd --unsafe-no-fsync");
         let mut openssl = tools::command(switch, directory, "openssl");
@@ -42,7 +47,12 @@ impl ControlPlane {
         let users = format!("{TOKEN},admin,admin,system:masters\n");
         tools::write(&directory.join("users.csv"), users);
         plane.write_kubeconfig(&directory.join("kubeconfig"), "default");
-        plane.launch(
+        plane.start_api_server();
+        plane
+    }
+
+    pub fn start_api_server(&self) {
+        let daemon = self.spawn(
             "kube-apiserver",
             &format!(
                 "--etcd-servers=http://127.0.0.1:2379 --cert-dir=pki --advertise-address={ADDRESS}
@@ -54,7 +64,23 @@ impl ControlPlane {
                  --kubelet-preferred-address-types=InternalIP"
             ),
         );
-        plane
+        *self.api_server.lock().unwrap() = Some(daemon);
+    }
+
+    /// Kills it, and waits until it is gone.
+    pub fn stop_api_server(&self) {
+        drop(self.api_server.lock().unwrap().take());
+        let log = self.directory.join("kube-apiserver.log");
+        fs::rename(&log, log.with_extension("old")).expect("set the API server's log aside");
+    }
+
+    pub fn await_api_server(&self) {
+        until("the API server is ready", || {
+            self.assert_running();
+            let call = self.switch.call("GET", PLAIN_API, "/readyz");
+            call.and_then(Call::try_response)
+                .is_ok_and(|response| response.status == 200)
+        });
     }
 
     /// Waits for the API server, and starts what depends on it.
@@ -64,12 +90,7 @@ impl ControlPlane {
             self.switch.try_connect((ADDRESS, 6443).into()).is_ok()
         });
         self.launch("kubectl", &format!("proxy --port={}", PLAIN_API.port()));
-        until("the API server is ready", || {
-            self.assert_running();
-            let call = self.switch.call("GET", PLAIN_API, "/readyz");
-            call.and_then(Call::try_response)
-                .is_ok_and(|response| response.status == 200)
-        });
+        self.await_api_server();
         let common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0";
         self.launch(
             "kube-controller-manager",
@@ -85,15 +106,23 @@ impl ControlPlane {
     }
 
     fn launch(&mut self, program: &str, arguments: &str) {
+        self.daemons.push(self.spawn(program, arguments));
+    }
+
+    fn spawn(&self, program: &str, arguments: &str) -> Daemon {
         let mut command = tools::command(&self.switch, &self.directory, program);
         command.args(arguments.split_whitespace());
         let log = self.directory.join(format!("{program}.log"));
-        self.daemons.push(Daemon::start(command, log));
+        Daemon::start(command, log)
     }
 
     #[track_caller]
     pub fn assert_running(&self) {
-        self.daemons.iter().for_each(Daemon::assert_running);
+        let api_server = self.api_server.lock().unwrap();
+        self.daemons
+            .iter()
+            .chain(&*api_server)
+            .for_each(Daemon::assert_running);
     }
 
     pub fn write_kubeconfig(&self, path: &Path, namespace: &str) {

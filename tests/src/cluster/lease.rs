@@ -117,11 +117,34 @@ impl Cluster {
     /// Node 0 (`n1`) or 1 (`n2`), to do harm to.
     #[track_caller]
     pub fn node(&self, index: usize) -> &Node {
+        &self.own_site().nodes[index]
+    }
+
+    /// Starts the node `n3`, and does not wait for it to register. It has no client, and its Pods
+    /// cannot be looked up.
+    #[track_caller]
+    pub fn add_third_node(&self) -> Node {
+        self.own_site().add_node(3)
+    }
+
+    /// Kills the API server, runs `meanwhile`, and waits until a new one is ready.
+    #[track_caller]
+    pub fn without_api_server(&self, meanwhile: impl FnOnce()) {
+        let site = self.own_site();
+        site.control_plane.stop_api_server();
+        meanwhile();
+        site.control_plane.start_api_server();
+        site.control_plane.await_api_server();
+        site.record.resume(self.switch(), site.directory());
+    }
+
+    #[track_caller]
+    fn own_site(&self) -> &Site {
         assert!(
             matches!(self.turn, Turn::Exclusive { .. }),
-            "the nodes are only for a scenario with `Cluster::exclusive`"
+            "the nodes and the control plane are only for a scenario with `Cluster::exclusive`"
         );
-        &self.site.nodes[index]
+        &self.site
     }
 
     /// Frees the shared cluster of this scenario's Pods, without waiting for their drains.

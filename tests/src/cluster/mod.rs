@@ -42,7 +42,7 @@ pub use lease::Cluster;
 pub use node::{Mode, Node};
 pub use pod::Pod;
 pub use record::Exit;
-pub use release::{PROXY_SELECTOR, RELEASE, SERVICE};
+pub use release::{PROXY_SELECTOR, RELEASE, SERVICE, WITNESS_SELECTOR};
 pub use switch::Outside;
 pub use tools::{chart, dist};
 pub use workload::{Carried, RunningWorkload, Workload};

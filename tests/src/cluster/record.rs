@@ -71,21 +71,35 @@ impl Exit {
 type Logs = Mutex<BTreeMap<String, File>>;
 
 pub(super) struct Record {
-    /// Prints each change of any Pod, as a line of JSON.
-    watch: Process,
-    /// How much of the watch's output has been read, and the ends found in it.
-    seen: Mutex<(usize, Vec<Exit>)>,
+    watch: Mutex<Watch>,
+    exits: Mutex<Vec<Exit>>,
     logs: Arc<Logs>,
 }
 
-impl Record {
-    pub fn start(switch: &Netns, directory: &Path, log_directories: Vec<PathBuf>) -> Self {
+struct Watch {
+    /// Prints each change of any Pod, as a line of JSON.
+    process: Process,
+    /// How much of that has been read.
+    read: usize,
+}
+
+impl Watch {
+    fn start(switch: &Netns, directory: &Path) -> Self {
         let mut watch = tools::command(switch, directory, "kubectl");
         // With no version, the watch ends in an error if the API server's cache is behind etcd.
         watch.args([
             "get",
             "--raw=/api/v1/pods?watch=1&resourceVersion=0&timeoutSeconds=86400",
         ]);
+        Self {
+            process: Process::spawn(watch),
+            read: 0,
+        }
+    }
+}
+
+impl Record {
+    pub fn start(switch: &Netns, directory: &Path, log_directories: Vec<PathBuf>) -> Self {
         let logs = Arc::<Logs>::default();
         let wanted = Arc::downgrade(&logs);
         thread::spawn(move || {
@@ -97,26 +111,39 @@ impl Record {
             }
         });
         Self {
-            watch: Process::spawn(watch),
-            seen: Mutex::default(),
+            watch: Mutex::new(Watch::start(switch, directory)),
+            exits: Mutex::default(),
             logs,
         }
     }
 
+    /// Watches anew, after a restart of the API server.
+    pub fn resume(&self, switch: &Netns, directory: &Path) {
+        self.catch_up();
+        *self.watch.lock().unwrap() = Watch::start(switch, directory);
+    }
+
     pub fn exits(&self, namespace: &str) -> Vec<Exit> {
-        let watch = &self.watch;
-        assert!(
-            watch.is_running(),
-            "the watch ended: {:?} {}",
-            watch.stdout().lines().last(),
-            watch.stderr()
-        );
+        // Not under the lock, which the evidence of a failure needs.
+        let end = {
+            let watch = &self.watch.lock().unwrap().process;
+            let last_words = || format!("{:?} {}", watch.stdout().lines().last(), watch.stderr());
+            (!watch.is_running()).then(last_words)
+        };
+        assert_eq!(end, None, "the watch ended");
         self.exits_so_far(namespace)
     }
 
     fn exits_so_far(&self, namespace: &str) -> Vec<Exit> {
-        let (read, exits) = &mut *self.seen.lock().unwrap();
-        let output = self.watch.stdout();
+        self.catch_up();
+        let mut exits = self.exits.lock().unwrap().clone();
+        exits.retain(|exit| exit.namespace == namespace);
+        exits
+    }
+
+    fn catch_up(&self) {
+        let Watch { process, read } = &mut *self.watch.lock().unwrap();
+        let (output, mut exits) = (process.stdout(), self.exits.lock().unwrap());
         let lines = output[*read..].split_inclusive('\n');
         for line in lines.take_while(|line| line.ends_with('\n')) {
             *read += line.len();
@@ -127,8 +154,6 @@ impl Record {
                 }
             }
         }
-        let own = exits.iter().filter(|exit| exit.namespace == namespace);
-        own.cloned().collect()
     }
 
     pub fn log(&self, namespace: &str, pod: &str, container: &str) -> String {

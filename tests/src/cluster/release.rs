@@ -12,6 +12,7 @@ pub const RELEASE: &str = "outfall";
 /// The one Service in [`Cluster::values`].
 pub const SERVICE: &str = "echo";
 pub const PROXY_SELECTOR: &str = "app.kubernetes.io/component=proxy";
+pub const WITNESS_SELECTOR: &str = "app.kubernetes.io/component=witness";
 
 impl Cluster {
     /// Values with one Service, which leads to the target's `TARGET_PORT` by TCP and UDP.
@@ -51,12 +52,12 @@ impl Cluster {
         tools::succeed(helm, &values.to_string());
     }
 
-    /// Waits as `kubectl rollout status` does. For a DaemonSet that is until the old proxies are
-    /// gone, so end the connections that hold them first.
+    /// Waits as `kubectl rollout status` does, for proxies and witnesses. For a DaemonSet that is
+    /// until the old proxies are gone, so end the connections that hold them first.
     #[track_caller]
     pub fn await_rollout(&self) {
         self.kubectl(&format!(
-            "rollout status daemonsets,deployments --selector={PROXY_SELECTOR} --timeout=240s"
+            "rollout status daemonsets,deployments --selector=app.kubernetes.io/instance={RELEASE} --timeout=240s"
         ));
     }
 

@@ -1,6 +1,6 @@
 //! A whole cluster, from its start to its end.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
@@ -22,6 +22,8 @@ pub(super) struct Site {
     pub nodes: [Node; 2],
     pub control_plane: ControlPlane,
     pub switch: Switch,
+    images: [PathBuf; 2],
+    mode: Mode,
     janitor: Janitor,
 }
 
@@ -46,6 +48,8 @@ impl Site {
             nodes,
             control_plane,
             switch,
+            images,
+            mode,
             janitor,
         };
         site.clients = site.start_clients();
@@ -55,6 +59,12 @@ impl Site {
 
     pub fn directory(&self) -> &Path {
         self.janitor.directory()
+    }
+
+    pub fn add_node(&self, number: u8) -> Node {
+        let mut node = Node::boot(&self.switch, number, self.directory(), &self.images);
+        node.join(self.mode);
+        node
     }
 
     /// Reads the API while the cluster starts, when any part of it may yet fail.

@@ -8,3 +8,4 @@ mod chart;
 mod monitoring;
 mod rolling;
 mod sidecars;
+mod witnesses;

@@ -44,7 +44,8 @@ impl Scene {
         }
     }
 
-    /// Returns when the last old proxy has a successor and is being deleted.
+    /// Rolls the witnesses too, as a new image would. Returns when the last old proxy has
+    /// a successor and is being deleted.
     fn roll(&self) {
         self.cluster.kubectl("rollout restart daemonset");
         self.leaving(self.old.len());
@@ -185,8 +186,8 @@ fn full_an_eviction_loses_no_connection() {
 }
 
 /// Rolls while the second node goes on routing to the old proxies alone.
-fn roll_with_a_stopped_kube_proxy(workload: Workload) {
-    let scene = Scene::new(Cluster::exclusive(Mode::Nftables), json!({}), workload);
+fn roll_with_a_stopped_kube_proxy(settings: Value, workload: Workload) {
+    let scene = Scene::new(Cluster::exclusive(Mode::Nftables), settings, workload);
     let node = scene.cluster.node(1);
     node.stop_kube_proxy();
     scene.roll();
@@ -202,17 +203,20 @@ fn roll_with_a_stopped_kube_proxy(workload: Workload) {
 #[test]
 #[ignore = "a long run"]
 fn full_a_roll_with_one_kube_proxy_stopped_loses_no_connection() {
-    roll_with_a_stopped_kube_proxy(FULL);
+    roll_with_a_stopped_kube_proxy(json!({}), FULL);
 }
 
-/// The first node's proxy finds itself unrouted, and no transfer holds it back.
+/// The first node's proxy finds itself unrouted, and no transfer or witness holds it back.
 #[test]
 #[ignore = "a long run"]
 fn full_arrivals_alone_hold_a_drain_while_a_kube_proxy_is_stopped() {
-    roll_with_a_stopped_kube_proxy(Workload {
-        transfers: None,
-        ..FULL
-    });
+    roll_with_a_stopped_kube_proxy(
+        json!({"witness": {"enabled": false}}),
+        Workload {
+            transfers: None,
+            ..FULL
+        },
+    );
 }
 
 /// Drains the first node and switches it off a minute later, under the second node's load.

@@ -21,3 +21,4 @@ mod port_reuse;
 mod rolling;
 mod shifted;
 mod sidecar;
+mod witness;

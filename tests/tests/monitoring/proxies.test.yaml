@@ -40,6 +40,24 @@ tests:
       - {alertname: OutfallDrainHitDeadline, eval_time: 15s, exp_alerts: []}
       - {alertname: OutfallDrainHitDeadline, eval_time: 5m, exp_alerts: *late}
 
+  - name: a node that lags for a minute fires, and a brief wait or a last replica does not
+    interval: 15s
+    input_series:
+      - {series: 'outfall_drain_nodes_awaited{job="outfall", pod="held"}', values: 0 3 1x5 0}
+      - {series: 'outfall_drain_nodes_awaited{job="outfall", pod="brief"}', values: 0 3 1 0x5}
+      - {series: 'outfall_drain_nodes_awaited{job="outfall", pod="last"}', values: 3x8}
+      - {series: 'outfall_drain_waiting{job="outfall", pod="last", service="db", reason="routed"}', values: 1x8}
+    alert_rule_test:
+      - {alertname: OutfallNodeHoldsDrain, eval_time: 1m, exp_alerts: []}
+      - alertname: OutfallNodeHoldsDrain
+        eval_time: 90s
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: held}
+            exp_annotations:
+              summary: A node has not let go of a draining proxy.
+              description: The drain of held waits for 1 of the nodes, whose Service rules may be stale.
+      - {alertname: OutfallNodeHoldsDrain, eval_time: 2m, exp_alerts: []}
+
   - name: a bad edit fires until it is mended
     interval: 1m
     input_series:

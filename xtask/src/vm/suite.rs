@@ -1,12 +1,13 @@
 //! Which of the lab's scenarios depend on the kernel.
 
 /// Modules that test userspace or the lab itself. Any other, also a new one, runs in the VM.
-const USERSPACE: [&str; 5] = [
+const USERSPACE: [&str; 6] = [
     "apparatus::",
     "benchmark::",
     "gateway::",
     "names::",
     "rolling::",
+    "witness::",
 ];
 /// Scenarios of those modules in which the data plane resets connections.
 const RESETS: [&str; 2] = ["both_ends_are_reset", "close_idle_after_resets"];
