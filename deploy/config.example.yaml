@@ -25,6 +25,7 @@ drain:
   quietPeriod: 10s
   giveUpAfter: 30s
   closeIdleAfter: never
+  witnesses: []  # outside Kubernetes, one for each node, as in http://192.0.2.21:9003
 limits:
   flows: 262144
   sourcePorts: 20000-29999

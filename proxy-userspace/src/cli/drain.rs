@@ -14,7 +14,7 @@ use super::{
     output::{count, print_as, seconds},
 };
 use crate::model::{
-    drain::{Outcome, Progress, Report, Wait},
+    drain::{NodeTally, Outcome, Progress, Report, Wait},
     status::DrainStatus,
 };
 
@@ -114,10 +114,11 @@ impl Drop for Display {
 
 pub fn progress_text(progress: &Progress) -> String {
     format!(
-        "waiting for {}, with {} to the deadline{}",
+        "waiting for {}, with {} to the deadline{}{}",
         seconds(progress.elapsed_seconds),
         seconds(progress.remaining_seconds),
         indented(&progress.waiting, 0),
+        nodes_line(&progress.nodes),
     )
 }
 
@@ -136,6 +137,7 @@ pub fn report_text(report: &Report) -> String {
         if report.dry_run { " (dry run)" } else { "" },
         indented(&report.open, report.omitted),
     );
+    text += &nodes_line(&report.nodes);
     let untested = |name| format!("{name}: routing was not tested, for lack of a healthCheck");
     text += &indented(
         &report.unchecked.iter().map(untested).collect::<Vec<_>>(),
@@ -148,6 +150,13 @@ pub fn report_text(report: &Report) -> String {
         );
     }
     text
+}
+
+fn nodes_line(nodes: &NodeTally) -> String {
+    match nodes.to_string() {
+        text if text.is_empty() => text,
+        text => format!("\n  {text}"),
+    }
 }
 
 /// A line for each of the first entries, and a count of the rest.

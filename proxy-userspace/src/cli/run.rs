@@ -32,6 +32,14 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_PEER_SELECTOR", value_name = "SELECTOR")]
     peer_selector: Option<String>,
 
+    /// The selectorless Service in which a drain publishes its marker, for the witnesses to find
+    #[arg(long, env = "OUTFALL_MARKER_SERVICE", value_name = "NAME")]
+    marker_service: Option<String>,
+
+    /// The DaemonSet of the witnesses that a drain asks whether each node has let go
+    #[arg(long, env = "OUTFALL_WITNESS_DAEMON_SET", value_name = "NAME")]
+    witness_daemon_set: Option<String>,
+
     /// Where to serve HTTP; [::] takes both families
     #[arg(long, env = "OUTFALL_LISTEN", value_name = "ADDRESS:PORT")]
     #[arg(default_value = "[::]:9002")]
@@ -141,7 +149,8 @@ fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
             .peer_selector
             .clone()
             .filter(|it| !it.trim().is_empty()),
-        ..Default::default()
+        marker_service: object_name("--marker-service", args.marker_service.clone())?,
+        witness_daemon_set: object_name("--witness-daemon-set", args.witness_daemon_set.clone())?,
     })
 }
 

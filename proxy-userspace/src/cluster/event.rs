@@ -107,8 +107,9 @@ fn message(report: &Report) -> String {
     let closed = (closed > 0).then(|| format!("idle connections closed: {closed}"));
     let open = report.open.iter().map(ToString::to_string);
     let unchecked = (report.unchecked.iter()).map(|name| format!("{name}: no healthCheck"));
+    let nodes = Some(report.nodes.to_string()).filter(|text| !text.is_empty());
     let mut omitted = report.omitted;
-    for entry in closed.into_iter().chain(open).chain(unchecked) {
+    for entry in closed.into_iter().chain(open).chain(nodes).chain(unchecked) {
         // Room is kept for the count of the rest.
         if text.len() + entry.len() + 32 <= MESSAGE_BYTES {
             text.extend(["; ", &entry]);

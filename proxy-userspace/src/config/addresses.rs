@@ -6,7 +6,7 @@ use hyper::Uri;
 use ipnet::IpNet;
 
 use super::{Fault, error::quoted, values};
-use crate::model::{Target, settings::check_target};
+use crate::model::{Target, settings::check_target, witness::DEFAULT_PORT};
 
 pub(super) fn target(text: &str) -> Result<Target, Fault> {
     const ELSEWHERE: &str = "write the unicast address or the DNS name of another host";
@@ -79,12 +79,26 @@ pub(super) fn network(text: &str) -> Result<IpNet, Fault> {
 }
 
 pub(super) fn health_check(text: &str) -> Result<Uri, Fault> {
-    let refuse = |what: &str| {
-        Fault::new(
-            format!("{} {what}", quoted(text)),
-            "write the Service's own health URL, as in http://orders-db.egress.svc:9002/healthz",
-        )
-    };
+    let cure = "write the Service's own health URL, as in http://orders-db.egress.svc:9002/healthz";
+    url(text, cure)
+}
+
+/// Where a witness listens. With no port given, it is the witness's default.
+pub(super) fn witness(text: &str) -> Result<Uri, Fault> {
+    let cure = "write the witness's address alone, as in http://192.0.2.21:9003";
+    let given = url(text, cure)?;
+    if given.path() != "/" || given.query().is_some() {
+        return Err(Fault::new(format!("{} has a path", quoted(text)), cure));
+    }
+    let (host, port) = (given.host().unwrap_or_default(), given.port_u16());
+    url(
+        &format!("http://{host}:{}", port.unwrap_or(DEFAULT_PORT)),
+        cure,
+    )
+}
+
+fn url(text: &str, cure: &str) -> Result<Uri, Fault> {
+    let refuse = |what: &str| Fault::new(format!("{} {what}", quoted(text)), cure);
     if text.split('/').take(3).any(|part| part.contains('@')) {
         // Not quoted: errors are logged.
         return Err(Fault::new(

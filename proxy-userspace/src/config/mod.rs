@@ -5,6 +5,7 @@
 
 mod addresses;
 mod cursor;
+mod drain;
 mod error;
 mod follow;
 mod lookahead;

@@ -5,6 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use super::{
     Fault, addresses,
     cursor::{Cursor, Fields},
+    drain,
     error::quoted,
     tree::Shape,
     values,
@@ -25,8 +26,9 @@ pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
         return Err(version.fault("the `v1` section names another version", "remove this key"));
     }
     let mut config = Config::default();
-    if let Some(value) = fields.optional("drain")? {
-        config.drain = drain(&value)?;
+    let drain_section = fields.optional("drain")?;
+    if let Some(value) = &drain_section {
+        config.drain = drain::settings(value)?;
     }
     if let Some(value) = fields.optional("timeouts")? {
         config.timeouts = timeouts(&value)?;
@@ -34,6 +36,9 @@ pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
     let mut taken = Taken::default();
     if let Some(value) = fields.optional("services")? {
         config.services = services(&value, &config.drain, &mut taken)?;
+    }
+    if let Some(value) = &drain_section {
+        drain::check_cost(value, &config)?;
     }
     if let Some(value) = fields.optional("limits")? {
         config.limits = limits(&value, &taken)?;
@@ -228,22 +233,6 @@ fn port_mappings(
         })
     };
     items.map(mapping).collect()
-}
-
-fn drain(value: &Cursor<'_>) -> Result<DrainSettings, Fault> {
-    let fields = value.fields(&["deadline", "quietPeriod", "giveUpAfter", "closeIdleAfter"])?;
-    let default = DrainSettings::default();
-    let time = |key| fields.read(key, values::duration);
-    Ok(DrainSettings {
-        deadline: fields
-            .read("deadline", values::positive_duration)?
-            .unwrap_or(default.deadline),
-        quiet_period: time("quietPeriod")?.unwrap_or(default.quiet_period),
-        give_up_after: time("giveUpAfter")?.unwrap_or(default.give_up_after),
-        close_idle_after: fields
-            .read("closeIdleAfter", values::duration_or_never)?
-            .flatten(),
-    })
 }
 
 fn limits(value: &Cursor<'_>, taken: &Taken) -> Result<Limits, Fault> {

@@ -80,6 +80,7 @@ mapping!(DrainSettings, |drain| {
     "quietPeriod": Some(time(drain.quiet_period)),
     "giveUpAfter": Some(time(drain.give_up_after)),
     "closeIdleAfter": drain.close_idle_after.map(time),
+    "witnesses": Some(Vec::from_iter(drain.witnesses.iter().map(text))).filter(|it| !it.is_empty()),
 });
 
 mapping!(Limits, |limits| {

@@ -9,6 +9,7 @@ use hyper::Uri;
 
 use super::{
     Probe, ProbeId,
+    nodes::CALL_TIME,
     track::{SEARCH, Track},
 };
 use crate::model::{Family, ServiceName};
@@ -40,6 +41,7 @@ pub(super) struct Pacer {
 pub(super) struct Ticket {
     pub service: ServiceName,
     pub family: Option<Family>,
+    pub via: Option<Uri>,
     doubtful: bool,
 }
 
@@ -98,6 +100,7 @@ impl Pacer {
             let track = &mut *lane.2;
             track.forget_before(closing.unwrap_or(now).saturating_sub(LEAD));
             let more = match closing {
+                _ if track.is_backing_off(now) => 0,
                 Some(closing) if track.cleared_at.is_some() => freshness.missing(track, closing),
                 _ if complete(track) => {
                     track.credit = (track.credit + granted * upkeep(track)).min(SAVED);
@@ -129,11 +132,12 @@ impl Pacer {
                 doubtful_slots += usize::from(doubtful);
                 let (id, family) = (ProbeId(self.sent), track.family);
                 track.send(now, id);
-                let service = service.clone();
+                let (service, via) = (service.clone(), track.via.clone());
                 self.under_way.insert(
                     id,
                     Ticket {
-                        service,
+                        service: service.clone(),
+                        via: via.clone(),
                         family,
                         doubtful,
                     },
@@ -142,7 +146,9 @@ impl Pacer {
                     id,
                     url: url.clone(),
                     family,
-                    time_limit,
+                    time_limit: if via.is_some() { CALL_TIME } else { time_limit },
+                    service,
+                    via,
                 });
                 *wanted -= 1;
                 *wanted > 0

@@ -1,10 +1,13 @@
-//! The evidence on one Service in one family: a row of probes that other Pods answered.
+//! The evidence on one Service in one family from one node: a row of probes that other Pods
+//! answered.
 
 use std::{
     collections::{HashMap, VecDeque},
     net::IpAddr,
     time::Duration,
 };
+
+use hyper::Uri;
 
 use super::{Answer, ProbeId, bound};
 use crate::model::{Family, drain::Reason};
@@ -13,9 +16,15 @@ use crate::model::{Family, drain::Reason};
 const WINDOW: usize = 32;
 /// After so many results with no successor among them, there is taken to be none.
 pub(super) const SEARCH: u32 = 20;
+/// The pause after a witness has declined a probe.
+const BACK_OFF: Duration = Duration::from_millis(100);
 
 pub(super) struct Track {
     pub family: Option<Family>,
+    /// The witness that sends its probes, unless this Pod does.
+    pub via: Option<Uri>,
+    /// When that witness declined the last probe that it was asked for.
+    declined_at: Option<Duration>,
     /// Numbers the rows. A broken row's successor must be longer.
     pub number: u64,
     /// Since when the row has been long enough, with a successor in it.
@@ -62,9 +71,11 @@ struct Search {
 }
 
 impl Track {
-    pub fn new(now: Duration, family: Option<Family>, number: u64, risk: f64) -> Self {
+    pub fn new(now: Duration, number: u64, risk: f64) -> Self {
         Self {
-            family,
+            family: None,
+            via: None,
+            declined_at: None,
             number,
             cleared_at: None,
             turn: 0,
@@ -80,6 +91,23 @@ impl Track {
                 ..Search::default()
             },
         }
+    }
+
+    pub fn aimed(self, family: Option<Family>, via: Option<Uri>) -> Self {
+        Self {
+            family,
+            via,
+            ..self
+        }
+    }
+
+    pub fn is_for(&self, family: Option<Family>, via: Option<&Uri>) -> bool {
+        self.family == family && self.via.as_ref() == via
+    }
+
+    /// Forgets all that it has seen.
+    pub fn restart(&mut self, now: Duration) {
+        *self = Self::new(now, self.number + 1, self.risk).aimed(self.family, self.via.take());
     }
 
     pub fn send(&mut self, now: Duration, id: ProbeId) {
@@ -98,7 +126,7 @@ impl Track {
             return;
         };
         self.search.note(now, &answer);
-        let was_cleared = self.cleared_at.is_some();
+        self.declined_at = None;
         if let Answer::Elsewhere { pod, draining } = answer {
             pending.answer = Some((pod, draining));
             self.row.advance();
@@ -107,6 +135,20 @@ impl Track {
             self.number += 1;
             self.row = Row::default();
         }
+        self.judge(now);
+    }
+
+    /// Drops a probe that was never sent. It cannot have been on its way here, so the row stands.
+    pub fn decline(&mut self, now: Duration, id: ProbeId) {
+        self.row.pending.retain(|pending| pending.id != id);
+        self.row.advance();
+        self.search.lost = true;
+        self.declined_at = Some(now);
+        self.judge(now);
+    }
+
+    fn judge(&mut self, now: Duration) {
+        let was_cleared = self.cleared_at.is_some();
         self.row.needed = bound::row_length(self.risk, self.number, self.row.pods.len());
         // When the others all drain too, routing comes back here as they leave.
         if !self.row.has_successor() {
@@ -117,6 +159,15 @@ impl Track {
         if was_cleared {
             self.search.since = now;
         }
+    }
+
+    pub fn is_backing_off(&self, now: Duration) -> bool {
+        self.declined_at.is_some_and(|at| now < at + BACK_OFF)
+    }
+
+    /// Whether it was this Pod's answer that broke the last row.
+    pub fn answers_here(&self) -> bool {
+        matches!(self.broken, Some((Answer::Here, ..)))
     }
 
     pub fn needed(&self) -> usize {
@@ -130,7 +181,7 @@ impl Track {
 
     /// Whether it has yet to get an answer, or its URL may hang.
     pub fn is_doubtful(&self) -> bool {
-        self.row.length == 0 && !matches!(self.broken, Some((Answer::Here, ..)))
+        self.row.length == 0 && !self.answers_here()
     }
 
     /// How many more probes it sends now, to lengthen the row by `more`. The window opens with
@@ -186,6 +237,9 @@ impl Track {
         let cause = self.broken.as_ref().map(|(answer, ..)| answer);
         let detail = match cause {
             _ if self.is_full() => "only draining proxies answer".into(),
+            _ if self.declined_at.is_some() => {
+                return (Reason::Unknown, "its witness is at its rate limit".into());
+            }
             Some(Answer::Lost(cause)) => {
                 return (
                     Reason::Unknown,

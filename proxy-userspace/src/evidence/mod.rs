@@ -2,6 +2,8 @@
 
 mod headers;
 mod probe;
+mod witness;
 
 pub use headers::{DRAINING, POD_IPV4, POD_IPV6};
 pub use probe::Prober;
+pub use witness::ask_for_marker;

@@ -9,10 +9,17 @@ use std::{
 
 use hyper::Uri;
 
-use super::headers;
+use super::{
+    headers,
+    witness::{self, NoEvidence},
+};
 use crate::{
-    drain::Answer,
-    model::{Family, settings::Config},
+    drain::{Answer, Event, Probe},
+    model::{
+        Family,
+        settings::Config,
+        witness::{ProbeQuery, ProbeReply, Sighting},
+    },
     net::{
         dns::{Names, Purpose, Resolver},
         http::{Request, host_and_port},
@@ -33,10 +40,11 @@ impl Prober {
         Self { own, names }
     }
 
-    /// Starts to look up the hosts of `config`'s health URLs, and forgets all others.
+    /// Starts to look up the hosts of `config`'s health URLs and witnesses, and forgets others.
     pub fn prepare(&self, config: &Config) {
-        let hosts: HashSet<&str> = (config.services.iter())
-            .filter_map(|service| Some(host_and_port(service.health_check.as_ref()?).ok()?.0))
+        let checks = config.services.iter().flat_map(|it| &it.health_check);
+        let hosts: HashSet<&str> = (checks.chain(config.drain.witnesses.iter()))
+            .filter_map(|url| Some(host_and_port(url).ok()?.0))
             .collect();
         self.names.keep_only(&hosts);
         hosts.iter().for_each(|host| self.names.follow(host));
@@ -72,6 +80,49 @@ impl Prober {
         match request.headers_only().send_to(address).await {
             Ok(response) => headers::read(response.headers(), &self.own),
             Err(error) => Answer::Lost(error.to_string()),
+        }
+    }
+
+    /// Sends a drain's probe, or has its witness send it.
+    pub async fn carry_out(&self, probe: Probe) -> Event {
+        let Probe {
+            id,
+            family,
+            time_limit,
+            service,
+            ..
+        } = probe;
+        let Some(via) = probe.via else {
+            return Event::Probed(id, self.ask(&probe.url, family, time_limit).await);
+        };
+        let path = ProbeQuery { service, family }.path();
+        // One try only: a second could hide a probe that was on its way here.
+        let reply = match self.witness_address(&via) {
+            Ok(address) => witness::get::<ProbeReply>(address, &path, time_limit).await,
+            Err(cause) => Err(NoEvidence::Unreachable(cause)),
+        };
+        match reply {
+            Ok(reply) => {
+                let voice = witness::voice(&reply.node, &reply.kube_proxy);
+                Event::Relayed(id, self.judge(reply.answer), voice)
+            }
+            Err(NoEvidence::Busy) => Event::Declined(id),
+            Err(cause) => Event::Probed(id, Answer::Lost(cause.to_string())),
+        }
+    }
+
+    /// The first address of a listed witness, in a family that this Pod has if there is one.
+    fn witness_address(&self, url: &Uri) -> Result<SocketAddr, String> {
+        let foreign = |it: &SocketAddr| self.own.iter().all(|own| own.is_ipv4() != it.is_ipv4());
+        let first = self.addresses(url)?.into_iter().min_by_key(foreign);
+        first.ok_or_else(|| "the name has no address".into())
+    }
+
+    fn judge(&self, sighting: Sighting) -> Answer {
+        match sighting {
+            Sighting::Pod { pod, .. } if self.own.contains(&pod.to_canonical()) => Answer::Here,
+            Sighting::Pod { pod, draining } => Answer::Elsewhere { pod, draining },
+            Sighting::Lost { error } => Answer::Lost(witness::plain(&error)),
         }
     }
 

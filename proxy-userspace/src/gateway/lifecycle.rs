@@ -35,7 +35,7 @@ use crate::{
     net::dns::Resolver,
 };
 
-/// How long the exit waits for the API server to take the drain's Event.
+/// How long the exit waits for the API server to take the drain's Event and remove its marker.
 const EVENT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Options {
@@ -109,7 +109,14 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let _ = task::spawn_blocking(move || dataplane.finish_flow_log()).await;
     closing.cancel();
     tasks.join_next().await;
-    if timeout(EVENT_PATIENCE, events).await.is_err() {
+    let (event, marker) = tokio::join!(
+        timeout(EVENT_PATIENCE, events),
+        timeout(EVENT_PATIENCE, gateway.drainer.tidy_up())
+    );
+    if marker.is_err() && report.is_some() {
+        warn!("exiting before the drain's marker is removed; it goes with the Pod");
+    }
+    if event.is_err() {
         warn!("exiting without the drain's Event, which the API server has not taken");
     }
     report.iter().for_each(last_words::log);

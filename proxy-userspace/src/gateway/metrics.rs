@@ -105,6 +105,15 @@ impl Scrape {
             gauge(out, name, help, progress.remaining_seconds)?;
         }
 
+        let awaited = drain.progress.as_ref().map(|it| it.nodes.awaited.count);
+        let help = "Nodes that a drain waits for a witness to confirm.";
+        gauge(
+            out,
+            "outfall_drain_nodes_awaited",
+            help,
+            awaited.unwrap_or(0) as u32,
+        )?;
+
         // One Service can wait for the same reason in both families.
         let waits = drain.progress.iter().flat_map(|it| &it.waiting);
         let waits: BTreeSet<_> = waits.map(wait_labels).collect();

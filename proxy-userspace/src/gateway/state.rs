@@ -90,7 +90,8 @@ impl Gateway {
         state.config_status.hash = config::hash(&config);
         state.config = Arc::new(config);
         Self {
-            drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), &state.config),
+            drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), &state.config)
+                .with_cluster(cluster.clone()),
             pod,
             dataplane,
             cluster,

@@ -1,6 +1,6 @@
 //! A config as understood: validated, with every default filled in.
 
-use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, time::Duration};
+use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use hyper::Uri;
 use ipnet::IpNet;
@@ -46,12 +46,20 @@ pub struct PortMapping {
     pub target_port: Port,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DrainSettings {
     pub deadline: Duration,
     pub quiet_period: Duration,
     pub give_up_after: Duration,
     pub close_idle_after: Option<Duration>,
+    /// A witness on every node that has clients, where no Kubernetes API tells of them.
+    pub witnesses: Arc<[Uri]>,
+}
+
+impl DrainSettings {
+    pub const MAX_WITNESSES: usize = 64;
+    /// Listed witnesses times Services with a `healthCheck`, since each pair needs its own rows.
+    pub const MAX_WITNESSED: usize = 1024;
 }
 
 impl Default for DrainSettings {
@@ -61,6 +69,7 @@ impl Default for DrainSettings {
             quiet_period: Duration::from_secs(10),
             give_up_after: Duration::from_secs(30),
             close_idle_after: None,
+            witnesses: Arc::default(),
         }
     }
 }

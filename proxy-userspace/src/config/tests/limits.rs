@@ -95,3 +95,34 @@ fn the_only_directive_is_the_yaml_version() {
     accepted("%YAML 1.2\n---\nversion: v1");
     assert!(refused("#\n%TAG ! x\n---\nversion: v1").starts_with("f:2: a `%` directive"));
 }
+
+fn witnessed(count: usize, witnesses: &[String]) -> String {
+    let checked = services(count, 1).replace("db,", "db, healthCheck: 'http://a/',");
+    format!("{checked}drain: {{witnesses: {witnesses:?}}}")
+}
+
+#[test]
+fn witnesses_are_limited_by_themselves_and_with_the_services() {
+    let urls = Vec::from_iter((0..65).map(|n| format!("http://w{n}")));
+    assert_eq!(
+        accepted(witnessed(16, &urls[..64])).drain.witnesses.len(),
+        64
+    );
+    assert!(refused(witnessed(1, &urls)).contains("drain.witnesses: 65 witnesses are over"));
+    assert!(refused(witnessed(17, &urls[..64])).contains("limit of 1024"));
+}
+
+#[test]
+fn a_witness_is_a_bare_http_address_listed_once() {
+    for (second, problem) in [
+        ("http://W:9003/", "is listed twice"),
+        ("http://v/probe", "has a path"),
+        ("https://v", "does not begin with http://"),
+    ] {
+        let error = refused(witnessed(1, &["http://w".into(), second.into()]));
+        assert!(
+            error.contains("drain.witnesses[1]") && error.contains(problem),
+            "{error}"
+        );
+    }
+}

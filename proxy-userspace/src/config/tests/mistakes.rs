@@ -40,7 +40,7 @@ fn an_unknown_key_suggests_the_nearest() {
         (
             "  udp",
             "  zzz",
-            "f:34: timeouts.zzz:",
+            "f:35: timeouts.zzz:",
             "tcpEstablished, tcpHandshake, udp",
         ),
         (
@@ -73,7 +73,7 @@ fn a_clash_names_both_lines() {
             "f:22: services[1].via: duplicate",
             "line 21",
         ),
-        ("limits:", "drain:", "f:28: drain: duplicate", "line 23"),
+        ("limits:", "drain:", "f:29: drain: duplicate", "line 23"),
     ]);
 }
 
@@ -154,7 +154,7 @@ fn an_ambiguous_or_impossible_value_is_refused() {
     );
     check_value(
         "udp: 2m",
-        "f:34: timeouts.udp:",
+        "f:35: timeouts.udp:",
         &[
             ("udp: 120", "no unit"),
             ("udp: 0s", "zero"),
@@ -165,12 +165,12 @@ fn an_ambiguous_or_impossible_value_is_refused() {
     );
     check_value(
         "262144",
-        "f:29: limits.flows:",
+        "f:30: limits.flows:",
         &[("15", "16 to"), ("16777217", "16777216")],
     );
     check_value(
         "20000-29999",
-        "f:30: limits.sourcePorts:",
+        "f:31: limits.sourcePorts:",
         &[("9-8", "lower first"), ("10001", "listen port")],
     );
     check_value(
@@ -209,13 +209,13 @@ fn broken_text_is_explained() {
         ("  - name: orders", "\t- name: orders", "f:4:", "not tabs"),
         ("version: v1", "version:\u{a0}v1", "f:2:", "no-break space"),
         ("version: v1", "```yaml\nversion: v1", "f:2:", "fence"),
-        ("limits:", "---\nlimits:", "f:29:", "second YAML document"),
-        ("limits:", "\0limits:", "f:28:", "NUL"),
+        ("limits:", "---\nlimits:", "f:30:", "second YAML document"),
+        ("limits:", "\0limits:", "f:29:", "NUL"),
         ("[10.89.0.0/16]", "&a [*a]", "f:12:", "own anchor"),
     ]);
     assert!(refused("# nothing\n").contains("empty"));
     let latin1 = [EXAMPLE.as_bytes(), b"# caf\xe9"].concat();
-    assert!(refused(latin1).starts_with("f:35: this line is not UTF-8"));
+    assert!(refused(latin1).starts_with("f:36: this line is not UTF-8"));
 }
 
 #[test]

@@ -69,6 +69,9 @@ prop_compose! {
                 quiet_period: times[1],
                 give_up_after: times[2],
                 close_idle_after,
+                witnesses: (0..flows % 3)
+                    .map(|n| format!("http://w{n}:9003/").parse().unwrap())
+                    .collect(),
             },
             limits: Limits {
                 flows,

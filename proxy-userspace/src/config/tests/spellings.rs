@@ -18,7 +18,8 @@ services:
 - {name: a, target: 192.0.2.1, ports: [{protocol: UDP, listenPort: 1, targetPort: 2}],
    healthCheck: 'http://a:9/h?v', allowFrom: [10.0.0.0/8, 'fd00::1'], via: wg0, closeIdleAfter: 3s,
    maxConnections: 14}
-drain: {deadline: 4s, quietPeriod: 5s, giveUpAfter: 6s, closeIdleAfter: 7s}
+drain: {deadline: 4s, quietPeriod: 5s, giveUpAfter: 6s, closeIdleAfter: 7s,
+  witnesses: ['http://Node-A', 'http://[fd00::1]:15/']}
 limits: {flows: 88, sourcePorts: 9-10}
 timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
     );
@@ -43,6 +44,9 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
             close_idle_after: Some(seconds(3)),
         }],
         drain: DrainSettings {
+            witnesses: ["http://node-a:9003/", "http://[fd00::1]:15/"]
+                .map(|url| url.parse().unwrap())
+                .into(),
             deadline: seconds(4),
             quiet_period: seconds(5),
             give_up_after: seconds(6),

@@ -1,13 +1,21 @@
 //! Puts the three tests together, and ends the drain.
 
+mod events;
 mod report;
+mod witnesses;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use hyper::Uri;
 
 use super::{
-    Action, Event, Subject, bound,
+    Action, Subject, Voice, bound,
+    nodes::Nodes,
     pace::{Freshness, Pacer},
-    service::Service,
+    service::{Scene, Service},
     track::Track,
     work::{self, Scans},
 };
@@ -32,6 +40,9 @@ pub struct Drain {
     /// Where a new track's numbers start, so that no Service uses a row's share twice.
     first_row: u64,
     pacer: Pacer,
+    nodes: Nodes,
+    /// What each listed witness last said of itself.
+    voices: HashMap<Uri, Voice>,
     scans: Scans,
     phase: Phase,
     /// When the drain was last opened.
@@ -67,6 +78,8 @@ impl Drain {
             idle_limits: BTreeMap::new(),
             first_row: 1,
             pacer: Pacer::default(),
+            nodes: Nodes::new(),
+            voices: HashMap::new(),
             scans: Scans::default(),
             phase: Phase::Waiting,
             opened_at: Duration::ZERO,
@@ -85,24 +98,23 @@ impl Drain {
         subjects: impl IntoIterator<Item = Subject>,
     ) {
         self.settings = settings;
-        let next_row = self.tracks().map(|track| track.number + 1).max();
-        self.first_row = self.first_row.max(next_row.unwrap_or(1));
+        let last_row = self.services.values().filter_map(Service::last_row).max();
+        self.first_row = self.first_row.max(last_row.map_or(1, |number| number + 1));
         let mut old = std::mem::take(&mut self.services);
         for subject in subjects {
             let url = subject.check.as_ref().map(|check| check.url.clone());
-            let kept = old.remove(&subject.name).filter(|old| old.url == url);
-            let mut service = kept.unwrap_or(Service {
-                since: now,
-                url,
-                tracks: Vec::new(),
-            });
+            let same = |old: &Service| old.check.as_ref().map(|it| &it.url) == url.as_ref();
+            let kept = old.remove(&subject.name).filter(same);
+            let mut service = kept.unwrap_or_else(|| Service::new(now, url));
             if let Some(check) = &subject.check {
-                service.follow(now, check, self.first_row, self.risk);
+                let blank = || Track::new(now, self.first_row, self.risk);
+                service.follow(check, &self.settings.witnesses, blank);
             }
             self.idle_limits
                 .insert(subject.name.clone(), subject.close_idle_after);
             self.services.insert(subject.name, service);
         }
+        self.spread_cover(now);
     }
 
     /// Brings the deadline forward to `time`, if that is sooner.
@@ -124,30 +136,6 @@ impl Drain {
             self.opened_at = now;
             self.scans = Scans::default();
             self.close_at = Some(now);
-        }
-    }
-
-    pub fn handle(&mut self, now: Duration, event: Event) {
-        match event {
-            Event::Probed(id, answer) => {
-                let track = self.pacer.settle(id).and_then(|ticket| {
-                    let tracks = &mut self.services.get_mut(&ticket.service)?.tracks;
-                    tracks
-                        .iter_mut()
-                        .find(|track| track.family == ticket.family)
-                });
-                if let Some(track) = track {
-                    track.record(now, id, answer);
-                }
-            }
-            Event::Counted(census) => {
-                self.scans.record(now, census);
-                self.udp_lingers |= self.has_lingering_udp();
-            }
-            Event::Closed(flows) => {
-                self.closed_idle += flows as u64;
-                self.close_at = Some(now + CLOSE_EVERY);
-            }
         }
     }
 
@@ -174,11 +162,10 @@ impl Drain {
             actions.push(Action::Census { udp_window });
         }
         if !matches!(self.phase, Phase::Reopened(_)) {
+            actions.extend(self.nodes.poll(now).into_iter().map(Action::Call));
             let mut lanes = Vec::new();
-            for (name, Service { url, tracks, .. }) in &mut self.services {
-                if let Some(url) = url {
-                    lanes.extend(tracks.iter_mut().map(|track| (name, &*url, track)));
-                }
+            for (name, service) in &mut self.services {
+                lanes.extend(service.lanes().map(|(url, track)| (name, url, track)));
             }
             let probes = self
                 .pacer
@@ -190,7 +177,9 @@ impl Drain {
 
     /// Whether a successor answers, and no working Service would be left without one.
     pub fn successor_answers(&self) -> bool {
-        self.tracks().any(Track::successor_answers) && !self.tracks().any(Track::is_stranded)
+        let own = || self.services.values().flat_map(Service::own_tracks);
+        let vouched = self.services.values().any(Service::is_vouched);
+        (vouched || own().any(Track::successor_answers)) && !own().any(Track::is_stranded)
     }
 
     /// Whether failing readiness would move UDP flows that otherwise never leave.
@@ -202,7 +191,7 @@ impl Drain {
     fn advance(&mut self, now: Duration) -> Option<Outcome> {
         let lets_go = |(name, service): (_, &Service)| {
             let load = self.scans.load(name);
-            load.is_some_and(|load| service.lets_go(&load, &self.settings))
+            load.is_some_and(|load| service.lets_go(&load, self.scene()))
         };
         if !(self.is_empty(now) && self.services.iter().all(lets_go)) {
             self.phase = Phase::Waiting;
@@ -217,7 +206,7 @@ impl Drain {
         let fresh = (!self.tracks().any(stale)).then(|| fresh.unwrap_or(now));
         self.phase = Phase::Closing { since, fresh };
 
-        let proven = self.tracks().all(|track| track.cleared_at.is_some());
+        let proven = self.services.values().all(|it| it.is_proven(&self.nodes));
         let outcome = if proven { Outcome::Safe } else { Outcome::Idle };
         (self.scans.began()? >= fresh?).then_some(outcome)
     }
@@ -226,17 +215,6 @@ impl Drain {
         self.scans.census(now).is_ok_and(|census| {
             census.values().all(work::is_empty)
                 && self.services.keys().all(|name| census.contains_key(name))
-        })
-    }
-
-    fn has_lingering_udp(&self) -> bool {
-        self.services.iter().any(|(name, service)| {
-            let both = service.cleared_at().zip(self.scans.load(name));
-            both.is_some_and(|(cleared, load)| {
-                service.url.is_some()
-                    && load.work.busy_udp > 0
-                    && load.at.saturating_sub(cleared) >= self.settings.quiet_period
-            })
         })
     }
 
@@ -266,6 +244,13 @@ impl Drain {
     }
 
     fn tracks(&self) -> impl Iterator<Item = &Track> {
-        self.services.values().flat_map(|service| &service.tracks)
+        self.services.values().flat_map(Service::tracks)
+    }
+
+    fn scene(&self) -> Scene<'_> {
+        Scene {
+            settings: &self.settings,
+            nodes: &self.nodes,
+        }
     }
 }

@@ -15,12 +15,13 @@ impl Drain {
     pub fn progress(&self, now: Duration) -> Progress {
         let mut waiting = self.work_in_flight(now);
         if !matches!(self.phase, Phase::Reopened(_)) {
-            waiting.extend(self.routing());
+            waiting.extend(self.routing(now));
         }
         Progress {
             elapsed_seconds: seconds(now),
             remaining_seconds: seconds(self.deadline().saturating_sub(now)),
             waiting: sorted(waiting),
+            nodes: self.tally(),
         }
     }
 
@@ -29,13 +30,11 @@ impl Drain {
         match self.phase {
             // Probing had stopped, so there is nothing new to say about routing.
             Phase::Reopened(Outcome::Safe) => {}
-            Phase::Reopened(_) => {
-                open.extend(self.services.iter().flat_map(|(name, s)| s.unproven(name)));
-            }
-            _ => open.extend(self.routing()),
+            Phase::Reopened(_) => open.extend(self.unproven(now)),
+            _ => open.extend(self.routing(now)),
         }
         self.phase = Phase::Finished(outcome);
-        let unchecked = self.services.iter().filter(|(_, s)| s.url.is_none());
+        let unchecked = self.services.iter().filter(|(_, s)| s.check.is_none());
         Report {
             outcome,
             dry_run: false,
@@ -43,34 +42,32 @@ impl Drain {
             open: sorted(open),
             unchecked: unchecked.map(|(name, _)| name.clone()).collect(),
             omitted: 0,
+            nodes: self.tally(),
+            witness_calls: self.nodes.calls_made(),
             probes: self.pacer.sent,
             closed_idle: self.closed_idle,
         }
     }
 
     /// What the first two tests wait for.
-    fn routing(&self) -> Vec<Wait> {
+    fn routing(&self, now: Duration) -> Vec<Wait> {
         let freshness = Freshness::of(self.tracks());
-        let mut waits = Vec::new();
+        let mut waits = self.unproven(now);
         for (name, service) in &self.services {
-            waits.extend(service.unproven(name));
             let load = self.scans.load(name);
-            let unquiet = load.and_then(|load| service.unquiet(&load, &self.settings));
+            let unquiet = load.and_then(|load| service.unquiet(&load, self.scene()));
             waits.extend(unquiet.map(|why| wait(Some(name), why)));
 
             let Phase::Closing { since, .. } = self.phase else {
                 continue;
             };
-            for track in service.tracks.iter().filter(|t| t.cleared_at.is_some()) {
+            for track in service.tracks().filter(|t| t.cleared_at.is_some()) {
                 if let missing @ 1.. = freshness.missing(track, since) {
                     let why = (
                         Reason::Routed,
                         format!("the fresh row lacks {missing} of its probes"),
                     );
-                    waits.push(Wait {
-                        family: track.family,
-                        ..wait(Some(name), why)
-                    });
+                    waits.push(self.track_wait(name, track, why));
                 }
             }
         }
@@ -96,12 +93,7 @@ impl Drain {
 }
 
 fn wait(service: Option<&ServiceName>, (reason, detail): (Reason, String)) -> Wait {
-    Wait {
-        service: service.cloned(),
-        family: None,
-        reason,
-        detail,
-    }
+    Wait::new(service, reason, detail)
 }
 
 fn sorted(mut waits: Vec<Wait>) -> Vec<Wait> {

@@ -1,32 +1,18 @@
 //! The three tests and the four outcomes.
 
-use std::{ops::Range, time::Duration};
+use std::time::Duration;
 
-use super::world::{NEVER, World, lost, name, peer, pick, subject};
+use super::world::{NEVER, World, ends, lost, name, peer, pick, subject};
 use crate::{
     drain::{Answer, Subject},
     model::{
         Family,
         drain::{
-            Outcome::{self, Cancelled, Deadline, Idle, Safe},
-            Reason::{self, Arrivals, Connections, Routed, Unknown},
-            Report,
+            Outcome::{Cancelled, Deadline, Idle, Safe},
+            Reason::{Arrivals, Connections, Routed, Unknown},
         },
     },
 };
-
-#[track_caller]
-fn ends(world: &mut World, outcome: Outcome, within: Range<f64>, open: &[Reason]) -> Report {
-    let report = world.finish();
-    assert_eq!(report.outcome, outcome, "{report:?}");
-    assert!(within.contains(&report.duration_seconds), "{report:?}");
-    assert_eq!(
-        Vec::from_iter(report.open.iter().map(|w| w.reason)),
-        open,
-        "{report:?}"
-    );
-    report
-}
 
 #[test]
 fn with_no_service_and_no_flow_it_is_safe_at_once() {

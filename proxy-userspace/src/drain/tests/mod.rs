@@ -1,6 +1,9 @@
-//! The machine on virtual time. `world` plays its caller and the cluster.
+//! The machine on virtual time. `world` plays its caller and the cluster, and `fleet` the nodes.
 
 mod decisions;
+mod fleet;
+mod listed;
+mod markers;
 mod pacing;
 mod simulation;
 mod world;

@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, net::Ipv4Addr, ops::Range, time::Duration};
 
 use fastrand::Rng;
 
+use super::fleet::Fleet;
 use crate::{
-    drain::{Action, Answer, Check, Drain, Event, Probe, Subject, TICK},
+    drain::{Action, Answer, Check, Drain, Event, Probe, Subject, TICK, Voice},
     model::{
         Family, ServiceName,
-        drain::{Reason, Report},
+        drain::{Outcome, Reason, Report},
         settings::DrainSettings,
         traffic::{Census, Work},
+        witness::Token,
     },
 };
 
@@ -33,6 +35,10 @@ pub struct World {
     pub probes: Vec<(f64, Probe)>,
     pub closes: Vec<(f64, BTreeMap<ServiceName, Duration>)>,
     pub most_under_way: usize,
+    pub fleet: Option<Fleet>,
+    /// When each witness call was made.
+    pub calls: Vec<f64>,
+    surveyed: Option<(Option<Token>, usize)>,
     counted: Vec<ServiceName>,
     balancer: Balancer,
     rng: Rng,
@@ -64,12 +70,30 @@ pub fn lost() -> Answer {
     Answer::Lost("timed out".into())
 }
 
+/// A probe that its witness declines.
+pub fn busy() -> Answer {
+    Answer::Lost("busy".into())
+}
+
 /// Random balancing over `backends`, of which this Pod is one if it is `listed`.
 pub fn pick(rng: &mut Rng, backends: u32, listed: bool) -> Answer {
     match rng.u32(u32::from(!listed)..backends) {
         0 => Answer::Here,
         other => peer(other, false),
     }
+}
+
+#[track_caller]
+pub fn ends(world: &mut World, outcome: Outcome, within: Range<f64>, open: &[Reason]) -> Report {
+    let report = world.finish();
+    assert_eq!(report.outcome, outcome, "{report:?}");
+    assert!(within.contains(&report.duration_seconds), "{report:?}");
+    assert_eq!(
+        Vec::from_iter(report.open.iter().map(|w| w.reason)),
+        open,
+        "{report:?}"
+    );
+    report
 }
 
 impl World {
@@ -79,7 +103,7 @@ impl World {
     ) -> Self {
         let settings = DrainSettings::default();
         let mut world = Self {
-            drain: Drain::new(settings),
+            drain: Drain::new(settings.clone()),
             settings,
             now: Duration::ZERO,
             flows: Vec::new(),
@@ -89,6 +113,9 @@ impl World {
             probes: Vec::new(),
             closes: Vec::new(),
             most_under_way: 0,
+            fleet: None,
+            calls: Vec::new(),
+            surveyed: None,
             counted: Vec::new(),
             balancer: Box::new(balancer),
             rng: Rng::with_seed(1),
@@ -116,7 +143,8 @@ impl World {
     pub fn configure(&mut self, subjects: impl IntoIterator<Item = Subject>) {
         let subjects = Vec::from_iter(subjects);
         self.counted.extend(subjects.iter().map(|s| s.name.clone()));
-        self.drain.configure(self.now, self.settings, subjects);
+        self.drain
+            .configure(self.now, self.settings.clone(), subjects);
     }
 
     pub fn finish(&mut self) -> Report {
@@ -136,12 +164,27 @@ impl World {
     pub fn run_until(&mut self, time: f64) -> Option<Report> {
         while self.now.as_secs_f64() < time {
             self.now += TICK;
+            let time = self.now.as_secs_f64();
+            if let Some(fleet) = &self.fleet
+                && self.surveyed.replace(fleet.epoch(time)) != self.surveyed
+            {
+                self.drain
+                    .handle(self.now, Event::Surveyed(fleet.survey(time)));
+            }
             for (_, event) in self.due.extract_if(.., |(at, _)| *at <= self.now) {
                 self.drain.handle(self.now, event);
             }
             for action in self.drain.poll(self.now) {
                 let (delay, event) = match action {
                     Action::Probe(probe) => self.probe(probe),
+                    Action::Call(call) => {
+                        self.calls.push(time);
+                        let (delay, testimony) = self.fleet.as_ref().unwrap().answer(&call, time);
+                        (
+                            Duration::from_secs_f64(delay),
+                            Event::Called(call.id, testimony),
+                        )
+                    }
                     Action::Census { udp_window } => (
                         Duration::from_millis(50),
                         Event::Counted(self.census(udp_window)),
@@ -170,9 +213,17 @@ impl World {
         let delay = match answer {
             Answer::Here => latency + self.own_delay,
             Answer::Elsewhere { .. } => latency,
+            _ if answer == busy() => latency,
             Answer::Lost(_) => probe.time_limit,
         };
-        let event = Event::Probed(probe.id, answer);
+        let event = match (probe.via.as_ref().and_then(|url| url.host()), answer) {
+            (_, answer) if answer == busy() => Event::Declined(probe.id),
+            (None, answer) | (_, answer @ Answer::Lost(_)) => Event::Probed(probe.id, answer),
+            (Some(host), answer) => {
+                let (node, kube_proxy) = (format!("node-{host}"), "kube-proxy is absent".into());
+                Event::Relayed(probe.id, answer, Voice { node, kube_proxy })
+            }
+        };
         self.probes.push((time, probe));
         (delay, event)
     }

@@ -2,7 +2,9 @@
 //!
 //! Every call on a [`Drainer`] takes effect before it returns, and none of them waits.
 
+mod beacon;
 mod run;
+mod survey;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -17,11 +19,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use beacon::Beacons;
 use run::Current;
 pub use run::Run;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::JoinHandle};
 
 use crate::{
+    cluster::Cluster,
     evidence::Prober,
     model::{
         drain::{Outcome, Progress, Report},
@@ -81,6 +85,8 @@ pub struct Drainer(Arc<Shared>);
 struct Shared {
     table: Arc<dyn FlowTable>,
     prober: Prober,
+    pod_ips: Vec<IpAddr>,
+    beacons: Beacons,
     /// Outside the lock, since every answer of `/healthz` reads it.
     draining: AtomicBool,
     inner: Mutex<Inner>,
@@ -97,6 +103,9 @@ struct Inner {
     /// No run goes on past it, whatever its deadline.
     end_by: Option<Instant>,
     listener: Option<mpsc::Sender<Report>>,
+    cluster: Option<Cluster>,
+    /// The last drain's survey, which outlasts it to remove its marker.
+    survey_task: Option<JoinHandle<()>>,
 }
 
 impl Drainer {
@@ -105,7 +114,9 @@ impl Drainer {
     pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, config: &Config) -> Self {
         let shared = Arc::new(Shared {
             table,
-            prober: Prober::new(pod_ips, Resolver::system()),
+            prober: Prober::new(pod_ips.clone(), Resolver::system()),
+            pod_ips,
+            beacons: Beacons::default(),
             draining: AtomicBool::new(false),
             inner: Mutex::new(Inner {
                 config: config.clone(),
@@ -116,10 +127,13 @@ impl Drainer {
                 last_report: None,
                 end_by: None,
                 listener: None,
+                cluster: None,
+                survey_task: None,
             }),
         });
         // Looked up while all is well, so that a drain starts with their addresses.
         shared.prober.prepare(config);
+        shared.beacons.avoid(config);
         Self(shared)
     }
 
@@ -128,6 +142,7 @@ impl Drainer {
         let mut inner = self.0.lock();
         inner.config = config.clone();
         self.0.prober.prepare(config);
+        self.0.beacons.avoid(config);
         if let Some(current) = &mut inner.current {
             current.configure(config, &self.0.prober);
         }
@@ -153,7 +168,9 @@ impl Drainer {
                 run::warn_of_unchecked(&inner.config);
                 self.spawn(&mut inner);
                 // Those who observed get the real drain's report, and the probes are sent once.
-                Current::new(&inner.config, &self.0.prober, false).inherit(observer)
+                let mut current = Current::new(&inner.config, &self.0.prober, false);
+                self.0.survey(&mut inner, &mut current);
+                current.inherit(observer)
             }
         };
         inner.current.insert(current).subscribe()

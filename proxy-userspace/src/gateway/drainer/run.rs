@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use super::survey::Line;
 use crate::{
-    drain::{Check, Drain, Subject},
+    drain::{Check, Drain, Event, Subject},
     evidence::Prober,
     model::{
         drain::{Outcome, Report},
@@ -32,6 +33,8 @@ impl Run {
 pub(super) struct Current {
     pub machine: Drain,
     pub observing: bool,
+    /// Only a real drain has one, until it ends.
+    pub survey: Option<Line>,
     began: Instant,
     report: watch::Sender<Option<Report>>,
     /// The outcome last published, which a reopened run keeps.
@@ -41,8 +44,9 @@ pub(super) struct Current {
 impl Current {
     pub fn new(config: &Config, prober: &Prober, observing: bool) -> Self {
         let mut current = Self {
-            machine: Drain::new(config.drain),
+            machine: Drain::new(config.drain.clone()),
             observing,
+            survey: None,
             began: Instant::now(),
             report: watch::Sender::new(None),
             outcome: None,
@@ -70,15 +74,17 @@ impl Current {
 
     /// Tells the machine the Services, and the families that their health URLs have by now.
     pub fn configure(&mut self, config: &Config, prober: &Prober) {
-        let subjects = config.services.iter().map(|service| Subject {
-            name: service.name.clone(),
-            check: service.health_check.clone().map(|url| Check {
-                families: prober.families(&url),
-                url,
-            }),
-            close_idle_after: service.close_idle_after,
-        });
-        self.machine.configure(self.now(), config.drain, subjects);
+        let subjects = subjects(config, prober);
+        self.survey.iter().for_each(|line| line.brief(&subjects));
+        self.machine
+            .configure(self.now(), config.drain.clone(), subjects);
+    }
+
+    /// Tells the machine what the survey has found meanwhile.
+    pub fn hear_survey(&mut self) {
+        if let Some(survey) = self.survey.as_mut().and_then(Line::news) {
+            self.machine.handle(self.now(), Event::Surveyed(survey));
+        }
     }
 
     pub fn subscribe(&self) -> Run {
@@ -91,6 +97,7 @@ impl Current {
 
     /// Returns the outcome that this run had before it was reopened.
     pub fn publish(&mut self, report: &Report) -> Option<Outcome> {
+        self.survey = None;
         self.report.send_replace(Some(report.clone()));
         self.outcome.replace(report.outcome)
     }
@@ -100,6 +107,18 @@ impl Current {
         self.report = watch::Sender::new(None);
         self.machine.reopen(self.now());
     }
+}
+
+pub(super) fn subjects(config: &Config, prober: &Prober) -> Vec<Subject> {
+    let subjects = config.services.iter().map(|service| Subject {
+        name: service.name.clone(),
+        check: service.health_check.clone().map(|url| Check {
+            families: prober.families(&url),
+            url,
+        }),
+        close_idle_after: service.close_idle_after,
+    });
+    subjects.collect()
 }
 
 pub(super) fn warn_of_unchecked(config: &Config) {

@@ -7,6 +7,7 @@ use tokio::{task::JoinSet, time::MissedTickBehavior};
 use super::{FlowTable, Shared};
 use crate::{
     drain::{Action, Event, TICK},
+    evidence::ask_for_marker,
     model::{Protocol, ServiceName, traffic::Flow},
 };
 
@@ -34,6 +35,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
             current.configure(&inner.config, &shared.prober);
             resolved_at = current.now();
         }
+        current.hear_survey();
         while let Some(job) = jobs.try_join_next() {
             match job {
                 Ok(event) => current.machine.handle(current.now(), event),
@@ -45,10 +47,10 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
         for action in current.machine.poll(current.now()) {
             let (table, prober) = (shared.table.clone(), shared.prober.clone());
             match action {
-                Action::Probe(probe) => jobs.spawn(async move {
-                    let answer = prober.ask(&probe.url, probe.family, probe.time_limit).await;
-                    Event::Probed(probe.id, answer)
-                }),
+                Action::Probe(probe) => jobs.spawn(async move { prober.carry_out(probe).await }),
+                Action::Call(call) => {
+                    jobs.spawn(async move { Event::Called(call.id, ask_for_marker(&call).await) })
+                }
                 Action::Census { udp_window } => {
                     jobs.spawn_blocking(move || Event::Counted(table.census(udp_window)))
                 }

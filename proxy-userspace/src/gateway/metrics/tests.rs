@@ -10,6 +10,7 @@ fn waiting(name: &str, families: &[Family]) -> String {
     let wait = |family: &Family| Wait {
         service: ServiceName::new(name).ok(),
         family: Some(*family),
+        node: None,
         reason: Reason::Routed,
         detail: String::new(),
     };

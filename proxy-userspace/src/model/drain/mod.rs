@@ -2,8 +2,11 @@
 //!
 //! Nothing here names a target or a client, so any caller may see it.
 
+mod nodes;
+
 use std::fmt;
 
+pub use nodes::{NodeList, NodeTally};
 use serde::{Deserialize, Serialize};
 
 use super::{Family, ServiceName};
@@ -13,7 +16,7 @@ use super::{Family, ServiceName};
 pub enum Outcome {
     /// Not routed, quiet and empty.
     Safe,
-    /// Empty and long unused, but some Service may still be routed here.
+    /// Empty and long unused, but some Service may still be routed here, on some node.
     Idle,
     Deadline,
     Cancelled,
@@ -44,7 +47,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Why a Service holds a drain back.
+/// Why a Service or a node holds a drain back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reason {
@@ -54,7 +57,7 @@ pub enum Reason {
     Arrivals,
     /// Flows are live.
     Connections,
-    /// Probes bring no evidence, or the flow table cannot be read.
+    /// Probes or a witness bring no evidence, or the flow table cannot be read.
     Unknown,
 }
 
@@ -92,16 +95,36 @@ pub struct Wait {
     pub service: Option<ServiceName>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub family: Option<Family>,
+    /// The node whose witness is awaited.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     pub reason: Reason,
     /// For people, such as "3 TCP connections are open".
     pub detail: String,
 }
 
+impl Wait {
+    pub fn new(service: Option<&ServiceName>, reason: Reason, detail: String) -> Self {
+        Self {
+            service: service.cloned(),
+            family: None,
+            node: None,
+            reason,
+            detail,
+        }
+    }
+}
+
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.service, self.family) {
-            (Some(service), Some(family)) => write!(f, "{service} ({family}): ")?,
-            (Some(service), None) => write!(f, "{service}: ")?,
+        let subject = match (&self.service, &self.node) {
+            (Some(service), Some(node)) => Some(format!("{service} on node {node}")),
+            (Some(service), None) => Some(service.to_string()),
+            (None, node) => node.as_ref().map(|node| format!("node {node}")),
+        };
+        match (subject, self.family) {
+            (Some(subject), Some(family)) => write!(f, "{subject} ({family}): ")?,
+            (Some(subject), None) => write!(f, "{subject}: ")?,
             (None, _) => {}
         }
         write!(f, "{}: {}", self.reason, self.detail)
@@ -115,8 +138,10 @@ pub struct Progress {
     pub elapsed_seconds: f64,
     /// The time left until the deadline.
     pub remaining_seconds: f64,
-    /// In the order of the Services' names.
+    /// What concerns no one Service comes first, and the rest in the order of their names.
     pub waiting: Vec<Wait>,
+    #[serde(default)]
+    pub nodes: NodeTally,
 }
 
 /// How a drain ended.
@@ -137,7 +162,12 @@ pub struct Report {
     /// How many entries [`Report::abridged`] left out of the two lists.
     #[serde(default)]
     pub omitted: usize,
-    /// Probes sent.
+    #[serde(default)]
+    pub nodes: NodeTally,
+    /// Witnesses asked for a marker, repeats included.
+    #[serde(default)]
+    pub witness_calls: u64,
+    /// Probes sent, also through listed witnesses.
     #[serde(default)]
     pub probes: u64,
     /// Flows ended by `closeIdleAfter`.
@@ -154,6 +184,7 @@ impl Report {
             open: Vec::new(),
             unchecked: Vec::new(),
             omitted: entries,
+            nodes: self.nodes.abridged(max_bytes / 4),
             ..*self
         };
         let mut room = max_bytes.saturating_sub(json_len(&short) + r#","unchecked":[]"#.len());
@@ -187,9 +218,17 @@ mod tests {
         let wait = |service| Wait {
             service: Some(service),
             family: Some(Family::V6),
+            node: None,
             reason: Reason::Routed,
             detail: "this Pod answers".into(),
         };
+        let mut nodes = NodeTally {
+            note: Some("é".repeat(900)),
+            ..NodeTally::default()
+        };
+        for list in [&mut nodes.confirmed, &mut nodes.awaited] {
+            (0..5000).for_each(|n| list.add(&format!("{n:0253}")));
+        }
         let report = Report {
             outcome: Outcome::Deadline,
             dry_run: false,
@@ -197,12 +236,15 @@ mod tests {
             open: names.clone().map(wait).collect(),
             unchecked: names.collect(),
             omitted: 0,
+            nodes,
+            witness_calls: 0,
             probes: 9,
             closed_idle: 0,
         };
-        for limit in [300, 4096, 10_240, 45_000] {
+        for limit in [500, 4096, 10_240, 45_000] {
             let short = report.abridged(limit);
             assert!((limit - 120..=limit).contains(&json_len(&short)), "{limit}");
+            assert_eq!(short.nodes.awaited.count, 5000);
             assert_eq!(
                 short.open.len() + short.unchecked.len() + short.omitted,
                 1000

@@ -1,0 +1,188 @@
+//! The nodes of a cluster on virtual time, with their witnesses and the API's view of them.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, ops::Range, sync::Arc};
+
+use super::world::{NEVER, World, pick, subject};
+use crate::{
+    drain::{Call, Testimony},
+    model::{
+        Family,
+        survey::{Findings, Marker, Post, Roster, Standing, Survey},
+        witness::Token,
+    },
+};
+
+/// How long after a withdrawal its marker is published.
+const PUBLISHING: f64 = 0.05;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// How far its rules are behind the API.
+    pub lag: f64,
+    /// When its rules stand still.
+    pub stuck: Range<f64>,
+    /// When calls to its witness hang, and when it has none.
+    pub dead: Range<f64>,
+    pub vacant: Range<f64>,
+    pub present: Range<f64>,
+    pub exempt: bool,
+}
+
+/// Node 0 is the proxy's own.
+#[derive(Clone, Debug)]
+pub struct Fleet {
+    pub nodes: Vec<Node>,
+    /// When the API shows this Pod withdrawn. Each spell has its own marker.
+    pub withdrawn: Vec<Range<f64>>,
+    pub outage: Range<f64>,
+    pub services: usize,
+    /// The last so many Services have no EndpointSlices.
+    pub unmatched: usize,
+    pub families: Vec<Family>,
+    /// For controls: the first marker stays in force for ever.
+    pub never_voids: bool,
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        Self {
+            lag: 0.0,
+            stuck: 0.0..0.0,
+            dead: 0.0..0.0,
+            vacant: 0.0..0.0,
+            present: 0.0..NEVER,
+            exempt: false,
+        }
+    }
+}
+
+impl Fleet {
+    /// Healthy nodes, and one Service that withdraws this Pod at once.
+    pub fn of(nodes: usize) -> Self {
+        Self {
+            nodes: vec![Node::default(); nodes],
+            withdrawn: Vec::from_iter(Some(0.0..NEVER)),
+            outage: 0.0..0.0,
+            services: 1,
+            unmatched: 0,
+            families: vec![Family::V4],
+            never_voids: false,
+        }
+    }
+
+    pub fn with(mut self, node: usize, change: impl FnOnce(&mut Node)) -> Self {
+        change(&mut self.nodes[node]);
+        self
+    }
+
+    /// A world in which probes meet the rules of node 0.
+    pub fn world(&self) -> World {
+        let fleet = self.clone();
+        let mut world = World::new(self.services, move |time, _, rng| {
+            pick(rng, 3, fleet.routes(0, time))
+        });
+        world.fleet = Some(self.clone());
+        world
+    }
+
+    /// Whether a node sends new connections here.
+    pub fn routes(&self, node: usize, time: f64) -> bool {
+        self.nodes[node].present.contains(&time) && self.spell(self.view(node, time)).is_none()
+    }
+
+    /// The time up to which a node has applied the API's changes.
+    fn view(&self, node: usize, time: f64) -> f64 {
+        let Node { lag, stuck, .. } = &self.nodes[node];
+        (if stuck.contains(&time) {
+            stuck.start
+        } else {
+            time
+        }) - lag
+    }
+
+    fn spell(&self, time: f64) -> Option<usize> {
+        self.withdrawn
+            .iter()
+            .position(|spell| spell.contains(&time))
+    }
+
+    fn token(&self, time: f64) -> Option<Token> {
+        let spell = self
+            .spell(time)
+            .filter(|&at| time >= self.withdrawn[at].start + PUBLISHING)?;
+        let after_outage = !self.outage.is_empty() && time >= self.outage.end;
+        Some(Token(2 * spell as u128 + u128::from(after_outage)))
+    }
+
+    /// Changes whenever the survey does.
+    pub fn epoch(&self, time: f64) -> (Option<Token>, usize) {
+        let of_nodes = self.nodes.iter().flat_map(|it| [&it.present, &it.vacant]);
+        let spells = of_nodes.chain(&self.withdrawn).chain([&self.outage]);
+        let passed = |it: &Range<f64>| usize::from(it.start <= time) + usize::from(it.end <= time);
+        (self.token(time), spells.map(passed).sum())
+    }
+
+    pub fn survey(&self, time: f64) -> Survey {
+        let first = self.withdrawn.first().filter(|_| self.never_voids);
+        let told = first.map_or(time, |first| time.min(first.start + 2.0 * PUBLISHING));
+        let in_outage = self.outage.contains(&time);
+        let mut services = BTreeMap::new();
+        let mut covers = BTreeMap::new();
+        for (index, subject) in (0..self.services).map(subject).enumerate() {
+            let standing = match self.spell(told) {
+                _ if index + self.unmatched >= self.services => Standing::Unmatched("none".into()),
+                None => Standing::Listed("this Pod is ready".into()),
+                Some(_) => {
+                    covers.extend(subject.check.map(|check| (subject.name.clone(), check)));
+                    Standing::Withdrawn
+                }
+            };
+            services.insert(subject.name, standing);
+        }
+        let families = self.families.clone();
+        let token = self.token(told).filter(|_| !in_outage);
+        let post = |(index, node): (usize, &Node)| {
+            let post = match () {
+                _ if node.exempt => Post::Exempt,
+                _ if node.vacant.contains(&time) => Post::Vacant,
+                _ => Post::At((Ipv4Addr::from_bits(index as u32), 9003).into()),
+            };
+            node.present
+                .contains(&time)
+                .then(|| (format!("n{index}").into(), post))
+        };
+        Survey::Found(Findings {
+            services: Arc::new(services),
+            marker: token.map(|token| {
+                Arc::new(Marker {
+                    token,
+                    families,
+                    covers,
+                })
+            }),
+            roster: Arc::new(Roster {
+                own: Some("n0".into()),
+                nodes: self.nodes.iter().enumerate().filter_map(post).collect(),
+            }),
+            trouble: in_outage.then(|| "the API server does not answer".into()),
+        })
+    }
+
+    /// A witness's answer, and how many seconds it takes. As a real one does, it goes on dialling
+    /// for a while before it says no.
+    pub fn answer(&self, call: &Call, time: f64) -> (f64, Testimony) {
+        let node = call.node[1..].parse::<usize>().unwrap();
+        if self.nodes[node].dead.contains(&time) {
+            return (
+                call.time_limit.as_secs_f64(),
+                Testimony::Silent("timed out".into()),
+            );
+        }
+        let sees =
+            |after: &f64| self.token(self.view(node, time + after)) == Some(call.query.token);
+        match (0..8).map(|dial| f64::from(dial) * 0.1).find(sees) {
+            Some(after) => (after + 0.002, Testimony::Seen),
+            None => (0.8, Testimony::Unseen("kube-proxy is unhealthy".into())),
+        }
+    }
+}

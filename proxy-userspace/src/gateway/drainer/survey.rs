@@ -1,0 +1,89 @@
+//! A drain's line to the survey of its cluster.
+
+use tokio::sync::watch;
+
+use super::{
+    Drainer, Inner, Shared,
+    run::{self, Current},
+};
+use crate::{
+    cluster::Cluster,
+    drain::Subject,
+    model::survey::{Brief, Survey},
+};
+
+/// The survey goes on for as long as this value lives, and then removes its marker.
+pub(super) struct Line {
+    brief: watch::Sender<Brief>,
+    findings: watch::Receiver<Survey>,
+    is_new: bool,
+}
+
+impl Drainer {
+    /// Has drains publish a marker in `cluster`, and ask the witnesses of its nodes.
+    pub fn with_cluster(self, cluster: Cluster) -> Self {
+        self.0.lock().cluster = Some(cluster);
+        self
+    }
+
+    /// Waits until a drain that has ended has removed its marker.
+    pub async fn tidy_up(&self) {
+        let task = self.0.lock().survey_task.take();
+        if let Some(task) = task
+            && let Err(error) = task.await
+        {
+            tracing::error!(%error, "the survey of the cluster has failed");
+        }
+    }
+}
+
+impl Shared {
+    /// Begins the survey for a drain that has just begun.
+    pub(super) fn survey(&self, inner: &mut Inner, current: &mut Current) {
+        let Some(cluster) = &inner.cluster else {
+            return;
+        };
+        let (pod_ips, services) = (self.pod_ips.clone(), Default::default());
+        let brief = watch::Sender::new(Brief { pod_ips, services });
+        update(&brief, &run::subjects(&inner.config, &self.prober));
+        let beacons = self.beacons.clone();
+        let survey = cluster.survey(brief.subscribe(), Box::new(move || beacons.open()));
+        inner.survey_task = survey.task;
+        current.survey = Some(Line {
+            brief,
+            findings: survey.findings,
+            is_new: true,
+        });
+        current.hear_survey();
+    }
+}
+
+impl Line {
+    pub fn brief(&self, subjects: &[Subject]) {
+        update(&self.brief, subjects);
+    }
+
+    /// The findings, if they have changed since the last call.
+    pub fn news(&mut self) -> Option<Survey> {
+        let has_ended = self.findings.has_changed().is_err();
+        let latest = self.findings.borrow_and_update();
+        let is_news = std::mem::take(&mut self.is_new) || latest.has_changed();
+        match &*latest {
+            // Nobody is left to say that the marker is void.
+            Survey::Pending | Survey::Found(_) if has_ended => Some(Survey::Unavailable(
+                "the survey of the cluster has failed".into(),
+            )),
+            latest => is_news.then(|| latest.clone()),
+        }
+    }
+}
+
+fn update(brief: &watch::Sender<Brief>, subjects: &[Subject]) {
+    let checked = subjects
+        .iter()
+        .filter_map(|it| Some((it.name.clone(), it.check.clone()?)));
+    let services = checked.collect();
+    brief.send_if_modified(|brief| {
+        std::mem::replace(&mut brief.services, services) != brief.services
+    });
+}
