@@ -31,7 +31,9 @@ enum Task {
     /// Measure Outfall beside nftables, iptables and HAProxy (needs root)
     #[command(disable_help_flag = true)]
     Bench {
-        /// --quick, --json, --plot FILE
+        #[command(flatten)]
+        profile: Profile,
+        /// --quick, --drain, --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -75,10 +77,9 @@ fn main() -> Result<()> {
             profile.build_binaries()?;
             as_root(profile.binary("outfall-demo"), "to make network namespaces")?.run()
         }
-        Task::Bench { arguments } => {
+        Task::Bench { profile, arguments } => {
             setup::compilers()?;
             setup::benchmark()?;
-            let profile = Profile { dev: false };
             profile.build_binaries()?;
             let mut bench = as_root(
                 profile.binary("outfall-bench"),

@@ -81,9 +81,6 @@ fn on_this_machine(options: &Options) -> Result<()> {
     // Made first: a build may replace this program's file, and then its path is lost.
     let tests = tests(options)?;
     setup::everything()?;
-    if options.full {
-        setup::benchmark()?;
-    }
     step("Formatting", cargo("fmt --all --check"))?;
     step("Types", profile.cargo("check --all-targets"))?;
     step("Lints", strict(profile.cargo("clippy --all-targets")))?;

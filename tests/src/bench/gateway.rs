@@ -180,7 +180,7 @@ fn edits(lab: &Lab, services: u16) -> (f64, u64) {
     )
 }
 
-fn processor_time(proxy: &Proxy, during: impl FnOnce()) -> Duration {
+pub(super) fn processor_time(proxy: &Proxy, during: impl FnOnce()) -> Duration {
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(proxy.process().id().cast_signed()))
         .expect("the gateway's clock");
     let read = || Duration::from(clock.now().expect("read a clock"));
@@ -200,7 +200,7 @@ fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
-fn status_bytes(proxy: &Proxy, name: &str) -> f64 {
+pub(super) fn status_bytes(proxy: &Proxy, name: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.process().id()))
         .expect("the gateway's status");
     field(&status, name).expect("a size") as f64 * 1024.0

@@ -10,6 +10,7 @@
 //! whatever else slows the machine hits them alike.
 
 mod contestants;
+pub mod drain;
 mod gateway;
 mod lane;
 pub mod plot;

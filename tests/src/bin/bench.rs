@@ -3,13 +3,16 @@
 use std::{fs, path::PathBuf};
 
 use clap::Parser;
-use outfall_tests::bench::{self, Effort, plot, report, targets};
+use outfall_tests::bench::{self, Effort, drain, plot, report, targets};
 
 #[derive(Parser)]
 struct Options {
     /// Fewer rounds, in under two minutes
     #[arg(long)]
     quick: bool,
+    /// Measure a drain among simulated witnesses, and nothing else
+    #[arg(long, conflicts_with_all = ["quick", "plot"])]
+    drain: bool,
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
@@ -20,6 +23,13 @@ struct Options {
 
 fn main() {
     let options = Options::parse();
+    if options.drain {
+        let figures = drain::SIZES.map(drain::measure);
+        return match options.json {
+            true => println!("{:#}", serde_json::json!(figures)),
+            false => print!("{}", drain::markdown(&figures)),
+        };
+    }
     let results = bench::run(if options.quick {
         Effort::QUICK
     } else {

@@ -64,7 +64,8 @@ pub struct Launch {
     flags: Vec<String>,
     variables: Vec<(String, String)>,
     own_files: bool,
-    etc: Option<CString>,
+    /// Folders, and the places that they take.
+    mounts: Vec<(CString, &'static str)>,
     unprivileged: bool,
 }
 
@@ -76,7 +77,7 @@ impl Launch {
             flags: Vec::new(),
             variables: Vec::new(),
             own_files: false,
-            etc: None,
+            mounts: Vec::new(),
             unprivileged: false,
         }
     }
@@ -104,8 +105,14 @@ impl Launch {
     }
 
     /// Runs with this folder as `/etc`.
-    pub fn with_etc(mut self, folder: &Path) -> Self {
-        self.etc = Some(CString::new(folder.as_os_str().as_bytes()).expect("a path"));
+    pub fn with_etc(self, folder: &Path) -> Self {
+        self.with_folder(folder, "/etc")
+    }
+
+    /// Runs with this folder in `place`, which no other process sees.
+    pub fn with_folder(mut self, folder: &Path, place: &'static str) -> Self {
+        let folder = CString::new(folder.as_os_str().as_bytes()).expect("a path");
+        self.mounts.push((folder, place));
         self
     }
 
@@ -142,11 +149,11 @@ impl Launch {
         command.envs(self.variables.iter().cloned());
 
         let directory = CString::new(directory.as_os_str().as_bytes()).expect("a path");
-        let etc = self.etc.clone();
+        let mounts = self.mounts.clone();
         let confine = move || {
             let _open_until_exec = &program;
-            if let Some(etc) = &etc {
-                mount_privately(etc, "/etc")?;
+            for (folder, place) in &mounts {
+                mount_privately(folder, place)?;
             }
             if own_files {
                 mount_own_files(&directory)?;

@@ -38,7 +38,7 @@ pub fn everything() -> Result<()> {
     compilers()?;
     component("rustfmt", "fmt")?;
     component("clippy", "clippy")?;
-    lab()?;
+    benchmark()?;
     cluster::cluster_lab()
 }
 
@@ -50,7 +50,11 @@ pub fn compilers() -> Result<()> {
 
 pub fn benchmark() -> Result<()> {
     lab()?;
-    system_packages(&[("iptables", "iptables"), ("haproxy", "haproxy")])
+    system_packages(&[
+        ("iptables", "iptables"),
+        ("haproxy", "haproxy"),
+        ("openssl", "openssl"),
+    ])
 }
 
 pub fn lab() -> Result<()> {

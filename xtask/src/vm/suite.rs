@@ -1,10 +1,11 @@
 //! Which of the lab's scenarios depend on the kernel.
 
 /// Modules that test userspace or the lab itself. Any other, also a new one, runs in the VM.
-const USERSPACE: [&str; 6] = [
+const USERSPACE: [&str; 7] = [
     "apparatus::",
     "benchmark::",
     "gateway::",
+    "markers::",
     "names::",
     "rolling::",
     "witness::",
