@@ -13,6 +13,7 @@ mod forwarding;
 mod gateway;
 mod housekeeping;
 mod limits;
+mod listed_witnesses;
 mod markers;
 mod names;
 mod own_traffic;

@@ -5,9 +5,12 @@ use fastrand::Rng;
 use super::world::{NEVER, World, busy, ends, lost, peer, pick, subject};
 use crate::{
     drain::Answer,
-    model::drain::{
-        Outcome::{Deadline, Idle, Safe},
-        Reason::{Routed, Unknown},
+    model::{
+        drain::{
+            Outcome::{Deadline, Idle, Safe},
+            Reason::{Routed, Unknown},
+        },
+        settings::DrainSettings,
     },
 };
 
@@ -81,4 +84,14 @@ fn a_witness_that_is_dead_or_always_busy_ends_it_idle() {
 fn a_rate_limit_slows_a_row_and_does_not_break_it() {
     let mut world = world(|_, rng| if rng.bool() { busy() } else { peer(1, false) });
     ends(&mut world, Safe, 1.0..8.0, &[]);
+}
+
+#[test]
+#[ignore = "takes a while"]
+fn full_the_longest_list_with_the_most_services_takes_what_the_manual_says() {
+    let mut world = World::new(0, |_, _, _| peer(1, false));
+    let url = |n| format!("http://w{n}:1").parse().unwrap();
+    world.settings.witnesses = (0..DrainSettings::MAX_WITNESSES).map(url).collect();
+    world.configure((0..DrainSettings::MAX_WITNESSED / DrainSettings::MAX_WITNESSES).map(subject));
+    ends(&mut world, Safe, 55.0..75.0, &[]);
 }

@@ -5,5 +5,6 @@ mod fleet;
 mod listed;
 mod markers;
 mod pacing;
+mod random_fleets;
 mod simulation;
 mod world;

@@ -87,3 +87,24 @@ fn update(brief: &watch::Sender<Brief>, subjects: &[Subject]) {
         std::mem::replace(&mut brief.services, services) != brief.services
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn findings_are_told_once_and_do_not_outlive_their_survey() {
+        let (survey, findings) = watch::channel(Survey::Pending);
+        let mut line = Line {
+            brief: watch::Sender::default(),
+            findings,
+            is_new: true,
+        };
+        assert_eq!([line.news(), line.news()], [Some(Survey::Pending), None]);
+        let found = Survey::Found(Default::default());
+        survey.send_replace(found.clone());
+        assert_eq!([line.news(), line.news()], [Some(found), None]);
+        drop(survey);
+        assert!(matches!(line.news(), Some(Survey::Unavailable(_))));
+    }
+}
