@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cli
-//! gateway  witness
+//! gateway  wait  witness
 //! dataplane  cluster  evidence
 //! drain  config  net
 //! model
@@ -17,4 +17,5 @@ pub mod evidence;
 pub mod gateway;
 pub mod model;
 pub mod net;
+pub mod wait;
 pub mod witness;

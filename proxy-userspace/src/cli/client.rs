@@ -15,7 +15,7 @@ use crate::{
     net::http::{self, Request},
 };
 
-const DEFAULT_PORT: u16 = 9002;
+pub const DEFAULT_PORT: u16 = 9002;
 /// For every call but the wait for a drain, which the gateway's deadline bounds.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 const BODY_LIMIT: usize = 64 << 20;
@@ -81,6 +81,14 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
     result
 }
 
+/// The address of a command that is given no `--address`.
+pub fn usual_address() -> Result<String, String> {
+    match env::var("OUTFALL_ADDRESS") {
+        Ok(text) => parse_address(&text).map_err(|cure| format!("OUTFALL_ADDRESS: {cure}")),
+        Err(_) => Ok(local_address(env::var("OUTFALL_LISTEN").ok().as_deref()).to_string()),
+    }
+}
+
 /// Where a gateway with this `--listen` value is reached from its own Pod.
 fn local_address(listen: Option<&str>) -> SocketAddr {
     let listen = listen.unwrap_or_default();
@@ -94,7 +102,7 @@ fn local_address(listen: Option<&str>) -> SocketAddr {
     })
 }
 
-fn parse_address(text: &str) -> Result<String, &'static str> {
+pub fn parse_address(text: &str) -> Result<String, &'static str> {
     const FORM: &str = "write it as in 127.0.0.1:9002, [::1]:9002 or a host's name";
     let text = text
         .strip_prefix("http://")

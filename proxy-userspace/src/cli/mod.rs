@@ -9,6 +9,7 @@ mod flows;
 mod output;
 mod run;
 mod status;
+mod wait;
 mod witness;
 
 use std::{
@@ -19,7 +20,7 @@ use std::{
 use clap::{Parser, Subcommand};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use crate::config;
+use crate::{config, wait::BadInput};
 
 #[derive(Parser)]
 #[command(name = "outfall", version, about)]
@@ -41,6 +42,8 @@ enum Command {
     Flows(flows::Args),
     /// Begin a drain and wait until the gateway may exit
     Drain(drain::Args),
+    /// Wait for URLs, a node, a control plane or a config
+    Wait(wait::Args),
     /// Check the kernel, capabilities, interfaces and routes, and name each cure
     Doctor(doctor::Args),
     /// Remove all that Outfall attached in this network namespace
@@ -57,6 +60,7 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Flows(args) => flows::run(args),
             Self::Drain(args) => drain::run(args),
+            Self::Wait(args) => wait::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Cleanup => cleanup::run(),
             Self::Witness(args) => witness::run(args),
@@ -64,15 +68,17 @@ impl Command {
     }
 }
 
-/// Runs the command that the arguments name. A [`config::Error`] anywhere in an error's chain
-/// gives exit status 2, and any other error 1.
+/// Runs the command that the arguments name. A [`config::Error`] or [`BadInput`] anywhere in an
+/// error's chain gives exit status 2, and any other error 1.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging();
     cli.command.run().unwrap_or_else(|error| {
         // With stderr closed too, the status is all that is left to say it.
         let _ = writeln!(io::stderr(), "error: {error:#}");
-        let bad_config = error.chain().any(|cause| cause.is::<config::Error>());
+        let bad_config = error
+            .chain()
+            .any(|cause| cause.is::<config::Error>() || cause.is::<BadInput>());
         ExitCode::from(if bad_config { 2 } else { 1 })
     })
 }

@@ -9,6 +9,7 @@ mod api;
 mod config_map;
 mod event;
 mod follower;
+pub mod lookup;
 mod mirror;
 mod node;
 mod objects;

@@ -1,14 +1,23 @@
 //! A small HTTP/1 client. Every request has a connection of its own, which ends with its future.
+//!
+//! Only [`Request::send_by`] speaks HTTPS or uses a proxy. Probes must see the node's own routing,
+//! so they never call it.
 
 use std::{io, net::SocketAddr, pin::pin, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
-use hyper::{Method, Uri, client::conn::http1, header};
+use hyper::{Method, Uri, body::Incoming, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 
-use super::dns::Resolver;
+use super::{dialer::Dialer, dns::Resolver, proxies::Proxy};
+
+const EXCERPT_BYTES: usize = 8 << 10;
+const EXCERPT_TIME: Duration = Duration::from_millis(250);
 
 /// An answer of any status, with its whole body.
 pub type Response = hyper::Response<Bytes>;
@@ -19,6 +28,10 @@ pub enum Error {
     Url,
     #[error("cannot connect: {0}")]
     Connect(io::Error),
+    #[error("the TLS handshake failed: {0}")]
+    Handshake(io::Error),
+    #[error("the proxy {proxy}: {cause}")]
+    Proxy { proxy: String, cause: String },
     #[error("no valid answer: {0}")]
     Exchange(Box<dyn std::error::Error + Send + Sync>),
     #[error("the answer is longer than {0} bytes")]
@@ -33,8 +46,15 @@ pub struct Request {
     method: Method,
     url: Uri,
     time_limit: Option<Duration>,
-    /// `None` reads no body at all.
-    body_limit: Option<usize>,
+    reading: Reading,
+}
+
+/// How much of an answer's body is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reading {
+    Nothing,
+    Complaint,
+    UpTo(usize),
 }
 
 impl Request {
@@ -43,7 +63,7 @@ impl Request {
             method,
             url,
             time_limit: None,
-            body_limit: Some(1 << 20),
+            reading: Reading::UpTo(1 << 20),
         }
     }
 
@@ -59,14 +79,20 @@ impl Request {
 
     /// A longer body is an error.
     pub fn body_limit(mut self, bytes: usize) -> Self {
-        self.body_limit = Some(bytes);
+        self.reading = Reading::UpTo(bytes);
         self
     }
 
     /// Returns once the headers are in, with an empty body, and resets the connection. A reset
     /// holds no port in TIME_WAIT, and conntrack forgets it in 10 s instead of 120.
     pub fn headers_only(mut self) -> Self {
-        self.body_limit = None;
+        self.reading = Reading::Nothing;
+        self
+    }
+
+    /// Reads no body of a success, and only the start of any other.
+    pub fn complaint_only(mut self) -> Self {
+        self.reading = Reading::Complaint;
         self
     }
 
@@ -88,11 +114,35 @@ impl Request {
         self.over(TcpStream::connect(address)).await
     }
 
+    /// Sends it to an `http` or `https` URL, through the proxy that `dialer` has for it, if any.
+    pub async fn send_by(&self, dialer: &Dialer) -> Result<Response, Error> {
+        self.in_time(async {
+            let (stream, relay) = dialer.open(&self.url).await?;
+            self.exchange(stream, relay).await
+        })
+        .await
+    }
+
     async fn over(
         &self,
         connect: impl Future<Output = io::Result<TcpStream>>,
     ) -> Result<Response, Error> {
-        let whole = async { self.exchange(connect.await.map_err(Error::Connect)?).await };
+        self.in_time(async {
+            let stream = connect.await.map_err(Error::Connect)?;
+            if self.reading == Reading::Nothing {
+                socket2::SockRef::from(&stream)
+                    .set_linger(Some(Duration::ZERO))
+                    .map_err(Error::Connect)?;
+            }
+            self.exchange(stream, None).await
+        })
+        .await
+    }
+
+    async fn in_time(
+        &self,
+        whole: impl Future<Output = Result<Response, Error>>,
+    ) -> Result<Response, Error> {
         match self.time_limit {
             Some(limit) => tokio::time::timeout(limit, whole)
                 .await
@@ -101,20 +151,27 @@ impl Request {
         }
     }
 
-    async fn exchange(&self, stream: TcpStream) -> Result<Response, Error> {
-        if self.body_limit.is_none() {
-            socket2::SockRef::from(&stream)
-                .set_linger(Some(Duration::ZERO))
-                .map_err(Error::Connect)?;
-        }
+    /// `relay` is the proxy at the stream's other end, if the request is to be passed on.
+    async fn exchange(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        relay: Option<&Proxy>,
+    ) -> Result<Response, Error> {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
             .await
             .map_err(broken)?;
         let mut answer = pin!(async {
-            let response = sender.send_request(self.head()?).await.map_err(broken)?;
+            let response = sender
+                .send_request(self.head(relay)?)
+                .await
+                .map_err(broken)?;
             let (parts, body) = response.into_parts();
-            let Some(limit) = self.body_limit else {
-                return Ok(Response::from_parts(parts, Bytes::new()));
+            let limit = match self.reading {
+                Reading::UpTo(limit) => limit,
+                Reading::Complaint if !parts.status.is_success() => {
+                    return Ok(Response::from_parts(parts, excerpt(body).await));
+                }
+                _ => return Ok(Response::from_parts(parts, Bytes::new())),
             };
             match Limited::new(body, limit).collect().await {
                 Ok(body) => Ok(Response::from_parts(parts, body.to_bytes())),
@@ -131,16 +188,21 @@ impl Request {
         answer.await
     }
 
-    fn head(&self) -> Result<hyper::Request<Empty<Bytes>>, Error> {
+    fn head(&self, relay: Option<&Proxy>) -> Result<hyper::Request<Empty<Bytes>>, Error> {
         let authority = self.url.authority().ok_or(Error::Url)?.as_str();
         let host = authority.rsplit('@').next().unwrap_or(authority);
         let target = match self.url.query() {
             Some(query) => format!("{}?{query}", self.url.path()),
             None => self.url.path().to_owned(),
         };
-        hyper::Request::builder()
-            .method(&self.method)
-            .uri(target)
+        let mut head = hyper::Request::builder().uri(match relay {
+            Some(_) => format!("http://{host}{target}"),
+            None => target,
+        });
+        if let Some(credentials) = relay.and_then(Proxy::authorization) {
+            head = head.header(header::PROXY_AUTHORIZATION, credentials);
+        }
+        head.method(&self.method)
             .header(header::HOST, host)
             .header(
                 header::USER_AGENT,
@@ -149,6 +211,20 @@ impl Request {
             .body(Empty::new())
             .map_err(|_| Error::Url)
     }
+}
+
+/// The start of a body. The status is the answer, so a body that stalls or breaks is no error.
+async fn excerpt(mut body: Incoming) -> Bytes {
+    let mut start = Vec::new();
+    let read = async {
+        while start.len() < EXCERPT_BYTES
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            start.extend(frame.into_data().unwrap_or_default());
+        }
+    };
+    let _ = tokio::time::timeout(EXCERPT_TIME, read).await;
+    start.into()
 }
 
 fn broken(error: hyper::Error) -> Error {

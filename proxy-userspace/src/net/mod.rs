@@ -1,7 +1,10 @@
 //! The network as a client sees it: HTTP requests and name lookups.
 
+pub mod dialer;
 pub mod dns;
 pub mod http;
+pub mod proxies;
 pub mod server;
 #[cfg(test)]
 mod tests;
+pub mod tls;

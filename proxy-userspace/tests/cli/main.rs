@@ -3,6 +3,7 @@
 mod check_config;
 mod clients;
 mod stand_in;
+mod wait;
 
 use std::process::{Command, Output};
 

@@ -91,7 +91,7 @@ impl ControlPlane {
         });
         self.launch("kubectl", &format!("proxy --port={}", PLAIN_API.port()));
         self.await_api_server();
-        let common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0";
+        let common = "--kubeconfig=kubeconfig --leader-elect=false";
         self.launch(
             "kube-controller-manager",
             &format!(

@@ -114,6 +114,12 @@ impl Cluster {
         &self.site.clients[node]
     }
 
+    /// A node's network, and the folder with its `kubelet.json` and its static Pods' `manifests`.
+    pub fn host(&self, index: usize) -> (&Netns, &Path) {
+        let node = &self.site.nodes[index];
+        (node.netns(), node.directory())
+    }
+
     /// Node 0 (`n1`) or 1 (`n2`), to do harm to.
     #[track_caller]
     pub fn node(&self, index: usize) -> &Node {

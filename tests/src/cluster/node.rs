@@ -50,7 +50,7 @@ impl Node {
     pub(super) fn boot(switch: &Switch, number: u8, site: &Path, images: &[PathBuf]) -> Self {
         let name = format!("n{number}");
         let directory = site.join(&name);
-        for part in ["log", "cni"] {
+        for part in ["log", "cni", "manifests"] {
             fs::create_dir_all(directory.join(part)).expect("make a node's directory");
         }
         let netns = switch.plug_in(number);
@@ -144,6 +144,7 @@ impl Node {
             "clusterDNS": [switch::ADDRESS],
             "clusterDomain": "cluster.local",
             "resolvConf": "",
+            "staticPodPath": self.directory.join("manifests"),
             // The machine is not kubelet's to manage.
             "protectKernelDefaults": true,
             "cgroupsPerQOS": false,
@@ -209,6 +210,10 @@ impl Node {
     pub(super) fn assert_running(&self) {
         let all = self.daemons.iter().chain(&self.kube_proxy);
         all.for_each(Daemon::assert_running);
+    }
+
+    pub(super) fn directory(&self) -> &Path {
+        &self.directory
     }
 
     pub(super) fn pod_logs(&self) -> PathBuf {

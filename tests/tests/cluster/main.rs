@@ -8,4 +8,5 @@ mod chart;
 mod monitoring;
 mod rolling;
 mod sidecars;
+mod waiting;
 mod witnesses;

@@ -23,4 +23,5 @@ mod port_reuse;
 mod rolling;
 mod shifted;
 mod sidecar;
+mod waiting;
 mod witness;
