@@ -1,13 +1,12 @@
 //! The evidence on one Service in one family from one node: a row of probes that other Pods
 //! answered.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    net::IpAddr,
-    time::Duration,
-};
+mod row;
+
+use std::time::Duration;
 
 use hyper::Uri;
+use row::{Pending, Row, Search};
 
 use super::{Answer, ProbeId, bound};
 use crate::model::{Family, drain::Reason};
@@ -38,36 +37,6 @@ pub(super) struct Track {
     /// What broke the last row, when, and how long that row was.
     broken: Option<(Answer, Duration, usize)>,
     search: Search,
-}
-
-#[derive(Default)]
-struct Row {
-    length: usize,
-    needed: usize,
-    /// The Pods met. For a successor, the place of its last answer.
-    pods: HashMap<IpAddr, Option<usize>>,
-    /// When the latest of its probes were sent.
-    sent: VecDeque<Duration>,
-    /// Probes count in the order of sending. Otherwise quick answers of others could fill the row
-    /// while a slow one of this Pod's is still on its way.
-    pending: VecDeque<Pending>,
-}
-
-struct Pending {
-    id: ProbeId,
-    sent: Duration,
-    /// The Pod, and whether it drains.
-    answer: Option<(IpAddr, bool)>,
-}
-
-/// What has happened since a successor last answered.
-#[derive(Default)]
-struct Search {
-    since: Duration,
-    successor: Option<IpAddr>,
-    results: u32,
-    answered: bool,
-    lost: bool,
 }
 
 impl Track {
@@ -254,54 +223,5 @@ impl Track {
             None => format!("other Pods have answered {length} of {needed} times"),
         };
         (Reason::Routed, detail)
-    }
-}
-
-impl Row {
-    fn advance(&mut self) {
-        while let Some(&Pending {
-            sent,
-            answer: Some((pod, draining)),
-            ..
-        }) = self.pending.front()
-        {
-            self.pending.pop_front();
-            self.length += 1;
-            self.pods.insert(pod, (!draining).then_some(self.length));
-            self.sent.push_back(sent);
-        }
-    }
-
-    /// Whether a Pod that was not draining when last heard is among the last `needed` answers.
-    fn has_successor(&self) -> bool {
-        let mut places = self.pods.values().flatten();
-        places.any(|place| self.length - place < self.needed)
-    }
-}
-
-impl Search {
-    fn note(&mut self, now: Duration, answer: &Answer) {
-        self.results = self.results.saturating_add(1);
-        match *answer {
-            Answer::Elsewhere {
-                pod,
-                draining: false,
-            } => {
-                *self = Self {
-                    since: now,
-                    successor: Some(pod),
-                    ..Self::default()
-                };
-            }
-            Answer::Elsewhere {
-                pod,
-                draining: true,
-            } => {
-                self.successor.take_if(|successor| *successor == pod);
-                self.answered = true;
-            }
-            Answer::Here => self.answered = true,
-            Answer::Lost(_) => self.lost = true,
-        }
     }
 }
