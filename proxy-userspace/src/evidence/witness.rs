@@ -59,7 +59,7 @@ pub(super) async fn get<T: DeserializeOwned>(
     let url = format!("http://{address}{path}").parse::<Uri>();
     let request = Request::get(url.map_err(|cause| unreachable(&cause))?);
     let request = request.time_limit(time_limit).body_limit(MAX_REPLY_BYTES);
-    let response = request.send_to(address).await;
+    let response = request.then_reset().send_to(address).await;
     let response = response.map_err(|cause| unreachable(&cause))?;
     match response.status() {
         StatusCode::OK => serde_json::from_slice(response.body()).or(Err(NoEvidence::Malformed)),

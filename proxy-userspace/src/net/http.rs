@@ -47,6 +47,7 @@ pub struct Request {
     url: Uri,
     time_limit: Option<Duration>,
     reading: Reading,
+    resets: bool,
 }
 
 /// How much of an answer's body is read.
@@ -64,6 +65,7 @@ impl Request {
             url,
             time_limit: None,
             reading: Reading::UpTo(1 << 20),
+            resets: false,
         }
     }
 
@@ -83,10 +85,16 @@ impl Request {
         self
     }
 
-    /// Returns once the headers are in, with an empty body, and resets the connection. A reset
-    /// holds no port in TIME_WAIT, and conntrack forgets it in 10 s instead of 120.
+    /// Returns once the headers are in, with an empty body, and resets the connection.
     pub fn headers_only(mut self) -> Self {
         self.reading = Reading::Nothing;
+        self.then_reset()
+    }
+
+    /// Ends the connection with a reset. That holds no port in TIME_WAIT, and conntrack forgets
+    /// it in 10 s instead of 120.
+    pub fn then_reset(mut self) -> Self {
+        self.resets = true;
         self
     }
 
@@ -129,7 +137,7 @@ impl Request {
     ) -> Result<Response, Error> {
         self.in_time(async {
             let stream = connect.await.map_err(Error::Connect)?;
-            if self.reading == Reading::Nothing {
+            if self.resets {
                 socket2::SockRef::from(&stream)
                     .set_linger(Some(Duration::ZERO))
                     .map_err(Error::Connect)?;
