@@ -193,7 +193,8 @@ impl Drain {
             let load = self.scans.load(name);
             load.is_some_and(|load| service.lets_go(&load, self.scene()))
         };
-        if !(self.is_empty(now) && self.services.iter().all(lets_go)) {
+        // In this order, a tick that has to wait for the nodes looks at one Service only.
+        if !(self.services.iter().all(lets_go) && self.is_empty(now)) {
             self.phase = Phase::Waiting;
             return None;
         }

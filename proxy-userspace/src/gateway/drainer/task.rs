@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::{task::JoinSet, time::MissedTickBehavior};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior},
+};
 
 use super::{FlowTable, Shared};
 use crate::{
@@ -22,6 +25,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
     let mut resolved_at = Duration::ZERO;
     loop {
         ticks.tick().await;
+        let began = Instant::now();
         let mut guard = shared.lock();
         let inner = &mut *guard;
         let ours = inner.generation == generation;
@@ -60,6 +64,10 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
                 }
                 Action::Finish(report) => return inner.finish(report),
             };
+        }
+        // Slow ticks back to back would leave the API's watches one read between each two.
+        if began.elapsed() > TICK / 2 {
+            ticks.reset_after(began.elapsed());
         }
     }
 }
