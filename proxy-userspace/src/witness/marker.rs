@@ -27,7 +27,8 @@ use crate::{
     },
 };
 
-const DIALS_PER_REQUEST: usize = 8;
+/// Enough to fill [`DIAL_TIME`], so that a change of the rules is met within one pause.
+const DIALS_PER_REQUEST: usize = 10;
 /// The time between a request's dials while they fail or hang. Rules with no endpoint reject by
 /// ICMP, which the kernel rations, so one dial may hang on although the rules have changed.
 const PAUSE: Duration = Duration::from_millis(100);

@@ -9,11 +9,12 @@ fn full_an_unused_proxys_drain_ends_within_3_s_of_its_deletion() {
         let scene = Scene::new(Cluster::exclusive(mode), json!({}));
         let mut times = [(); 10].map(|()| {
             let proxy = scene.settled_proxy();
-            // From before kubectl starts.
+            // From before kubectl starts, so with the time that kubelet takes to run the hook.
             let start = Instant::now();
             let leaving = scene.delete(proxy);
             let took = leaving.ends_after(start);
-            assert_eq!(leaving.ends_safe_with(&["n1", "n2"])["dryRun"], false);
+            leaving.ends_safe_with(&["n1", "n2"]);
+            scene.cluster.await_gone(&leaving.pod);
             took
         });
         times.sort();

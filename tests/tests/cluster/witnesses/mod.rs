@@ -50,7 +50,7 @@ impl Scene {
         self.cluster.pods(WITNESS_SELECTOR).remove(1)
     }
 
-    /// Waits until there are two proxies again, and returns one.
+    /// Waits until there are two proxies again, and returns the older.
     fn settled_proxy(&self) -> Pod {
         self.cluster.await_rollout();
         let mut proxies = Vec::new();
@@ -58,6 +58,7 @@ impl Scene {
             proxies = self.cluster.proxies();
             proxies.len() == 2 && proxies.iter().all(Pod::is_ready)
         });
+        proxies.sort_by_key(|pod| pod.object["metadata"]["creationTimestamp"].to_string());
         proxies.remove(0)
     }
 
