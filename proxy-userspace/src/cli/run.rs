@@ -54,6 +54,10 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_LOOPBACK", value_parser = BoolishValueParser::new())]
     loopback: bool,
 
+    /// This is a node's own network: also serve its Pods and processes, and share its ports
+    #[arg(long, env = "OUTFALL_HOST_NETWORK", value_parser = BoolishValueParser::new())]
+    host_network: bool,
+
     /// The Pod's addresses, comma-separated [default: $POD_IPS, else those of the default route's
     /// interface]
     #[arg(long, env = "OUTFALL_POD_IP", value_name = "ADDRESSES")]
@@ -95,6 +99,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         dataplane: dataplane::Options {
             interfaces,
             loopback: args.loopback,
+            host_network: args.host_network,
             flow_log,
         },
         cluster,

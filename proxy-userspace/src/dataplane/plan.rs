@@ -17,6 +17,8 @@ pub struct Options {
     pub interfaces: Vec<String>,
     /// Also serve this namespace's own processes.
     pub loopback: bool,
+    /// The namespace is a node's, shared with kube-proxy, masquerade and the host's sockets.
+    pub host_network: bool,
     /// Where to record each flow that opens or closes.
     pub flow_log: Option<FlowLogOutput>,
 }
