@@ -11,6 +11,7 @@ services: []
 #        appProtocol: postgresql
 #    allowFrom: [10.89.0.0/16]
 #    via: wg0
+#    sourceAddress: 192.0.2.77   # another of the Pod's addresses, or the node's with hostNetwork
 #    maxConnections: 500         # for each proxy
 #    closeIdleAfter: 1m
 #    service: {}                 # overrides `service` below, and takes `clusterIP`
@@ -57,11 +58,17 @@ service:
   annotations: {}
   labels: {}
 
+# Run in the node's network namespace, so that targets see the node's address. It needs a DaemonSet,
+# and a node takes one such release. A roll then has no surge: each Pod hands its connections over
+# to the next. Every process of the node can use the routes that are for loopback only.
+hostNetwork: false
+
 # DaemonSet or Deployment.
 kind: DaemonSet
 # Of a Deployment. null leaves it to an autoscaler.
 replicas: 2
-# A successor is ready before a proxy begins to drain.
+# A successor is ready before a proxy begins to drain. With hostNetwork only maxUnavailable counts,
+# and 0 means 1.
 rollingUpdate:
   maxSurge: 25%
   maxUnavailable: 0
@@ -122,6 +129,7 @@ affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
 runtimeClassName: ""
+# Or None. With hostNetwork, ClusterFirst becomes ClusterFirstWithHostNet.
 dnsPolicy: ClusterFirst
 dnsConfig: {}
 hostAliases: []

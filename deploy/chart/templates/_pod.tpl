@@ -14,7 +14,11 @@ spec:
   {{- if and (eq .Values.dnsPolicy "None") (not .Values.clusterDomain) }}
     {{- fail "dnsPolicy: None drops the search list that completes the health URLs; set clusterDomain" }}
   {{- end }}
-  {{- range $key, $value := pick .Values "affinity" "dnsConfig" "dnsPolicy" "hostAliases" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
+  {{- $settings := pick .Values "affinity" "dnsConfig" "dnsPolicy" "hostAliases" "hostNetwork" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
+  {{- if and .Values.hostNetwork (eq .Values.dnsPolicy "ClusterFirst") }}
+    {{- $_ := set $settings "dnsPolicy" "ClusterFirstWithHostNet" }}
+  {{- end }}
+  {{- range $key, $value := $settings }}
   {{- if $value }}
   {{- dict $key $value | toYaml | nindent 2 }}
   {{- end }}
@@ -73,6 +77,10 @@ env:
   {{- /* A variable and not the flag, so that the exec hook follows it. */}}
   - name: OUTFALL_LISTEN
     value: "[::]:{{ int .Values.httpPort }}"
+  {{- if .Values.hostNetwork }}
+  - name: OUTFALL_HOST_NETWORK
+    value: "true"
+  {{- end }}
   - name: OUTFALL_CONFIG_MAP
     value: {{ include "outfall.fullname" . | quote }}
   - name: OUTFALL_PEER_SELECTOR
@@ -97,7 +105,13 @@ lifecycle:
 {{- else if eq .Values.preStop "httpGet" }}
 lifecycle:
   preStop:
-    httpGet: {path: /preshutdown, port: http}
+    httpGet:
+      path: /preshutdown
+      port: http
+      {{- if .Values.hostNetwork }}
+      {{- /* kubelet knows no address of its own for such a Pod. */}}
+      host: 127.0.0.1
+      {{- end }}
 {{- end }}
 {{- /* Forwarding outlives a hung process, so killing it soon costs nothing and a drain gains nothing. */}}
 startupProbe:

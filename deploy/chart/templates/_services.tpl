@@ -43,6 +43,9 @@ Both the Services and the config are made from this, so they cannot disagree.
       {{- fail (printf "services: %s and %s would both listen on %s; give the newer one a `listenPort` of its own" . $owner $listener) -}}
     {{- end -}}
     {{- $_ = set $listeners $listener $owner -}}
+    {{- with and $.Values.hostNetwork (include "outfall.nodeUse" (list $protocol $listenPort)) -}}
+      {{- fail (printf "services: %s would listen on %s, which is %s; give it another `listenPort`" $owner $listener .) -}}
+    {{- end -}}
 
     {{- $numbers := dict "port" $port "listenPort" $listenPort "targetPort" (.targetPort | default $port | int) -}}
     {{- $ports = append $ports (merge (dict "name" $portName "protocol" $protocol) $numbers (pick . "appProtocol")) -}}
@@ -93,8 +96,8 @@ ones. A change to this formula would move the ports under every installed releas
   {{- $refusal = "a headless Service would blind the drain, and maps no port; remove clusterIP" -}}
 {{- else if hasKey $entry "healthCheck" -}}
   {{- $refusal = "the chart writes healthCheck, and another URL could blind the drain; remove it, or set clusterDomain" -}}
-{{- else if and (eq ($options.internalTrafficPolicy | default "") "Local") (or (ne $values.kind "DaemonSet") (has (toString $values.rollingUpdate.maxSurge) (list "0" "0%"))) -}}
-  {{- $refusal = "internalTrafficPolicy: Local needs a successor on the same node; use a DaemonSet with a maxSurge" -}}
+{{- else if and (eq ($options.internalTrafficPolicy | default "") "Local") (or $values.hostNetwork (ne $values.kind "DaemonSet") (has (toString $values.rollingUpdate.maxSurge) (list "0" "0%"))) -}}
+  {{- $refusal = "internalTrafficPolicy: Local needs a successor on the same node; use a DaemonSet with a maxSurge, and no hostNetwork" -}}
 {{- else if regexMatch `^(127\.[0-9.]+|169\.254\.[0-9.]+|0\.0\.0\.0|\[?::1?\]?|(.*\.)?localhost\.?)$` (lower $entry.target) -}}
   {{- $refusal = "a target cannot be loopback, link-local or unspecified; write the address or name of another host" -}}
 {{- end -}}

@@ -31,6 +31,17 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if .Values.hostNetwork }}
+  # Whether a successor will come to its node.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [{{ quote .Release.Namespace }}]
+    verbs: [get]
+  {{- end }}
   {{- if (.Values.witness).enabled }}
   # Whether it is withdrawn from its Services, and its marker.
   - apiGroups: [""]

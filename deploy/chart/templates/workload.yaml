@@ -1,7 +1,9 @@
 {{- $daemonSet := eq .Values.kind "DaemonSet" }}
 {{- $surges := not (has (toString .Values.rollingUpdate.maxSurge) (list "0" "0%")) }}
 {{- $dips := not (has (toString .Values.rollingUpdate.maxUnavailable) (list "0" "0%")) }}
-{{- if not (or $surges $dips) }}
+{{- if .Values.hostNetwork }}
+  {{- include "outfall.checkHostNetwork" . }}
+{{- else if not (or $surges $dips) }}
   {{- fail "rollingUpdate: maxSurge and maxUnavailable cannot both be 0" }}
 {{- else if and $daemonSet $surges $dips }}
   {{- fail "rollingUpdate: a DaemonSet takes only one of maxSurge and maxUnavailable; set the other to 0" }}
@@ -18,7 +20,7 @@ spec:
   {{- end }}
   {{ ternary "updateStrategy" "strategy" $daemonSet }}:
     type: RollingUpdate
-    rollingUpdate: {{- toYaml .Values.rollingUpdate | nindent 6 }}
+    rollingUpdate: {{- include "outfall.rollingUpdate" . | nindent 6 }}
   selector:
     matchLabels: {{- include "outfall.selectorLabels" . | nindent 6 }}
   template: {{- include "outfall.pod" . | nindent 4 }}
