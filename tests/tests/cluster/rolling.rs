@@ -189,13 +189,15 @@ fn full_an_eviction_loses_no_connection() {
 fn roll_with_a_stopped_kube_proxy(settings: Value, workload: Workload) {
     let scene = Scene::new(Cluster::exclusive(Mode::Nftables), settings, workload);
     let node = scene.cluster.node(1);
+    let routes_to_the_old = || {
+        let rules = node.netns().exec("nft list table ip kube-proxy");
+        (scene.old.iter()).all(|pod| rules.contains(&format!("{}/", pod.address())))
+    };
+    until("n2 routes to both proxies", routes_to_the_old);
     node.stop_kube_proxy();
     scene.roll();
     thread::sleep(Duration::from_secs(20));
-    let rules = node.netns().exec("nft list table ip kube-proxy");
-    for pod in &scene.old {
-        assert!(rules.contains(&format!("{}/", pod.address())), "{rules}");
-    }
+    assert!(routes_to_the_old());
     node.resume_kube_proxy();
     scene.ends_safely_at_full_rate(2);
 }

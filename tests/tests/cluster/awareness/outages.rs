@@ -50,7 +50,8 @@ fn full_with_no_rights_each_part_says_so_once_and_the_rest_works() {
         "create an Event",
     ];
     assert_warnings(&log, &parts);
-    assert_eq!(log.matches("answers 403").count(), parts.len());
+    let is_refusal = |line: &&str| line.contains(" WARN ") && line.contains("answers 403");
+    assert_eq!(log.lines().filter(is_refusal).count(), parts.len());
 
     let successor = cluster.proxies().remove(0);
     set_service(&cluster, "second");
