@@ -1,16 +1,8 @@
 //! `outfall witness` by itself, among stand-ins on the loopback of one namespace.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader, Write},
-    net::{SocketAddr, TcpListener},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread,
-    time::{Duration, Instant},
-};
+mod stand_in;
+
+use std::{fs, net::SocketAddr, time::Instant};
 
 use outfall_tests::{
     Netns, Process, Signal, eventually, eventually_eq,
@@ -18,6 +10,7 @@ use outfall_tests::{
     proxy::{Metrics, binary},
 };
 use serde_json::{Value, json};
+use stand_in::{StandIn, mute};
 
 const WITNESS: &str = "127.0.0.1:9003";
 const MARKER: &str = "--marker=http://127.0.0.1:7000";
@@ -66,67 +59,6 @@ fn marker_path(token: usize, family: &str) -> String {
 
 fn marker(token: usize) -> String {
     format!("200 OK\r\nOutfall-Marker: {token:032x}")
-}
-
-/// A server that answers by a function of the path and of how many requests came before.
-struct StandIn {
-    paths: Arc<Mutex<Vec<String>>>,
-    open: Arc<AtomicBool>,
-    thread: Option<thread::JoinHandle<()>>,
-}
-
-impl StandIn {
-    fn new(
-        host: &Netns,
-        address: &str,
-        head: impl Fn(&str, usize) -> String + Send + 'static,
-    ) -> Self {
-        let listener = mute(host, address);
-        listener.set_nonblocking(true).unwrap();
-        let (paths, open) = (
-            Arc::<Mutex<Vec<_>>>::default(),
-            Arc::new(AtomicBool::new(true)),
-        );
-        let (asked, is_open) = (paths.clone(), open.clone());
-        let thread = thread::spawn(move || {
-            while is_open.load(Ordering::Relaxed) {
-                let Ok((mut stream, _)) = listener.accept() else {
-                    thread::sleep(Duration::from_millis(1));
-                    continue;
-                };
-                let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-                if let Some(path) = lines.first().and_then(|line| line.split(' ').nth(1)) {
-                    let mut asked = asked.lock().unwrap();
-                    let head = head(path, asked.len());
-                    asked.push(path.to_owned());
-                    let answer = format!("HTTP/1.1 {head}\r\nContent-Length: 0\r\n\r\n");
-                    let _ = stream.write_all(answer.as_bytes());
-                }
-            }
-        });
-        Self {
-            paths,
-            open,
-            thread: Some(thread),
-        }
-    }
-
-    fn paths(&self) -> Vec<String> {
-        self.paths.lock().unwrap().clone()
-    }
-}
-
-impl Drop for StandIn {
-    fn drop(&mut self) {
-        self.open.store(false, Ordering::Relaxed);
-        self.thread.take().map(thread::JoinHandle::join);
-    }
-}
-
-/// It takes connections and never speaks.
-fn mute(host: &Netns, address: &str) -> TcpListener {
-    host.run(|| TcpListener::bind(address)).unwrap()
 }
 
 #[test]
