@@ -15,4 +15,8 @@ pub mod time;
 
 /// The version of the maps' layout. Raise it whenever a map is added or removed, or the size
 /// or meaning of a field changes.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
+
+/// The oldest layout whose releases may migrate from this one, going by the fields' names. Raise it
+/// to [`LAYOUT_VERSION`] when flows would break without a new field, or a field changes its meaning.
+pub const OLDEST_READER: u32 = 2;

@@ -49,6 +49,9 @@ pub struct Settings {
     pub flags: u32,
     /// The length of the list in `SOURCE_PORTS`.
     pub source_ports: u32,
+    /// The migrations that this state has been through. Of two planes, the higher has taken over.
+    pub epoch: u32,
+    pub paused_at: Tick,
 }
 
 impl Settings {
@@ -56,9 +59,23 @@ impl Settings {
     pub const EXITING: u32 = 1;
     /// Flows that open and close are written to `EVENTS`.
     pub const FLOW_LOG: u32 = 2;
+    /// The maps are still being filled, and every packet is left to the predecessor's programs.
+    pub const DORMANT: u32 = 4;
+    /// A successor is taking its last copy, and no packet may change the state.
+    pub const PAUSED: u32 = 8;
+    /// A pause ends by itself after this long, in case the successor has died.
+    pub const LONGEST_PAUSE: Span = Span::of(Duration::from_secs(2));
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.
     pub const LEASE: Span = Span::of(Duration::from_secs(3));
+
+    #[inline(always)]
+    pub const fn is_paused(&self, now: Tick) -> bool {
+        self.flags & Self::PAUSED != 0 && now.since(self.paused_at).0 < Self::LONGEST_PAUSE.0
+    }
 }
+
+/// The one entry of `LAYOUT`: JSON that describes the other maps, padded with zeros.
+pub type Description = [u8; 8192];
 
 /// The one entry of `CURSORS`, which eBPF moves.
 #[repr(C)]

@@ -5,7 +5,7 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use proxy_common::{address::Protocol, reason::Reason};
+use proxy_common::{address::Protocol, reason::Reason, tables::Settings};
 
 use crate::{
     admit, control,
@@ -13,7 +13,7 @@ use crate::{
     kernel::{self, Skb},
     maps,
     packet::{self, Packet, icmp::Complaint, parse, reply, split},
-    relay,
+    pause, relay,
     work::{Step, Work},
 };
 
@@ -37,9 +37,12 @@ pub fn outfall_control(ctx: TcContext) -> i32 {
 
 #[inline(always)]
 fn ingress(skb: Skb, link_len: u32) -> i32 {
-    let Some(work) = maps::work() else {
+    let (Some(work), Some(settings)) = (maps::work(), maps::settings()) else {
         return TC_ACT_UNSPEC;
     };
+    if settings.flags & Settings::DORMANT != 0 {
+        return TC_ACT_UNSPEC;
+    }
     work.packet.l3 = link_len;
     if skb.mark() == split::CLONE {
         return sent(split::resume(skb, work));
@@ -51,6 +54,9 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
         return TC_ACT_UNSPEC;
     }
     work.now = work.recent.now();
+    if settings.is_paused(work.now) {
+        return pause::verdict(skb, work);
+    }
     let is_error = matches!(work.packet.key.protocol, Protocol::ICMP | Protocol::ICMP6);
     let Err(reason) = (if is_error {
         relay::errors::relay(skb, work)

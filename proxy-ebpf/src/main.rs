@@ -22,6 +22,8 @@ mod maps;
 #[cfg(target_arch = "bpf")]
 mod packet;
 #[cfg(target_arch = "bpf")]
+mod pause;
+#[cfg(target_arch = "bpf")]
 mod recent;
 #[cfg(target_arch = "bpf")]
 mod relay;

@@ -9,9 +9,9 @@ use proxy_common::{
     address::{Address, Port},
     flow::{Datagram, Flow, Handle, Key},
     tables::{
-        AllowKey, Cursors, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS, MAX_PATHS,
-        MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId, Settings, Tally,
-        Traffic,
+        AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
+        MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
+        Settings, Tally, Traffic,
     },
 };
 
@@ -36,6 +36,9 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 static CURSORS: Array<Cursors> = Array::with_max_entries(1, 0);
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+/// Only a successor reads it.
+#[map]
+static LAYOUT: Array<Description> = Array::with_max_entries(1, 0);
 #[map]
 static SOURCE_PORTS: Array<PortBlock> =
     Array::with_max_entries((1 << 16) / PORTS_PER_BLOCK as u32, 0);

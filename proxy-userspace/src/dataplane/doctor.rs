@@ -6,7 +6,7 @@ use super::{
     Options, Plan,
     error::{Doing, Error},
     hooks,
-    kernel::{Framing, Object},
+    kernel::{Framing, Object, Size},
     network::{Link, Netlink, NoRoute},
     privileges, source_ports,
 };
@@ -117,7 +117,9 @@ fn kernel() -> Finding {
 }
 
 fn programs() -> Finding {
-    match Object::open(1, None).and_then(|mut object| object.load_forwarder(Framing::Ethernet)) {
+    match Object::create(Size::LEAST)
+        .and_then(|mut object| object.load_forwarder(Framing::Ethernet))
+    {
         Ok(_) => Finding::ok(
             "programs",
             format!(

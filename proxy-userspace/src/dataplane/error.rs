@@ -1,5 +1,7 @@
 use std::{error, io};
 
+use proxy_common::LAYOUT_VERSION;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("missing {0}: run as root, or add it to the container's securityContext.capabilities")]
@@ -7,11 +9,11 @@ pub enum Error {
     #[error("another gateway owns this network namespace ({0}); stop it first")]
     Owned(String),
     #[error(
-        "the data plane in this network namespace has map layout {found}, and this release reads \
-         {expected}. It is left forwarding: run the release that made it, or `outfall cleanup`, \
+        "this release, with map layout {LAYOUT_VERSION}, cannot read the data plane in this network \
+         namespace: {0}. It is left forwarding: run the release that made it, or `outfall cleanup`, \
          which ends its connections"
     )]
-    Layout { found: u32, expected: u32 },
+    Unreadable(String),
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
 }

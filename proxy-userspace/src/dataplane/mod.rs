@@ -20,6 +20,7 @@ mod reconcile;
 mod resets;
 mod services;
 mod source_ports;
+mod succession;
 
 use std::{
     net::IpAddr,
@@ -120,7 +121,7 @@ impl Dataplane {
         lock(&self.shared.attachment).interfaces.clone()
     }
 
-    /// The size of the table, which is fixed when it is made.
+    /// The size of the table, which is fixed until the next start.
     pub fn capacity(&self) -> u32 {
         self.shared.table.capacity()
     }

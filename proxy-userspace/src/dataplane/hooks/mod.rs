@@ -6,9 +6,13 @@
 mod clsact;
 mod tcx;
 
-use std::{collections::HashMap, os::fd::AsFd, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, HashMap},
+    os::fd::AsFd,
+    sync::LazyLock,
+};
 
-use aya::programs::{ProgramFd, ProgramInfo};
+use aya::programs::ProgramFd;
 
 use super::{
     error::{Doing, Error},
@@ -75,24 +79,27 @@ pub fn detach_all(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
     Ok(names)
 }
 
-/// A program that an earlier process left attached.
-pub fn predecessor(netlink: &mut Netlink) -> Result<Option<ProgramInfo>, Error> {
+/// The programs that earlier processes left attached, by id, each with its links.
+pub fn left_behind(netlink: &mut Netlink) -> Result<BTreeMap<u32, Vec<Link>>, Error> {
+    let mut programs: BTreeMap<u32, Vec<Link>> = BTreeMap::new();
     for link in netlink.links()? {
         let filters = match list(netlink, &link) {
             Err(_) if !exists(netlink, &link) => continue,
             listed => listed?,
         };
-        if let Some(id) = filters
-            .iter()
-            .find(|filter| filter.is_ours())
-            .and_then(|filter| filter.program)
-        {
-            return syscall::program_info(id)
-                .map(Some)
-                .doing("open the attached program");
+        let ours = filters.iter().filter(|filter| filter.is_ours());
+        for id in ours.filter_map(|filter| filter.program) {
+            programs.entry(id).or_default().push(link.clone());
         }
     }
-    Ok(None)
+    Ok(programs)
+}
+
+/// Takes one program off a link.
+pub fn detach_program(netlink: &mut Netlink, link: &Link, id: u32) -> Result<(), Error> {
+    let filters = list(netlink, link)?;
+    let mut matching = filters.iter().filter(|filter| filter.program == Some(id));
+    matching.try_for_each(|filter| detach(netlink, link, filter))
 }
 
 /// False only if the link is known to have gone, which explains any error about it.
@@ -121,6 +128,10 @@ impl Hooks {
         }
     }
 
+    pub fn object(&mut self) -> &mut Object {
+        &mut self.object
+    }
+
     /// Loads the program that nearly every interface needs.
     pub fn preload(&mut self) -> Result<(), Error> {
         self.program_not_in(Framing::Ethernet, &[]).map(drop)
@@ -128,6 +139,14 @@ impl Hooks {
 
     /// Makes one of our programs the link's first filter, and the only one of ours.
     pub fn ensure(&mut self, netlink: &mut Netlink, link: &Link) -> Result<(), Error> {
+        let older = self.lead(netlink, link)?;
+        older
+            .iter()
+            .try_for_each(|filter| detach(netlink, link, filter))
+    }
+
+    /// Makes one of our programs the link's first filter, and returns our others, which stay.
+    pub fn lead(&mut self, netlink: &mut Netlink, link: &Link) -> Result<Vec<Filter>, Error> {
         let before = list(netlink, link)?;
         let leads = before
             .first()
@@ -143,11 +162,8 @@ impl Hooks {
             attached.doing(&format!("attach to {}", link.name))?;
             tracing::info!(interface = link.name, "attached");
         }
-        let mut older = before
-            .iter()
-            .skip(leads.into())
-            .filter(|filter| filter.is_ours());
-        older.try_for_each(|filter| detach(netlink, link, filter))
+        let older = before.into_iter().skip(leads.into());
+        Ok(older.filter(Filter::is_ours).collect())
     }
 
     /// TCX takes a program only once, so getting ahead of a newcomer needs another copy.

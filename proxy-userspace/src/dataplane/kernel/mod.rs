@@ -2,16 +2,20 @@
 
 mod maps;
 mod object;
+mod raw;
 pub mod syscall;
 mod table;
+mod window;
 
 use std::time::Duration;
 
 pub use maps::{AllowRule, Maps};
 use nix::time::{ClockId, clock_gettime};
-pub use object::{Framing, Log, Object, PROGRAM_PREFIX};
+pub use object::{Framing, Log, MapIds, Object, PROGRAM_PREFIX, Size};
 use proxy_common::time::Tick;
+pub use raw::RawMap;
 pub use table::FlowTable;
+pub use window::Window;
 
 /// The clock that the programs read.
 pub fn uptime() -> Duration {

@@ -8,10 +8,9 @@ use std::{
 
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    maps::{Array, Map, MapData, MapInfo},
-    programs::{ProgramError, ProgramFd, ProgramInfo, SchedClassifier},
+    maps::{Map, MapData},
+    programs::{ProgramError, ProgramFd, SchedClassifier},
 };
-use proxy_common::{LAYOUT_VERSION, tables::Settings};
 
 use super::syscall;
 use crate::dataplane::error::{Doing, Error, absent};
@@ -22,7 +21,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ou
 pub const PROGRAM_PREFIX: &str = "outfall_";
 
 /// The maps that outlive the process.
-const STATE: [&str; 16] = [
+const STATE: &[&str] = &[
+    "LAYOUT",
     "FLOWS",
     "INDEX",
     "CLOSED",
@@ -53,43 +53,68 @@ pub enum Framing {
 
 pub struct Object {
     ebpf: Ebpf,
-    /// Kernel ids, by name.
-    state: HashMap<&'static str, u32>,
-    pub adopted: bool,
+    state: MapIds,
 }
 
+/// What the maps' sizes depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    pub flows: u32,
+}
+
+impl Size {
+    pub const LEAST: Self = Self { flows: 1 };
+
+    /// The entries of each map that has no fixed size.
+    pub fn entries(self) -> Vec<(&'static str, u32)> {
+        let flows = self.flows;
+        vec![("FLOWS", flows), ("CLOSED", flows), ("INDEX", 2 * flows)]
+    }
+}
+
+/// The kernel's ids of a data plane's maps, by name.
+pub type MapIds = HashMap<String, u32>;
+
 impl Object {
-    /// Takes over the maps of `predecessor`, or makes a table of `capacity` flows.
-    pub fn open(capacity: u32, predecessor: Option<&ProgramInfo>) -> Result<Self, Error> {
-        let inherited = predecessor.map(maps_of).transpose()?;
-        let capacity = if inherited.is_some() { 1 } else { capacity };
-        let mut ebpf = EbpfLoader::new()
+    /// Makes empty maps.
+    pub fn create(size: Size) -> Result<Self, Error> {
+        Self::open(size, None)
+    }
+
+    /// Takes over maps, which must have this release's layout.
+    pub fn adopt(maps: &MapIds) -> Result<Self, Error> {
+        Self::open(Size::LEAST, Some(maps))
+    }
+
+    fn open(size: Size, inherited: Option<&MapIds>) -> Result<Self, Error> {
+        let mut loader = EbpfLoader::new();
+        for (name, entries) in size.entries() {
+            loader.map_max_entries(name, entries);
+        }
+        let mut ebpf = loader
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG)
-            .map_max_entries("FLOWS", capacity)
-            .map_max_entries("CLOSED", capacity)
-            .map_max_entries("INDEX", 2 * capacity)
             .map_max_entries("AYA_LOGS", 4096)
             .load(OBJECT)
             .doing("create the eBPF maps")?;
         let mut state = HashMap::new();
-        for name in STATE {
+        for &name in STATE {
             let action = format!("open the map {name}");
             let fresh = data(&mut ebpf, name).doing(&action)?;
-            if let Some(inherited) = &inherited {
+            if let Some(inherited) = inherited {
                 let id = inherited
                     .get(name)
                     .ok_or_else(|| absent("such map to adopt"))
                     .doing(&action)?;
                 substitute(fresh, &MapData::from_id(*id).doing(&action)?).doing(&action)?;
             }
-            state.insert(name, fresh.info().doing(&action)?.id());
+            state.insert(name.to_owned(), fresh.info().doing(&action)?.id());
         }
-        Ok(Self {
-            ebpf,
-            state,
-            adopted: inherited.is_some(),
-        })
+        Ok(Self { ebpf, state })
+    }
+
+    pub fn maps(&self) -> &MapIds {
+        &self.state
     }
 
     pub fn log(&mut self) -> Result<Log, Error> {
@@ -201,27 +226,4 @@ fn substitute(fresh: &MapData, old: &MapData) -> io::Result<()> {
         return Err(io::Error::last_os_error());
     }
     Ok(())
-}
-
-/// The ids of a program's maps by name, if their layout is ours.
-fn maps_of(program: &ProgramInfo) -> Result<HashMap<String, u32>, Error> {
-    let action = "read the maps of the data plane that is already here";
-    let mut maps = HashMap::new();
-    for id in program.map_ids().doing(action)?.unwrap_or_default() {
-        let info = MapInfo::from_id(id).doing(action)?;
-        maps.insert(info.name_as_str().unwrap_or_default().to_owned(), id);
-    }
-    let settings = maps
-        .get("SETTINGS")
-        .ok_or_else(|| absent("map SETTINGS"))
-        .doing(action)?;
-    let settings = Map::Array(MapData::from_id(*settings).doing(action)?);
-    let words = Array::<_, [u32; size_of::<Settings>() / 4]>::try_from(settings).doing(action)?;
-    match words.get(&0, 0).doing(action)?[0] {
-        LAYOUT_VERSION => Ok(maps),
-        found => Err(Error::Layout {
-            found,
-            expected: LAYOUT_VERSION,
-        }),
-    }
 }

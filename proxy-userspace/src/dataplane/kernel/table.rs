@@ -1,19 +1,16 @@
 //! The flow table. The gateway reads it through memory, and changes it only by asking eBPF.
 
-use std::{num::NonZeroUsize, os::fd::AsFd, ptr::NonNull};
+use std::{mem::offset_of, os::fd::AsFd};
 
 use aya::{
     maps::{Map, MapData, RingBuf},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use proxy_common::{control::Request, flow::Flow, state::State, tables::Cursors, time::Tick};
 
-use super::{Object, maps::Array};
+use super::{Object, Window, maps::Array};
 use crate::dataplane::error::{Doing, Error};
 
-/// Slots mapped at a time (1 MiB), so that the table never swells the process.
-const WINDOW: u32 = 8192;
 /// Slots swept in one call, during which that CPU handles no packet.
 const SWEEP_BATCH: u32 = 4096;
 
@@ -57,24 +54,30 @@ impl FlowTable {
 
     /// Visits each slot that is live or still has a key, with a copy of it.
     pub fn scan(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<(), Error> {
-        for (first, count) in self.batches(WINDOW)? {
-            let window = Window::map(&self.memory, first, count)?;
-            for offset in 0..count {
-                if let Some(flow) = window.occupied(offset) {
-                    visit(first + offset, &flow);
-                }
+        let memory = self.memory.fd().as_fd();
+        Window::each(memory, size_of::<Flow>(), self.used()?, |slot, record| {
+            let state: State = record.read(offset_of!(Flow, state));
+            if state.has_any(State::BOTH_KEYS) {
+                visit(
+                    slot,
+                    &Flow {
+                        state,
+                        ..record.read(0)
+                    },
+                );
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Expires silent flows, and frees the keys of those long closed.
     pub fn sweep(&self) -> Result<(), Error> {
-        for (slot, count) in self.batches(SWEEP_BATCH)? {
+        let used = self.used()?;
+        for slot in (0..used).step_by(SWEEP_BATCH as usize) {
             self.request(Request {
                 operation: Request::SWEEP,
                 slot,
-                count,
+                count: SWEEP_BATCH.min(used - slot),
                 ..Request::default()
             })?;
         }
@@ -110,12 +113,9 @@ impl FlowTable {
         }))
     }
 
-    /// The slots that have ever been used, as runs of `size`.
-    fn batches(&self, size: u32) -> Result<impl Iterator<Item = (u32, u32)>, Error> {
-        let used = self.cursors.get(0_u32)?.fresh.min(self.capacity);
-        Ok((0..used)
-            .step_by(size as usize)
-            .map(move |first| (first, size.min(used - first))))
+    /// How many slots have ever been used.
+    fn used(&self) -> Result<u32, Error> {
+        Ok(self.cursors.get(0_u32)?.fresh.min(self.capacity))
     }
 
     fn request(&self, request: Request) -> Result<bool, Error> {
@@ -129,58 +129,5 @@ impl FlowTable {
             .doing("run the control program")?
             .return_value
             == 1)
-    }
-}
-
-/// A read-only mapping of some slots.
-struct Window {
-    start: NonNull<Flow>,
-    count: u32,
-}
-
-impl Window {
-    fn map(table: &MapData, first: u32, count: u32) -> Result<Self, Error> {
-        let len =
-            NonZeroUsize::new(count as usize * size_of::<Flow>()).unwrap_or(NonZeroUsize::MIN);
-        let offset = i64::from(first) * size_of::<Flow>() as i64;
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
-        let start = unsafe {
-            mmap(
-                None,
-                len,
-                ProtFlags::PROT_READ,
-                MapFlags::MAP_SHARED,
-                table.fd().as_fd(),
-                offset,
-            )
-        };
-        Ok(Self {
-            start: start.doing("map the flow table")?.cast(),
-            count,
-        })
-    }
-
-    fn occupied(&self, offset: u32) -> Option<Flow> {
-        assert!(offset < self.count);
-        // SAFETY: the slot lies in the mapping, and any bytes are a valid `Flow`. The reads are
-        // volatile and no reference is made, since the kernel writes there too.
-        unsafe {
-            let slot = self.start.as_ptr().add(offset as usize);
-            let state = (&raw const (*slot).state).read_volatile();
-            if !state.has_any(State::BOTH_KEYS) {
-                return None;
-            }
-            Some(Flow {
-                state,
-                ..slot.read_volatile()
-            })
-        }
-    }
-}
-
-impl Drop for Window {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and nothing borrows from it.
-        let _ = unsafe { munmap(self.start.cast(), self.count as usize * size_of::<Flow>()) };
     }
 }

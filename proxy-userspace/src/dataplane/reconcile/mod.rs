@@ -19,12 +19,12 @@ use super::{
     Options, Plan,
     error::Error,
     hooks::{self, Hooks},
-    kernel::{self, FlowTable, Log, Maps, Object},
+    kernel::{self, FlowTable, Log, Maps, Size},
     network::{Link, Netlink},
     paths::Paths,
     readings::Usage,
     services::{Placement, Services},
-    source_ports,
+    source_ports, succession,
 };
 
 /// A packet that read a listener just before its removal has opened its flow within this time.
@@ -63,27 +63,18 @@ pub struct Reconciler {
 impl Reconciler {
     pub fn start(options: Options, plan: Plan) -> Result<(Self, FlowTable, Log), Error> {
         let mut netlink = Netlink::open()?;
-        let mut object = Object::open(
-            plan.limits.flows,
-            hooks::predecessor(&mut netlink)?.as_ref(),
-        )?;
-        let (table, log, maps) = (
-            FlowTable::open(&mut object)?,
-            object.log()?,
-            Maps::open(&object)?,
-        );
-        if object.adopted {
-            tracing::info!(
-                capacity = table.capacity(),
-                "adopted the data plane that was here"
-            );
-        }
+        let size = Size {
+            flows: plan.limits.flows,
+        };
+        let (mut hooks, adopted) = succession::take_over(&mut netlink, size)?;
+        let object = hooks.object();
+        let (table, log, maps) = (FlowTable::open(object)?, object.log()?, Maps::open(object)?);
         let flags = if options.flow_log.is_some() {
             Settings::FLOW_LOG
         } else {
             0
         };
-        let paths = Paths::open(&maps, object.adopted)?;
+        let paths = Paths::open(&maps, adopted)?;
         let mut reconciler = Self {
             options,
             plan,
@@ -97,13 +88,14 @@ impl Reconciler {
                 layout: LAYOUT_VERSION,
                 flags,
                 capacity: table.capacity(),
+                epoch: maps.settings.get(0_u32)?.epoch,
                 ..Settings::default()
             },
             maps,
             netlink,
             links: Vec::new(),
             seen: HashSet::new(),
-            hooks: Some(Hooks::new(object)),
+            hooks: Some(hooks),
             attachment: Attachment::default(),
         };
         // A program that cannot load is fatal. An interface that refuses it only fails the health check.

@@ -1,0 +1,28 @@
+//! While a successor takes its last copy of the state, packets must leave it as it is.
+
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use proxy_common::tables::ListenKey;
+
+use crate::{
+    kernel::Skb,
+    maps,
+    packet::{Packet, parse},
+    work::Work,
+};
+
+/// Ours are dropped, since the stack would answer them with a RST. Their senders repeat them.
+#[inline(never)]
+pub fn verdict(skb: Skb, work: &mut Work) -> i32 {
+    if work.packet.is(Packet::LATER) || parse::transport(skb, &mut work.packet).is_err() {
+        return TC_ACT_UNSPEC;
+    }
+    let key = &work.packet.key;
+    let port = ListenKey {
+        port: key.local_port,
+        protocol: key.protocol,
+        zero: 0,
+    };
+    let is_ours = maps::handle(key).is_some()
+        || (maps::listener(&port).is_some() && work.recent.is_local(&work.packet.destination));
+    if is_ours { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
+}

@@ -1,0 +1,68 @@
+//! What a start does with the data plane that it finds.
+//!
+//! One of this layout and size is adopted as it is. Any other is copied into new maps:
+//!
+//! - `layout`: the description that each plane keeps of its maps, and conversions by it
+//! - `plane`: finds the planes that are here, and which of them forwards
+//! - `migration`: the steps, in an order that leaves one working plane wherever the process dies
+//! - `flows`: the copy of the flow table, while packets change it
+
+mod flows;
+mod layout;
+mod migration;
+mod plane;
+
+use plane::Plane;
+use tracing::{info, warn};
+
+use super::{
+    Error,
+    hooks::Hooks,
+    kernel::{Object, Size},
+    network::Netlink,
+};
+
+/// Gives hooks for the maps that forward from now on, and whether those hold a predecessor's state.
+pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<(Hooks, bool), Error> {
+    let Some(old) = Plane::find(netlink)? else {
+        return Ok((Hooks::new(create(wanted)?), false));
+    };
+    let is_ours = old.layout == layout::ours();
+    let mut size = wanted;
+    // A table that would be over half full leaves too little room for what arrives meanwhile.
+    if size.flows < old.capacity()? && flows::count_live(&old)? > size.flows / 2 {
+        size.flows = old.capacity()?;
+        warn!(
+            "the table stays at {} flows: its live ones would fill over half of {}",
+            size.flows, wanted.flows
+        );
+    }
+    if !(is_ours && old.has_size(size)) {
+        match migrate(netlink, &old, size) {
+            Ok(hooks) => return Ok((hooks, true)),
+            Err(cause) if is_ours => warn!("the table keeps its size: {cause}"),
+            Err(cause) => return Err(Error::Unreadable(cause.to_string())),
+        }
+    }
+    info!(
+        capacity = old.capacity()?,
+        "adopted the data plane that was here"
+    );
+    Ok((Hooks::new(Object::adopt(&old.maps)?), true))
+}
+
+fn create(size: Size) -> Result<Object, Error> {
+    let object = Object::create(size)?;
+    layout::ours().store(object.maps())?;
+    Ok(object)
+}
+
+fn migrate(netlink: &mut Netlink, old: &Plane, size: Size) -> Result<Hooks, Error> {
+    let mut hooks = Hooks::new(create(size)?);
+    let result = migration::run(netlink, old, &mut hooks);
+    if result.is_err() {
+        // This takes the dormant programs off again.
+        Plane::find(netlink)?;
+    }
+    result.map(|()| hooks)
+}
