@@ -2,6 +2,7 @@
 
 mod build;
 mod dist;
+mod next_version;
 mod setup;
 mod shell;
 mod test;
@@ -39,6 +40,8 @@ enum Task {
     },
     /// Check formatting and lints, and run the tests (needs root)
     Test(test::Options),
+    /// Build outfall-next, which the tests of upgrades need: this source with another map layout
+    NextVersion(Profile),
     /// Have another kernel's verifier judge the eBPF programs, in a VM
     Verify {
         #[arg(long, value_name = "VERSION")]
@@ -88,6 +91,7 @@ fn main() -> Result<()> {
             bench.args(arguments).run()
         }
         Task::Test(options) => test::all(&options),
+        Task::NextVersion(profile) => next_version::build(profile),
         Task::Verify { kernel, binary } => vm::verify(kernel, &binary),
         Task::RunTest { binary, arguments } => test::run_binary(&binary, &arguments),
     }

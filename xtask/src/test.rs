@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use crate::{
     build::{Profile, target_directory},
     dist::{self, Arch},
-    setup,
+    next_version, setup,
     shell::{Run, as_root, cargo, is_root},
     vm::{self, Kernel},
 };
@@ -88,6 +88,9 @@ fn on_this_machine(options: &Options) -> Result<()> {
     timed("Image and chart", || dist::make(profile, Arch::HOST))?;
     // With the tests in the same build, the binary shares their compiled dependencies.
     step("Build", profile.cargo("build --bins --tests"))?;
+    timed("A version with another layout", || {
+        next_version::build(profile)
+    })?;
     step("Tests", tests)
 }
 

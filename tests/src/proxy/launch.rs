@@ -61,6 +61,7 @@ pub(super) fn set_environment(command: &mut Command, http_port: u16) {
 pub struct Launch {
     pub(super) config: String,
     pub(super) http_port: u16,
+    binary: Option<PathBuf>,
     flags: Vec<String>,
     variables: Vec<(String, String)>,
     own_files: bool,
@@ -74,6 +75,7 @@ impl Launch {
         Self {
             config: config.to_string(),
             http_port: HTTP_PORT,
+            binary: None,
             flags: Vec::new(),
             variables: Vec::new(),
             own_files: false,
@@ -84,6 +86,12 @@ impl Launch {
 
     pub fn flags(mut self, flags: &[&str]) -> Self {
         self.flags.extend(flags.iter().map(|&flag| flag.to_owned()));
+        self
+    }
+
+    /// Runs another build than the one under test.
+    pub fn binary(mut self, path: &Path) -> Self {
+        self.binary = Some(path.to_owned());
         self
     }
 
@@ -129,11 +137,12 @@ impl Launch {
             ..
         } = *self;
         // Once confined, the child may have no path to the binary but this descriptor.
-        let program = File::open(binary()).expect("open the binary");
+        let binary = self.binary.clone().unwrap_or_else(binary);
+        let program = File::open(&binary).expect("open the binary");
         let mut command = if own_files || unprivileged {
             netns.command(format!("/proc/self/fd/{}", program.as_raw_fd()))
         } else {
-            netns.command(binary())
+            netns.command(binary)
         };
         let home = if own_files {
             Path::new("/tmp")

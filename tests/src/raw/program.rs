@@ -8,10 +8,12 @@ use std::{
 
 use crate::Proxy;
 
+const MAP_UPDATE_ELEM: u32 = 2;
 const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
 const PROG_TEST_RUN: u32 = 10;
 const PROG_GET_FD_BY_ID: u32 = 13;
+const MAP_GET_FD_BY_ID: u32 = 14;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const TYPE_SCHED_CLS: u32 = 3;
 const TCX_INGRESS: u32 = 46;
@@ -50,6 +52,35 @@ impl Attributes {
             result => Ok(result as i32),
         }
     }
+}
+
+/// Overwrites the description that a gateway's data plane keeps of its maps.
+pub fn redescribe(proxy: &Proxy, text: &str) {
+    let mut value = [0_u8; 8192];
+    value[..text.len()].copy_from_slice(text.as_bytes());
+    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", proxy.process().id()));
+    let id = descriptors
+        .expect("list the gateway's descriptors")
+        .find_map(|entry| {
+            let info = fs::read_to_string(entry.ok()?.path()).ok()?;
+            let number = |name| {
+                info.lines()
+                    .find_map(|it| it.strip_prefix(name))?
+                    .trim()
+                    .parse()
+                    .ok()
+            };
+            number("map_id:").filter(|_| number("value_size:") == Some(value.len() as u32))
+        });
+    let mut open = Attributes::new().word(0, id.expect("the map LAYOUT"));
+    // SAFETY: there is no pointer, and the result is a new descriptor.
+    let map = unsafe { OwnedFd::from_raw_fd(open.call(MAP_GET_FD_BY_ID).expect("open a map")) };
+    let mut update = Attributes::new()
+        .word(0, map.as_raw_fd().cast_unsigned())
+        .pointer(8, &0_u32)
+        .pointer(16, &value);
+    // SAFETY: the key and the value have the map's sizes.
+    unsafe { update.call(MAP_UPDATE_ELEM) }.expect("write a map");
 }
 
 /// A loaded TC program.

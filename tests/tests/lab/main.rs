@@ -23,5 +23,6 @@ mod port_reuse;
 mod rolling;
 mod shifted;
 mod sidecar;
+mod succession;
 mod waiting;
 mod witness;

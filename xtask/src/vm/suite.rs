@@ -1,13 +1,14 @@
 //! Which of the lab's scenarios depend on the kernel.
 
 /// Modules that test userspace or the lab itself. Any other, also a new one, runs in the VM.
-const USERSPACE: [&str; 7] = [
+const USERSPACE: &[&str] = &[
     "apparatus::",
     "benchmark::",
     "gateway::",
     "markers::",
     "names::",
     "rolling::",
+    "succession::versions::",
     "witness::",
 ];
 /// Scenarios of those modules in which the data plane resets connections.

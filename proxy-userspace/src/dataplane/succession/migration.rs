@@ -89,6 +89,7 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks) -> Result<(), 
         }
         let began = Instant::now();
         let copied = old.set_paused(true).and_then(|()| {
+            tracing::info!("pausing for the last changes");
             await_running_programs();
             flows.round()?;
             let cursors = Cursors {
