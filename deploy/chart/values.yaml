@@ -11,7 +11,7 @@ services: []
 #        appProtocol: postgresql
 #    allowFrom: [10.89.0.0/16]
 #    via: wg0
-#    sourceAddress: 192.0.2.77   # another of the Pod's addresses, or the node's with hostNetwork
+#    sourceAddress: 192.0.2.77   # another of the Pod's or node's addresses; a list takes one a family
 #    maxConnections: 500         # for each proxy
 #    closeIdleAfter: 1m
 #    service: {}                 # overrides `service` below, and takes `clusterIP`

@@ -101,12 +101,12 @@ ports:
 lifecycle:
   preStop:
     exec:
-      command: [/outfall, drain]
+      command: [/outfall, drain, --hook]
 {{- else if eq .Values.preStop "httpGet" }}
 lifecycle:
   preStop:
     httpGet:
-      path: /preshutdown
+      path: /preshutdown?hook
       port: http
       {{- if .Values.hostNetwork }}
       {{- /* kubelet knows no address of its own for such a Pod. */}}

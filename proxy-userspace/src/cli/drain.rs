@@ -1,4 +1,4 @@
-//! `outfall drain`, which is also the `exec` preStop hook.
+//! `outfall drain`, which with `--hook` is the `exec` preStop hook.
 
 use std::{
     convert::Infallible,
@@ -15,6 +15,7 @@ use super::{
 };
 use crate::model::{
     drain::{NodeTally, Outcome, Progress, Report, Wait},
+    handover::Parting,
     status::DrainStatus,
 };
 
@@ -33,6 +34,9 @@ pub struct Args {
     /// Undo a drain, and go back to serving
     #[arg(long, conflicts_with = "dry_run")]
     cancel: bool,
+    /// Act as the preStop hook: skip the drain if the next container or Pod takes forwarding over
+    #[arg(long, conflicts_with_all = ["dry_run", "cancel"])]
+    hook: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -48,16 +52,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let (method, path) = match args.dry_run {
         true => (Method::GET, "/preshutdown?observe"),
+        false if args.hook => (Method::POST, "/drain?hook"),
         false => (Method::POST, "/drain?wait"),
     };
-    let report: Report = block_on(async {
+    let parting: Parting = block_on(async {
         tokio::select! {
-            report = args.gateway.hold(method, path) => report,
+            parting = args.gateway.hold(method, path) => parting,
             never = show_progress(&args.gateway) => match never {},
         }
     })?;
-    print_as(args.json, &report, report_text)?;
-    Ok(ExitCode::from(u8::from(!report.outcome.is_drained())))
+    print_as(args.json, &parting, |parting| match parting {
+        Parting::Drained(report) => report_text(report),
+        Parting::HandedOver(handover) => handover.to_string(),
+    })?;
+    let failed = matches!(parting, Parting::Drained(it) if !it.outcome.is_drained());
+    Ok(ExitCode::from(u8::from(failed)))
 }
 
 /// A poll that fails is passed over: only the held request decides.

@@ -156,6 +156,7 @@ fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
             .filter(|it| !it.trim().is_empty()),
         marker_service: object_name("--marker-service", args.marker_service.clone())?,
         witness_daemon_set: object_name("--witness-daemon-set", args.witness_daemon_set.clone())?,
+        host_network: args.host_network,
     })
 }
 

@@ -60,8 +60,21 @@ impl Api {
         })
     }
 
+    /// From the API server's cache, which may lag.
     pub async fn get<T: Object>(&self, name: &str) -> Result<Option<T>, Error> {
-        let request = self.of::<T>().get(name, &GetParams::any())?;
+        self.get_with(name, &GetParams::any()).await
+    }
+
+    pub async fn get_latest<T: Object>(&self, name: &str) -> Result<Option<T>, Error> {
+        self.get_with(name, &GetParams::default()).await
+    }
+
+    async fn get_with<T: Object>(
+        &self,
+        name: &str,
+        params: &GetParams,
+    ) -> Result<Option<T>, Error> {
+        let request = self.of::<T>().get(name, params)?;
         match limited(self.client.request(request)).await {
             Err(Error::Refused { code: 404, .. }) => Ok(None),
             answer => answer.map(Some),

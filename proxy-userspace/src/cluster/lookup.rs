@@ -12,9 +12,12 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
-use super::api;
+use super::{api, objects::Owner};
 use crate::{model::container::Container, net::proxies::Proxies};
 
 const PODS_A_PAGE: u32 = 500;
@@ -49,6 +52,7 @@ pub struct Pods {
     client: Shared<BoxFuture<'static, Result<Client, Error>>>,
     server: String,
     path: String,
+    daemon_sets: String,
     in_cluster: bool,
 }
 
@@ -73,6 +77,7 @@ impl Pods {
         config.default_retry = false;
         let namespace = namespace.unwrap_or(&config.default_namespace);
         let path = format!("/api/v1/namespaces/{namespace}/pods");
+        let daemon_sets = format!("/apis/apps/v1/namespaces/{namespace}/daemonsets");
         let server = config.cluster_url.to_string();
         let client = async {
             // A credential plugin runs here, and may never end.
@@ -83,6 +88,7 @@ impl Pods {
             client: client.boxed().shared(),
             server: server.trim_end_matches('/').to_owned(),
             path,
+            daemon_sets,
             in_cluster,
         })
     }
@@ -98,7 +104,16 @@ impl Pods {
     }
 
     pub async fn get(&self, name: &str) -> Result<Option<Pod>, Error> {
-        let request = Request::new(&self.path).get(name, &GetParams::default());
+        self.read(&self.path, name).await
+    }
+
+    /// A DaemonSet of the same namespace, as far as `T` reads it.
+    pub async fn daemon_set<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        self.read(&self.daemon_sets, name).await
+    }
+
+    async fn read<T: DeserializeOwned>(&self, path: &str, name: &str) -> Result<Option<T>, Error> {
+        let request = Request::new(path).get(name, &GetParams::default());
         let client = self.client.clone().await?;
         match client.request(request.map_err(lasting)?).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
@@ -175,6 +190,7 @@ struct Metadata {
     name: String,
     uid: String,
     annotations: BTreeMap<String, String>,
+    owner_references: Vec<Owner>,
     deletion_timestamp: Option<IgnoredAny>,
     #[serde(rename = "continue")]
     next_page: Option<String>,
@@ -193,6 +209,14 @@ struct Status {
     phase: String,
     #[serde(rename = "podIP")]
     address: Option<IpAddr>,
+    #[serde(rename = "containerStatuses")]
+    containers: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    started: bool,
 }
 
 impl Pod {
@@ -216,6 +240,16 @@ impl Pod {
     pub fn is_over(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
             || matches!(&*self.status.phase, "Succeeded" | "Failed")
+    }
+
+    pub fn is_owned_by(&self, name: &str) -> bool {
+        (self.metadata.owner_references.iter()).any(|it| it.name == name)
+    }
+
+    /// Whether all its containers run, and have passed their startup probes.
+    pub fn has_started(&self) -> bool {
+        let containers = &self.status.containers;
+        !containers.is_empty() && containers.iter().all(|it| it.started)
     }
 
     /// Native sidecars too.

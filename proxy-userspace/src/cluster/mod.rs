@@ -2,8 +2,8 @@
 //!
 //! Each part is a task of its own, and does without the others: `pod`, `node` with `relief`,
 //! `config_map`, `event` and, during a drain, `survey`. They read `objects` through `api`, one
-//! with a `follower` and many with a `mirror`. Callers see only the latest [`Facts`] or [`Survey`],
-//! so none of them waits for the API server.
+//! with a `follower` and many with a `mirror`. Callers see only the latest [`Facts`] or [`Survey`].
+//! Just two things wait for the API server, and briefly: the first config, and the `succession`.
 
 mod api;
 mod config_map;
@@ -15,20 +15,22 @@ mod node;
 mod objects;
 mod pod;
 mod relief;
+mod succession;
 mod survey;
 
 use std::{path::Path, sync::Arc, time::Instant};
 
 use api::Api;
+pub use succession::Asker;
 use tokio::{
-    sync::{Notify, mpsc, watch},
+    sync::{mpsc, watch},
     task::JoinHandle,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    config::Edits,
+    config::{Edit, Edits},
     model::{
         drain::Report,
         settings::Config,
@@ -49,6 +51,8 @@ pub struct Options {
     /// The selectorless Service under which drains publish their markers.
     pub marker_service: Option<String>,
     pub witness_daemon_set: Option<String>,
+    /// The network namespace outlives the Pod.
+    pub host_network: bool,
 }
 
 /// A survey under way.
@@ -79,26 +83,29 @@ pub struct Cluster {
     options: Options,
     facts: watch::Sender<Facts>,
     pod: Arc<pod::Own>,
+    inquiries: Arc<succession::Inquiries>,
 }
 
 impl Cluster {
-    /// Starts to follow the Pod and its node, and returns at once. Needs a tokio runtime.
-    pub fn join(options: Options) -> Self {
-        let this = Self {
+    /// Sends nothing yet. Needs a tokio runtime.
+    pub fn new(options: Options) -> Self {
+        Self {
             api: connect(&options),
             options,
             facts: watch::Sender::default(),
-            pod: Arc::new(pod::Own {
-                uid: Default::default(),
-                doubt: Notify::new(),
-            }),
+            pod: Arc::default(),
+            inquiries: Arc::default(),
+        }
+    }
+
+    /// Starts to follow the Pod and its node, and returns at once.
+    pub fn follow(&self) {
+        let Some(api) = &self.api else {
+            return;
         };
-        let Some(api) = &this.api else {
-            return this;
-        };
-        match this.options.pod.clone() {
+        match self.options.pod.clone() {
             Some(name) => {
-                let (own, facts) = (this.pod.clone(), this.facts.clone());
+                let (own, facts) = (self.pod.clone(), self.facts.clone());
                 tokio::spawn(pod::follow(api.clone(), name, own, facts));
             }
             None => info!(
@@ -106,15 +113,14 @@ impl Cluster {
                 pod::LOSS
             ),
         }
-        match this.options.node.clone() {
+        match self.options.node.clone() {
             Some(name) => {
-                let (peers, facts) = (this.options.peer_selector.clone(), this.facts.clone());
+                let (peers, facts) = (self.options.peer_selector.clone(), self.facts.clone());
                 tokio::spawn(node::follow(api.clone(), name.clone(), facts.clone()));
                 tokio::spawn(relief::follow(api.clone(), name, peers, facts));
             }
             None => info!("NODE_NAME is not set, so {}", node::LOSS),
         }
-        this
     }
 
     pub fn facts(&self) -> Facts {
@@ -134,10 +140,26 @@ impl Cluster {
         self.pod.doubt.notify_one();
     }
 
-    /// Adds the ConfigMap's edits to those of `file`, its mounted copy, which began as `loaded`.
-    pub fn with_config_map(&self, file: &Path, loaded: &Config, edits: Edits) -> Edits {
+    /// The ConfigMap's config, if it is a good one and the API gives it soon. `file`, its mounted
+    /// copy, may be older than what a predecessor has programmed.
+    pub async fn stored_config(&self, file: &Path) -> Option<Config> {
+        let (api, name) = (self.api.as_ref()?, self.options.config_map.as_ref()?);
+        config_map::read(api, name, file).await
+    }
+
+    /// Adds the ConfigMap's edits to those of `file`, which began as `loaded`. `in_force` is that
+    /// config or the stored one.
+    pub fn with_config_map(
+        &self,
+        file: &Path,
+        loaded: &Edit,
+        in_force: &Config,
+        edits: Edits,
+    ) -> Edits {
         match (&self.api, &self.options.config_map) {
-            (Some(api), Some(name)) => config_map::merge(api.clone(), name, file, loaded, edits),
+            (Some(api), Some(name)) => {
+                config_map::merge(api.clone(), name, file, loaded, in_force, edits)
+            }
             _ => edits,
         }
     }

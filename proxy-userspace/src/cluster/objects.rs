@@ -28,6 +28,7 @@ pub struct Metadata {
     pub uid: String,
     pub resource_version: String,
     pub labels: BTreeMap<String, String>,
+    pub owner_references: Vec<Owner>,
     pub creation_timestamp: Option<Time>,
     /// When the grace period ends, not when it began.
     pub deletion_timestamp: Option<Time>,
@@ -35,6 +36,15 @@ pub struct Metadata {
     /// Of a list: where its next page begins.
     #[serde(rename = "continue")]
     pub next_page: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Owner {
+    kind: String,
+    pub name: String,
+    pub uid: String,
+    controller: bool,
 }
 
 #[derive(Deserialize)]
@@ -57,11 +67,15 @@ pub struct PodSpec {
     pub node_name: String,
     pub node_selector: BTreeMap<String, String>,
     containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    restart_policy: String,
+    active_deadline_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Container {
+    image: String,
     ports: Vec<ContainerPort>,
 }
 
@@ -87,9 +101,12 @@ struct NodeSpec {
     taints: Vec<Taint>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-struct Taint {
-    key: String,
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -106,6 +123,8 @@ struct Status {
 struct Condition {
     r#type: String,
     status: String,
+    #[serde(default)]
+    reason: String,
     last_transition_time: Option<Time>,
 }
 
@@ -127,13 +146,38 @@ pub struct ConfigMap {
     pub data: BTreeMap<String, String>,
 }
 
+impl Metadata {
+    /// The object that controls this one, if it is of this kind.
+    pub fn controller(&self, kind: &str) -> Option<&Owner> {
+        (self.owner_references.iter()).find(|it| it.controller && it.kind == kind)
+    }
+}
+
 impl Status {
+    fn holding(&self, kind: &str) -> Option<&Condition> {
+        (self.conditions.iter()).find(|it| it.r#type == kind && it.status == "True")
+    }
+
     fn is_ready(&self) -> bool {
-        (self.conditions.iter()).any(|it| it.r#type == "Ready" && it.status == "True")
+        self.holding("Ready").is_some()
     }
 }
 
 impl Pod {
+    /// Why it is about to be evicted or preempted.
+    pub fn disruption(&self) -> Option<&str> {
+        Some(&self.status.holding("DisruptionTarget")?.reason)
+    }
+
+    pub fn always_restarts(&self) -> bool {
+        self.spec.restart_policy == "Always" && self.spec.active_deadline_seconds.is_none()
+    }
+
+    pub fn images(&self) -> Vec<String> {
+        let containers = (self.spec.containers.iter()).chain(&self.spec.init_containers);
+        containers.map(|it| it.image.clone()).collect()
+    }
+
     /// Whether its Services send it new connections.
     pub fn takes_traffic(&self) -> bool {
         self.status.is_ready() && self.metadata.deletion_timestamp.is_none()
@@ -166,6 +210,20 @@ impl Node {
                 .0
                 .into(),
         )
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.status.is_ready()
+    }
+
+    /// A shortage for which kubelet evicts Pods.
+    pub fn pressure(&self) -> Option<&'static str> {
+        let mut kinds = ["MemoryPressure", "DiskPressure", "PIDPressure"].into_iter();
+        kinds.find(|kind| self.status.holding(kind).is_some())
+    }
+
+    pub fn taints(&self) -> &[Taint] {
+        &self.spec.taints
     }
 
     pub fn is_leaving(&self) -> bool {

@@ -1,7 +1,7 @@
-//! The gateway's own Pod: whether it is deleted, and how long it has left.
+//! The gateway's own Pod: whether it is deleted, how long it has left, and its images.
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -22,12 +22,32 @@ pub const LOSS: &str = "the Pod's deletion is not seen";
 /// What a drain leaves of the grace period, for the report, the resets and the Event.
 const MARGIN: Duration = Duration::from_secs(3);
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
+/// How long a change of image explains why kubelet stops the container.
+const IMAGE_IS_NEW: Duration = Duration::from_secs(60);
 
+#[derive(Default)]
 pub struct Own {
     /// Set by the first sight. A later Pod of the same name is another one.
     pub uid: OnceLock<String>,
     /// Asks for the Pod to be read anew.
     pub doubt: Notify,
+    pub images: Images,
+}
+
+/// Those of the Pod's spec as last seen, and when they were first seen to differ.
+#[derive(Default)]
+pub struct Images(Mutex<(Vec<String>, Option<Instant>)>);
+
+impl Images {
+    /// Takes note of `pod`'s.
+    pub fn have_just_changed(&self, pod: &Pod) -> bool {
+        let (known, changed) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier = std::mem::replace(known, pod.images());
+        if !earlier.is_empty() && earlier != *known {
+            *changed = Some(Instant::now());
+        }
+        changed.is_some_and(|it| it.elapsed() < IMAGE_IS_NEW)
+    }
 }
 
 pub async fn follow(api: Api, name: String, own: Arc<Own>, facts: watch::Sender<Facts>) {
@@ -48,6 +68,9 @@ pub async fn follow(api: Api, name: String, own: Arc<Own>, facts: watch::Sender<
         let (Sight::Read(pod) | Sight::Changed(pod)) = sight else {
             continue;
         };
+        if let Some(pod) = &pod {
+            own.images.have_just_changed(pod);
+        }
         let metadata = pod.map(|pod| pod.metadata);
         if let Some(metadata) = &metadata {
             own.uid.get_or_init(|| metadata.uid.clone());

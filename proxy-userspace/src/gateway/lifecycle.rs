@@ -28,10 +28,10 @@ use super::{
     targets::Targets,
 };
 use crate::{
-    cluster::{self, Cluster},
+    cluster::{self, Asker, Cluster},
     config::{self, Edits},
     dataplane::{self, Dataplane},
-    model::drain::Report,
+    model::handover::Parting,
     net::dns::Resolver,
 };
 
@@ -88,18 +88,20 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let (cluster, reports) = (gateway.cluster.clone(), gateway.drainer.reports());
     let events = tokio::spawn(cluster.record(reports, closing.clone()));
 
-    let report = tokio::select! {
-        report = await_exit(&gateway, &mut signals, options.keep_dataplane) => report,
+    let parting = tokio::select! {
+        parting = await_exit(&gateway, &mut signals, options.keep_dataplane) => parting,
         Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
     };
-    if let Some(report) = &report {
-        last_words::leave(report, &options.termination_log);
+    if let Some(parting) = &parting {
+        last_words::leave(parting, &options.termination_log);
     }
 
     // The reconciler ends first, so that no edit is applied to a data plane that is going.
     stop_edits.cancel();
     tasks.join_next().await;
-    let result = if options.keep_dataplane {
+    let result = if matches!(parting, Some(Parting::HandedOver(_))) {
+        Ok(())
+    } else if options.keep_dataplane {
         info!("forwarding stays in place for a successor");
         Ok(())
     } else {
@@ -113,13 +115,13 @@ pub async fn run(options: Options) -> Result<(), Error> {
         timeout(EVENT_PATIENCE, events),
         timeout(EVENT_PATIENCE, gateway.drainer.tidy_up())
     );
-    if marker.is_err() && report.is_some() {
+    if marker.is_err() && parting.is_some() {
         warn!("exiting before the drain's marker is removed; it goes with the Pod");
     }
     if event.is_err() {
         warn!("exiting without the drain's Event, which the API server has not taken");
     }
-    report.iter().for_each(last_words::log);
+    parting.iter().for_each(last_words::log);
     result
 }
 
@@ -146,8 +148,14 @@ struct Started {
 async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let (path, address) = (&options.config, options.listen);
     let edits = config::follow(path);
-    let config = config::load(path).map_err(Error::Config)?;
+    let loaded = config::load(path);
     let mut pod = Pod::new(&options.pod_ips, address);
+    let cluster = Cluster::new(options.cluster.clone());
+    let stored = cluster.stored_config(path).await;
+    let config = match stored.filter(|it| pod.check(it).is_ok()) {
+        Some(stored) => stored,
+        None => loaded.clone().map_err(Error::Config)?,
+    };
     pod.check(&config).map_err(|misfit| Error::Misfit {
         path: path.clone(),
         misfit,
@@ -180,8 +188,8 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         "started"
     );
 
-    let cluster = Cluster::join(options.cluster.clone());
-    let edits = cluster.with_config_map(path, &config, edits);
+    cluster.follow();
+    let edits = cluster.with_config_map(path, &loaded, &config, edits);
     let gateway = Gateway::new(
         pod,
         Arc::new(dataplane),
@@ -198,23 +206,28 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     })
 }
 
-/// Waits for a signal, and then for the drain that it calls for.
-async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Option<Report> {
+/// Waits for a signal, and then for a drain, unless the data plane has an heir.
+async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Option<Parting> {
     let signal = signals.next().await;
     info!("got {signal}");
     if keep {
         // Only a hook can have drained.
         let drain = gateway.drainer.state();
         let ended = drain.draining && drain.progress.is_none();
-        return drain.last_report.filter(|_| ended);
+        return drain.last_report.filter(|_| ended).map(Parting::from);
+    }
+    if let Some(heir) = gateway.cluster.heir(Asker::Signal).await {
+        // A drain that somebody began ends here, and takes its marker with it.
+        let _ = gateway.drainer.cancel();
+        return Some(Parting::to(heir));
     }
     let run = gateway.drain(Trigger::Signal);
     tokio::select! {
-        report = run.clone().wait() => return Some(report),
+        report = run.clone().wait() => return Some(report.into()),
         signal = signals.next() => warn!("got {signal}, a second signal: ending the wait"),
     }
     gateway.drainer.force_deadline();
-    Some(run.wait().await)
+    Some(run.wait().await.into())
 }
 
 async fn remove(dataplane: Arc<Dataplane>) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 pub mod container;
 pub mod drain;
+pub mod handover;
 pub mod names;
 pub mod settings;
 pub mod status;

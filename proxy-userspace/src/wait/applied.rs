@@ -128,18 +128,6 @@ pub struct Tally {
 }
 
 impl Selected {
-    async fn list(&self, limit: Duration) -> Result<Vec<Pod>, Miss> {
-        let (mut all, mut from) = (Vec::new(), None);
-        loop {
-            let (page, next) = within(limit, self.pods.page(&self.selector, from)).await?;
-            all.extend(page.into_iter().filter(|pod| !pod.is_over()));
-            if next.is_none() {
-                return Ok(all);
-            }
-            from = next;
-        }
-    }
-
     fn port(&self, pod: &Pod) -> u16 {
         // An application beside a sidecar may have a `--listen` of its own.
         let listen = pod.containers().find_map(|container| {
@@ -210,7 +198,7 @@ impl Check for Selected {
 
     fn attempt(&self, limit: Duration) -> LocalBoxFuture<'_, Result<(), Miss>> {
         Box::pin(async move {
-            let mut pods = self.list(limit).await?;
+            let mut pods = super::living_pods(&self.pods, &self.selector, limit).await?;
             let all = pods.len();
             self.keep_behind(&mut pods);
             let ask = |pod| async move { self.note(pod, self.ask(pod, limit).await) };

@@ -1,13 +1,15 @@
 //! Waits until things are ready.
 //!
 //! A [`Plan`] is stages of [`Check`]s, and a [`Run`] repeats those of each stage until all have
-//! passed. The checks are `health` (a URL), `static_pod` and `applied` (a config); `node` and
-//! `control_plane` make them from a node's files. Another thing to wait for is one more `Check`.
+//! passed. The checks are `health` (a URL), `static_pod`, `rollout` and `applied` (a config);
+//! `node` and `control_plane` make them from a node's files. Another thing to wait for is one more
+//! `Check`.
 
 pub mod applied;
 pub mod control_plane;
 pub mod health;
 pub mod node;
+pub mod rollout;
 mod runner;
 pub mod static_pod;
 #[cfg(test)]
@@ -169,6 +171,23 @@ async fn within<T>(
 ) -> Result<T, Miss> {
     let answer = tokio::time::timeout(limit, request).await;
     Ok(answer.map_err(|_| http::Error::TimedOut(limit))??)
+}
+
+/// The Pods that a label selector picks, but for those that are over.
+async fn living_pods(
+    pods: &lookup::Pods,
+    selector: &str,
+    limit: Duration,
+) -> Result<Vec<lookup::Pod>, Miss> {
+    let (mut all, mut from) = (Vec::new(), None);
+    loop {
+        let (page, next) = within(limit, pods.page(selector, from)).await?;
+        all.extend(page.into_iter().filter(|pod| !pod.is_over()));
+        if next.is_none() {
+            return Ok(all);
+        }
+        from = next;
+    }
 }
 
 /// A server's words, fit for one line of a terminal.

@@ -85,6 +85,19 @@ impl Cluster {
         pods
     }
 
+    /// Gives a proxy's image another name on both nodes, and returns it.
+    #[track_caller]
+    pub fn second_tag(&self, proxy: &Pod) -> String {
+        let image = proxy.object["spec"]["containers"][0]["image"].as_str();
+        let image = image.expect("the proxy's image");
+        let tag = format!("{image}-{}", self.namespace());
+        for node in &self.site.nodes {
+            let line = format!("ctr --namespace=k8s.io images tag --force {image} {tag}");
+            tools::succeed(node.command(&line), "");
+        }
+        tag
+    }
+
     /// Every end of a container in the namespace so far, also of Pods that are gone.
     pub fn exits(&self) -> Vec<Exit> {
         self.site.record.exits(self.namespace())

@@ -76,8 +76,8 @@ fn each_choice_of_hook_is_rendered() {
         let keeps = proxy["args"].to_string().contains("--keep-dataplane");
         (proxy["lifecycle"]["preStop"].clone(), keeps)
     };
-    let exec = json!({"exec": {"command": ["/outfall", "drain"]}});
-    let http = json!({"httpGet": {"path": "/preshutdown", "port": "http"}});
+    let exec = json!({"exec": {"command": ["/outfall", "drain", "--hook"]}});
+    let http = json!({"httpGet": {"path": "/preshutdown?hook", "port": "http"}});
     assert_eq!(hook("exec"), (exec, false));
     assert_eq!(hook("httpGet"), (http, false));
     assert_eq!(hook("none"), (json!(null), true));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::helm::{entry, render, template};
 
 #[track_caller]
-fn refused(values: Value, words: &[&str]) {
+pub fn refused(values: Value, words: &[&str]) {
     let output = template(&values);
     assert!(!output.status.success(), "rendered, despite {words:?}");
     for word in words {

@@ -8,5 +8,6 @@ mod chart;
 mod monitoring;
 mod rolling;
 mod sidecars;
+mod succession;
 mod waiting;
 mod witnesses;

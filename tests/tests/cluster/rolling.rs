@@ -158,7 +158,7 @@ fn full_the_same_roll_without_a_drain_loses_connections() {
 fn full_a_roll_with_the_http_hook_loses_no_connection() {
     let scene = Scene::new(Cluster::shared(), json!({"preStop": "httpGet"}), FULL);
     let hook = &scene.old[0].object["spec"]["containers"][0]["lifecycle"]["preStop"];
-    assert_eq!(hook["httpGet"]["path"], "/preshutdown");
+    assert_eq!(hook["httpGet"]["path"], "/preshutdown?hook");
     scene.roll();
     scene.ends_safely_at_full_rate(2);
 }

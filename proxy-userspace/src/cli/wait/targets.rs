@@ -1,4 +1,4 @@
-//! `outfall wait node`, `control-plane` and `config`: each turns its flags into a plan.
+//! `outfall wait node`, `control-plane`, `config` and `rollout`: each makes a plan of its flags.
 
 use std::{fs, path::PathBuf};
 
@@ -14,6 +14,7 @@ use crate::{
         BadInput, Check, Plan,
         applied::{AtAddress, Selected, Wanted},
         control_plane, node,
+        rollout::Rollout,
         static_pod::Changed,
     },
 };
@@ -26,6 +27,8 @@ pub enum Target {
     ControlPlane(ControlPlane),
     /// Wait until proxies have applied a config
     Config(Config),
+    /// Wait until each node of a DaemonSet runs a Pod of its current template
+    Rollout(DaemonSet),
 }
 
 impl Target {
@@ -34,6 +37,7 @@ impl Target {
             Self::Node(args) => Ok(args.plan(tls)?),
             Self::ControlPlane(args) => Ok(args.plan(tls).await?),
             Self::Config(args) => args.plan().await,
+            Self::Rollout(args) => Ok(args.plan().await?),
         }
     }
 }
@@ -208,6 +212,22 @@ impl Config {
             Box::new(AtAddress { wanted, address })
         };
         Ok(addresses.into_iter().map(check).collect())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct DaemonSet {
+    /// The DaemonSet's name
+    #[arg(value_parser = object_name)]
+    name: String,
+    #[command(flatten)]
+    api: Api,
+}
+
+impl DaemonSet {
+    async fn plan(&self) -> Result<Plan, BadInput> {
+        let (pods, name) = (self.api.pods(None).await?, self.name.clone());
+        Ok(vec![vec![Box::new(Rollout { pods, name })]])
     }
 }
 

@@ -8,11 +8,12 @@ mod history;
 use std::{path::Path, time::Duration};
 
 use history::{History, Version};
+use kube::api::ListParams;
 use tokio::{sync::mpsc, time::timeout};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
-    api::Api,
+    api::{Api, Error},
     follower::{Follower, Sight},
     objects::ConfigMap,
 };
@@ -24,14 +25,36 @@ use crate::{
 const LOSS: &str = "edits apply only once kubelet has refreshed the file";
 /// How long an edit of the file waits for the API's word.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the start waits for it.
+const PATIENCE_AT_START: Duration = Duration::from_secs(3);
 
-pub fn merge(api: Api, name: &str, file: &Path, loaded: &Config, file_edits: Edits) -> Edits {
-    let key = file.file_name().unwrap_or_default().to_string_lossy();
+/// What is amiss is left for [`merge`] to report.
+pub async fn read(api: &Api, name: &str, file: &Path) -> Option<Config> {
+    // A list needs no right beyond those of the watch.
+    let params = ListParams::default().fields(&format!("metadata.name={name}"));
+    let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
+    let list = list.unwrap_or(Err(Error::Silent));
+    let list =
+        list.inspect_err(|_| info!("ConfigMap {name} cannot be read; starting with the file"));
+    let text = text_of(list.ok()?.items.pop()?, &key_of(file))?;
+    config::parse(name, text.as_bytes()).ok()
+}
+
+pub fn merge(
+    api: Api,
+    name: &str,
+    file: &Path,
+    loaded: &Edit,
+    in_force: &Config,
+    file_edits: Edits,
+) -> Edits {
+    let mut history = History::new(version(loaded));
+    history.api_shows(Some(config::hash(in_force)), false);
     let merger = Merger {
         follower: Follower::new(api, name, LOSS),
         origin: format!("ConfigMap {name}"),
-        key: key.into_owned(),
-        history: History::new(Some(config::hash(loaded))),
+        key: key_of(file),
+        history,
         text: None,
         missing: false,
     };
@@ -108,6 +131,13 @@ impl Merger {
         self.text = None;
         Some(edit)
     }
+}
+
+fn key_of(file: &Path) -> String {
+    file.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 /// The entry named as the file is, or else the only one, which a mount may have renamed.

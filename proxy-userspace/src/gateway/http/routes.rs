@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{health, lane::Lane};
 use crate::{
+    cluster::Asker,
     evidence::{DRAINING, POD_IPV4, POD_IPV6},
     gateway::{
         checks::Probe,
@@ -16,7 +17,7 @@ use crate::{
         state::{Audience, Gateway},
         views,
     },
-    model::status::FlowQuery,
+    model::{handover::Parting, status::FlowQuery},
     net::server::{
         Router, Seat,
         answer::{Answer, JSON, Refusal, TEXT, answer, json, to_json},
@@ -174,8 +175,10 @@ impl Routes {
         let Gateway {
             cluster, drainer, ..
         } = &*self.gateway;
-        if call.has_switch("observe")? {
-            return self.report(drainer.observe()).await;
+        match call.switch(["observe", "hook"])? {
+            Some("observe") => return self.report(drainer.observe()).await,
+            Some(_) if let Some(answer) = self.hand_over().await => return answer,
+            _ => {}
         }
         // Any workload can call, so only the API's word makes this a drain. The hook may have
         // outrun that word, and so it observes meanwhile.
@@ -190,13 +193,24 @@ impl Routes {
 
     async fn begin_drain(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
         call.require_loopback("POST /drain")?;
-        let wait = call.has_switch("wait")?;
+        let switch = call.switch(["wait", "hook"])?;
+        if switch == Some("hook")
+            && let Some(answer) = self.hand_over().await
+        {
+            return answer;
+        }
         let run = self.gateway.drain(Trigger::Hook);
-        if wait {
+        if switch.is_some() {
             self.report(run).await
         } else {
             json(StatusCode::ACCEPTED, &self.gateway.drain_status())
         }
+    }
+
+    /// A hook's answer if the data plane has an heir. It changes nothing: SIGTERM asks again.
+    async fn hand_over(&self) -> Option<Result<Answer, Refusal>> {
+        let heir = self.gateway.cluster.heir(Asker::Hook).await?;
+        Some(json(StatusCode::OK, &Parting::to(heir)))
     }
 
     fn cancel_drain(&self, call: &Call) -> Result<Answer, Refusal> {
@@ -238,14 +252,16 @@ impl Routes {
 }
 
 impl Call<'_> {
-    /// Reads the query of a route whose only parameter is the switch `name`.
-    fn has_switch(&self, name: &str) -> Result<bool, Refusal> {
-        match self.query.strip_prefix(name) {
-            Some("" | "=" | "=true") => Ok(true),
-            _ if self.query.is_empty() => Ok(false),
-            _ => Err(Refusal::bad_request(format!(
-                "the only parameter is `{name}`"
+    /// Reads the query of a route that takes at most one of two switches.
+    fn switch(&self, names: [&'static str; 2]) -> Result<Option<&'static str>, Refusal> {
+        let is_set =
+            |name: &&str| matches!(self.query.strip_prefix(name), Some("" | "=" | "=true"));
+        match names.into_iter().find(is_set) {
+            None if !self.query.is_empty() => Err(Refusal::bad_request(format!(
+                "the only parameter is `{}`, or else `{}`",
+                names[0], names[1]
             ))),
+            name => Ok(name),
         }
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use nix::{sys::signal::kill, unistd::Pid};
-use outfall_tests::{Signal, eventually, throughout};
+use outfall_tests::{Signal, cluster::until, eventually, throughout};
 
 use super::*;
 
@@ -87,4 +87,36 @@ fn full_a_stale_file_does_not_undo_an_edit_and_a_newer_one_stands_in_for_the_api
     set_service(&cluster, "fourth");
     refresh_files(&cluster, &proxy);
     await_service(&proxy, "fourth");
+}
+
+#[test]
+#[ignore = "a full run"]
+fn full_a_restarted_container_begins_with_the_config_map_and_not_with_a_stale_file() {
+    let cluster = Cluster::shared();
+    install_one(&cluster, |_| {});
+    // A copy stands in for a file that kubelet has yet to refresh.
+    let mut copy = cluster.get(&format!("configmaps/{RELEASE}")).unwrap();
+    copy["metadata"] = json!({"name": "stale"});
+    cluster.apply(&copy.to_string());
+    let volume = json!({"name": "outfall-config", "configMap": {"name": "stale"}});
+    let patch = json!({"spec": {"template": {"spec": {"volumes": [volume]}}}});
+    cluster.kubectl(&format!("patch deployment {RELEASE} --patch={patch}"));
+    cluster.await_rollout();
+    let proxy = cluster.proxies().remove(0);
+    set_service(&cluster, "second");
+    await_service(&proxy, "second");
+    let has_applied = |edits: u32| {
+        let line = format!("outfall_config_reloads_total{{result=\"ok\"}} {edits}\n");
+        call(&proxy, "GET", "/metrics").body.contains(&line)
+    };
+    eventually("the edit is counted", || has_applied(1));
+
+    // With no hook and no new image, SIGTERM finds out by itself that the Pod stays.
+    cluster.signal(&proxy, "proxy", Signal::SIGTERM);
+    assert_eq!(cluster.await_exit(&proxy, "proxy").outcome(), "handover");
+    until("it is back", || proxy.reaches(proxy.at(HTTP_PORT)));
+
+    throughout(Duration::from_secs(2), "it began with the edit", || {
+        services(&proxy) == ["second"] && has_applied(0)
+    });
 }

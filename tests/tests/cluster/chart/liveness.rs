@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use outfall_tests::{
     Conversation, HTTP_PORT, Signal, TARGET_PORT,
-    cluster::{Cluster, Pod, until},
+    cluster::{Cluster, Exit, Pod, until},
 };
 use serde_json::json;
 
 /// `harm` makes the only proxy fail its probe, and `heal` runs once the container is killed.
-fn survives_a_kill(harm: impl Fn(&Cluster, &Pod), heal: impl Fn(&Pod)) {
+fn survives_a_kill(harm: impl Fn(&Cluster, &Pod), heal: impl Fn(&Pod)) -> Exit {
     let cluster = Cluster::shared();
     let _server = cluster.target.echo(TARGET_PORT);
     let mut values = cluster.values();
@@ -40,7 +40,6 @@ fn survives_a_kill(harm: impl Fn(&Cluster, &Pod), heal: impl Fn(&Pod)) {
         took < Duration::from_secs(90),
         "it got the Pod's grace period"
     );
-    assert_eq!(cluster.await_exit(proxy, "proxy").code, 137);
     assert!(cluster.kubectl("events").contains("failed liveness probe"));
     let flows = cluster.kubectl(&format!("exec {} -- outfall flows", proxy.name));
     assert!(
@@ -48,16 +47,17 @@ fn survives_a_kill(harm: impl Fn(&Cluster, &Pod), heal: impl Fn(&Pod)) {
         "{flows}"
     );
     held.finish().unwrap();
+    cluster.await_exit(proxy, "proxy")
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_a_hung_proxy_comes_back_with_its_connection_unbroken() {
     let freeze = |cluster: &Cluster, proxy: &Pod| cluster.signal(proxy, "proxy", Signal::SIGSTOP);
-    survives_a_kill(freeze, |_| ());
+    assert_eq!(survives_a_kill(freeze, |_| ()).code, 137);
 }
 
-/// Here the process is well, so the hook does begin a drain and SIGTERM is heard.
+/// Here the process is well, so it hears the hook and SIGTERM, and finds that the Pod stays.
 #[test]
 #[ignore = "a long run"]
 fn full_a_proxy_that_kubelet_cannot_reach_comes_back_with_its_connection_unbroken() {
@@ -68,5 +68,6 @@ fn full_a_proxy_that_kubelet_cannot_reach_comes_back_with_its_connection_unbroke
              add rule inet deaf input iifname eth0 tcp dport {HTTP_PORT} drop"
         ));
     };
-    survives_a_kill(block, |proxy| proxy.nft("delete table inet deaf"));
+    let exit = survives_a_kill(block, |proxy| proxy.nft("delete table inet deaf"));
+    assert_eq!(exit.outcome(), "handover");
 }

@@ -1,0 +1,156 @@
+//! On the host's network a Pod hands over to the next, or else leaves its node as it found it.
+
+use std::time::Instant;
+
+use outfall_tests::{
+    Conversation, Server, TARGET_PORT,
+    cluster::{BOX_IMAGE, Carried, Mode, PROXY_SELECTOR, Pod, RELEASE, until},
+    proxy::binary,
+};
+
+use super::*;
+
+/// A release on the host's network.
+struct Scene {
+    old: Vec<Pod>,
+    values: Value,
+    /// What each node showed before.
+    rules: [String; 2],
+    _server: Server,
+    cluster: Cluster,
+}
+
+impl Scene {
+    fn new(mode: Mode, mut settings: Value) -> Self {
+        let cluster = Cluster::exclusive(mode);
+        settings["hostNetwork"] = json!(true);
+        let values = values(&cluster, settings);
+        let rules = [0, 1].map(|node| cluster.node(node).netns().exec("ip rule"));
+        cluster.install(&values);
+        Self {
+            old: cluster.proxies(),
+            values,
+            rules,
+            _server: cluster.target.echo(TARGET_PORT),
+            cluster,
+        }
+    }
+
+    fn with_short_drains() -> Self {
+        let drain = json!({"quietPeriod": "1s", "giveUpAfter": "5s"});
+        Self::new(Mode::Nftables, json!({"drain": drain}))
+    }
+
+    fn roll(&self) -> (Vec<Exit>, Carried) {
+        let (cluster, start) = (&self.cluster, Instant::now());
+        let workload = HELD_THROUGHOUT.start(cluster);
+        cluster.kubectl("rollout restart daemonset");
+        cluster.await_rollout();
+        let exits = self.old.iter().map(|pod| cluster.await_exit(pod, "proxy"));
+        let (exits, carried) = (exits.collect(), workload.finish());
+        println!("after {:.1?}: {carried:?}", start.elapsed());
+        (exits, carried)
+    }
+
+    #[track_caller]
+    fn assert_clean(&self, node: usize) {
+        let netns = self.cluster.node(node).netns();
+        assert_eq!(netns.exec("ip rule"), self.rules[node]);
+        let found = netns.exec(&format!("{} cleanup", binary().display()));
+        assert!(found.starts_with("nothing of Outfall's"), "{found}");
+    }
+
+    #[track_caller]
+    fn assert_both_clean_once_the_pods_are_gone(&self) {
+        until("no proxy is left", || {
+            let pods = format!("pods?labelSelector={PROXY_SELECTOR}");
+            self.cluster.list(&pods).is_empty()
+        });
+        (0..2).for_each(|node| self.assert_clean(node));
+    }
+}
+
+fn roll_losing_nothing(mode: Mode, hook: &str) {
+    let scene = Scene::new(mode, json!({"preStop": hook}));
+    let (exits, carried) = scene.roll();
+    carried.assert_nothing_lost();
+    assert_handed_over(&scene.cluster, &exits, "pod");
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_a_rollout_cuts_and_refuses_no_connection() {
+    roll_losing_nothing(Mode::Nftables, "exec");
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_a_rollout_with_the_http_hook_in_iptables_mode_cuts_and_refuses_no_connection() {
+    roll_losing_nothing(Mode::Iptables, "httpGet");
+}
+
+#[test]
+#[ignore = "a control"]
+fn full_a_rollout_cuts_connections_when_the_api_cannot_be_read() {
+    let (exits, carried) = Scene::new(Mode::Nftables, without_handover(json!({}))).roll();
+    assert!(exits.iter().all(|exit| exit.outcome() == "deadline"));
+    assert!(carried.transfers.lost >= 2, "{carried:?}");
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_a_node_that_is_no_longer_selected_or_used_as_the_network_is_drained_and_left_clean() {
+    let mut scene = Scene::new(Mode::Nftables, json!({}));
+    let cluster = &scene.cluster;
+    let short = Workload {
+        transfers: None,
+        ..HELD_THROUGHOUT
+    };
+    let workload = short.start(cluster);
+
+    cluster.kubectl("taint node n1 other=work:NoSchedule");
+    cluster.kubectl(&format!("delete pod {}", scene.old[0].name));
+    let exit = cluster.await_exit(&scene.old[0], "proxy");
+    assert_eq!(exit.outcome(), "safe");
+    assert_eq!(exit.report()["nodes"]["confirmed"]["count"], 2);
+    scene.assert_clean(0);
+
+    scene.values["hostNetwork"] = json!(false);
+    cluster.upgrade(&scene.values);
+    assert_eq!(cluster.await_exit(&scene.old[1], "proxy").outcome(), "safe");
+    scene.assert_clean(1);
+    workload.finish().assert_nothing_lost();
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_an_uninstall_in_the_middle_of_a_handover_leaves_both_nodes_clean() {
+    let mut scene = Scene::with_short_drains();
+    let cluster = &scene.cluster;
+    let held = cluster.client(0).connect(cluster.front());
+    // The next Pods take their time, so that a node has a data plane and no process.
+    let slow = json!({"name": "slow", "image": BOX_IMAGE, "command": ["sleep", "6"]});
+    scene.values["extraInitContainers"] = json!([slow]);
+    cluster.upgrade(&scene.values);
+    until("a proxy has handed over", || {
+        let mut exits = cluster.exits().into_iter();
+        exits.any(|exit| exit.container == "proxy" && exit.outcome() == "handover")
+    });
+
+    cluster.helm(&format!("uninstall {RELEASE}"));
+
+    held.echo(1, 1000).expect("it outlives the release");
+    held.finish().unwrap();
+    scene.assert_both_clean_once_the_pods_are_gone();
+    assert_eq!(cluster.kubectl("get jobs -o name").trim(), "");
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_deleting_the_namespace_leaves_both_nodes_clean() {
+    let scene = Scene::with_short_drains();
+    scene
+        .cluster
+        .kubectl("delete namespace egress --wait=false");
+    scene.assert_both_clean_once_the_pods_are_gone();
+}
