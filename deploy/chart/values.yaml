@@ -113,7 +113,8 @@ serviceAccount:
   # Default: the release's full name.
   name: ""
   annotations: {}
-# Forwarding and draining work without either. Witnesses are asked only with both.
+# Forwarding and draining work without either. Witnesses and handovers need both, but for a handover
+# to a new image, which needs only the first.
 rbac:
   # A Role: its own ConfigMap, the namespace's Pods, and Events. With witnesses, also Services,
   # their DaemonSet, and the right to make and delete EndpointSlices.

@@ -23,7 +23,8 @@
 
 {{/*
 The kernel charges the maps to the container, at 400 bytes a flow. The request adds the process at its
-peak, and the limit adds room for the hook's process and for large configs.
+peak. The limit adds room for the hook's process, for large configs, and for the second table of a
+migration, since the first stays charged to the Pod.
 */}}
 {{- define "outfall.resources" -}}
 {{- $resources := deepCopy (.Values.resources | default dict) -}}
@@ -31,7 +32,7 @@ peak, and the limit adds room for the hook's process and for large configs.
   {{- $table := div (add (mul (int64 .Values.limits.flows) 400) 1048575) 1048576 -}}
   {{- $resources = mergeOverwrite $resources (dict
     "requests" (dict "memory" (printf "%dMi" (add $table 48)))
-    "limits" (dict "memory" (printf "%dMi" (add $table 128)))) -}}
+    "limits" (dict "memory" (printf "%dMi" (add $table $table 128)))) -}}
 {{- end -}}
 {{- toYaml $resources -}}
 {{- end -}}

@@ -60,9 +60,9 @@ fn memory_follows_the_table_unless_it_is_given() {
         let rendered = render(values);
         json!(["requests", "limits"].map(|key| &rendered.proxy()["resources"][key]["memory"]))
     };
-    assert_eq!(memory(json!({})), json!(["148Mi", "228Mi"]));
+    assert_eq!(memory(json!({})), json!(["148Mi", "328Mi"]));
     let large = json!({"limits": {"flows": 4_194_304}});
-    assert_eq!(memory(large), json!(["1648Mi", "1728Mi"]));
+    assert_eq!(memory(large), json!(["1648Mi", "3328Mi"]));
     // A derived limit could be below this request.
     let given = json!({"resources": {"requests": {"memory": "1Gi"}}});
     assert_eq!(memory(given), json!(["1Gi", null]));
