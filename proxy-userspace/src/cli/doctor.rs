@@ -2,6 +2,8 @@
 
 use std::{net::IpAddr, path::PathBuf, process::ExitCode};
 
+use anyhow::Context;
+use clap::builder::BoolishValueParser;
 use futures_util::{StreamExt, stream};
 
 use super::{
@@ -31,6 +33,12 @@ pub struct Args {
         value_delimiter = ','
     )]
     interface: Vec<String>,
+    /// Check a node's own network, as `outfall run --host-network` would use it
+    #[arg(long, env = "OUTFALL_HOST_NETWORK", value_parser = BoolishValueParser::new())]
+    host_network: bool,
+    /// The Pod's addresses on that network [default: those of the default route's interface]
+    #[arg(long, env = "POD_IPS", value_name = "ADDRESSES", value_delimiter = ',')]
+    pod_ip: Vec<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -43,8 +51,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let mut interfaces = args.interface;
     interfaces.retain(|name| !name.is_empty());
+    let pod_ips = args
+        .pod_ip
+        .iter()
+        .map(|it| it.trim())
+        .filter(|it| !it.is_empty());
+    let parse = |text: &str| text.parse().with_context(|| format!("--pod-ip {text:?}"));
     let options = Options {
         interfaces,
+        host_network: args.host_network,
+        pod_ips: pod_ips.map(parse).collect::<Result<_, _>>()?,
         ..Options::default()
     };
     let findings = dataplane::diagnose(&options, plan.as_ref());

@@ -100,6 +100,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             interfaces,
             loopback: args.loopback,
             host_network: args.host_network,
+            pod_ips: pod_ips.clone(),
             flow_log,
         },
         cluster,

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use hyper::Uri;
 use ipnet::IpNet;
 
-use super::{Fault, error::quoted, values};
+use super::{Fault, cursor::Cursor, error::quoted, tree::Shape, values};
 use crate::model::{Target, settings::check_target, witness::DEFAULT_PORT};
 
 pub(super) fn target(text: &str) -> Result<Target, Fault> {
@@ -46,6 +46,35 @@ pub(super) fn target(text: &str) -> Result<Target, Fault> {
     } else {
         Ok(Target::Name(name))
     }
+}
+
+/// One address, or a list with one of each family.
+pub(super) fn sources(value: &Cursor<'_>, target: &Target) -> Result<Vec<IpAddr>, Fault> {
+    let mut sources = match value.shape() {
+        Shape::List(_) => Result::from_iter(value.items()?.map(|item| item.read(source)))?,
+        _ => vec![value.read(source)?],
+    };
+    sources.sort();
+    match (&sources[..], target) {
+        ([only], Target::Address(target)) if only.is_ipv4() != target.is_ipv4() => Err(value
+            .fault(
+                format!("{only} is not of the family of the target {target}"),
+                "write an address of the target's family",
+            )),
+        ([_] | [IpAddr::V4(_), IpAddr::V6(_)], _) => Ok(sources),
+        _ => Err(value.fault(
+            "this is neither one address nor one of each family",
+            "write it as in 192.0.2.5 or [192.0.2.5, \"2001:db8::5\"]",
+        )),
+    }
+}
+
+fn source(text: &str) -> Result<IpAddr, Fault> {
+    let cure = "write a unicast address of the proxy, as in 192.0.2.5";
+    let refuse = |what: &str| Fault::new(format!("{} is {what}", quoted(text)), cure);
+    let address = address(text).ok_or_else(|| refuse("not an IP address"))?;
+    check_target(address).map_err(|why| refuse(&why.to_string()))?;
+    Ok(address)
 }
 
 /// A network in CIDR form, or one address.

@@ -111,6 +111,7 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         "healthCheck",
         "allowFrom",
         "via",
+        "sourceAddress",
         "maxConnections",
         "closeIdleAfter",
     ])?;
@@ -123,8 +124,16 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         "list networks, or write [] for nobody",
     )?;
     let via = restriction(&fields, "via", "name an interface")?;
+    let sources = restriction(
+        &fields,
+        "sourceAddress",
+        "write one of the proxy's addresses",
+    )?;
+    let target = target.read(addresses::target)?;
+    let sources = sources.map(|value| addresses::sources(&value, &target));
     Ok(Service {
-        target: target.read(addresses::target)?,
+        target,
+        source_addresses: sources.transpose()?.unwrap_or_default(),
         ports: port_mappings(&ports, &name, taken)?,
         health_check: fields.read("healthCheck", addresses::health_check)?,
         allow_from: allow_from

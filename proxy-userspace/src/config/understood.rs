@@ -65,6 +65,7 @@ mapping!(Service, |service| {
     "healthCheck": service.health_check.as_ref().map(text),
     "allowFrom": &service.allow_from,
     "via": &service.via,
+    "sourceAddress": Some(&service.source_addresses).filter(|it| !it.is_empty()),
     "maxConnections": service.max_connections,
     "closeIdleAfter": service.close_idle_after.map(time),
 });

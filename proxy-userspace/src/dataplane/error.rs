@@ -14,6 +14,8 @@ pub enum Error {
          which ends its connections"
     )]
     Unreadable(String),
+    #[error("on the host's network, {0}")]
+    HostNetwork(String),
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
 }

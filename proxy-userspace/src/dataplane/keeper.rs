@@ -42,6 +42,7 @@ impl Keeper {
 
 fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
     let [mut heartbeat, mut hooks, mut sweep, mut survey] = [(); 4].map(|()| Chore::default());
+    let mut sockets = Chore::default();
     let mut pending = Change::Nothing;
     loop {
         let mut waits =
@@ -74,6 +75,7 @@ fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
             shared.change(Reconciler::attach);
             Ok(())
         });
+        sockets.thrifty(|| shared.change(Reconciler::follow_sockets));
         sweep.thrifty(|| shared.table.sweep());
         survey.thrifty(|| {
             let began = Instant::now();

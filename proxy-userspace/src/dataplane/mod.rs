@@ -20,6 +20,7 @@ mod reconcile;
 mod resets;
 mod services;
 mod source_ports;
+mod steering;
 mod succession;
 
 use std::{
@@ -81,6 +82,9 @@ impl Dataplane {
     /// Adopts the state that a predecessor left here, or makes it, and attaches.
     pub fn start(options: Options, plan: Plan) -> Result<Self, Error> {
         privileges::require()?;
+        if options.host_network {
+            steering::check(&steering::listen_ports(&plan))?;
+        }
         let ownership = Ownership::take()?;
         // Subscribed first, so that no change falls between the first look and the first event.
         let changes = Changes::subscribe()?;
@@ -225,5 +229,11 @@ impl Dataplane {
 pub fn cleanup() -> Result<Vec<String>, Error> {
     privileges::require()?;
     let _ownership = Ownership::take()?;
-    hooks::detach_all(&mut Netlink::open()?)
+    let mut netlink = Netlink::open()?;
+    let mut names = hooks::detach_all(&mut netlink)?;
+    let far = steering::End::Far.name().to_owned();
+    if steering::remove(&mut netlink)? && !names.contains(&far) {
+        names.push(far);
+    }
+    Ok(names)
 }

@@ -15,15 +15,14 @@ use super::{
     error::Error,
     ids::Ids,
     kernel::{Framing, Maps},
-    network::{Link, Neighbours, Netlink, NoRoute, Route},
+    network::{Destination, Link, Neighbours, Netlink, NoRoute, Route},
 };
-
-/// A target address, and the only interface that may lead to it.
-type Destination = (IpAddr, Option<String>);
 
 pub struct Paths {
     /// By destination and source address. Flows keep their path when the source changes.
-    ids: Ids<(Destination, IpAddr)>,
+    ids: Ids<Destination>,
+    /// The paths whose source a Service has chosen.
+    pinned: HashSet<PathId>,
     written: HashMap<PathId, Path>,
     routes: HashMap<Destination, Result<Route, NoRoute>>,
 }
@@ -37,11 +36,10 @@ impl Paths {
                 written.insert(PathId(id), path);
             }
         }
-        let keys = written
-            .iter()
-            .map(|(id, path)| ((destination(path), path.source.into()), id.0));
+        let keys = written.iter().map(|(id, path)| (destination(path), id.0));
         Ok(Self {
             ids: Ids::new(MAX_PATHS, keys),
+            pinned: HashSet::new(),
             written,
             routes: HashMap::new(),
         })
@@ -80,7 +78,7 @@ impl Paths {
     ) -> &Result<Route, NoRoute> {
         self.routes
             .entry(to.clone())
-            .or_insert_with(|| netlink.route(to.0, to.1.as_deref(), links))
+            .or_insert_with(|| netlink.route(to, links))
     }
 
     /// The path to `to` from `source`, or `None` if the map is full. A new one has no hop until
@@ -88,12 +86,12 @@ impl Paths {
     pub fn assign(&mut self, to: &Destination, source: IpAddr) -> Option<PathId> {
         let prepare = |id: u16| {
             let mut path = Path {
-                target: to.0.into(),
+                target: to.target.into(),
                 source: source.into(),
-                family: Family::of(to.0),
+                family: Family::of(to.target),
                 ..Path::default()
             };
-            let name = to.1.as_deref().unwrap_or_default().bytes();
+            let name = to.via.as_deref().unwrap_or_default().bytes();
             path.via
                 .iter_mut()
                 .zip(name)
@@ -101,8 +99,14 @@ impl Paths {
             self.written.insert(PathId(id), path);
             Ok::<(), std::convert::Infallible>(())
         };
-        let Ok(id) = self.ids.assign(&(to.clone(), source), prepare);
-        id.map(PathId)
+        let key = Destination {
+            from: Some(source),
+            ..to.clone()
+        };
+        let Ok(id) = self.ids.assign(&key, prepare);
+        let id = id.map(PathId);
+        self.pinned.extend(id.filter(|_| to.from.is_some()));
+        id
     }
 
     /// Writes each hop that has changed, also of paths that only old flows use.
@@ -115,14 +119,25 @@ impl Paths {
         let neighbours = netlink.neighbours()?;
         let mut stale = HashSet::new();
         for (id, path) in &mut self.written {
-            let to = destination(path);
-            let route = self
-                .routes
-                .entry(to)
-                .or_insert_with_key(|to| netlink.route(to.0, to.1.as_deref(), links));
-            let hop = route
-                .as_ref()
-                .map_or(Hop::default(), |route| hop(route, &neighbours));
+            let mut look_up = |from| {
+                let entry = self.routes.entry(Destination {
+                    from,
+                    ..destination(path)
+                });
+                let route = entry
+                    .or_insert_with_key(|to| netlink.route(to, links))
+                    .as_ref();
+                route
+                    .ok()
+                    .map(|route| (route.source, hop(route, &neighbours)))
+            };
+            let source = IpAddr::from(path.source);
+            // An adopted path may have been pinned, which shows in a source that is not the usual.
+            let found = match (!self.pinned.contains(id)).then(|| look_up(None)).flatten() {
+                Some(usual) if usual.0 == source => Some(usual),
+                usual => look_up(Some(source)).or(usual),
+            };
+            let hop = found.map_or(Hop::default(), |(_, hop)| hop);
             if hop != path.hop {
                 maps.paths.set(id.0, &Path { hop, ..*path })?;
                 path.hop = hop;
@@ -155,7 +170,10 @@ impl Paths {
         let freed = self.ids.collect(cutoff, |id| used.contains(&PathId(id)));
         for id in &freed {
             if let Some(path) = self.written.remove(&PathId(*id)) {
-                self.routes.remove(&destination(&path));
+                let to = destination(&path);
+                self.routes.remove(&to);
+                self.routes.remove(&Destination { from: None, ..to });
+                self.pinned.remove(&PathId(*id));
             }
             maps.paths.set(*id, &Path::default())?;
         }
@@ -169,10 +187,11 @@ fn destination(path: &Path) -> Destination {
         .split(|byte| *byte == 0)
         .next()
         .filter(|name| !name.is_empty());
-    (
-        path.target.into(),
-        name.map(|name| String::from_utf8_lossy(name).into_owned()),
-    )
+    Destination {
+        target: path.target.into(),
+        via: name.map(|name| String::from_utf8_lossy(name).into_owned()),
+        from: Some(path.source.into()),
+    }
 }
 
 fn hop(route: &Route, neighbours: &Neighbours) -> Hop {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use proxy_common::tables::LOOPBACK;
 
-use super::{FlowLogOutput, network::Link};
+use super::{FlowLogOutput, network::Link, steering::End};
 use crate::model::{
     Port, ServiceName,
     settings::{Limits, Service, Timeouts},
@@ -19,13 +19,17 @@ pub struct Options {
     pub loopback: bool,
     /// The namespace is a node's, shared with kube-proxy, masquerade and the host's sockets.
     pub host_network: bool,
+    /// Where listen ports are served on a node. Empty means at the default route's interface.
+    pub pod_ips: Vec<IpAddr>,
     /// Where to record each flow that opens or closes.
     pub flow_log: Option<FlowLogOutput>,
 }
 
 impl Options {
     pub(super) fn covers(&self, link: &Link) -> bool {
-        if self.loopback && link.index == LOOPBACK {
+        if let Some(end) = End::of(link) {
+            self.host_network && end == End::Far
+        } else if self.loopback && link.index == LOOPBACK {
             true
         } else if self.interfaces.is_empty() {
             link.ordinary

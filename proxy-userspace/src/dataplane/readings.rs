@@ -1,7 +1,7 @@
 //! From maps to the model: counters, flows and scans.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::SocketAddr,
     time::Duration,
 };
@@ -163,19 +163,23 @@ pub fn count(table: &FlowTable, udp_window: Duration) -> Result<Vec<Work>, Error
 pub struct Usage {
     pub services: HashSet<ServiceId>,
     pub paths: HashSet<PathId>,
+    pub listen_ports: BTreeSet<(Protocol, u16)>,
     live: HashMap<(ServiceId, PathId, address::Port, address::Protocol), u32>,
 }
 
 impl Usage {
     pub fn survey(table: &FlowTable) -> Result<Self, Error> {
         let mut live = HashMap::new();
+        let mut listen_ports = BTreeSet::new();
         table.scan(|_, slot| {
+            listen_ports.insert((protocol(slot), slot.listen_port.get()));
             let key = (slot.service, slot.path, slot.target_port, slot.protocol);
             *live.entry(key).or_insert(0) += u32::from(slot.state.is_live());
         })?;
         Ok(Self {
             services: live.keys().map(|key| key.0).collect(),
             paths: live.keys().map(|key| key.1).collect(),
+            listen_ports,
             live,
         })
     }
@@ -202,6 +206,14 @@ impl Usage {
     }
 }
 
+fn protocol(slot: &Slot) -> Protocol {
+    if slot.protocol == address::Protocol::TCP {
+        Protocol::Tcp
+    } else {
+        Protocol::Udp
+    }
+}
+
 /// What it takes to describe a slot.
 pub struct Directory {
     names: HashMap<ServiceId, ServiceName>,
@@ -219,11 +231,7 @@ impl Directory {
         let seconds = |since: Tick| now.since(since).duration().as_millis() as f64 / 1000.0;
         Some(Flow {
             service: self.names.get(&slot.service)?.clone(),
-            protocol: if slot.protocol == address::Protocol::TCP {
-                Protocol::Tcp
-            } else {
-                Protocol::Udp
-            },
+            protocol: protocol(slot),
             state: match slot.state.phase() {
                 Phase::OPENING => FlowState::Opening,
                 _ if slot.state.has_any(State::ANY_FIN) => FlowState::HalfClosed,

@@ -12,7 +12,10 @@ use std::{
 };
 
 use etherparse::PacketBuilder;
-use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
+use nix::{
+    net::if_::if_nametoindex,
+    sys::socket::{setsockopt, sockopt::SndBufForce},
+};
 use proxy_common::{
     address::Protocol,
     flow::{Flow, Side},
@@ -23,6 +26,7 @@ use socket2::{Domain, Socket, Type};
 use super::{
     error::{Doing, Error},
     readings::endpoint,
+    steering::End,
 };
 
 const TTL: u8 = 64;
@@ -90,8 +94,11 @@ fn open(interface: u32, to: SocketAddr) -> io::Result<Socket> {
         kind,
         Some(libc::IPPROTO_RAW.into()),
     )?;
-    // Despite its name this sets `SO_BINDTOIFINDEX`, which serves both families.
-    socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
+    // A client behind the pair is reached by the routes, on which conntrack undoes the translation.
+    if if_nametoindex(End::Far.name()) != Ok(interface) {
+        // Despite its name this sets `SO_BINDTOIFINDEX`, which serves both families.
+        socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
+    }
     // Refused in a user namespace, where the default has to do.
     let _ = setsockopt(&socket, SndBufForce, &SEND_BUFFER);
     Ok(socket)

@@ -17,7 +17,7 @@ use super::{
     ids::Ids,
     kernel::{AllowRule, Maps},
 };
-use crate::model::{Protocol, ServiceName, settings::Service, traffic::Condition};
+use crate::model::{Port, Protocol, ServiceName, settings::Service, traffic::Condition};
 
 /// Where a Service of the plan stands.
 pub struct Placement {
@@ -25,6 +25,8 @@ pub struct Placement {
     pub id: Option<ServiceId>,
     pub condition: Condition,
     pub targets: Vec<(IpAddr, PathId)>,
+    /// The TCP listen ports that are left to the node's own processes.
+    pub yielded: Vec<Port>,
 }
 
 pub struct Services {
@@ -84,7 +86,7 @@ impl Services {
         for (service, placement) in placed {
             let Some(id) = placement.id else { continue };
             ids.insert(id.0);
-            listeners.extend(self::listeners(service, id, &placement.targets));
+            listeners.extend(self::listeners(service, id, placement));
             rules.extend(
                 service
                     .allow_from
@@ -125,8 +127,9 @@ impl Services {
 fn listeners(
     service: &Service,
     id: ServiceId,
-    targets: &[(IpAddr, PathId)],
+    placement: &Placement,
 ) -> impl Iterator<Item = (ListenKey, Listener)> {
+    let targets = &placement.targets;
     let mut shared = Listener {
         service: id,
         restricted: service.allow_from.is_some().into(),
@@ -145,7 +148,10 @@ fn listeners(
             shared.path_count[family.index()] += 1;
         }
     }
-    service.ports.iter().map(move |mapping| {
+    let served = service.ports.iter().filter(|mapping| {
+        mapping.protocol != Protocol::Tcp || !placement.yielded.contains(&mapping.listen_port)
+    });
+    served.map(move |mapping| {
         let protocol = match mapping.protocol {
             Protocol::Tcp => address::Protocol::TCP,
             Protocol::Udp => address::Protocol::UDP,

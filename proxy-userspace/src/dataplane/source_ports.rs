@@ -5,7 +5,7 @@ use std::{collections::HashSet, fs, ops::RangeInclusive};
 use super::Plan;
 
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
-const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
+pub const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 const USUAL_EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 /// With fewer left beside the ephemeral range, sharing it is the lesser evil.
 const FEWEST: usize = 1000;

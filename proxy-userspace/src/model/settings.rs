@@ -33,10 +33,20 @@ pub struct Service {
     /// `None` admits anyone, and an empty list nobody.
     pub allow_from: Option<Vec<IpNet>>,
     pub via: Option<String>,
+    /// At most one of each family, IPv4 first. With none, the routes choose.
+    pub source_addresses: Vec<IpAddr>,
     /// The most established flows that one proxy carries for it.
     pub max_connections: Option<NonZeroU32>,
     /// Overrides [`DrainSettings::close_idle_after`].
     pub close_idle_after: Option<Duration>,
+}
+
+impl Service {
+    /// Its source address of the family of `target`.
+    pub fn source_for(&self, target: IpAddr) -> Option<IpAddr> {
+        let mut sources = self.source_addresses.iter().copied();
+        sources.find(|source| source.is_ipv4() == target.is_ipv4())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

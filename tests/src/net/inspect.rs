@@ -36,6 +36,28 @@ impl Netns {
         found
     }
 
+    /// Links, addresses, TC filters, rules and routes, as lines that a change would show in.
+    pub fn network_state(&self) -> Vec<String> {
+        let links = self.exec("ip -brief link");
+        let names = links.lines().filter_map(|it| it.split([' ', '@']).next());
+        let filters = names.flat_map(|name| {
+            let attached = self.tc_attachments(name).into_iter();
+            attached.map(move |line| format!("{name} {line}"))
+        });
+        let mut state: Vec<String> = filters.collect();
+        for command in [
+            "ip -brief link",
+            "ip -brief address",
+            "ip -4 -details rule",
+            "ip -6 -details rule",
+            "ip -4 route show table all",
+            "ip -6 route show table all",
+        ] {
+            state.extend(self.exec(command).lines().map(String::from));
+        }
+        state
+    }
+
     /// The peers' ports of the connections to a local port that are in TIME_WAIT here.
     pub fn peers_in_time_wait(&self, local_port: u16) -> BTreeSet<u16> {
         const TIME_WAIT: &str = "06";

@@ -53,6 +53,11 @@ impl Link {
         &self.addresses
     }
 
+    /// The addresses of the router's end.
+    pub fn gateways(&self) -> &[IpAddr] {
+        &self.gateways
+    }
+
     pub(super) fn route_by_default(&self) {
         let route = |gateway| format!("route add default via {gateway}\n");
         self.host

@@ -31,12 +31,19 @@ prop_compose! {
         checked in any::<bool>(),
         networks in option::of(vec((address(), 0..=32u8), 0..3)),
         via in option::of(0..99u8),
+        sources in option::of((address(), address())),
         max_connections in option::of(1..=*Limits::FLOWS.end()),
         close_idle_after in option::of(duration()),
     ) -> Service {
         let protocol = if udp { Protocol::Udp } else { Protocol::Tcp };
         let network = |(address, bits)| IpNet::new(address, bits).unwrap().trunc();
+        let source_addresses = match sources {
+            Some((v4 @ IpAddr::V4(_), v6 @ IpAddr::V6(_))) => vec![v4, v6],
+            Some((only, _)) if matches!(target, Target::Name(_)) => vec![only],
+            _ => Vec::new(),
+        };
         Service {
+            source_addresses,
             name: ServiceName::new(&String::from_iter(name)).unwrap(),
             target,
             ports: vec![PortMapping { protocol, listen_port: Port::MIN, target_port }],

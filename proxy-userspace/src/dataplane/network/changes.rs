@@ -10,7 +10,7 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use super::netlink::frames;
 use crate::dataplane::error::{Doing, Error};
 
-const GROUPS: [u32; 8] = [
+const GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,
     libc::RTNLGRP_IPV4_IFADDR,
@@ -19,6 +19,7 @@ const GROUPS: [u32; 8] = [
     libc::RTNLGRP_IPV6_ROUTE,
     libc::RTNLGRP_IPV4_RULE,
     libc::RTNLGRP_IPV6_RULE,
+    libc::RTNLGRP_IPV4_NETCONF,
 ];
 
 /// How much must be read again.

@@ -4,8 +4,11 @@ use std::net::IpAddr;
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
-    address::{AddressAttribute, AddressMessage, AddressScope},
-    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+    link::{
+        AfSpecInet, AfSpecUnspec, InetDevConf, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage,
+    },
 };
 
 use super::Netlink;
@@ -28,12 +31,19 @@ pub struct Link {
     /// Whether it carries traffic in its own right. Loopback does not, nor a port of a bridge or
     /// bond, nor the stand-in that the kernel keeps for each kind of IP tunnel.
     pub ordinary: bool,
+    /// A veth or a bridge, as network plugins make them.
+    pub may_lead_to_pods: bool,
+    pub alias: String,
+    /// Its settings under `net.ipv4.conf`.
+    pub ipv4: InetDevConf,
 }
 
 pub struct LinkAddress {
     pub interface: u32,
     pub address: IpAddr,
     pub global: bool,
+    /// Not yet checked for duplicates, or found to be one.
+    pub tentative: bool,
 }
 
 impl Netlink {
@@ -80,6 +90,9 @@ fn link(message: LinkMessage) -> Link {
             LinkLayerType::Ether | LinkLayerType::None => true,
             _ => flags.contains(LinkFlags::Up),
         },
+        may_lead_to_pods: false,
+        alias: String::new(),
+        ipv4: InetDevConf::default(),
     };
     for attribute in message.attributes {
         match attribute {
@@ -87,10 +100,27 @@ fn link(message: LinkMessage) -> Link {
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().unwrap_or_default(),
             LinkAttribute::Controller(_) => link.ordinary = false,
+            LinkAttribute::IfAlias(alias) => link.alias = alias,
+            LinkAttribute::LinkInfo(infos) => {
+                let is_virtual =
+                    |it| matches!(it, LinkInfo::Kind(InfoKind::Veth | InfoKind::Bridge));
+                link.may_lead_to_pods = infos.into_iter().any(is_virtual);
+            }
+            LinkAttribute::AfSpecUnspec(specs) => link.ipv4 = ipv4(&specs).unwrap_or_default(),
             _ => {}
         }
     }
     link
+}
+
+fn ipv4(specs: &[AfSpecUnspec]) -> Option<InetDevConf> {
+    specs.iter().find_map(|spec| match spec {
+        AfSpecUnspec::Inet(parts) => parts.iter().find_map(|part| match part {
+            AfSpecInet::DevConf(settings) => Some(*settings),
+            _ => None,
+        }),
+        _ => None,
+    })
 }
 
 fn address(message: &AddressMessage) -> Option<LinkAddress> {
@@ -107,5 +137,6 @@ fn address(message: &AddressMessage) -> Option<LinkAddress> {
         interface: message.header.index,
         address: found?,
         global: message.header.scope == AddressScope::Universe,
+        tentative: message.header.flags.contains(AddressHeaderFlags::Tentative),
     })
 }

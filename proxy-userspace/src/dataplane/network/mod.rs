@@ -7,7 +7,7 @@ mod netlink;
 mod routes;
 
 pub use changes::{Change, Changes};
-pub use links::Link;
+pub use links::{Link, LinkAddress};
 pub use neighbours::Neighbours;
-pub use netlink::Netlink;
-pub use routes::{NoRoute, Route};
+pub use netlink::{Netlink, family};
+pub use routes::{Destination, NoRoute, Route};

@@ -3,7 +3,8 @@
 use std::{io, net::IpAddr};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REQUEST,
+    NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
@@ -45,6 +46,14 @@ impl Netlink {
 
     pub fn request(&mut self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
         Ok(self.exchange(message, flags | NLM_F_ACK)?.0)
+    }
+
+    /// Adds something unless it is there, in which case the kernel announces no change.
+    pub fn create(&mut self, message: Message) -> io::Result<()> {
+        match self.request(message, NLM_F_CREATE | NLM_F_EXCL) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// The replies, and whether a change interrupted them.
@@ -94,7 +103,7 @@ pub(super) fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-pub(super) fn family(address: IpAddr) -> AddressFamily {
+pub fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() {
         AddressFamily::Inet
     } else {

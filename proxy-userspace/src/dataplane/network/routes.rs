@@ -7,8 +7,42 @@ use netlink_packet_route::{
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia},
 };
 
-use super::{Link, Netlink, netlink::family};
-use crate::dataplane::error::{Doing, Error};
+use super::{Link, LinkAddress, Netlink, netlink::family};
+use crate::{
+    dataplane::error::{Doing, Error},
+    model::settings::Service,
+};
+
+/// What a route is asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub target: IpAddr,
+    /// The only interface that may lead there.
+    pub via: Option<String>,
+    /// The source address, if the route is not to choose it.
+    pub from: Option<IpAddr>,
+}
+
+impl Destination {
+    /// The way of a Service to one of its targets, in a namespace that has `assigned`.
+    pub fn of(
+        service: &Service,
+        target: IpAddr,
+        assigned: &[LinkAddress],
+    ) -> Result<Self, NoRoute> {
+        let from = service.source_for(target);
+        let is_usable = |it: &LinkAddress| Some(it.address) == from && !it.tentative;
+        match from {
+            None if !service.source_addresses.is_empty() => Err(NoRoute::SourceFamily(target)),
+            Some(source) if !assigned.iter().any(is_usable) => Err(NoRoute::SourceAbsent(source)),
+            _ => Ok(Self {
+                target,
+                via: service.via.clone(),
+                from,
+            }),
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -29,22 +63,27 @@ pub enum NoRoute {
     Own(IpAddr),
     #[error("the proxy has no address from which to reach {0}")]
     Source(IpAddr),
+    #[error("its sourceAddress {0} is not an address of the proxy")]
+    SourceAbsent(IpAddr),
+    #[error("it has no sourceAddress of the family of {0}")]
+    SourceFamily(IpAddr),
 }
 
 impl Netlink {
-    /// The route to `target`, through the interface `via` and no other if one is given.
-    pub fn route(
-        &mut self,
-        target: IpAddr,
-        via: Option<&str>,
-        links: &[Link],
-    ) -> Result<Route, NoRoute> {
+    pub fn route(&mut self, to: &Destination, links: &[Link]) -> Result<Route, NoRoute> {
+        let (target, via) = (to.target, to.via.as_deref());
         let mut request = RouteMessage::default();
         request.header.address_family = family(target);
         request.header.destination_prefix_length = if target.is_ipv4() { 32 } else { 128 };
         request
             .attributes
             .push(RouteAttribute::Destination(target.into()));
+        if let Some(source) = to.from {
+            request.header.source_prefix_length = request.header.destination_prefix_length;
+            request
+                .attributes
+                .push(RouteAttribute::Source(source.into()));
+        }
         if let Some(name) = via {
             let link = links.iter().find(|link| link.name == name && link.running);
             let link = link.ok_or_else(|| NoRoute::Interface(name.to_owned()))?;
@@ -83,7 +122,7 @@ impl Netlink {
         if !link.running {
             return Err(NoRoute::Interface(link.name.clone()));
         }
-        let source = source
+        let source = (to.from.or(source))
             .filter(|source| is_routable(*source))
             .ok_or(NoRoute::Source(target))?;
         Ok(Route {

@@ -1,9 +1,10 @@
 //! Makes the maps and hooks match the plan and the network.
 
+mod node;
 mod place;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
     time::{Duration, Instant},
 };
@@ -20,11 +21,13 @@ use super::{
     error::Error,
     hooks::{self, Hooks},
     kernel::{self, FlowTable, Log, Maps, Size},
-    network::{Link, Netlink},
+    network::{Link, LinkAddress, Netlink},
     paths::Paths,
     readings::Usage,
     services::{Placement, Services},
-    source_ports, succession,
+    source_ports,
+    steering::{self, Steering},
+    succession,
 };
 
 /// A packet that read a listener just before its removal has opened its flow within this time.
@@ -53,6 +56,11 @@ pub struct Reconciler {
     settings: Settings,
     netlink: Netlink,
     links: Vec<Link>,
+    addresses: Vec<LinkAddress>,
+    /// Only on a node's own network.
+    steering: Option<Steering>,
+    /// The TCP listen ports on which a process of the node listens.
+    occupied: BTreeSet<u16>,
     /// The interfaces that have been seen running.
     seen: HashSet<String>,
     /// `None` once detached for good.
@@ -94,6 +102,9 @@ impl Reconciler {
             maps,
             netlink,
             links: Vec::new(),
+            addresses: Vec::new(),
+            steering: None,
+            occupied: BTreeSet::new(),
             seen: HashSet::new(),
             hooks: Some(hooks),
             attachment: Attachment::default(),
@@ -106,7 +117,10 @@ impl Reconciler {
     }
 
     pub fn attachment(&self) -> Attachment {
-        self.attachment.clone()
+        let mut attachment = self.attachment.clone();
+        let steering = self.steering.as_ref().and_then(Steering::trouble);
+        attachment.trouble = attachment.trouble.or(steering);
+        attachment
     }
 
     pub fn apply(&mut self, plan: Plan) -> Result<(), Error> {
@@ -122,7 +136,7 @@ impl Reconciler {
 
     /// Reads links, addresses and routes again.
     pub fn follow_network(&mut self) -> Result<(), Error> {
-        self.links = self.netlink.links()?;
+        self.read_links()?;
         self.seen.extend(
             self.links
                 .iter()
@@ -144,12 +158,8 @@ impl Reconciler {
                 .map(|link| (link.index, link.mtu))
                 .collect(),
         )?;
-        let addresses = self.netlink.addresses()?.into_iter();
-        self.maps.locals.sync(
-            &addresses
-                .map(|entry| (Address::from(entry.address).0, 1))
-                .collect(),
-        )?;
+        let served = self.served_addresses().map(|it| (Address::from(it).0, 1));
+        self.maps.locals.sync(&served.collect())?;
         self.paths.forget_routes();
         // Hooks first: a reply by an interface without one would meet the stack, and a RST.
         self.attach();
@@ -178,7 +188,11 @@ impl Reconciler {
             interfaces: Vec::new(),
             trouble: Some("the data plane is removed".into()),
         };
-        hooks::detach_all(&mut self.netlink).map(drop)
+        hooks::detach_all(&mut self.netlink)?;
+        if self.steering.take().is_some() {
+            steering::remove(&mut self.netlink)?;
+        }
+        Ok(())
     }
 
     /// Takes in a survey of the table that began at `began`, and frees what nothing uses.
@@ -187,6 +201,7 @@ impl Reconciler {
         let Some(cutoff) = began.checked_sub(GRACE) else {
             return Ok(());
         };
+        self.release_ports(&usage, cutoff)?;
         let freed_ids = self
             .services
             .collect(&mut self.maps, cutoff, &usage.services)?;
@@ -223,8 +238,9 @@ impl Reconciler {
                 format!("no interface is named {names}")
             };
             next.trouble.get_or_insert(cause);
-        } else {
-            // Only now: the last attachment is what keeps the state alive.
+        } else if !self.options.host_network || next.interfaces != self.attachment.interfaces {
+            // Only now: the last attachment is what keeps the state alive. A node has too many
+            // links to ask them all each time.
             for link in others {
                 if let Err(error) = hooks::detach_ours(&mut self.netlink, link) {
                     tracing::debug!("{error}");
@@ -261,6 +277,7 @@ impl Reconciler {
     }
 
     fn write_services(&mut self) -> Result<(), Error> {
+        self.check_ports()?;
         let planned = std::mem::take(&mut self.plan.services);
         let placements: Result<Vec<Placement>, Error> =
             planned.iter().map(|service| self.place(service)).collect();
@@ -278,6 +295,6 @@ impl Reconciler {
                 .collect(),
         );
         self.placements = placements;
-        Ok(())
+        self.steer()
     }
 }

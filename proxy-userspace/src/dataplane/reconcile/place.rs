@@ -6,18 +6,29 @@ use proxy_common::tables::{MAX_TARGETS, PathId};
 
 use super::Reconciler;
 use crate::{
-    dataplane::{Error, PlannedService, network::NoRoute, services::Placement},
-    model::{Family, settings::Service, traffic::Condition},
+    dataplane::{
+        Error, PlannedService,
+        network::{Destination, NoRoute},
+        services::Placement,
+    },
+    model::{Family, Protocol, settings::Service, traffic::Condition},
 };
 
 impl Reconciler {
     pub(super) fn place(&mut self, planned: &PlannedService) -> Result<Placement, Error> {
         let service = &planned.service;
         let id = self.services.assign(&mut self.maps, &service.name)?;
+        let tcp = service
+            .ports
+            .iter()
+            .filter(|it| it.protocol == Protocol::Tcp);
+        let ports = tcp.map(|mapping| mapping.listen_port);
+        let yielded = Vec::from_iter(ports.filter(|port| self.occupied.contains(&port.get())));
         let down = |cause: &str| Placement {
             id,
             condition: Condition::Down(cause.into()),
             targets: Vec::new(),
+            yielded: yielded.clone(),
         };
         let Some(id) = id else {
             return Ok(down("too many removed Services still have flows"));
@@ -25,12 +36,17 @@ impl Reconciler {
         if !self.plan.unanswered.contains(&service.name) {
             self.inherited.remove(&id);
         }
-        let addresses = match (&planned.addresses, self.inherited.get(&id)) {
+        let mut addresses = match (&planned.addresses, self.inherited.get(&id)) {
             (Ok(addresses), _) => addresses.clone(),
             (Err(_), Some(inherited)) if !inherited.is_empty() => inherited.clone(),
             (Err(cause), _) => return Ok(down(cause)),
         };
 
+        // A family with no source of its own is the cause only if no other is left.
+        let has_source = |address: &IpAddr| service.source_for(*address).is_some();
+        if addresses.iter().any(has_source) {
+            addresses.retain(has_source);
+        }
         let mut placement = down("the target has no address");
         for address in addresses {
             let siblings = placement
@@ -44,14 +60,18 @@ impl Reconciler {
                 }
             }
         }
-        if !placement.targets.is_empty() {
+        if let Some(port) = yielded.first() {
+            let cause = format!("a process of the node listens on TCP port {port}");
+            placement.condition = Condition::Down(cause);
+        } else if !placement.targets.is_empty() {
             placement.condition = Condition::Up;
         }
         Ok(placement)
     }
 
     fn path_to(&mut self, service: &Service, address: IpAddr) -> Result<PathId, Condition> {
-        let to = (address, service.via.clone());
+        let to = Destination::of(service, address, &self.addresses)
+            .map_err(|cause| Condition::Down(cause.to_string()))?;
         let source = match self.paths.route(&mut self.netlink, &self.links, &to) {
             Ok(route) if self.options.covers(&route.link) => route.source,
             Ok(route) => {

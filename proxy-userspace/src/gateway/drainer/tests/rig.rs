@@ -91,6 +91,7 @@ impl Rig {
                 health_check: Some(url.parse().unwrap()),
                 allow_from: None,
                 via: None,
+                source_addresses: Vec::new(),
                 max_connections: None,
                 close_idle_after: Some(Duration::from_secs(60)),
             }],

@@ -1,5 +1,7 @@
 //! Checks that this machine and namespace can run the data plane. It attaches nothing.
 
+mod node;
+
 use serde::Serialize;
 
 use super::{
@@ -7,8 +9,8 @@ use super::{
     error::{Doing, Error},
     hooks,
     kernel::{Framing, Object, Size},
-    network::{Link, Netlink, NoRoute},
-    privileges, source_ports,
+    network::{Destination, Link, LinkAddress, Netlink, NoRoute},
+    privileges, source_ports, steering,
 };
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
@@ -73,8 +75,17 @@ pub fn diagnose(options: &Options, plan: Option<&Plan>) -> Vec<Finding> {
     if privileged.is_ok() {
         findings.push(programs());
     }
-    match Netlink::open().and_then(|mut netlink| Ok((netlink.links()?, netlink))) {
-        Ok((links, mut netlink)) => {
+    match Netlink::open().and_then(|mut it| Ok((it.links()?, it.addresses()?, it))) {
+        Ok((mut links, assigned, mut netlink)) => {
+            if options.host_network {
+                let served = steering::survey_node(&mut netlink, options, &mut links, &assigned);
+                findings.extend(node::findings(
+                    plan,
+                    &served.unwrap_or_default(),
+                    &links,
+                    &assigned,
+                ));
+            }
             findings.extend(interfaces(
                 options,
                 &links,
@@ -82,7 +93,7 @@ pub fn diagnose(options: &Options, plan: Option<&Plan>) -> Vec<Finding> {
             ));
             findings.extend(
                 plan.into_iter()
-                    .flat_map(|plan| routes(plan, options, &links, &mut netlink)),
+                    .flat_map(|plan| routes(plan, options, &links, &assigned, &mut netlink)),
             );
         }
         Err(error) => findings.push(Finding::failed(
@@ -180,10 +191,16 @@ fn interfaces(
     findings
 }
 
-fn routes(plan: &Plan, options: &Options, links: &[Link], netlink: &mut Netlink) -> Vec<Finding> {
+fn routes(
+    plan: &Plan,
+    options: &Options,
+    links: &[Link],
+    assigned: &[LinkAddress],
+    netlink: &mut Netlink,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     for planned in &plan.services {
-        let (name, via) = (&planned.service.name, planned.service.via.as_deref());
+        let name = &planned.service.name;
         if let Err(cause) = &planned.addresses {
             findings.push(Finding::failed(
                 "routes",
@@ -192,7 +209,8 @@ fn routes(plan: &Plan, options: &Options, links: &[Link], netlink: &mut Netlink)
             ));
         }
         for address in planned.addresses.iter().flatten() {
-            findings.push(match netlink.route(*address, via, links) {
+            let to = Destination::of(&planned.service, *address, assigned);
+            findings.push(match to.and_then(|to| netlink.route(&to, links)) {
                 Ok(route) if options.covers(&route.link) => Finding::ok(
                     "routes",
                     format!(
@@ -205,6 +223,9 @@ fn routes(plan: &Plan, options: &Options, links: &[Link], netlink: &mut Netlink)
                     format!("{name}: {address} lies behind {}", route.link.name),
                     format!("add --interface {}", route.link.name),
                 ),
+                Err(cause @ NoRoute::SourceFamily(_)) => {
+                    Finding::warning("routes", format!("{name}: {cause}"), cure(&cause))
+                }
                 Err(cause) => Finding::failed("routes", format!("{name}: {cause}"), cure(&cause)),
             });
         }
@@ -218,6 +239,8 @@ fn cure(cause: &NoRoute) -> &'static str {
         NoRoute::Refused(..) => "add a route, or correct the target",
         NoRoute::Own(_) => "name a target outside the proxy",
         NoRoute::Source(_) => "give the proxy an address of the target's family",
+        NoRoute::SourceAbsent(_) => "add the address to an interface, or correct sourceAddress",
+        NoRoute::SourceFamily(_) => "add one to sourceAddress, or that address stays unused",
     }
 }
 
