@@ -7,6 +7,7 @@ pub mod checksum;
 pub mod control;
 pub mod event;
 pub mod flow;
+pub mod guest;
 pub mod reason;
 pub mod state;
 pub mod tables;

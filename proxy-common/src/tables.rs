@@ -63,6 +63,8 @@ impl Settings {
     pub const DORMANT: u32 = 4;
     /// A successor is taking its last copy, and no packet may change the state.
     pub const PAUSED: u32 = 8;
+    /// Others share the source addresses, and their tuples are kept in `GUESTS`.
+    pub const GUESTS: u32 = 16;
     /// A pause ends by itself after this long, in case the successor has died.
     pub const LONGEST_PAUSE: Span = Span::of(Duration::from_secs(2));
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.

@@ -10,6 +10,7 @@ use proxy_common::{address::Protocol, reason::Reason, tables::Settings};
 use crate::{
     admit, control,
     flow::{self, fragments},
+    guests,
     kernel::{self, Skb},
     maps,
     packet::{self, Packet, icmp::Complaint, parse, reply, split},
@@ -29,6 +30,18 @@ pub fn outfall_ip(ctx: TcContext) -> i32 {
     ingress(Skb::new(&ctx), 0)
 }
 
+/// At the egress of a device with an Ethernet header, on the host's network only.
+#[classifier]
+pub fn outfall_out_eth(ctx: TcContext) -> i32 {
+    egress(Skb::new(&ctx), packet::ETHERNET_LEN)
+}
+
+/// Likewise, for a device with no link header.
+#[classifier]
+pub fn outfall_out_ip(ctx: TcContext) -> i32 {
+    egress(Skb::new(&ctx), 0)
+}
+
 /// Never attached: the gateway runs it by hand.
 #[classifier]
 pub fn outfall_control(ctx: TcContext) -> i32 {
@@ -45,11 +58,12 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     }
     work.packet.l3 = link_len;
     if skb.mark() == split::CLONE {
-        return sent(split::resume(skb, work));
+        return sent(skb, split::resume(skb, work));
     }
-    if parse::link(skb, &mut work.packet)
-        .and_then(|()| parse::network(skb, &mut work.packet))
-        .is_err()
+    if guests::arrive::is_settled(skb)
+        || parse::link(skb, &mut work.packet)
+            .and_then(|()| parse::network(skb, &mut work.packet))
+            .is_err()
     {
         return TC_ACT_UNSPEC;
     }
@@ -63,9 +77,24 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     } else {
         forward(skb, work)
     }) else {
-        return TC_ACT_REDIRECT;
+        return sent(skb, Ok(()));
     };
     stop(skb, work, reason, is_error)
+}
+
+#[inline(always)]
+fn egress(skb: Skb, link_len: u32) -> i32 {
+    let (Some(work), Some(settings)) = (maps::work(), maps::settings()) else {
+        return TC_ACT_UNSPEC;
+    };
+    if settings.flags & (Settings::GUESTS | Settings::DORMANT) != Settings::GUESTS {
+        return TC_ACT_UNSPEC;
+    }
+    work.packet.l3 = link_len;
+    match guests::depart::depart(skb, work) {
+        Ok(()) | Err(Reason::NotOurs) => TC_ACT_UNSPEC,
+        Err(_) => TC_ACT_SHOT,
+    }
 }
 
 #[inline(always)]
@@ -74,6 +103,9 @@ fn forward(skb: Skb, work: &mut Work) -> Step {
     if work.packet.is(Packet::LATER) {
         fragments::recall(work)?;
     } else if !flow::find(work) {
+        if guests::are_expected() && guests::arrive::packet(skb, work) {
+            return Err(Reason::NotOurs);
+        }
         admit::admit(skb, work)?;
     }
     relay::relay(skb, work)
@@ -108,12 +140,13 @@ fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
         return TC_ACT_SHOT;
     };
     work.message.complaint = complaint;
-    sent(reply::answer(skb, work))
+    sent(skb, reply::answer(skb, work))
 }
 
 #[inline(always)]
-fn sent(step: Step) -> i32 {
+fn sent(skb: Skb, step: Step) -> i32 {
     if step.is_ok() {
+        guests::mark_own(skb);
         TC_ACT_REDIRECT
     } else {
         TC_ACT_SHOT

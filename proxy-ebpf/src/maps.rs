@@ -1,4 +1,4 @@
-//! The maps. The loader sizes those of the flow table from `limits.flows`.
+//! The maps. The loader sizes those of the flow table from `limits.flows`, and those of guests.
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
@@ -8,6 +8,7 @@ use aya_ebpf::{
 use proxy_common::{
     address::{Address, Port},
     flow::{Datagram, Flow, Handle, Key},
+    guest::{Ends, Guest, Move},
     tables::{
         AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
         MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
@@ -62,6 +63,13 @@ static NAMES: HashMap<ServiceId, Name> = HashMap::with_max_entries(MAX_SERVICES,
 static TALLIES: Array<Tally> = Array::with_max_entries(MAX_SERVICES, 0);
 #[map]
 static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(MAX_SERVICES, 0);
+/// The addresses between which guests are recorded.
+#[map]
+pub static WATCHED: HashMap<Ends, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static GUESTS: HashMap<Key, Guest> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static MOVED: HashMap<Key, Move> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
 static HINTS: Array<[u32; 2]> = Array::with_max_entries(1 << 15, 0);
 #[map]
@@ -105,6 +113,16 @@ pub fn unindex(key: &Key) {
 #[inline(always)]
 pub fn datagram(key: &Key) -> Option<Datagram> {
     entry(DATAGRAMS.get_ptr_mut(key)).map(|datagram| *datagram)
+}
+
+#[inline(always)]
+pub fn guest(key: &Key) -> Option<&'static mut Guest> {
+    entry(GUESTS.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn moved(key: &Key) -> Option<Move> {
+    entry(MOVED.get_ptr_mut(key)).map(|moved| *moved)
 }
 
 /// Two to an entry, since the kernel pads entries to eight bytes.

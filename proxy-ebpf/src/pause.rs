@@ -4,6 +4,7 @@ use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use proxy_common::tables::ListenKey;
 
 use crate::{
+    guests,
     kernel::Skb,
     maps,
     packet::{Packet, parse},
@@ -22,7 +23,11 @@ pub fn verdict(skb: Skb, work: &mut Work) -> i32 {
         protocol: key.protocol,
         zero: 0,
     };
-    let is_ours = maps::handle(key).is_some()
+    let has_flow = maps::handle(key).is_some();
+    if !has_flow && guests::are_expected() && guests::arrive::packet(skb, work) {
+        return TC_ACT_UNSPEC;
+    }
+    let is_ours = has_flow
         || (maps::listener(&port).is_some() && work.recent.is_local(&work.packet.destination));
     if is_ours { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
 }

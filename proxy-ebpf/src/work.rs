@@ -42,6 +42,8 @@ pub struct Work {
     pub message: Message,
     pub quoted: Quoted,
     pub adder: Adder,
+    /// For [`crate::kernel::fence`].
+    pub fence: u32,
 }
 
 /// A search for a source port.

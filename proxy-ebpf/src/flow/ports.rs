@@ -15,6 +15,7 @@ use proxy_common::{
 
 use super::{life, slots};
 use crate::{
+    guests,
     kernel::{self, Round, Skb},
     maps,
     work::{Step, Work},
@@ -75,11 +76,31 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     };
     work.search.key.local_port = port;
     work.search.inherited = 0;
-    if vacate(work, round < IN_TURN, last_stage.is_some()) && occupy(search.skb, work) {
+    if guests::are_expected() && guests::hold(&work.search.key, work.now, last_stage.is_some()) {
+        return Round::Again;
+    }
+    if vacate(work, round < IN_TURN, last_stage.is_some())
+        && occupy(search.skb, work)
+        && !yields_to_guest(work)
+    {
         work.search.found = 1;
         return Round::Done;
     }
     Round::Again
+}
+
+/// Gives the port up again if a guest took it at the same instant.
+#[inline(always)]
+fn yields_to_guest(work: &mut Work) -> bool {
+    if !guests::are_expected() {
+        return false;
+    }
+    kernel::fence(&mut work.fence);
+    let is_taken = maps::guest(&work.search.key).is_some();
+    if is_taken {
+        maps::unindex(&work.search.key);
+    }
+    is_taken
 }
 
 /// Whether the port is free, or its flow could be moved out.

@@ -12,7 +12,7 @@ use core::{
 use aya_ebpf::helpers::generated as helpers;
 use proxy_common::{checksum::Sum, state::State, time::Tick};
 pub use skb::Skb;
-pub use socket::is_own_connection;
+pub use socket::{is_from_raw_socket, is_own_connection};
 
 #[inline(always)]
 pub fn nanos() -> u64 {
@@ -64,6 +64,14 @@ pub fn load<T: Copy>(word: &T) -> T {
 pub fn swap(state: &mut State, old: State, new: State) -> bool {
     // SAFETY: a reference is valid and aligned.
     unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(&raw mut state.0, old.0, new.0).1 }
+}
+
+/// Makes this CPU's writes visible to the others before it reads on. BPF has no instruction for
+/// that but an atomic one, on any word.
+#[inline(always)]
+pub fn fence(word: &mut u32) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(word, 0, 1) };
 }
 
 /// Hides a value from the optimizer, so that a bounds check after it is left for the verifier.

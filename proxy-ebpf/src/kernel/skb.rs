@@ -64,6 +64,7 @@ impl Skb {
 
     fields!(len: len, ethertype: protocol, kind: pkt_type, interface: ifindex);
     fields!(has_vlan_tag: vlan_present, segment_size: gso_size, mark: mark);
+    fields!(tc_index: tc_index);
 
     /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
     #[inline(always)]
@@ -209,6 +210,12 @@ impl Skb {
     pub fn set_mark(self, mark: u32) {
         // SAFETY: the pointer is the program's context.
         unsafe { ptr::write_volatile(&raw mut (*self.0).mark, mark) }
+    }
+
+    #[inline(always)]
+    pub fn set_tc_index(self, index: u32) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, index) }
     }
 
     /// The control block, which a clone takes along.

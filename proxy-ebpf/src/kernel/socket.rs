@@ -9,6 +9,20 @@ use proxy_common::{
 use super::Skb;
 
 const CURRENT_NAMESPACE: u64 = u64::MAX;
+const IPPROTO_RAW: u32 = 255;
+
+/// Whether a process wrote the packet that is leaving, headers and all.
+#[inline(always)]
+pub fn is_from_raw_socket(skb: Skb) -> bool {
+    // SAFETY: the pointer is the program's context, whose socket is null or held by the packet.
+    unsafe {
+        let socket = (*skb.raw()).__bindgen_anon_2.sk;
+        !socket.is_null()
+            && helpers::bpf_sk_fullsock(socket)
+                .as_ref()
+                .is_some_and(|socket| socket.protocol == IPPROTO_RAW)
+    }
+}
 
 /// Whether a packet with this tuple belongs to a socket of this namespace: a TCP connection, or
 /// any UDP socket on the port, since an unconnected one may be waiting for an answer from anyone.

@@ -81,6 +81,8 @@ pub struct Quoted {
     pub present: u32,
     /// Its whole length after the IP headers.
     pub len: u32,
+    /// The offset of its ports in the error.
+    pub start: u32,
     v4: Ipv4,
     v6: Ipv6,
     fragment: Extension,
@@ -155,6 +157,7 @@ impl Quoted {
             self.ipv6(skb, packet)?
         };
         let start = packet.data + headers;
+        self.start = start;
         self.present = (packet.l3 + packet.len)
             .saturating_sub(start)
             .min(Self::MOST);

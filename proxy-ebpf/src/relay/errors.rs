@@ -10,6 +10,7 @@ use proxy_common::{
 
 use crate::{
     flow::life,
+    guests,
     kernel::{self, Skb},
     maps,
     packet::{
@@ -30,11 +31,21 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
         work.packet.transport_len(),
     );
     work.message.read(skb, &mut work.packet, &mut work.quoted)?;
-    work.handle = maps::handle(&work.packet.key).ok_or(Reason::NotOurs)?;
+    let Some(handle) = maps::handle(&work.packet.key) else {
+        if guests::are_expected() {
+            guests::arrive::error(skb, work);
+        }
+        return Err(Reason::NotOurs);
+    };
+    work.handle = handle;
     let flow = maps::flow(work.handle.slot).ok_or(Reason::NotOurs)?;
     let state = super::address(skb, flow, work)?;
     if !state.is_live() {
-        return Err(Reason::NotOurs);
+        return Err(if guests::is_moved(&work.packet.key) {
+            Reason::FlowEnded
+        } else {
+            Reason::NotOurs
+        });
     }
     // The error is written anew, which would hide any damage to it.
     let seed = if family == Family::V4 {

@@ -13,6 +13,7 @@ use proxy_common::{
 };
 
 use crate::{
+    guests,
     kernel::{self, Skb},
     maps,
     packet::{Packet, envelope::header_len, rewrite, send::send},
@@ -61,7 +62,8 @@ fn address(skb: Skb, flow: &Flow, work: &mut Work) -> Result<State, Reason> {
 /// A closed flow still carries retransmissions, unless the proxy ended it.
 #[inline(never)]
 fn straggler(skb: Skb, work: &Work, state: State) -> Step {
-    if kernel::is_own_connection(skb, &work.packet.key, &work.packet.destination) {
+    let (key, local) = (&work.packet.key, &work.packet.destination);
+    if kernel::is_own_connection(skb, key, local) && !guests::is_moved(key) {
         Err(Reason::NotOurs)
     } else if state.ending().is_imposed() {
         Err(Reason::FlowEnded)

@@ -13,6 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::{
     Shared,
     error::{Doing, Error},
+    guests::{GuestTable, Guests},
     kernel::Log,
     network::{Change, Changes},
     readings::Usage,
@@ -42,6 +43,11 @@ impl Keeper {
 
 fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
     let [mut heartbeat, mut hooks, mut sweep, mut survey] = [(); 4].map(|()| Chore::default());
+    let guests = super::lock(&shared.reconciler)
+        .guests
+        .as_ref()
+        .map(Guests::table);
+    let mut guest_sweep = Chore::default();
     let mut sockets = Chore::default();
     let mut pending = Change::Nothing;
     loop {
@@ -77,6 +83,7 @@ fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
         });
         sockets.thrifty(|| shared.change(Reconciler::follow_sockets));
         sweep.thrifty(|| shared.table.sweep());
+        guest_sweep.thrifty(|| guests.iter().try_for_each(GuestTable::sweep));
         survey.thrifty(|| {
             let began = Instant::now();
             let usage = Usage::survey(&shared.table)?;

@@ -6,6 +6,7 @@
 mod doctor;
 mod error;
 mod flow_log;
+mod guests;
 mod hooks;
 mod ids;
 mod keeper;

@@ -17,7 +17,11 @@ use super::{
     ids::Ids,
     kernel::{AllowRule, Maps},
 };
-use crate::model::{Port, Protocol, ServiceName, settings::Service, traffic::Condition};
+use crate::model::{
+    Port, Protocol, ServiceName,
+    settings::{PortMapping, Service},
+    traffic::Condition,
+};
 
 /// Where a Service of the plan stands.
 pub struct Placement {
@@ -152,16 +156,18 @@ fn listeners(
         mapping.protocol != Protocol::Tcp || !placement.yielded.contains(&mapping.listen_port)
     });
     served.map(move |mapping| {
-        let protocol = match mapping.protocol {
+        shared.target_port = address::Port::new(mapping.target_port.get());
+        (listen_key(mapping), shared)
+    })
+}
+
+pub fn listen_key(mapping: &PortMapping) -> ListenKey {
+    ListenKey {
+        port: address::Port::new(mapping.listen_port.get()),
+        protocol: match mapping.protocol {
             Protocol::Tcp => address::Protocol::TCP,
             Protocol::Udp => address::Protocol::UDP,
-        };
-        let key = ListenKey {
-            port: address::Port::new(mapping.listen_port.get()),
-            protocol,
-            zero: 0,
-        };
-        shared.target_port = address::Port::new(mapping.target_port.get());
-        (key, shared)
-    })
+        },
+        zero: 0,
+    }
 }

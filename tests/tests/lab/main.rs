@@ -11,6 +11,7 @@ mod flow_log;
 mod foreign;
 mod forwarding;
 mod gateway;
+mod guests;
 mod host_network;
 mod housekeeping;
 mod limits;

@@ -128,9 +128,10 @@ fn kernel() -> Finding {
 }
 
 fn programs() -> Finding {
-    match Object::create(Size::LEAST)
-        .and_then(|mut object| object.load_forwarder(Framing::Ethernet))
-    {
+    match Object::create(Size::LEAST).and_then(|mut object| {
+        object.load_forwarder(Framing::Ethernet)?;
+        object.load_egress(Framing::Ethernet)
+    }) {
         Ok(_) => Finding::ok(
             "programs",
             format!(

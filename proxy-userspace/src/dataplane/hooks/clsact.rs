@@ -13,14 +13,10 @@ use netlink_packet_route::{
 
 use super::Filter;
 use crate::dataplane::{
-    kernel::PROGRAM_PREFIX,
+    kernel::{Hook, PROGRAM_PREFIX},
     network::{Link, Netlink},
 };
 
-const INGRESS: TcHandle = TcHandle {
-    major: 0xffff,
-    minor: TcHandle::MIN_INGRESS,
-};
 /// Priority 1, for all protocols. Among eBPF filters of one priority the newest runs first.
 const FIRST: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
 
@@ -32,6 +28,29 @@ const HANDLE_MAJOR: u16 = 0x0fa1;
 #[derive(Clone, Copy)]
 pub struct Place(u32, TcHandle);
 
+fn parent(hook: Hook) -> TcHandle {
+    TcHandle {
+        major: 0xffff,
+        minor: match hook {
+            Hook::Ingress => TcHandle::MIN_INGRESS,
+            Hook::Egress => TcHandle::MIN_EGRESS,
+        },
+    }
+}
+
+/// The older `ingress` qdisc takes clsact's place, and takes any filter for one at the ingress.
+fn lacks(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<bool> {
+    if hook == Hook::Ingress {
+        return Ok(false);
+    }
+    let qdiscs = netlink.dump(&Message::GetQueueDiscipline(TcMessage::default()))?;
+    let plain = TcAttribute::Kind("ingress".into());
+    Ok(qdiscs.iter().any(|reply| {
+        matches!(reply, Message::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == link.index.cast_signed() && qdisc.attributes.contains(&plain))
+    }))
+}
+
 fn message(link: &Link, parent: TcHandle, Place(info, handle): Place) -> TcMessage {
     let mut message = TcMessage::with_index(link.index.cast_signed());
     (
@@ -42,16 +61,21 @@ fn message(link: &Link, parent: TcHandle, Place(info, handle): Place) -> TcMessa
     message
 }
 
-pub fn list(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<Filter>> {
-    let request = Message::GetTrafficFilter(message(link, INGRESS, Place(0, TcHandle::UNSPEC)));
+pub fn list(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<Vec<Filter>> {
+    let request =
+        Message::GetTrafficFilter(message(link, parent(hook), Place(0, TcHandle::UNSPEC)));
     let filters = netlink
         .dump(&request)?
         .into_iter()
         .filter_map(|reply| match reply {
-            Message::NewTrafficFilter(entry) if is_at_hook(&entry) => Some(filter(entry)),
+            Message::NewTrafficFilter(entry) if is_at_hook(&entry) => Some(filter(entry, hook)),
             _ => None,
         });
-    Ok(filters.collect())
+    let filters: Vec<Filter> = filters.collect();
+    if !filters.is_empty() && lacks(netlink, link, hook)? {
+        return Ok(Vec::new());
+    }
+    Ok(filters)
 }
 
 /// Each priority also has an entry with no handle, which is no filter. Packets start at chain 0,
@@ -71,11 +95,12 @@ fn free_handle(present: &[Filter]) -> TcHandle {
     free.unwrap_or(TcHandle::UNSPEC)
 }
 
-fn filter(entry: TcMessage) -> Filter {
+fn filter(entry: TcMessage, hook: Hook) -> Filter {
     let place = Some(Place(entry.header.info, entry.header.handle));
     let mut filter = Filter {
         name: String::new(),
         program: None,
+        hook,
         place,
     };
     for attribute in entry.attributes {
@@ -99,6 +124,7 @@ fn filter(entry: TcMessage) -> Filter {
 pub fn attach_first(
     netlink: &mut Netlink,
     link: &Link,
+    hook: Hook,
     program: BorrowedFd<'_>,
     present: &[Filter],
 ) -> io::Result<()> {
@@ -121,12 +147,18 @@ pub fn attach_first(
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
         _ => {}
     }
+    if lacks(netlink, link, hook)? {
+        return Err(io::Error::other(
+            "its `ingress` qdisc has no egress hook; replace that with `clsact`",
+        ));
+    }
+    let name = format!("{PROGRAM_PREFIX}{hook:?}").to_lowercase();
     let options = [
         TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
-        TcFilterBpfOption::ProgName(format!("{PROGRAM_PREFIX}ingress")),
+        TcFilterBpfOption::ProgName(name),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    let mut filter = message(link, INGRESS, Place(FIRST, free_handle(present)));
+    let mut filter = message(link, parent(hook), Place(FIRST, free_handle(present)));
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     filter
         .attributes
@@ -145,8 +177,8 @@ pub fn attach_first(
     }
 }
 
-pub fn detach(netlink: &mut Netlink, link: &Link, place: Place) -> io::Result<()> {
-    let mut filter = message(link, INGRESS, place);
+pub fn detach(netlink: &mut Netlink, link: &Link, hook: Hook, place: Place) -> io::Result<()> {
+    let mut filter = message(link, parent(hook), place);
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     netlink
         .request(Message::DelTrafficFilter(filter), 0)

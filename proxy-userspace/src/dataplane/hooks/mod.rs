@@ -1,9 +1,10 @@
-//! Keeps the programs first at the ingress of each interface, in a way that outlives the process.
+//! Keeps the programs first at the hooks of each interface, in a way that outlives the process.
 //!
 //! A program is ours if its name says so. A new one goes in ahead before the old comes out, so
 //! no packet ever finds the hook empty.
 
 mod clsact;
+mod egress;
 mod tcx;
 
 use std::{
@@ -13,21 +14,23 @@ use std::{
 };
 
 use aya::programs::ProgramFd;
+pub use egress::detach_egress;
 
 use super::{
     error::{Doing, Error},
-    kernel::{Framing, Object, PROGRAM_PREFIX, syscall},
+    kernel::{Framing, Hook, Object, PROGRAM_PREFIX, syscall},
     network::{Link, Netlink},
 };
 
 /// Linux has TCX from 6.6 on. Before that, filters hang on a clsact qdisc.
 pub static HAS_TCX: LazyLock<bool> = LazyLock::new(syscall::has_tcx);
 
-/// Something at an interface's ingress.
+/// Something at one of an interface's hooks.
 pub struct Filter {
     pub name: String,
     /// `None` for a filter that is not eBPF.
     program: Option<u32>,
+    hook: Hook,
     place: Option<clsact::Place>,
 }
 
@@ -37,19 +40,29 @@ impl Filter {
     }
 }
 
-/// The filters of an interface, in the order in which they run.
+/// The filters at an interface's ingress, in the order in which they run.
 pub fn list(netlink: &mut Netlink, link: &Link) -> Result<Vec<Filter>, Error> {
+    list_at(netlink, link, Hook::Ingress)
+}
+
+fn list_at(netlink: &mut Netlink, link: &Link, hook: Hook) -> Result<Vec<Filter>, Error> {
     let listed = if *HAS_TCX {
-        tcx::list(link)
+        tcx::list(link, hook)
     } else {
-        clsact::list(netlink, link)
+        clsact::list(netlink, link, hook)
     };
     listed.doing(&format!("list the filters of {}", link.name))
 }
 
+fn list_both(netlink: &mut Netlink, link: &Link) -> Result<Vec<Filter>, Error> {
+    let mut filters = list(netlink, link)?;
+    filters.extend(list_at(netlink, link, Hook::Egress)?);
+    Ok(filters)
+}
+
 fn detach(netlink: &mut Netlink, link: &Link, filter: &Filter) -> Result<(), Error> {
     let detached = match filter.place {
-        Some(place) => clsact::detach(netlink, link, place),
+        Some(place) => clsact::detach(netlink, link, filter.hook, place),
         None => tcx::detach(link, filter),
     };
     detached.doing(&format!("detach from {}", link.name))
@@ -57,7 +70,7 @@ fn detach(netlink: &mut Netlink, link: &Link, filter: &Filter) -> Result<(), Err
 
 /// Takes our programs off a link. True if there were any.
 pub fn detach_ours(netlink: &mut Netlink, link: &Link) -> Result<bool, Error> {
-    let ours: Vec<Filter> = list(netlink, link)?
+    let ours: Vec<Filter> = list_both(netlink, link)?
         .into_iter()
         .filter(Filter::is_ours)
         .collect();
@@ -83,7 +96,7 @@ pub fn detach_all(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
 pub fn left_behind(netlink: &mut Netlink) -> Result<BTreeMap<u32, Vec<Link>>, Error> {
     let mut programs: BTreeMap<u32, Vec<Link>> = BTreeMap::new();
     for link in netlink.links()? {
-        let filters = match list(netlink, &link) {
+        let filters = match list_both(netlink, &link) {
             Err(_) if !exists(netlink, &link) => continue,
             listed => listed?,
         };
@@ -97,7 +110,7 @@ pub fn left_behind(netlink: &mut Netlink) -> Result<BTreeMap<u32, Vec<Link>>, Er
 
 /// Takes one program off a link.
 pub fn detach_program(netlink: &mut Netlink, link: &Link, id: u32) -> Result<(), Error> {
-    let filters = list(netlink, link)?;
+    let filters = list_both(netlink, link)?;
     let mut matching = filters.iter().filter(|filter| filter.program == Some(id));
     matching.try_for_each(|filter| detach(netlink, link, filter))
 }
@@ -114,7 +127,8 @@ pub fn exists(netlink: &mut Netlink, link: &Link) -> bool {
 /// This process's programs, each loaded when an interface first needs it.
 pub struct Hooks {
     object: Object,
-    newest: HashMap<Framing, (u32, ProgramFd)>,
+    newest: HashMap<(Hook, Framing), (u32, ProgramFd)>,
+    covers_egress: bool,
     /// Every copy that this process has loaded.
     loaded: Vec<u32>,
 }
@@ -124,6 +138,7 @@ impl Hooks {
         Self {
             object,
             newest: HashMap::new(),
+            covers_egress: false,
             loaded: Vec::new(),
         }
     }
@@ -134,7 +149,8 @@ impl Hooks {
 
     /// Loads the program that nearly every interface needs.
     pub fn preload(&mut self) -> Result<(), Error> {
-        self.program_not_in(Framing::Ethernet, &[]).map(drop)
+        self.program_not_in(Hook::Ingress, Framing::Ethernet, &[])
+            .map(drop)
     }
 
     /// Makes one of our programs the link's first filter, and the only one of ours.
@@ -148,40 +164,47 @@ impl Hooks {
     /// Makes one of our programs the link's first filter, and returns our others, which stay.
     pub fn lead(&mut self, netlink: &mut Netlink, link: &Link) -> Result<Vec<Filter>, Error> {
         let before = list(netlink, link)?;
-        let leads = before
-            .first()
-            .and_then(|first| first.program)
-            .is_some_and(|id| self.loaded.contains(&id));
+        let leads = self.leads(&before);
         if !leads {
-            let program = self.program_not_in(link.framing, &before)?;
+            let program = self.program_not_in(Hook::Ingress, link.framing, &before)?;
             let attached = if *HAS_TCX {
-                syscall::attach_first(link.index, program.as_fd())
+                syscall::attach_first(link.index, Hook::Ingress, program.as_fd())
             } else {
-                clsact::attach_first(netlink, link, program.as_fd(), &before)
+                clsact::attach_first(netlink, link, Hook::Ingress, program.as_fd(), &before)
             };
             attached.doing(&format!("attach to {}", link.name))?;
             tracing::info!(interface = link.name, "attached");
         }
         let older = before.into_iter().skip(leads.into());
-        Ok(older.filter(Filter::is_ours).collect())
+        let older = older.filter(Filter::is_ours);
+        Ok(older.chain(self.lead_egress(netlink, link)?).collect())
+    }
+
+    fn leads(&self, filters: &[Filter]) -> bool {
+        let first = filters.first().and_then(|first| first.program);
+        first.is_some_and(|id| self.loaded.contains(&id))
     }
 
     /// TCX takes a program only once, so getting ahead of a newcomer needs another copy.
     fn program_not_in(
         &mut self,
+        hook: Hook,
         framing: Framing,
         filters: &[Filter],
     ) -> Result<&ProgramFd, Error> {
         let is_attached = |id: u32| filters.iter().any(|filter| filter.program == Some(id));
         if self
             .newest
-            .get(&framing)
+            .get(&(hook, framing))
             .is_none_or(|(id, _)| *HAS_TCX && is_attached(*id))
         {
-            let (id, program) = self.object.load_forwarder(framing)?;
+            let (id, program) = match hook {
+                Hook::Ingress => self.object.load_forwarder(framing)?,
+                Hook::Egress => self.object.load_egress(framing)?,
+            };
             self.loaded.push(id);
-            self.newest.insert(framing, (id, program));
+            self.newest.insert((hook, framing), (id, program));
         }
-        Ok(&self.newest[&framing].1)
+        Ok(&self.newest[&(hook, framing)].1)
     }
 }

@@ -18,7 +18,7 @@ use crate::dataplane::error::{Doing, Error};
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-pub(super) struct Raw<T>(pub T);
+pub struct Raw<T>(pub T);
 
 // SAFETY: bytemuck's `Pod` promises all that aya's asks for.
 unsafe impl<T: Pod> aya::Pod for Raw<T> {}
@@ -195,7 +195,7 @@ pub struct Mirror<K: Pod, V: Pod> {
 }
 
 impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
-    fn new(map: maps::HashMap<MapData, Raw<K>, Raw<V>>) -> Result<Self, Error> {
+    pub fn new(map: maps::HashMap<MapData, Raw<K>, Raw<V>>) -> Result<Self, Error> {
         let entries = map
             .iter()
             .map(|entry| entry.map(|(Raw(key), Raw(value))| (key, value)));

@@ -9,9 +9,9 @@ mod window;
 
 use std::time::Duration;
 
-pub use maps::{AllowRule, Maps};
+pub use maps::{AllowRule, Maps, Mirror, Raw};
 use nix::time::{ClockId, clock_gettime};
-pub use object::{Framing, Log, MapIds, Object, PROGRAM_PREFIX, Size};
+pub use object::{Framing, Hook, Log, MapIds, Object, PROGRAM_PREFIX, Size};
 use proxy_common::time::Tick;
 pub use raw::RawMap;
 pub use table::FlowTable;

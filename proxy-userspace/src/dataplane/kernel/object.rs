@@ -11,6 +11,10 @@ use aya::{
     maps::{Map, MapData},
     programs::{ProgramError, ProgramFd, SchedClassifier},
 };
+use proxy_common::{
+    guest::{MAX_GUESTS, MAX_MOVED},
+    tables::MAX_PATHS,
+};
 
 use super::syscall;
 use crate::dataplane::error::{Doing, Error, absent};
@@ -39,6 +43,9 @@ const STATE: &[&str] = &[
     "NAMES",
     "TALLIES",
     "TRAFFIC",
+    "WATCHED",
+    "GUESTS",
+    "MOVED",
 ];
 
 /// Carries the programs' own log lines to `tracing`.
@@ -51,6 +58,13 @@ pub enum Framing {
     Bare,
 }
 
+/// Where on a device a program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hook {
+    Ingress,
+    Egress,
+}
+
 pub struct Object {
     ebpf: Ebpf,
     state: MapIds,
@@ -60,15 +74,28 @@ pub struct Object {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size {
     pub flows: u32,
+    /// Whether there is room for guests.
+    pub host_network: bool,
 }
 
 impl Size {
-    pub const LEAST: Self = Self { flows: 1 };
+    pub const LEAST: Self = Self {
+        flows: 1,
+        host_network: false,
+    };
 
     /// The entries of each map that has no fixed size.
     pub fn entries(self) -> Vec<(&'static str, u32)> {
         let flows = self.flows;
-        vec![("FLOWS", flows), ("CLOSED", flows), ("INDEX", 2 * flows)]
+        let shared = |entries| if self.host_network { entries } else { 1 };
+        vec![
+            ("FLOWS", flows),
+            ("CLOSED", flows),
+            ("INDEX", 2 * flows),
+            ("WATCHED", shared(2 * MAX_PATHS)),
+            ("GUESTS", shared(MAX_GUESTS)),
+            ("MOVED", shared(MAX_MOVED)),
+        ]
     }
 }
 
@@ -131,7 +158,7 @@ impl Object {
         MapData::from_id(*id).doing(&action)
     }
 
-    pub(super) fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(
+    pub fn typed<T: TryFrom<Map, Error = aya::maps::MapError>>(
         &self,
         name: &str,
     ) -> Result<T, Error> {
@@ -146,11 +173,23 @@ impl Object {
             Framing::Ethernet => "outfall_eth",
             Framing::Bare => "outfall_ip",
         };
+        self.load_holding_state(name)
+    }
+
+    fn load_holding_state(&mut self, name: &str) -> Result<(u32, ProgramFd), Error> {
         let (id, program) = self.load(name)?;
         for map in STATE {
             syscall::bind_map(program.as_fd(), self.data(map)?.fd().as_fd()).doing("bind a map")?;
         }
         Ok((id, program))
+    }
+
+    /// Loads a new copy of the program that looks at what others send.
+    pub fn load_egress(&mut self, framing: Framing) -> Result<(u32, ProgramFd), Error> {
+        self.load_holding_state(match framing {
+            Framing::Ethernet => "outfall_out_eth",
+            Framing::Bare => "outfall_out_ip",
+        })
     }
 
     pub(super) fn load_control(&mut self) -> Result<SchedClassifier, Error> {

@@ -5,7 +5,13 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type::BPF_TCX_INGRESS, bpf_cmd};
+use aya_obj::generated::{
+    BPF_F_BEFORE,
+    bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS},
+    bpf_cmd,
+};
+
+use super::Hook;
 
 fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
     // SAFETY: the attributes hold no pointer, and the kernel takes the fields past their size as
@@ -29,6 +35,13 @@ fn number(fd: BorrowedFd<'_>) -> u32 {
     fd.as_raw_fd().cast_unsigned()
 }
 
+fn attach_type(hook: Hook) -> u32 {
+    match hook {
+        Hook::Ingress => BPF_TCX_INGRESS as u32,
+        Hook::Egress => BPF_TCX_EGRESS as u32,
+    }
+}
+
 /// Asks what is attached to loopback. A kernel without TCX does not know the question.
 pub fn has_tcx() -> bool {
     let mut query = [0; 16];
@@ -37,22 +50,17 @@ pub fn has_tcx() -> bool {
 }
 
 /// Attaches ahead of all others. It makes no link, so the attachment outlives the process.
-pub fn attach_first(interface: u32, program: BorrowedFd<'_>) -> io::Result<()> {
+pub fn attach_first(interface: u32, hook: Hook, program: BorrowedFd<'_>) -> io::Result<()> {
     bpf(
         bpf_cmd::BPF_PROG_ATTACH,
-        &mut [
-            interface,
-            number(program),
-            BPF_TCX_INGRESS as u32,
-            BPF_F_BEFORE,
-        ],
+        &mut [interface, number(program), attach_type(hook), BPF_F_BEFORE],
     )
 }
 
-pub fn detach(interface: u32, program: BorrowedFd<'_>) -> io::Result<()> {
+pub fn detach(interface: u32, hook: Hook, program: BorrowedFd<'_>) -> io::Result<()> {
     bpf(
         bpf_cmd::BPF_PROG_DETACH,
-        &mut [interface, number(program), BPF_TCX_INGRESS as u32],
+        &mut [interface, number(program), attach_type(hook)],
     )
 }
 

@@ -9,5 +9,5 @@ mod routes;
 pub use changes::{Change, Changes};
 pub use links::{Link, LinkAddress};
 pub use neighbours::Neighbours;
-pub use netlink::{Netlink, family};
+pub use netlink::{Netlink, family, frames};
 pub use routes::{Destination, NoRoute, Route};

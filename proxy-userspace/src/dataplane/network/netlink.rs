@@ -94,7 +94,7 @@ impl Netlink {
 }
 
 /// The messages of one datagram.
-pub(super) fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let len = u32::from_ne_bytes(*bytes.first_chunk()?) as usize;
         let frame = bytes.get(..len).filter(|frame| frame.len() >= HEADER_LEN)?;

@@ -1,5 +1,6 @@
 //! Makes the maps and hooks match the plan and the network.
 
+mod egress;
 mod node;
 mod place;
 
@@ -19,6 +20,7 @@ use proxy_common::{
 use super::{
     Options, Plan,
     error::Error,
+    guests::Guests,
     hooks::{self, Hooks},
     kernel::{self, FlowTable, Log, Maps, Size},
     network::{Link, LinkAddress, Netlink},
@@ -53,6 +55,8 @@ pub struct Reconciler {
     pub(super) ports_used: HashMap<ServiceId, u32>,
     /// The addresses that a predecessor left to Services that still await the resolver.
     inherited: HashMap<ServiceId, Vec<IpAddr>>,
+    /// `None` unless on the host's network.
+    pub(super) guests: Option<Guests>,
     settings: Settings,
     netlink: Netlink,
     links: Vec<Link>,
@@ -73,6 +77,7 @@ impl Reconciler {
         let mut netlink = Netlink::open()?;
         let size = Size {
             flows: plan.limits.flows,
+            host_network: options.host_network,
         };
         let (mut hooks, adopted) = succession::take_over(&mut netlink, size)?;
         let object = hooks.object();
@@ -82,6 +87,11 @@ impl Reconciler {
         } else {
             0
         };
+        let guests = size
+            .host_network
+            .then(|| Guests::open(object))
+            .transpose()?;
+        let flags = flags | guests.as_ref().map_or(0, |_| Settings::GUESTS);
         let paths = Paths::open(&maps, adopted)?;
         let mut reconciler = Self {
             options,
@@ -92,6 +102,7 @@ impl Reconciler {
             paths,
             ports: maps.source_ports()?,
             ports_used: HashMap::new(),
+            guests,
             settings: Settings {
                 layout: LAYOUT_VERSION,
                 flags,
@@ -112,6 +123,7 @@ impl Reconciler {
         // A program that cannot load is fatal. An interface that refuses it only fails the health check.
         reconciler.write_limits()?;
         reconciler.hooks.iter_mut().try_for_each(Hooks::preload)?;
+        reconciler.prepare_egress()?;
         reconciler.follow_network()?;
         Ok((reconciler, table, log))
     }
@@ -284,6 +296,9 @@ impl Reconciler {
         self.plan.services = planned;
         let placements = placements?;
         self.follow_neighbours()?;
+        if let Some(guests) = &mut self.guests {
+            guests.watch(&self.paths, &self.plan)?;
+        }
         let services = self.plan.services.iter().map(|planned| &planned.service);
         self.services
             .publish(&mut self.maps, services.zip(&placements))?;

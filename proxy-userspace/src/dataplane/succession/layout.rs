@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, io, mem::offset_of, ops::Range};
 use proxy_common::{
     LAYOUT_VERSION, OLDEST_READER,
     address::Address,
-    flow::Flow,
+    flow::{Flow, Key},
+    guest::{Ends, Guest, Move},
     tables::{
         AllowKey, Cursors, Description, ListenKey, Listener, Name, Path, PortBlock, ServiceId,
         Settings, Tally, Traffic,
@@ -72,6 +73,8 @@ pub fn ours() -> Layout {
     let tally = record!(Tally: ended, opened, established, last_arrival, port_cursor, expired,
         refused, timed_out, unreachable, drops);
     let prefix = record!(Prefix: bits, of.service, of.family, of.client);
+    let tuple = || record!(Key: remote, local, remote_port, local_port, protocol, family);
+    let guest = record!(Guest: last_seen, port, sent, received);
     let maps = [
         ("FLOWS", index(), flow),
         (
@@ -89,6 +92,9 @@ pub fn ours() -> Layout {
         ("NAMES", plain::<ServiceId>(), record!(Name: len, bytes)),
         ("TALLIES", index(), tally),
         ("TRAFFIC", index(), record!(Traffic: packets, bytes)),
+        ("WATCHED", record!(Ends: target, source), plain::<u8>()),
+        ("GUESTS", tuple(), guest),
+        ("MOVED", tuple(), record!(Move: port)),
     ];
     let entry = |(name, key, value): (&str, _, _)| (name.to_owned(), (key, value));
     Layout {
@@ -218,6 +224,7 @@ mod tests {
             ("PATHS", size_of::<Path>() - 8),
             ("TALLIES", size_of::<Tally>()),
             ("TRAFFIC", size_of::<Traffic>()),
+            ("GUESTS", size_of::<Guest>()),
         ] {
             assert_eq!(described(map), size, "{map}");
         }

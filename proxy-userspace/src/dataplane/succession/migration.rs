@@ -26,7 +26,7 @@ use super::{
 use crate::dataplane::{
     error::{Doing, Error},
     hooks::{self, Hooks},
-    kernel::{MapIds, RawMap},
+    kernel::{MapIds, RawMap, Size},
     network::Netlink,
 };
 
@@ -42,13 +42,15 @@ const STILL: [&str; 7] = [
 ];
 /// By Service id.
 const COUNTERS: [&str; 2] = ["TALLIES", "TRAFFIC"];
+/// Only the host's network has room for these.
+const GUESTS: [&str; 3] = ["WATCHED", "GUESTS", "MOVED"];
 const ROUNDS: usize = 4;
 /// So many changed flows take about a millisecond.
 const FEW: u32 = 200;
 const ATTEMPTS: usize = 3;
 const FIRST: [u8; 4] = 0_u32.to_ne_bytes();
 
-pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks) -> Result<(), Error> {
+pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) -> Result<(), Error> {
     let new = hooks.object().maps().clone();
     let inherited: Settings = old.single("SETTINGS")?;
     let awake = Settings {
@@ -92,6 +94,9 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks) -> Result<(), 
             tracing::info!("pausing for the last changes");
             await_running_programs();
             flows.round()?;
+            for name in GUESTS.iter().filter(|_| size.host_network) {
+                copy(old, &new, name, None)?;
+            }
             let cursors = Cursors {
                 fresh: flows.used(),
                 ..old.single("CURSORS")?

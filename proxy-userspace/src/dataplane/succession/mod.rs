@@ -59,7 +59,10 @@ fn create(size: Size) -> Result<Object, Error> {
 
 fn migrate(netlink: &mut Netlink, old: &Plane, size: Size) -> Result<Hooks, Error> {
     let mut hooks = Hooks::new(create(size)?);
-    let result = migration::run(netlink, old, &mut hooks);
+    if size.host_network {
+        hooks.cover_egress()?;
+    }
+    let result = migration::run(netlink, old, &mut hooks, size);
     if result.is_err() {
         // This takes the dormant programs off again.
         Plane::find(netlink)?;

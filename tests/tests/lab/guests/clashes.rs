@@ -1,0 +1,170 @@
+//! Both orders of a clash, and what happens without the flag.
+
+use super::*;
+
+fn guests_come_second(site: &Site) {
+    for case in Case::all() {
+        let flow = site.flow(case);
+        let guest = site.guest(case, PORT);
+
+        assert_eq!(flow.seen_as.port(), PORT, "{case:?}");
+        assert_ne!(guest.seen_as.port(), PORT, "{case:?}");
+        all_work(case, &[&flow, &guest]);
+    }
+}
+
+/// Of two ports, the guest has one. So the first flow takes the other, and no second gets in.
+fn flow_steps_aside(site: &Site, case: Case, guest: &Talk) {
+    let flow = site.flow(case);
+    let second = match case.kind {
+        Kind::Tcp => site.lab.client.try_connect(site.front(case)).map(drop),
+        Kind::Udp => traffic::echo_datagram(&site.lab.client.udp(site.front(case)), 1, 8),
+    };
+
+    let refused = Err(std::io::ErrorKind::ConnectionRefused);
+    assert_eq!(second.map_err(|error| error.kind()), refused, "{case:?}");
+    assert_eq!(
+        [guest, &flow].map(|it| it.seen_as.port()),
+        [PORT, PORT + 1],
+        "{case:?}"
+    );
+    all_work(case, &[guest, &flow]);
+}
+
+fn guests_come_first(site: &Site) {
+    for case in Case::all() {
+        flow_steps_aside(site, case, &site.guest(case, PORT));
+    }
+}
+
+#[test]
+fn a_guest_that_wants_the_port_of_a_flow_gets_another() {
+    for offloads in [true, false] {
+        let mut site = Site::with_offloads(offloads);
+        site.start(site.config(1));
+        guests_come_second(&site);
+    }
+}
+
+#[test]
+fn a_flow_never_takes_the_port_of_a_guest() {
+    let mut site = Site::new();
+    site.start(site.config(2));
+    guests_come_first(&site);
+}
+
+#[test]
+fn both_orders_work_while_the_gateway_is_dead() {
+    for (ports, clash) in [(1, guests_come_second as fn(&Site)), (2, guests_come_first)] {
+        let mut site = Site::new();
+        site.start(site.config(ports));
+        site.node.kill();
+        clash(&site);
+    }
+}
+
+#[test]
+fn a_connection_that_was_idle_before_the_start_keeps_its_port() {
+    let mut site = Site::new();
+    let guests: Vec<_> = Case::all()
+        .map(|case| (case, site.guest(case, PORT)))
+        .collect();
+
+    site.start(site.config(2));
+
+    for (case, guest) in &guests {
+        flow_steps_aside(&site, *case, guest);
+    }
+}
+
+#[test]
+fn a_connection_that_was_idle_before_its_target_was_added_keeps_its_port() {
+    let mut site = Site::new();
+    site.start(Config::default());
+    let guests: Vec<_> = Case::of_pods()
+        .map(|case| (case, site.guest(case, PORT)))
+        .collect();
+
+    site.node.rewrite_config(site.config(2));
+    eventually("the Services are up", || {
+        site.node
+            .metric("outfall_service_up", &[("service", "case7")])
+            == Some(1.0)
+    });
+
+    for (case, guest) in &guests {
+        flow_steps_aside(&site, *case, guest);
+    }
+}
+
+#[test]
+fn a_guest_that_wants_the_port_that_another_was_moved_to_is_moved_too() {
+    let mut site = Site::new();
+    site.start(site.config(1));
+    for case in Case::of_pods() {
+        let (flow, first) = (site.flow(case), site.guest(case, PORT));
+
+        let second = site.guest(case, first.seen_as.port());
+
+        assert_ne!(second.seen_as, first.seen_as);
+        all_work(case, &[&flow, &first, &second]);
+    }
+}
+
+#[test]
+fn a_pod_that_is_masqueraded_to_a_listen_port_gets_its_answers() {
+    let mut site = Site::new();
+    let elsewhere = site.lab.add_target();
+    let dial = |site: &Site, case: Case, port: u16| {
+        let from = (case.address(&site.pod), LISTEN_PORT).into();
+        let to = (case.address(&elsewhere), port).into();
+        (
+            case,
+            Talk::open(case.kind, (&site.pod, from), to, (&elsewhere, to)).unwrap(),
+        )
+    };
+    let mut guests: Vec<_> = Case::of_pods().map(|case| dial(&site, case, 80)).collect();
+    site.start(site.config(1));
+    guests.extend(Case::of_pods().map(|case| dial(&site, case, 81)));
+
+    for (case, guest) in &guests {
+        assert_eq!(guest.seen_as.port(), LISTEN_PORT);
+        all_work(*case, &[guest]);
+    }
+    assert_eq!(
+        site.node.metrics().count("outfall_connections_total", &[]),
+        0
+    );
+}
+
+#[test]
+fn without_the_flag_a_guest_and_a_flow_get_each_others_packets() {
+    let mut site = Site::new();
+    site.node.start(site.config(1));
+    assert_eq!(site.node.tc_attachments("eth0").len(), 1);
+    let mut udp = Case::of_pods().filter(|case| case.kind == Kind::Udp);
+
+    // The flow comes first, and its client gets the answer to the Pod.
+    let case = udp.next().unwrap();
+    let (client, target) = site.flow(case).sockets();
+    let pod = site.pod.bind_udp((case.address(&site.pod), PORT).into());
+    pod.send_to(&traffic::seeded_bytes(1, 8), site.target(case))
+        .unwrap();
+    traffic::expect_datagram(&target, 1, 8).unwrap();
+    target.send(&traffic::seeded_bytes(2, 8)).unwrap();
+    traffic::expect_datagram(&client, 2, 8).unwrap();
+
+    // The Pod comes first, and a client speaks in its name.
+    let case = udp.next().unwrap();
+    let (_pod, target) = site.guest(case, PORT).sockets();
+    let client = site.lab.client.udp(site.front(case));
+    client.send(&traffic::seeded_bytes(3, 8)).unwrap();
+    traffic::expect_datagram(&target, 3, 8).unwrap();
+
+    // A flow's SYN gets the Pod's idle connection reset.
+    let case = Case::of_pods().next().unwrap();
+    let (_pod, target) = site.guest(case, PORT).streams();
+    let _client = site.lab.client.begin_connect(site.front(case));
+    let error = target.expect_end().unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+}

@@ -1,0 +1,91 @@
+//! Tuples that change hands, and guests that outlive a gateway.
+
+use super::*;
+
+fn tcp_cases() -> impl Iterator<Item = Case> {
+    Case::all().filter(|case| case.kind == Kind::Tcp)
+}
+
+/// Leaves no TIME_WAIT at either end.
+fn abort(talk: Talk) {
+    let (near, far) = talk.streams();
+    near.reset();
+    far.expect_end().unwrap_err();
+}
+
+#[test]
+fn a_closed_flow_gives_way_to_a_guest_and_a_closed_guest_to_a_flow() {
+    let mut site = Site::new();
+    site.start(site.config(1));
+    for case in tcp_cases() {
+        abort(site.flow(case));
+
+        let guest = site.guest(case, PORT);
+        assert_eq!(guest.seen_as.port(), PORT, "{case:?}");
+        all_work(case, &[&guest]);
+        abort(guest);
+
+        all_work(case, &[&site.flow(case)]);
+    }
+}
+
+#[test]
+fn closing_a_flow_resets_its_ends_and_spares_the_guest_that_it_moved() {
+    let mut site = Site::new();
+    site.start(site.config(1));
+    let pairs: Vec<_> = tcp_cases()
+        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .collect();
+
+    site.node.cli(&["flows", "--close", "--all"]).success();
+
+    for (case, flow, guest) in pairs {
+        for end in <[_; 2]>::from(flow.streams()) {
+            let error = end.expect_end().unwrap_err();
+            assert_eq!(
+                error.kind(),
+                std::io::ErrorKind::ConnectionReset,
+                "{case:?}"
+            );
+        }
+        all_work(case, &[&guest]);
+    }
+}
+
+#[test]
+fn moved_guests_outlive_a_restart_and_a_growth_of_the_table() {
+    let mut site = Site::new();
+    site.start(site.config(1).set("limits.flows", 1024));
+    let pairs: Vec<_> = Case::all()
+        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .collect();
+
+    for flows in [1024, 4096] {
+        site.node.kill();
+        site.start(site.config(1).set("limits.flows", flows));
+
+        assert_eq!(site.node.tc_attachments("eth0").len(), 2);
+        for (case, flow, guest) in &pairs {
+            all_work(*case, &[flow, guest]);
+        }
+    }
+}
+
+#[test]
+fn the_egress_program_goes_with_the_flag_and_with_cleanup() {
+    let mut site = Site::new();
+    site.start(site.config(1));
+    site.node.kill();
+    site.node.start(site.config(1));
+    assert_eq!(site.node.tc_attachments("eth0").len(), 1);
+
+    site.node.kill();
+    site.start(site.config(1));
+    assert_eq!(site.node.tc_attachments("eth0").len(), 2);
+
+    site.node.kill();
+    site.node.cli(&["cleanup"]).success();
+    for interface in ["eth0", site.pod.name()] {
+        assert_eq!(site.node.tc_attachments(interface), [""; 0]);
+    }
+}

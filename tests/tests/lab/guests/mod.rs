@@ -1,0 +1,154 @@
+//! On the host's network, flows share their source address with the node's own sockets and with
+//! the Pods that it masquerades. Flows have one source port here, or two, so every clash is forced.
+
+mod clashes;
+mod lifetime;
+mod messages;
+mod talk;
+
+use std::net::{IpAddr, SocketAddr};
+
+use outfall_tests::*;
+use talk::{Kind, Talk};
+
+/// Flows have the ports from this one on.
+const PORT: u16 = 20_000;
+
+/// Who dials the target directly.
+#[derive(Clone, Copy, Debug)]
+enum Who {
+    Pod,
+    Host,
+}
+
+/// One guest and one flow. Each case has a target port to itself, so its tuples are its own.
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    number: u16,
+    who: Who,
+    kind: Kind,
+    v6: bool,
+}
+
+impl Case {
+    fn all() -> impl Iterator<Item = Self> {
+        (0..8).map(|number| Self {
+            number,
+            who: [Who::Pod, Who::Host][usize::from(number & 1)],
+            kind: [Kind::Tcp, Kind::Udp][usize::from(number >> 1 & 1)],
+            v6: number >= 4,
+        })
+    }
+
+    fn of_pods() -> impl Iterator<Item = Self> {
+        Self::all().filter(|case| matches!(case.who, Who::Pod))
+    }
+
+    fn address(self, host: &Host) -> IpAddr {
+        if self.v6 {
+            host.address6()
+        } else {
+            host.address()
+        }
+    }
+}
+
+/// A node that runs the proxy, and masquerades a Pod.
+struct Site {
+    lab: Lab,
+    node: Proxy,
+    pod: Host,
+}
+
+impl Site {
+    fn new() -> Self {
+        Self::with_offloads(true)
+    }
+
+    fn with_offloads(offloads: bool) -> Self {
+        let lab = Lab::wired(Wiring {
+            offloads,
+            dual_stack: true,
+        });
+        let node = lab.add_proxy();
+        let pod = node.add_host_behind();
+        // Masquerade keeps a Pod's port if conntrack finds it free.
+        node.nft(&format!(
+            r#"table inet cni {{
+                chain out {{
+                    type nat hook postrouting priority srcnat;
+                    iifname "{}" oifname "eth0" masquerade
+                }}
+            }}"#,
+            pod.name()
+        ));
+        Self { lab, node, pod }
+    }
+
+    /// A Service for each case, with `ports` source ports.
+    fn config(&self, ports: u16) -> Config {
+        let range = format!("{PORT}-{}", PORT + ports - 1);
+        let config = Config::default().set("limits.sourcePorts", range);
+        Case::all().fold(config, |config, case| {
+            let (listen, target) = (LISTEN_PORT + case.number, self.target(case));
+            let service = Service::new(&format!("case{}", case.number), target.ip());
+            config.service(
+                service
+                    .tcp(listen, target.port())
+                    .udp(listen, target.port()),
+            )
+        })
+    }
+
+    fn start(&mut self, config: Config) {
+        self.node
+            .start(Launch::new(config).flags(&["--host-network"]));
+    }
+
+    fn target(&self, case: Case) -> SocketAddr {
+        (case.address(&self.lab.target), TARGET_PORT + case.number).into()
+    }
+
+    fn front(&self, case: Case) -> SocketAddr {
+        (case.address(&self.node), LISTEN_PORT + case.number).into()
+    }
+
+    /// A connection through the proxy.
+    fn flow(&self, case: Case) -> Talk {
+        let from = (case.address(&self.lab.client), 0).into();
+        self.talk(case, &self.lab.client, from, self.front(case))
+    }
+
+    /// A connection straight to the target, from `port`.
+    fn guest(&self, case: Case, port: u16) -> Talk {
+        let host = match case.who {
+            Who::Pod => &self.pod,
+            Who::Host => &*self.node,
+        };
+        self.talk(
+            case,
+            host,
+            (case.address(host), port).into(),
+            self.target(case),
+        )
+    }
+
+    fn talk(&self, case: Case, host: &Host, from: SocketAddr, to: SocketAddr) -> Talk {
+        let at = (&self.lab.target, self.target(case));
+        let talk = Talk::open(case.kind, (host, from), to, at)
+            .unwrap_or_else(|error| panic!("{case:?}: {from} cannot reach {to}: {error}"));
+        assert_eq!(talk.seen_as.ip(), case.address(&self.node), "{case:?}");
+        talk
+    }
+}
+
+/// Each carries bytes of its own both ways, twice in turn, and gets no others.
+#[track_caller]
+fn all_work(case: Case, talks: &[&Talk]) {
+    for (seed, talk) in (0..).zip(talks.iter().chain(talks)) {
+        if let Err(error) = talk.exchange(seed) {
+            panic!("{case:?}, seen as {}: {error}", talk.seen_as);
+        }
+    }
+    assert!(talks.iter().all(|talk| talk.is_silent()), "{case:?}");
+}
