@@ -28,7 +28,7 @@ pub fn depart(skb: Skb, work: &mut Work) -> Step {
     }
     parse::network(skb, &mut work.packet)?;
     work.now = work.recent.now();
-    if work.packet.is(Packet::LATER) || !work.recent.is_local(&work.packet.key.remote) {
+    if work.packet.is(Packet::LATER) {
         return Ok(());
     }
     if matches!(work.packet.key.protocol, Protocol::ICMP | Protocol::ICMP6) {
@@ -87,7 +87,7 @@ fn turn_round(work: &mut Work) -> bool {
 
 /// Whether a flow could have its tuple, or its answers could be taken for a client's packets.
 #[inline(never)]
-fn is_of_concern(work: &Work) -> bool {
+fn is_of_concern(work: &mut Work) -> bool {
     let key = &work.packet.key;
     let ends = Ends::new(key.remote, work.packet.destination);
     let port = ListenKey {
@@ -95,9 +95,10 @@ fn is_of_concern(work: &Work) -> bool {
         protocol: key.protocol,
         zero: 0,
     };
+    let could_clash = maps::WATCHED.get_ptr(ends).is_some()
+        || (maps::listener(&port).is_some() && work.recent.is_local(&work.packet.destination));
     // An answer to a client on the node goes through the stack, which may not keep its mark.
-    (maps::WATCHED.get_ptr(ends).is_some() || maps::listener(&port).is_some())
-        && !seat::live_holder(key).is_some_and(|side| side == Side::CLIENT)
+    could_clash && seat::live_holder(key) != Some(Side::CLIENT)
 }
 
 /// A RST opens nothing, so it is given no tuple.

@@ -9,6 +9,7 @@ use std::{
 use crate::Proxy;
 
 const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_GET_NEXT_KEY: u32 = 4;
 const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
 const PROG_TEST_RUN: u32 = 10;
@@ -54,10 +55,8 @@ impl Attributes {
     }
 }
 
-/// Overwrites the description that a gateway's data plane keeps of its maps.
-pub fn redescribe(proxy: &Proxy, text: &str) {
-    let mut value = [0_u8; 8192];
-    value[..text.len()].copy_from_slice(text.as_bytes());
+/// The gateway's map with these lines in its `fdinfo`.
+fn held_map(proxy: &Proxy, properties: &[(&str, u32)]) -> OwnedFd {
     let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", proxy.process().id()));
     let id = descriptors
         .expect("list the gateway's descriptors")
@@ -70,11 +69,41 @@ pub fn redescribe(proxy: &Proxy, text: &str) {
                     .parse()
                     .ok()
             };
-            number("map_id:").filter(|_| number("value_size:") == Some(value.len() as u32))
+            number("map_id:").filter(|_| {
+                properties
+                    .iter()
+                    .all(|&(name, value)| number(name) == Some(value))
+            })
         });
-    let mut open = Attributes::new().word(0, id.expect("the map LAYOUT"));
+    let mut open = Attributes::new().word(0, id.expect("the gateway holds such a map"));
     // SAFETY: there is no pointer, and the result is a new descriptor.
-    let map = unsafe { OwnedFd::from_raw_fd(open.call(MAP_GET_FD_BY_ID).expect("open a map")) };
+    unsafe { OwnedFd::from_raw_fd(open.call(MAP_GET_FD_BY_ID).expect("open a map")) }
+}
+
+/// Counts the keys in the gateway's hash map of this shape.
+pub fn count_keys(proxy: &Proxy, capacity: u32, value_size: u32) -> usize {
+    let map = held_map(
+        proxy,
+        &[("max_entries:", capacity), ("value_size:", value_size)],
+    );
+    let mut key = [0_u8; 512];
+    let key = key.as_mut_ptr();
+    let mut next = Attributes::new()
+        .word(0, map.as_raw_fd().cast_unsigned())
+        .pointer(16, key);
+    let mut count = 0;
+    // SAFETY: no key is longer than the buffer.
+    while unsafe { next.call(MAP_GET_NEXT_KEY) }.is_ok() {
+        (next, count) = (next.pointer(8, key), count + 1);
+    }
+    count
+}
+
+/// Overwrites the description that a gateway's data plane keeps of its maps.
+pub fn redescribe(proxy: &Proxy, text: &str) {
+    let mut value = [0_u8; 8192];
+    value[..text.len()].copy_from_slice(text.as_bytes());
+    let map = held_map(proxy, &[("value_size:", value.len() as u32)]);
     let mut update = Attributes::new()
         .word(0, map.as_raw_fd().cast_unsigned())
         .pointer(8, &0_u32)

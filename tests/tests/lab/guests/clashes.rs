@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn guests_come_second(site: &Site) {
+pub fn guests_come_second(site: &Site) {
     for case in Case::all() {
         let flow = site.flow(case);
         let guest = site.guest(case, PORT);
@@ -31,7 +31,7 @@ fn flow_steps_aside(site: &Site, case: Case, guest: &Talk) {
     all_work(case, &[guest, &flow]);
 }
 
-fn guests_come_first(site: &Site) {
+pub fn guests_come_first(site: &Site) {
     for case in Case::all() {
         flow_steps_aside(site, case, &site.guest(case, PORT));
     }
@@ -112,20 +112,22 @@ fn a_guest_that_wants_the_port_that_another_was_moved_to_is_moved_too() {
 }
 
 #[test]
-fn a_pod_that_is_masqueraded_to_a_listen_port_gets_its_answers() {
+fn a_guest_that_leaves_from_a_listen_port_gets_its_answers() {
     let mut site = Site::new();
     let elsewhere = site.lab.add_target();
     let dial = |site: &Site, case: Case, port: u16| {
-        let from = (case.address(&site.pod), LISTEN_PORT).into();
-        let to = (case.address(&elsewhere), port).into();
+        let (host, address) = site.home(case);
+        let from = (address, LISTEN_PORT).into();
+        let to = (case.address(&elsewhere), port + case.number).into();
+        let talk = Talk::open(case.kind, (host, from), to, (&elsewhere, to));
         (
             case,
-            Talk::open(case.kind, (&site.pod, from), to, (&elsewhere, to)).unwrap(),
+            talk.unwrap_or_else(|error| panic!("{case:?}: {error}")),
         )
     };
-    let mut guests: Vec<_> = Case::of_pods().map(|case| dial(&site, case, 80)).collect();
+    let mut guests: Vec<_> = Case::all().map(|case| dial(&site, case, 80)).collect();
     site.start(site.config(1));
-    guests.extend(Case::of_pods().map(|case| dial(&site, case, 81)));
+    guests.extend(Case::all().map(|case| dial(&site, case, 90)));
 
     for (case, guest) in &guests {
         assert_eq!(guest.seen_as.port(), LISTEN_PORT);

@@ -1,5 +1,7 @@
 //! Tuples that change hands, and guests that outlive a gateway.
 
+use std::time::Duration;
+
 use super::*;
 
 fn tcp_cases() -> impl Iterator<Item = Case> {
@@ -87,5 +89,31 @@ fn the_egress_program_goes_with_the_flag_and_with_cleanup() {
     site.node.cli(&["cleanup"]).success();
     for interface in ["eth0", site.pod.name()] {
         assert_eq!(site.node.tc_attachments(interface), [""; 0]);
+    }
+}
+
+#[test]
+#[ignore = "waits for over a minute"]
+fn full_closed_guests_are_swept_and_open_ones_stay() {
+    let mut site = Site::new();
+    site.start(site.config(1));
+    let mut pairs: Vec<_> = tcp_cases()
+        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .collect();
+    // The capacities and value sizes of `GUESTS` and `MOVED`.
+    let maps = [(1 << 17, 8), (1 << 15, 4)];
+    let counts = || maps.map(|(capacity, size)| raw::count_keys(&site.node, capacity, size));
+    assert_eq!(counts(), [4, 4]);
+
+    pairs.drain(..2).for_each(|(_, _, guest)| abort(guest));
+    let (near, far) = pairs.pop().unwrap().2.streams();
+    drop(near);
+    far.finish().unwrap();
+
+    within(Duration::from_secs(100), "three are swept", || {
+        (counts() == [1, 1]).then_some(())
+    });
+    for (case, flow, guest) in &pairs {
+        all_work(*case, &[flow, guest]);
     }
 }

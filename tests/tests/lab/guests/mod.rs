@@ -4,6 +4,7 @@
 mod clashes;
 mod lifetime;
 mod messages;
+mod sources;
 mod talk;
 
 use std::net::{IpAddr, SocketAddr};
@@ -58,6 +59,8 @@ struct Site {
     lab: Lab,
     node: Proxy,
     pod: Host,
+    /// The IPv4 and the IPv6 address that the target sees.
+    sources: [IpAddr; 2],
 }
 
 impl Site {
@@ -77,12 +80,18 @@ impl Site {
             r#"table inet cni {{
                 chain out {{
                     type nat hook postrouting priority srcnat;
-                    iifname "{}" oifname "eth0" masquerade
+                    iifname "{}" masquerade
                 }}
             }}"#,
             pod.name()
         ));
-        Self { lab, node, pod }
+        let sources = [node.address(), node.address6()];
+        Self {
+            lab,
+            node,
+            pod,
+            sources,
+        }
     }
 
     /// A Service for each case, with `ports` source ports.
@@ -109,6 +118,10 @@ impl Site {
         (case.address(&self.lab.target), TARGET_PORT + case.number).into()
     }
 
+    fn source(&self, case: Case) -> IpAddr {
+        self.sources[usize::from(case.v6)]
+    }
+
     fn front(&self, case: Case) -> SocketAddr {
         (case.address(&self.node), LISTEN_PORT + case.number).into()
     }
@@ -121,23 +134,22 @@ impl Site {
 
     /// A connection straight to the target, from `port`.
     fn guest(&self, case: Case, port: u16) -> Talk {
-        let host = match case.who {
-            Who::Pod => &self.pod,
-            Who::Host => &*self.node,
-        };
-        self.talk(
-            case,
-            host,
-            (case.address(host), port).into(),
-            self.target(case),
-        )
+        let (host, address) = self.home(case);
+        self.talk(case, host, (address, port).into(), self.target(case))
+    }
+
+    fn home(&self, case: Case) -> (&Host, IpAddr) {
+        match case.who {
+            Who::Pod => (&self.pod, case.address(&self.pod)),
+            Who::Host => (&self.node, self.source(case)),
+        }
     }
 
     fn talk(&self, case: Case, host: &Host, from: SocketAddr, to: SocketAddr) -> Talk {
         let at = (&self.lab.target, self.target(case));
         let talk = Talk::open(case.kind, (host, from), to, at)
             .unwrap_or_else(|error| panic!("{case:?}: {from} cannot reach {to}: {error}"));
-        assert_eq!(talk.seen_as.ip(), case.address(&self.node), "{case:?}");
+        assert_eq!(talk.seen_as.ip(), self.source(case), "{case:?}");
         talk
     }
 }
