@@ -112,7 +112,7 @@ fn a_guest_that_wants_the_port_that_another_was_moved_to_is_moved_too() {
 }
 
 #[test]
-fn a_guest_that_leaves_from_a_listen_port_gets_its_answers() {
+fn a_pod_that_is_masqueraded_to_a_listen_port_gets_its_answers() {
     let mut site = Site::new();
     let elsewhere = site.lab.add_target();
     let dial = |site: &Site, case: Case, port: u16| {
@@ -125,9 +125,9 @@ fn a_guest_that_leaves_from_a_listen_port_gets_its_answers() {
             talk.unwrap_or_else(|error| panic!("{case:?}: {error}")),
         )
     };
-    let mut guests: Vec<_> = Case::all().map(|case| dial(&site, case, 80)).collect();
+    let mut guests: Vec<_> = Case::of_pods().map(|case| dial(&site, case, 80)).collect();
     site.start(site.config(1));
-    guests.extend(Case::all().map(|case| dial(&site, case, 90)));
+    guests.extend(Case::of_pods().map(|case| dial(&site, case, 90)));
 
     for (case, guest) in &guests {
         assert_eq!(guest.seen_as.port(), LISTEN_PORT);
