@@ -38,7 +38,7 @@ pub use flow_log::FlowLogOutput;
 use keeper::Keeper;
 use kernel::FlowTable;
 use network::{Changes, Netlink};
-use owner::Ownership;
+pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
 pub use privileges::require as check_privilege;
 use readings::Directory;
@@ -81,12 +81,11 @@ impl Shared {
 
 impl Dataplane {
     /// Adopts the state that a predecessor left here, or makes it, and attaches.
-    pub fn start(options: Options, plan: Plan) -> Result<Self, Error> {
+    pub fn start(ownership: Ownership, options: Options, plan: Plan) -> Result<Self, Error> {
         privileges::require()?;
         if options.host_network {
             steering::check(&steering::listen_ports(&plan))?;
         }
-        let ownership = Ownership::take()?;
         // Subscribed first, so that no change falls between the first look and the first event.
         let changes = Changes::subscribe()?;
         let output = options.flow_log.clone();
@@ -229,7 +228,7 @@ impl Dataplane {
 /// Detaches all that Outfall left in this network namespace, and names the interfaces.
 pub fn cleanup() -> Result<Vec<String>, Error> {
     privileges::require()?;
-    let _ownership = Ownership::take()?;
+    let _ownership = Ownership::take(None)?;
     let mut netlink = Netlink::open()?;
     let mut names = hooks::detach_all(&mut netlink)?;
     let far = steering::End::Far.name().to_owned();

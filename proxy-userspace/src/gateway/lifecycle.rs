@@ -161,6 +161,8 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         misfit,
     })?;
     dataplane::check_privilege()?;
+    // Before the port, which the owner may hold too.
+    let ownership = dataplane::Ownership::take(options.cluster.pod.as_deref())?;
 
     let cannot_listen = |cause| Error::Listen { address, cause };
     let listener = http::bind(address).map_err(cannot_listen)?;
@@ -173,7 +175,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let targets = Targets::new(Resolver::system());
     targets.prepare(&config).await;
     let resolved = targets.resolve(&config, &pod);
-    let dataplane = Dataplane::start(options.dataplane.clone(), resolved.plan.clone())?;
+    let dataplane = Dataplane::start(ownership, options.dataplane.clone(), resolved.plan.clone())?;
     if pod.ips.is_empty() {
         pod.ips = dataplane.default_addresses();
     }

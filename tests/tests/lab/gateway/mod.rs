@@ -4,6 +4,7 @@ mod callers;
 mod commands;
 mod drain;
 mod exit;
+mod owner;
 mod reload;
 mod routes;
 mod start;
