@@ -23,6 +23,7 @@ pub mod process;
 pub mod proxy;
 pub mod raw;
 pub mod roll;
+pub mod soak;
 pub mod traffic;
 mod wait;
 

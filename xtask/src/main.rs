@@ -38,6 +38,20 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Run seeded faults under mixed traffic, and account for every byte (needs root)
+    Soak {
+        #[command(flatten)]
+        profile: Profile,
+        /// How long the faults go on
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+        minutes: u16,
+        /// Repeats an earlier run's faults [default: a new one]
+        #[arg(long)]
+        seed: Option<u64>,
+        /// Print JSON in place of tables
+        #[arg(long)]
+        json: bool,
+    },
     /// Check formatting and lints, and run the tests (needs root)
     Test(test::Options),
     /// Build outfall-next, which the tests of upgrades need: this source with another map layout
@@ -89,6 +103,22 @@ fn main() -> Result<()> {
                 "to make network namespaces",
             )?;
             bench.args(arguments).run()
+        }
+        Task::Soak {
+            profile,
+            minutes,
+            seed,
+            json,
+        } => {
+            setup::compilers()?;
+            setup::lab()?;
+            profile.build_binaries()?;
+            next_version::build(profile)?;
+            as_root(profile.binary("outfall-soak"), "to make network namespaces")?
+                .arg(format!("--minutes={minutes}"))
+                .args(seed.map(|seed| format!("--seed={seed}")))
+                .args(json.then_some("--json"))
+                .run()
         }
         Task::Test(options) => test::all(&options),
         Task::NextVersion(profile) => next_version::build(profile),

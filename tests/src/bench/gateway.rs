@@ -1,12 +1,10 @@
 //! The time and memory of the process, and of its maps.
 
 use std::{
-    collections::BTreeMap,
-    fs, thread,
+    thread,
     time::{Duration, Instant},
 };
 
-use nix::{time::ClockId, unistd::Pid};
 use serde::Serialize;
 
 use super::{
@@ -48,8 +46,9 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
         elapsed(|| assert_eq!(proxy.get("/metrics").status, 200))
     });
     let scan_ms = median_ms(5, || first_scan(proxy));
-    let process_mb_many = status_bytes(proxy, "VmRSS") / MB;
-    let flow_maps = maps(proxy)
+    let process_mb_many = proxy.status_bytes("VmRSS") / MB;
+    let flow_maps = proxy
+        .maps()
         .into_iter()
         .filter(|map| map.entries >= effort.flows.into() && map.kind != LPM_TRIE);
     let bytes_per_flow = flow_maps.map(|map| map.bytes).sum::<f64>() / f64::from(effort.flows);
@@ -60,11 +59,11 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
     let start_ms_many = median_ms(3, || start(&mut lane, effort.services));
     let start_ms_few = median_ms(5, || start(&mut lane, 10));
     let with_maps = |proxy: &Proxy| {
-        (status_bytes(proxy, "VmRSS") + maps(proxy).iter().map(|map| map.bytes).sum::<f64>()) / MB
+        (proxy.status_bytes("VmRSS") + proxy.maps().iter().map(|map| map.bytes).sum::<f64>()) / MB
     };
     let (process_mb, process_peak_mb) = (
-        status_bytes(&lane.middle, "VmRSS") / MB,
-        status_bytes(&lane.middle, "VmHWM") / MB,
+        lane.middle.status_bytes("VmRSS") / MB,
+        lane.middle.status_bytes("VmHWM") / MB,
     );
     let idle_mb_with_maps = with_maps(&lane.middle);
 
@@ -181,56 +180,9 @@ fn edits(lab: &Lab, services: u16) -> (f64, u64) {
 }
 
 pub(super) fn processor_time(proxy: &Proxy, during: impl FnOnce()) -> Duration {
-    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(proxy.process().id().cast_signed()))
-        .expect("the gateway's clock");
-    let read = || Duration::from(clock.now().expect("read a clock"));
-    let before = read();
+    let before = proxy.processor_time();
     during();
-    read() - before
-}
-
-fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        line.strip_prefix(name)?
-            .strip_prefix(':')?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    })
-}
-
-pub(super) fn status_bytes(proxy: &Proxy, name: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", proxy.process().id()))
-        .expect("the gateway's status");
-    field(&status, name).expect("a size") as f64 * 1024.0
+    proxy.processor_time() - before
 }
 
 const LPM_TRIE: u64 = 11;
-
-struct Map {
-    kind: u64,
-    entries: u64,
-    /// What the kernel says that it uses now.
-    bytes: f64,
-}
-
-fn maps(proxy: &Proxy) -> Vec<Map> {
-    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", proxy.process().id()))
-        .expect("the gateway's descriptors");
-    let map = |info: String| {
-        let read = |name| field(&info, name);
-        Some((
-            read("map_id")?,
-            Map {
-                kind: read("map_type")?,
-                entries: read("max_entries")?,
-                bytes: read("memlock")? as f64,
-            },
-        ))
-    };
-    let by_id: BTreeMap<u64, Map> = descriptors
-        .filter_map(|entry| map(fs::read_to_string(entry.ok()?.path()).ok()?))
-        .collect();
-    by_id.into_values().collect()
-}

@@ -58,7 +58,7 @@ impl Link {
         &self.gateways
     }
 
-    pub(super) fn route_by_default(&self) {
+    pub(crate) fn route_by_default(&self) {
         let route = |gateway| format!("route add default via {gateway}\n");
         self.host
             .ip(&self.gateways.iter().map(route).collect::<String>());

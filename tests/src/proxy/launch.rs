@@ -17,6 +17,7 @@ use nix::{
     errno::Errno,
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
+    sys::memfd::{MFdFlags, memfd_create},
     unistd::{Gid, Uid, setgid, setgroups, setuid},
 };
 
@@ -45,6 +46,17 @@ pub fn binary() -> PathBuf {
     path::absolute(path).expect("the working directory")
 }
 
+/// The same source with another map layout, which lies beside [`binary`].
+pub fn next_binary() -> PathBuf {
+    let path = binary().with_file_name("outfall-next");
+    assert!(
+        path.is_file(),
+        "{} is missing; build it with `cargo xtask next-version --dev`",
+        path.display()
+    );
+    path
+}
+
 /// Shields a command from the caller's own settings for Outfall.
 pub(super) fn set_environment(command: &mut Command, http_port: u16) {
     command.env_clear();
@@ -65,6 +77,7 @@ pub struct Launch {
     flags: Vec<String>,
     variables: Vec<(String, String)>,
     own_files: bool,
+    own_binary: bool,
     /// Folders, and the places that they take.
     mounts: Vec<(CString, &'static str)>,
     unprivileged: bool,
@@ -79,6 +92,7 @@ impl Launch {
             flags: Vec::new(),
             variables: Vec::new(),
             own_files: false,
+            own_binary: false,
             mounts: Vec::new(),
             unprivileged: false,
         }
@@ -112,6 +126,12 @@ impl Launch {
         self
     }
 
+    /// As [`Launch::with_own_files`], and from a copy of the binary that no other process has.
+    pub fn with_own_binary(mut self) -> Self {
+        self.own_binary = true;
+        self.with_own_files()
+    }
+
     /// Runs with this folder as `/etc`.
     pub fn with_etc(self, folder: &Path) -> Self {
         self.with_folder(folder, "/etc")
@@ -139,6 +159,11 @@ impl Launch {
         // Once confined, the child may have no path to the binary but this descriptor.
         let binary = self.binary.clone().unwrap_or_else(binary);
         let program = File::open(&binary).expect("open the binary");
+        let program = if self.own_binary {
+            copy_in_memory(program).expect("copy the binary")
+        } else {
+            program
+        };
         let mut command = if own_files || unprivileged {
             netns.command(format!("/proc/self/fd/{}", program.as_raw_fd()))
         } else {
@@ -178,6 +203,12 @@ impl Launch {
         unsafe { command.pre_exec(confine) };
         command
     }
+}
+
+fn copy_in_memory(mut original: File) -> io::Result<File> {
+    let mut copy = File::from(memfd_create("outfall", MFdFlags::MFD_CLOEXEC)?);
+    io::copy(&mut original, &mut copy)?;
+    Ok(copy)
 }
 
 const NONE: Option<&str> = None;

@@ -2,6 +2,7 @@
 
 mod launch;
 mod metrics;
+mod usage;
 
 use std::{
     fs,
@@ -13,7 +14,7 @@ use std::{
     thread,
 };
 
-pub use launch::{Launch, binary};
+pub use launch::{Launch, binary, next_binary};
 pub use metrics::Metrics;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -1,6 +1,7 @@
 //! Which of the lab's scenarios depend on the kernel.
 
-/// Modules that test userspace or the lab itself. Any other, also a new one, runs in the VM.
+/// Modules that test userspace or the lab itself, or need a second build. Any other, also a new
+/// one, runs in the VM.
 const USERSPACE: &[&str] = &[
     "apparatus::",
     "benchmark::",
@@ -8,6 +9,7 @@ const USERSPACE: &[&str] = &[
     "markers::",
     "names::",
     "rolling::",
+    "soak::",
     "succession::versions::",
     "witness::",
 ];

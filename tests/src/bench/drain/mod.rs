@@ -20,10 +20,7 @@ use serde_json::json;
 pub use store::{Requests, Store};
 pub use world::World;
 
-use super::{
-    gateway::{processor_time, status_bytes},
-    report,
-};
+use super::{gateway::processor_time, report};
 use crate::eventually;
 
 const MB: f64 = 1e6;
@@ -89,7 +86,7 @@ pub fn measure(size: Size) -> Figures {
     // The peak so far is that of loading the programs.
     let clear_refs = format!("/proc/{}/clear_refs", proxy.process().id());
     fs::write(clear_refs, "5").expect("reset the peak of the gateway's memory");
-    let resident = status_bytes(proxy, "VmRSS");
+    let resident = proxy.status_bytes("VmRSS");
 
     let start = Instant::now();
     let drain = world.drain();
@@ -129,7 +126,7 @@ pub fn measure(size: Size) -> Figures {
         seconds_after_last_node: (end - last_cleared).as_secs_f64(),
         cpu_seconds: cpu.as_secs_f64(),
         resident_mb_before: resident / MB,
-        resident_mb_peak: status_bytes(proxy, "VmHWM") / MB,
+        resident_mb_peak: proxy.status_bytes("VmHWM") / MB,
     }
 }
 

@@ -6,13 +6,7 @@ use super::*;
 
 /// This source, built with other offsets and sizes for flows and counters.
 fn next_version(config: Config) -> Launch {
-    let path = proxy::binary().with_file_name("outfall-next");
-    assert!(
-        path.is_file(),
-        "{} is missing; `cargo xtask test` builds it",
-        path.display()
-    );
-    Launch::new(config).binary(&path)
+    Launch::new(config).binary(&proxy::next_binary())
 }
 
 #[test]

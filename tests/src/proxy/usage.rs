@@ -1,0 +1,65 @@
+//! What the latest `outfall run` uses, as the kernel tells it.
+
+use std::{collections::BTreeMap, fs, time::Duration};
+
+use nix::{time::ClockId, unistd::Pid};
+
+use super::Proxy;
+
+pub(crate) struct Map {
+    pub id: u64,
+    pub kind: u64,
+    pub entries: u64,
+    /// What the kernel says that it uses now.
+    pub bytes: f64,
+}
+
+impl Proxy {
+    pub(crate) fn processor_time(&self) -> Duration {
+        let pid = Pid::from_raw(self.process().id().cast_signed());
+        let time = ClockId::pid_cpu_clock_id(pid).and_then(ClockId::now);
+        time.expect("the gateway's clock").into()
+    }
+
+    /// A size in `/proc/PID/status`, such as `VmRSS`.
+    pub(crate) fn status_bytes(&self, name: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process().id()))
+            .expect("the gateway's status");
+        field(&status, name).expect("a size") as f64 * 1024.0
+    }
+
+    /// The `fdinfo` of each open descriptor.
+    pub(crate) fn descriptors(&self) -> Vec<String> {
+        fs::read_dir(format!("/proc/{}/fdinfo", self.process().id()))
+            .expect("the gateway's descriptors")
+            .filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
+            .collect()
+    }
+
+    /// The eBPF maps that it holds open.
+    pub(crate) fn maps(&self) -> Vec<Map> {
+        let map = |info: &String| {
+            let read = |name| field(info, name);
+            let map = Map {
+                id: read("map_id")?,
+                kind: read("map_type")?,
+                entries: read("max_entries")?,
+                bytes: read("memlock")? as f64,
+            };
+            Some((map.id, map))
+        };
+        let by_id: BTreeMap<u64, Map> = self.descriptors().iter().filter_map(map).collect();
+        by_id.into_values().collect()
+    }
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        line.strip_prefix(name)?
+            .strip_prefix(':')?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
+}
