@@ -7,6 +7,7 @@
 
 mod occupied;
 mod pair;
+mod reserved;
 mod rules;
 mod runs;
 mod table;
@@ -19,6 +20,7 @@ use std::{
 
 pub use occupied::occupied_ports;
 pub use pair::End;
+use reserved::Reserved;
 pub use runs::{ListenPort, check, listen_ports};
 
 use super::{
@@ -35,6 +37,7 @@ pub struct Steering {
     planned: BTreeSet<ListenPort>,
     /// Ports that flows may still use, and when that was last known.
     held: BTreeMap<ListenPort, Instant>,
+    reserved: Reserved,
     /// Why the pair is not as it should be, and why the way into it is not.
     troubles: [Option<String>; 2],
 }
@@ -50,6 +53,7 @@ impl Steering {
             routed: None,
             planned: BTreeSet::new(),
             held: ports.map(|port| (port, now)).collect(),
+            reserved: Reserved::default(),
             troubles: [None, None],
         })
     }
@@ -106,7 +110,9 @@ impl Steering {
         }
         table::fill(netlink, &self.addresses, near, far)?;
         let ports = self.planned.iter().chain(self.held.keys()).copied();
-        rules::ensure(netlink, &self.addresses, &runs::of(&ports.collect()))
+        let ports = ports.collect();
+        self.reserved.hold(&ports);
+        rules::ensure(netlink, &self.addresses, &runs::of(&ports))
     }
 
     fn note(&mut self, part: usize, result: Result<(), Error>) {

@@ -25,7 +25,7 @@ const MAC: [u8; 6] = *b"\x02outfa";
 const ALIAS: &str = "Outfall: brings this node's clients to the gateway";
 /// `rp_filter` is strict on a device with no address, whatever its setting. Strict would do for
 /// TCP and UDP, whose reverse lookup meets our rule, but would drop our ICMP errors.
-const TOKEN_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 15, 161, 1));
+pub const TOKEN_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 15, 161, 1));
 /// The higher of a device's setting and the one for all applies, and loose is the highest.
 const LOOSE: i32 = 2;
 /// With less, the kernel takes IPv6 off the device.

@@ -1,6 +1,11 @@
 //! Listen ports come and go, and share the node with its own.
 
-use std::{io::ErrorKind, net::IpAddr};
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, UdpSocket},
+};
+
+use outfall_tests::traffic::{expect_datagram, seeded_bytes};
 
 use super::*;
 
@@ -75,21 +80,46 @@ fn a_process_of_the_node_keeps_the_port_that_it_listens_on() {
 }
 
 #[test]
-fn the_nodes_own_connections_may_come_from_a_listen_port() {
+fn a_udp_socket_of_the_node_on_a_listen_port_gets_its_datagrams() {
     let site = Site::started();
-    let target = &site.lab.target;
 
-    for (own, far) in site.node.addresses().iter().zip(target.addresses()) {
-        let (from, to) = ((*own, LISTEN_PORT).into(), (*far, TARGET_PORT).into());
-        site.node
-            .connect_from(from, to)
-            .unwrap()
-            .echo(1, 100_000)
+    for (own, far) in site
+        .node
+        .addresses()
+        .iter()
+        .zip(site.lab.target.addresses())
+    {
+        let socket = site.node.bind_udp((*own, LISTEN_PORT).into());
+        socket
+            .send_to(&seeded_bytes(1, 100), (*far, TARGET_PORT))
             .unwrap();
-        let socket = site.node.bind_udp(from);
-        socket.connect(to).unwrap();
-        echo_datagram(&socket, 1, 100).unwrap();
+        expect_datagram(&socket, 1, 100).unwrap();
     }
+}
+
+#[test]
+fn the_nodes_own_connections_never_draw_a_listen_port() {
+    let site = Site::started();
+    let range = format!("{LISTEN_PORT} {}", LISTEN_PORT + 3);
+    site.node.set_sysctl("ipv4/ip_local_port_range", &range);
+    eventually("the gateway holds the port", || {
+        let sockets = site.node.exec("ss --udp --all --numeric");
+        sockets.contains(&format!(":{LISTEN_PORT}"))
+    });
+
+    for far in site.lab.target.addresses() {
+        let to = (*far, TARGET_PORT).into();
+        let streams = [(); 3].map(|()| site.node.connect(to));
+        assert_all_echo(&streams);
+        let none_left = site.node.try_connect(to).unwrap_err();
+        assert_eq!(none_left.kind(), ErrorKind::AddrNotAvailable);
+        let taken = site
+            .node
+            .run(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, LISTEN_PORT)));
+        assert_eq!(taken.unwrap_err().kind(), ErrorKind::AddrInUse);
+    }
+    site.pod.connect(site.lab.front()).echo(1, 100).unwrap();
+    echo_datagram(&site.pod.udp(site.lab.front()), 1, 100).unwrap();
 }
 
 #[test]
