@@ -5,6 +5,7 @@
 mod apparatus;
 mod awareness;
 mod chart;
+mod host_network;
 mod monitoring;
 mod rolling;
 mod sidecars;

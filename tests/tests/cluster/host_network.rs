@@ -1,0 +1,164 @@
+//! Proxies on the host's network, beside kube-proxy, masquerade and strict `rp_filter`.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+
+use outfall_tests::{
+    Conversation, Listener, Netns, TARGET_PORT,
+    cluster::{Cluster, Mode, Node, PROXY_SELECTOR, RELEASE, SERVICE, until},
+    eventually_eq,
+    proxy::binary,
+    traffic::echo_datagram,
+};
+use serde_json::json;
+
+/// Flows have this source port and the next, so that every clash can be forced.
+const SOURCE_PORT: u16 = 20_000;
+/// The target has a port from here on for each case, so that no two cases share a tuple.
+const FIRST_CASE: u16 = 7100;
+const CASES: u16 = 8;
+
+fn install(cluster: &Cluster) {
+    let mut values = cluster.values();
+    let ports = values["services"][0]["ports"].as_array_mut().unwrap();
+    let cases = FIRST_CASE..FIRST_CASE + CASES;
+    ports.extend(cases.map(|port| json!({"port": port, "targetPort": port})));
+    values["hostNetwork"] = json!(true);
+    values["drain"] = json!({"quietPeriod": "500ms", "giveUpAfter": "1s"});
+    values["limits"] = json!({"sourcePorts": format!("{SOURCE_PORT}-{}", SOURCE_PORT + 1)});
+    cluster.install(&values);
+}
+
+/// From the ClusterIP, each client must reach the proxy of either node, by TCP and by UDP.
+fn all_clients_are_served(cluster: &Cluster) {
+    let server = cluster.target.echo(TARGET_PORT);
+    let nodes = [0, 1].map(|node| cluster.node(node));
+    for (index, node) in nodes.iter().enumerate() {
+        for client in [&**cluster.client(index), node.netns()] {
+            let by_tcp = || {
+                let stream = client.connect(cluster.front());
+                stream.echo(1, 200_000).unwrap();
+                stream.finish().unwrap();
+            };
+            let by_udp = || {
+                echo_datagram(&client.udp(cluster.front()), 2, 1000).unwrap();
+                nodes.iter().for_each(|node| close_flows(node.netns()));
+            };
+            for exchange in [&by_tcp as &dyn Fn(), &by_udp] {
+                let earlier = server.peers().len();
+                until("both proxies have served the client", || {
+                    exchange();
+                    let peers = &server.peers()[earlier..];
+                    let has_served =
+                        |node: &&Node| peers.iter().any(|it| it.ip() == node.address());
+                    nodes.iter().all(has_served)
+                });
+            }
+        }
+    }
+}
+
+/// A UDP flow would hold one of the two source ports for minutes.
+fn close_flows(node: &Netns) {
+    node.exec(&format!("{} flows --close --all", binary().display()));
+}
+
+/// Both ends of a connection, and the source that the target sees.
+struct Talk(TcpStream, TcpStream, SocketAddr);
+
+impl Talk {
+    fn accepted(client: TcpStream, listener: &Listener) -> Self {
+        let (server, source) = listener.accept();
+        Self(client, server, source)
+    }
+}
+
+/// Each carries bytes of its own both ways, and gets no others.
+fn all_work(talks: &[&Talk]) {
+    for (seed, Talk(client, server, _)) in (0..).zip(talks.iter().chain(talks)) {
+        for (from, to) in [(client, server), (server, client)] {
+            from.send_seeded(seed, 20_000).unwrap();
+            to.expect_seeded(seed, 20_000).unwrap();
+        }
+    }
+}
+
+/// A Pod and a process of node 0 dial the target directly, from the ports that its flows use.
+fn clashes_are_settled(cluster: &Cluster) {
+    let node = cluster.node(0);
+    let service = cluster.get(&format!("services/{SERVICE}")).unwrap();
+    let listen_port = |port: u16| {
+        let mut ports = service["spec"]["ports"].as_array().unwrap().iter();
+        let entry = ports.find(|entry| entry["port"] == port).unwrap();
+        u16::try_from(entry["targetPort"].as_u64().unwrap()).unwrap()
+    };
+    let guests = [&**cluster.client(0), node.netns()];
+    for case in 0..CASES {
+        let (port, [guest_is_host, client_is_remote, guest_is_first]) =
+            (FIRST_CASE + case, [1, 2, 4].map(|bit| case & bit != 0));
+        println!("host: {guest_is_host}, remote: {client_is_remote}, first: {guest_is_first}");
+        let listener = cluster.target.listen(port);
+        let client = cluster.client(client_is_remote.into());
+        let front = (node.address(), listen_port(port)).into();
+        let flow = || Talk::accepted(client.connect(front), &listener);
+        let guest = |source: u16| {
+            let (from, to) = ((Ipv4Addr::UNSPECIFIED, source), cluster.target.at(port));
+            let stream = guests[usize::from(guest_is_host)].connect_from(from.into(), to);
+            Talk::accepted(stream.unwrap(), &listener)
+        };
+
+        let (flow, guest) = if guest_is_first {
+            let (guest, flow) = (guest(SOURCE_PORT), flow());
+            assert_eq!(guest.2.port(), SOURCE_PORT, "masquerade keeps a free port");
+            assert!(client.try_connect(front).is_err(), "no port is left");
+            (flow, guest)
+        } else {
+            let flow = flow();
+            let guest = guest(flow.2.port());
+            (flow, guest)
+        };
+
+        assert_eq!([flow.2.ip(), guest.2.ip()], [node.address(); 2]);
+        assert_ne!(flow.2.port(), guest.2.port());
+        all_work(&[&flow, &guest]);
+        for Talk(client, ..) in [flow, guest] {
+            client.reset();
+        }
+    }
+}
+
+fn serve_and_leave(mode: Mode) {
+    let cluster = Cluster::exclusive(mode);
+    let nodes = [0, 1].map(|node| cluster.node(node).netns());
+    let before = nodes.map(|node| {
+        node.set_sysctl("ipv4/conf/all/rp_filter", "1");
+        node.set_sysctl("ipv4/conf/default/rp_filter", "1");
+        node.network_state()
+    });
+
+    install(&cluster);
+    assert_ne!(nodes[0].network_state(), before[0]);
+    all_clients_are_served(&cluster);
+    clashes_are_settled(&cluster);
+
+    cluster.helm(&format!("uninstall {RELEASE}"));
+    until("no proxy is left", || {
+        let pods = format!("pods?labelSelector={PROXY_SELECTOR}");
+        cluster.list(&pods).is_empty()
+    });
+    // The witnesses' own links go a little later.
+    for (node, before) in nodes.iter().zip(before) {
+        eventually_eq("the node is as it was", before, || node.network_state());
+    }
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_all_clients_are_served_and_the_nodes_are_left_as_they_were_in_nftables_mode() {
+    serve_and_leave(Mode::Nftables);
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_all_clients_are_served_and_the_nodes_are_left_as_they_were_in_iptables_mode() {
+    serve_and_leave(Mode::Iptables);
+}
