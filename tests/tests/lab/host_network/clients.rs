@@ -63,6 +63,23 @@ fn masqueraded_pods_are_served() {
 }
 
 #[test]
+fn pods_on_a_bridge_that_calls_netfilter_are_served() {
+    let mut site = Site::new();
+    let (link, port) = (site.pod.link(), site.pod.name());
+    site.node.ip(&format!(
+        "link add cni0 up type bridge nf_call_iptables 1 nf_call_ip6tables 1
+         address flush dev {port}
+         link set {port} master cni0
+         address add {}/24 dev cni0
+         address add {}/64 dev cni0 nodad",
+        link.gateways()[0],
+        link.gateways()[1],
+    ));
+    site.start(site.config());
+    site.assert_all_are_served();
+}
+
+#[test]
 fn all_are_served_while_the_gateway_is_dead_and_by_its_successor() {
     let mut site = Site::started();
     let held = site.connect_all(LISTEN_PORT);
