@@ -8,7 +8,7 @@ use super::{
     race::{BULK, CONNECTION, MEDIAN, PACKET, TAIL},
 };
 
-/// The chart's default memory limit, 228 MiB.
+/// The chart's default memory limit less its room for a migration, 228 MiB.
 const CHART_LIMIT_MB: f64 = 239.0;
 
 #[derive(Serialize)]

@@ -2,6 +2,7 @@
 
 mod config;
 mod helm;
+mod host_network;
 mod monitoring;
 mod pods;
 mod refusals;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use outfall_tests::{
     Conversation, Server, TARGET_PORT,
-    cluster::{BOX_IMAGE, Carried, Mode, PROXY_SELECTOR, Pod, RELEASE, until},
+    cluster::{BOX_IMAGE, Carried, Mode, PROXY_SELECTOR, Pod, RELEASE, until, until_some},
     proxy::binary,
 };
 
@@ -52,20 +52,41 @@ impl Scene {
         (exits, carried)
     }
 
+    /// Returns the node that has a data plane and, for some seconds, no process.
+    fn begin_a_slow_handover(&self) -> usize {
+        let slow = json!({"name": "slow", "image": BOX_IMAGE, "command": ["sleep", "10"]});
+        let mut values = self.values.clone();
+        values["extraInitContainers"] = json!([slow]);
+        self.cluster.upgrade(&values);
+        let exit = until_some("a proxy exits", || self.cluster.exits().into_iter().next());
+        assert_eq!(exit.outcome(), "handover");
+        usize::from(exit.node == "n2")
+    }
+
+    /// What `outfall cleanup` finds.
+    fn leftovers(&self, node: usize) -> String {
+        let line = format!("{} cleanup", binary().display());
+        self.cluster.node(node).netns().exec(&line)
+    }
+
     #[track_caller]
     fn assert_clean(&self, node: usize) {
         let netns = self.cluster.node(node).netns();
         assert_eq!(netns.exec("ip rule"), self.rules[node]);
-        let found = netns.exec(&format!("{} cleanup", binary().display()));
+        let found = self.leftovers(node);
         assert!(found.starts_with("nothing of Outfall's"), "{found}");
     }
 
-    #[track_caller]
-    fn assert_both_clean_once_the_pods_are_gone(&self) {
+    fn await_no_proxy(&self) {
         until("no proxy is left", || {
             let pods = format!("pods?labelSelector={PROXY_SELECTOR}");
             self.cluster.list(&pods).is_empty()
         });
+    }
+
+    #[track_caller]
+    fn assert_both_clean_once_the_pods_are_gone(&self) {
+        self.await_no_proxy();
         (0..2).for_each(|node| self.assert_clean(node));
     }
 }
@@ -125,17 +146,10 @@ fn full_a_node_that_is_no_longer_selected_or_used_as_the_network_is_drained_and_
 #[test]
 #[ignore = "a long run"]
 fn full_an_uninstall_in_the_middle_of_a_handover_leaves_both_nodes_clean() {
-    let mut scene = Scene::with_short_drains();
+    let scene = Scene::with_short_drains();
     let cluster = &scene.cluster;
     let held = cluster.client(0).connect(cluster.front());
-    // The next Pods take their time, so that a node has a data plane and no process.
-    let slow = json!({"name": "slow", "image": BOX_IMAGE, "command": ["sleep", "6"]});
-    scene.values["extraInitContainers"] = json!([slow]);
-    cluster.upgrade(&scene.values);
-    until("a proxy has handed over", || {
-        let mut exits = cluster.exits().into_iter();
-        exits.any(|exit| exit.container == "proxy" && exit.outcome() == "handover")
-    });
+    scene.begin_a_slow_handover();
 
     cluster.helm(&format!("uninstall {RELEASE}"));
 
@@ -143,6 +157,19 @@ fn full_an_uninstall_in_the_middle_of_a_handover_leaves_both_nodes_clean() {
     held.finish().unwrap();
     scene.assert_both_clean_once_the_pods_are_gone();
     assert_eq!(cluster.kubectl("get jobs -o name").trim(), "");
+}
+
+#[test]
+#[ignore = "a control"]
+fn full_the_same_uninstall_without_its_hook_leaves_a_data_plane_for_cleanup() {
+    let scene = Scene::with_short_drains();
+    let node = scene.begin_a_slow_handover();
+    scene
+        .cluster
+        .helm(&format!("uninstall {RELEASE} --no-hooks"));
+    scene.await_no_proxy();
+    assert!(scene.leftovers(node).contains("eth0"));
+    scene.assert_clean(node);
 }
 
 #[test]
