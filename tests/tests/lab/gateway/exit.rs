@@ -180,3 +180,24 @@ fn keep_dataplane_exits_at_once_and_a_successor_carries_on() {
     assert_eq!(proxy.active("echo"), 2);
     held.echo(3, 1000).unwrap();
 }
+
+#[test]
+fn with_no_api_the_hook_drains_and_a_successor_inherits_none_of_that() {
+    let lab = Lab::new();
+    let _target = lab.target.echo(TARGET_PORT);
+    let mut proxy = lab.start_proxy(lab.config());
+    let held = hold(&lab, &proxy);
+    let hook = proxy.spawn_cli(&["drain", "--hook"]);
+    eventually("the drain has begun", || proxy.get("/readyz").status == 503);
+
+    proxy.kill();
+    assert!(!hook.wait().status.success());
+    proxy.start(lab.config());
+
+    for route in ["/readyz", "/servingz"] {
+        assert_eq!(proxy.get(route).status, 200);
+    }
+    assert_eq!(proxy.status()["drain"]["draining"], false);
+    held.echo(2, 1000).unwrap();
+    hold(&lab, &proxy);
+}
