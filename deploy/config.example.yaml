@@ -10,8 +10,8 @@ services:
     # Reached through this Service's own ClusterIP: a drain asks it "is it still me?"
     healthCheck: http://orders-db.egress.svc:9002/healthz
     allowFrom: [10.89.0.0/16]
-    # A connection pool never hangs up by itself.
-    closeIdleAfter: 1m
+    sourceAddress: 198.51.100.7 # one of the proxy's addresses, for the target's firewall
+    closeIdleAfter: 1m # a connection pool never hangs up by itself
   - name: office-dns
     target: dns.corp.example.com
     ports:

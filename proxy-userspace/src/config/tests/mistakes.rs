@@ -173,27 +173,17 @@ fn an_ambiguous_or_impossible_value_is_refused() {
         "f:31: limits.sourcePorts:",
         &[("9-8", "lower first"), ("10001", "listen port")],
     );
-    let source = |value: &str| format!("via: wg0\n    sourceAddress: {value}");
-    for (value, cause) in [
-        ("", "no value"),
-        ("[]", "one of each family"),
-        ("[10.0.0.1, 10.0.0.2]", "one of each family"),
-        ("10.0.0.0/8", "not an IP address"),
-        ("127.0.0.1", "loopback"),
-    ] {
-        check_value(
-            "via: wg0",
-            "f:22: services[1].sourceAddress:",
-            &[(&source(value), cause)],
-        );
-    }
     check_value(
-        "target: 192.0.2.10",
-        "f:6: services[0].sourceAddress:",
-        &[(
-            "target: 192.0.2.10\n    sourceAddress: fd00::1",
-            "family of the target",
-        )],
+        "198.51.100.7",
+        "f:13: services[0].sourceAddress:",
+        &[
+            ("", "no value"),
+            ("[]", "one of each family"),
+            ("[10.0.0.1, 10.0.0.2]", "one of each family"),
+            ("10.0.0.0/8", "not an IP address"),
+            ("127.0.0.1", "loopback"),
+            ("fd00::1", "family of the target"),
+        ],
     );
     check_value(
         "wg0",

@@ -1,7 +1,6 @@
-//! The routing rules, which must come before `lookup local` although that has priority 0.
-//!
-//! Among rules of one priority a new one goes last, and a deletion takes the first that matches.
-//! So a rule moves behind ours when it is added again and then deleted, and is never absent.
+//! The routing rules, as the kernel has them.
+
+mod order;
 
 use std::net::IpAddr;
 
@@ -11,6 +10,8 @@ use netlink_packet_route::{
     route::RouteProtocol,
     rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange},
 };
+
+use order::Step;
 
 use super::{
     End,
@@ -53,15 +54,11 @@ pub fn ensure(netlink: &mut Netlink, addresses: &[IpAddr], runs: &[Run]) -> Resu
             wanted.extend(runs.iter().copied().map(Ours::Steer));
         }
         let present = all.iter().filter(|rule| rule.header.family == kind);
-        let mut present: Vec<RuleMessage> = present.cloned().collect();
-        let (missing, stale) = compare(&Vec::from_iter(present.iter().filter_map(read)), &wanted);
-        for rule in missing {
-            present.push(compose(kind, rule));
-            add(netlink, compose(kind, rule))?;
-        }
-        overtake_local(netlink, &present)?;
-        for rule in stale.into_iter().rev() {
-            delete(netlink, compose(kind, rule))?;
+        for step in order::steps(kind, present.cloned().collect(), &wanted) {
+            match step {
+                Step::Add(rule) => add(netlink, rule)?,
+                Step::Delete(rule) => delete(netlink, rule)?,
+            }
         }
     }
     Ok(())
@@ -71,38 +68,6 @@ pub fn ensure(netlink: &mut Netlink, addresses: &[IpAddr], runs: &[Run]) -> Resu
 pub fn remove(netlink: &mut Netlink) -> Result<bool, Error> {
     let found = list(netlink)?.iter().any(|rule| read(rule).is_some());
     ensure(netlink, &[], &[]).map(|()| found)
-}
-
-/// The rules to add, and those to delete. One that stands before the return rule does not count.
-fn compare(present: &[Ours], wanted: &[Ours]) -> (Vec<Ours>, Vec<Ours>) {
-    let start = present.iter().position(|rule| *rule == Ours::Return);
-    let (misplaced, placed) = present.split_at(start.unwrap_or(present.len()));
-    let missing = wanted.iter().filter(|rule| !placed.contains(rule));
-    let unwanted = placed.iter().filter(|rule| !wanted.contains(rule));
-    let stale = misplaced.iter().chain(unwanted);
-    (missing.copied().collect(), stale.copied().collect())
-}
-
-/// Moves `lookup local` behind our last rule, and with it others' rules that stood behind it.
-/// It also finishes a move that a kill has interrupted.
-fn overtake_local(netlink: &mut Netlink, present: &[RuleMessage]) -> Result<(), Error> {
-    let Some(last) = present.iter().rposition(|rule| read(rule).is_some()) else {
-        return Ok(());
-    };
-    let (before, after) = present.split_at(last);
-    let moving = before.iter().skip_while(|rule| !is_local(rule));
-    let moving: Vec<&RuleMessage> = moving.filter(|rule| read(rule).is_none()).collect();
-    let Some((local, others)) = moving.split_first() else {
-        return Ok(());
-    };
-    for (position, rule) in moving.iter().enumerate() {
-        if !after.contains(rule) && !moving[..position].contains(rule) {
-            add(netlink, (*rule).clone())?;
-        }
-    }
-    // `lookup local` goes last, so that no rule is ever ahead of it that was not before.
-    let mut originals = others.iter().chain([local]);
-    originals.try_for_each(|rule| delete(netlink, (*rule).clone()))
 }
 
 /// The rules of priority 0, in the order in which they apply.
