@@ -4,6 +4,7 @@
 //! tracks no values in a map, so it checks each step once and not once for each way to reach it.
 
 use proxy_common::{
+    address::Port,
     flow::{Handle, Key},
     reason::Reason,
     tables::{Hop, ServiceId},
@@ -57,4 +58,6 @@ pub struct PortSearch {
     /// Non-zero if the target may still hold the port's last connection in TIME_WAIT.
     pub inherited: u32,
     pub legacy: Legacy,
+    /// The port on which this client's RST has just ended a TIME_WAIT of the target's, or zero.
+    pub cleared: Port,
 }

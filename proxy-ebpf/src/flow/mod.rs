@@ -7,7 +7,10 @@ pub mod log;
 pub mod ports;
 pub mod slots;
 
-use proxy_common::state::{Phase, State};
+use proxy_common::{
+    address::Port,
+    state::{Phase, State},
+};
 
 use crate::{kernel, maps, work::Work};
 
@@ -20,6 +23,7 @@ pub fn find(work: &mut Work) -> bool {
         work.handle = handle;
         hints::note(&work.packet.key, &handle);
     } else {
+        work.search.cleared = Port(0);
         return false;
     }
     !work.packet.may_open() || !makes_way(work)
@@ -27,7 +31,7 @@ pub fn find(work: &mut Work) -> bool {
 
 /// A flow that is over gives its tuple up to a packet that begins another.
 #[inline(always)]
-fn makes_way(work: &Work) -> bool {
+fn makes_way(work: &mut Work) -> bool {
     let Some(flow) = maps::flow(work.handle.slot) else {
         return false;
     };
@@ -36,6 +40,12 @@ fn makes_way(work: &Work) -> bool {
     if state.phase() != Phase::CLOSED && !state.has_all(State::ANY_FIN) {
         return false;
     }
+    let rejected = state.0 & (State::CHALLENGED | State::ANSWERED | State::SHIFTED);
+    work.search.cleared = if rejected == State::CHALLENGED {
+        flow.source_port
+    } else {
+        Port(0)
+    };
     life::retire(&work.handle, work.now);
     true
 }

@@ -5,6 +5,9 @@
 //! 2. a short walk from a random place, for any port that is free or whose flow is closed;
 //! 3. the next in turn again, and then a long walk, where a flow that has expired or is still
 //!    opening gives way.
+//!
+//! A SYN that a target in TIME_WAIT has rejected first gets the same port again, which the client's
+//! RST has cleared. The next in turn would most likely be in TIME_WAIT too.
 
 use proxy_common::{
     flow::{Handle, Side},
@@ -74,15 +77,20 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     let Some(port) = maps::source_port(position % count) else {
         return Round::Done;
     };
-    work.search.key.local_port = port;
+    let is_retry = round == 0 && work.search.cleared.0 != 0;
+    work.search.key.local_port = if is_retry { work.search.cleared } else { port };
     work.search.inherited = 0;
     if guests::are_expected() && guests::hold(&work.search.key, work.now, last_stage.is_some()) {
         return Round::Again;
     }
-    if vacate(work, round < IN_TURN, last_stage.is_some())
+    if vacate(work, round < IN_TURN && !is_retry, last_stage.is_some())
         && occupy(search.skb, work)
         && !yields_to_guest(work)
     {
+        if is_retry {
+            // A shift by nothing marks the retry. If the target ignores RSTs, the next moves on.
+            work.search.flags |= State::SHIFTED;
+        }
         work.search.found = 1;
         return Round::Done;
     }

@@ -109,6 +109,31 @@ fn ports_are_reused_in_time_wait_without_timestamps() {
 }
 
 #[test]
+fn a_syn_that_meets_a_forgotten_time_wait_gets_through_at_its_second_try() {
+    let lab = Lab::new();
+    let closing = Behaviour::EchoOnly(Load::MESSAGE);
+    let _server = lab.target.serve(TARGET_PORT, closing);
+    // Slots come round before ports do, so nothing is known of a port's last connection.
+    let config = lab.config().set("limits.flows", 256);
+    let [proxy] = lab.start_proxies(config.set("limits.sourcePorts", "20000-20511"));
+    let (count, closer) = (800, Closer::Target);
+
+    let load = Load::to(lab.front());
+    let tally = Load {
+        count,
+        closer,
+        patience: PATIENCE,
+        most_lost: 1,
+        ..load
+    }
+    .run(&lab.client);
+
+    assert_eq!(tally.completed, count, "{tally:?}");
+    let retries = proxy.metrics().count("outfall_connections_total", &[]) - count;
+    assert!((1..=count - 512).contains(&retries), "{retries} retries");
+}
+
+#[test]
 #[ignore = "a long run"]
 fn full_a_hundred_thousand_connections_closed_by_the_client() {
     churn(100_000, Closer::Client, &[]);
