@@ -16,7 +16,7 @@ use fastrand::Rng;
 
 use super::{
     lanes::{Lane, Shape},
-    ledger::{BYTES, Ledger, PACKETS, TCP_FLOWS, UDP_FLOWS},
+    ledger::{BYTES, IN_USE, Ledger, PACKETS, TCP_FLOWS, UDP_FLOWS},
     outage::{Attempt, Gate},
 };
 use crate::{
@@ -156,7 +156,7 @@ impl<'a> Client<'a> {
         let mut ledger = self.ledger();
         ledger.open -= 1;
         if let Err(error) = outcome {
-            ledger.fail("open connection", &error, false);
+            ledger.fail(IN_USE, &error, false);
         }
     }
 

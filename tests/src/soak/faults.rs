@@ -4,14 +4,18 @@ use std::{net::SocketAddr, thread, time::Duration};
 
 use serde::Serialize;
 
-use super::{Rig, outage::Outage, setup::PROBE_PORTS};
+use super::{
+    Rig,
+    outage::Outage,
+    rig::{READY, START_PATIENCE},
+    setup::PROBE_PORTS,
+};
 use crate::{
     Conversation, PATIENCE, Proxy, Signal, eventually,
     net::{anywhere, dial},
     wait::poll_for,
 };
 
-const READY: &str = " ready services=";
 pub(super) const APPLIED: &str = "applied the edited config";
 const REFUSED: &str = "keeping the last good config";
 
@@ -148,7 +152,7 @@ impl Rig {
     /// Kills the gateway when its own clock shows `time`, or else when it is `done`.
     fn kill_at(&self, time: Duration, done: impl Fn(&Proxy) -> bool) -> bool {
         let due = || (self.proxy.processor_time() >= time || done(&self.proxy)).then_some(());
-        poll_for(PATIENCE, Duration::from_millis(1), due).expect("the gateway does its job");
+        poll_for(START_PATIENCE, Duration::from_millis(2), due).expect("the gateway does its job");
         self.proxy.kill();
         !done(&self.proxy)
     }

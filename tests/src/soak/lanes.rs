@@ -54,7 +54,7 @@ impl Lane {
 
     /// Connections that last the whole run.
     pub const fn lasting(clients: u32) -> Self {
-        Self::new("lasting", 10_010, Shape::Streams(None), clients, 500)
+        Self::new("lasting", 10_010, Shape::Streams(None), clients, 1000)
     }
 
     pub const PASSING: Self = {

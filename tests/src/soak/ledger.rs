@@ -12,6 +12,8 @@ pub const UDP_FLOWS: Series = ("outfall_connections_total", ("protocol", "udp"))
 pub const PACKETS: [Series; 2] = directions("outfall_packets_total");
 pub const BYTES: [Series; 2] = directions("outfall_bytes_total");
 
+pub(super) const IN_USE: &str = "open connection";
+
 const fn directions(name: &'static str) -> [Series; 2] {
     [
         (name, ("direction", "to_target")),
@@ -65,6 +67,15 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// The connections that failed after their first exchange.
+    pub fn broken(&self) -> u64 {
+        let causes = self
+            .lost
+            .iter()
+            .filter(|(cause, _)| cause.starts_with(IN_USE));
+        causes.map(|(_, count)| count).sum()
+    }
+
     /// Notes an amount that the proxy has counted for sure, or else may have.
     pub(super) fn expect(&mut self, series: Series, amount: u64, sure: bool) {
         let bounds = self.expected.entry(series).or_default();

@@ -13,7 +13,14 @@ use super::{
     report::Report,
     setup::Setup,
 };
-use crate::{Behaviour, Config, Lab, Launch, Load, Proxy, Server, TARGET_PORT, Wiring, eventually};
+use crate::{
+    Behaviour, Config, Lab, Launch, Load, Proxy, Server, TARGET_PORT, Wiring, eventually,
+    wait::{PAUSE, poll_for},
+};
+
+pub(super) const READY: &str = " ready services=";
+/// On a busy machine the verifier's one thread competes with all the clients'.
+pub(super) const START_PATIENCE: Duration = Duration::from_secs(180);
 
 /// The totals that live in the data plane, and so outlast a process.
 const LASTING_TOTALS: [&str; 6] = [
@@ -63,8 +70,9 @@ impl Rig {
             lab.target.echo(TARGET_PORT),
             lab.target.serve(CLOSING_PORT, closing),
         ];
-        let [proxy] = lab.start_proxies(launch(setup.config(&lab), own_binaries));
-        let start = proxy.processor_time();
+        let mut proxy = lab.add_proxy();
+        let start = start(&mut proxy, launch(setup.config(&lab), own_binaries));
+        lab.balancer.route(&[&proxy]);
         let mut random = Rng::with_seed(seed);
         let mut rig = Self {
             clients: Clients::start(&lab, &setup.lanes, &mut random),
@@ -111,8 +119,8 @@ impl Rig {
 
     /// Starts a successor, and returns the processor time that it took to get ready.
     pub(super) fn start_successor(&mut self) -> Duration {
-        self.proxy.start(self.launch());
-        self.proxy.processor_time()
+        let launch = self.launch();
+        start(&mut self.proxy, launch)
     }
 
     /// Rewrites the config, and returns a test for whether the gateway has logged `answer` since.
@@ -151,6 +159,17 @@ impl Rig {
             }
         }
     }
+}
+
+fn start(proxy: &mut Proxy, launch: Launch) -> Duration {
+    proxy.launch(launch);
+    let is_ready = || {
+        assert!(proxy.is_running(), "the proxy exited before it was ready");
+        let answer = proxy.log().contains(READY).then(|| proxy.get("/readyz"));
+        answer.filter(|answer| answer.status == 200)
+    };
+    poll_for(START_PATIENCE, PAUSE, is_ready).expect("the proxy gets ready");
+    proxy.processor_time()
 }
 
 fn launch(config: Config, own_binary: bool) -> Launch {

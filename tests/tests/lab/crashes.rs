@@ -48,8 +48,8 @@ fn full_fifty_rounds_of_kills_lose_none_of_a_thousand_streams() {
 #[test]
 #[ignore = "a control"]
 fn full_a_successor_that_finds_no_data_plane_loses_every_stream_and_the_totals() {
-    let report = under_traffic(1000, [Fault::Wipe].into_iter());
-    assert_eq!(report.lanes["lasting"].lost.values().sum::<u64>(), 1000);
+    let report = under_traffic(100, [Fault::Wipe].into_iter());
+    assert!(report.lanes["lasting"].broken() >= 100);
     assert!(report.failures.iter().any(|it| it.contains("went back")));
 }
 

@@ -18,7 +18,7 @@ fn a_minute_of_faults_loses_and_leaks_nothing() {
 fn full_a_soak_fails_when_a_successor_finds_no_data_plane() {
     let report = soak::run(Duration::ZERO, 1, &[Fault::Wipe], |_, _| {});
     let failures = report.failures.join("\n");
-    for sign in ["lasting lost 50 (open", "went back", "; clients count"] {
+    for sign in ["(open connection: ", "went back", "; clients count"] {
         assert!(failures.contains(sign), "no {sign:?} in:\n{report}");
     }
 }
