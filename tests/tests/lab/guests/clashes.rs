@@ -170,3 +170,32 @@ fn without_the_flag_a_guest_and_a_flow_get_each_others_packets() {
     let error = target.expect_end().unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
 }
+
+#[test]
+fn flows_and_masquerade_draw_from_one_small_range_at_once() {
+    let mut site = Site::new();
+    let case = Case::of_pods().next().unwrap();
+    let _server = site.lab.target.echo(site.target(case).port());
+    site.node.nft(&format!(
+        "insert rule inet cni out tcp dport {TARGET_PORT} masquerade to :{PORT}-{} fully-random",
+        PORT + 399
+    ));
+    site.start(site.config(400));
+    let load = |to, count| Load {
+        count,
+        workers: 4,
+        ..Load::to(to)
+    };
+    let (flows, guests) = (load(site.front(case), 600), load(site.target(case), 200));
+
+    let (flows, guests) = std::thread::scope(|scope| {
+        let guests = scope.spawn(|| guests.run(&site.pod));
+        (flows.run(&site.lab.client), guests.join().unwrap())
+    });
+
+    assert_eq!(
+        [flows.completed, guests.completed],
+        [600, 200],
+        "{flows:?} {guests:?}"
+    );
+}

@@ -117,3 +117,20 @@ fn full_closed_guests_are_swept_and_open_ones_stay() {
         all_work(*case, &[flow, guest]);
     }
 }
+
+#[test]
+fn a_plain_ingress_qdisc_matters_only_where_filters_hang_on_it() {
+    let mut site = Site::new();
+    site.node.exec("tc qdisc add dev eth0 ingress");
+
+    site.node
+        .launch(Launch::new(site.config(1)).flags(&["--host-network"]));
+
+    let answer = eventually_some("it is ready, or says why not", || {
+        let answer = site.node.try_get("/readyz?verbose")?;
+        (answer.status == 200 || answer.body.contains("no egress hook")).then_some(answer)
+    });
+    let filters = site.node.exec("tc filter show dev eth0 ingress");
+    assert!(!filters.contains("outfall_egress"), "{filters}");
+    assert_eq!(answer.status == 200, filters.is_empty(), "{filters}");
+}
