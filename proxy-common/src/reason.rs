@@ -27,11 +27,13 @@ pub enum Reason {
     Contention,
     /// The kernel refused an edit of the packet or the table, for lack of memory as a rule.
     Kernel,
+    /// The client is not allowed, but may be by the time that it asks again.
+    Deferred,
 }
 
 impl Reason {
     /// The counted reasons and their metric labels.
-    pub const LABELS: [(Self, &'static str); 14] = [
+    pub const LABELS: [(Self, &'static str); 15] = [
         (Self::NoFlow, "no_flow"),
         (Self::FlowEnded, "flow_ended"),
         (Self::TableFull, "table_full"),
@@ -46,5 +48,6 @@ impl Reason {
         (Self::Malformed, "malformed"),
         (Self::Contention, "contention"),
         (Self::Kernel, "kernel"),
+        (Self::Deferred, "deferred"),
     ];
 }

@@ -116,6 +116,8 @@ pub struct Listener {
     /// By the client's family, as `paths` is.
     pub path_count: [u8; 2],
     pub paths: [[PathId; MAX_TARGETS]; 2],
+    /// How long a client with no entry in `ALLOWED` is ignored before it is refused.
+    pub refuse_after: Span,
 }
 
 impl Listener {

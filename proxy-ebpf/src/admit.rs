@@ -1,5 +1,7 @@
 //! A packet with no flow: is it ours, may it open one, and is there room?
 
+use core::time::Duration;
+
 use aya_ebpf::{maps::lpm_trie, programs::TcContext};
 use proxy_common::{
     flow::{Flow, Handle, Side},
@@ -7,6 +9,7 @@ use proxy_common::{
     state::{Phase, State},
     tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
     tcp::Tracker,
+    time::Span,
 };
 
 use crate::{
@@ -17,6 +20,8 @@ use crate::{
     work::{Step, Work},
 };
 
+/// Later than this after its refusal was due, a tuple may be another client's.
+const SAME_ATTEMPT: Span = Span::of(Duration::from_secs(60));
 const EEXIST: i32 = 17;
 
 /// Opens a flow for the packet, and leaves its handle in `work`.
@@ -37,7 +42,7 @@ pub fn admit(skb: Skb, work: &mut Work) -> Step {
         return Err(Reason::NoFlow);
     }
     if listener.restricted != 0 && !is_allowed(work) {
-        return Err(Reason::NotAllowed);
+        return Err(turn_away(work, listener));
     }
     let path = choose_path(work, listener)?;
 
@@ -84,6 +89,21 @@ fn is_allowed(work: &Work) -> bool {
     maps::ALLOWED
         .get(lpm_trie::Key::new(AllowKey::FIXED_BITS + 128, client))
         .is_some()
+}
+
+/// A new Pod can dial before its address is listed. Silence makes it ask again, and a refusal not.
+#[inline(never)]
+fn turn_away(work: &Work, listener: &Listener) -> Reason {
+    let patience = listener.refuse_after.0;
+    if patience == 0 {
+        return Reason::NotAllowed;
+    }
+    match maps::stranger(&work.packet.key).map(|since| work.now.since(since).0) {
+        Some(age) if age < patience => {}
+        Some(age) if age - patience < SAME_ATTEMPT.0 => return Reason::NotAllowed,
+        _ => _ = maps::STRANGERS.insert(work.packet.key, work.now, 0),
+    }
+    Reason::Deferred
 }
 
 /// Notes the arrival, which a drain must know of even if it is refused, and picks a target.

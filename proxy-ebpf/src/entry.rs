@@ -130,7 +130,11 @@ fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
         | Reason::Exiting => Some(Complaint::REFUSAL),
         Reason::TtlExceeded => Some(Complaint::TIME_EXCEEDED),
         Reason::TooBig => Some(Complaint::TOO_BIG),
-        Reason::Fragment | Reason::Malformed | Reason::Contention | Reason::Kernel => None,
+        Reason::Fragment
+        | Reason::Malformed
+        | Reason::Contention
+        | Reason::Kernel
+        | Reason::Deferred => None,
     };
     if let Some(tally) = maps::tally(work.service) {
         kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);

@@ -14,6 +14,7 @@ use proxy_common::{
         MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
         Settings, Tally, Traffic,
     },
+    time::Tick,
 };
 
 use crate::{kernel, work::Work};
@@ -31,6 +32,9 @@ pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
 /// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
 #[map]
 pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(2048, 0);
+/// When each attempt of a client outside `allowFrom` began. Losing one only delays its refusal.
+#[map]
+pub static STRANGERS: LruHashMap<Key, Tick> = LruHashMap::with_max_entries(1024, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 #[map]
@@ -123,6 +127,11 @@ pub fn guest(key: &Key) -> Option<&'static mut Guest> {
 #[inline(always)]
 pub fn moved(key: &Key) -> Option<Move> {
     entry(MOVED.get_ptr_mut(key)).map(|moved| *moved)
+}
+
+#[inline(always)]
+pub fn stranger(key: &Key) -> Option<Tick> {
+    entry(STRANGERS.get_ptr_mut(key)).map(|since| *since)
 }
 
 /// Two to an entry, since the kernel pads entries to eight bytes.

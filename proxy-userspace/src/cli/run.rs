@@ -28,6 +28,10 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_CONFIG_MAP", value_name = "NAME")]
     config_map: Option<String>,
 
+    /// Start only once the Kubernetes API has given that ConfigMap, and never from the mounted file
+    #[arg(long, env = "OUTFALL_AWAIT_CONFIG_MAP", value_parser = BoolishValueParser::new())]
+    await_config_map: bool,
+
     /// The labels of the proxies that serve the same Services, which relieve a cordoned node
     #[arg(long, env = "OUTFALL_PEER_SELECTOR", value_name = "SELECTOR")]
     peer_selector: Option<String>,
@@ -106,6 +110,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         cluster,
         pod_ips,
         keep_dataplane: args.keep_dataplane,
+        await_config_map: args.await_config_map,
         termination_log: args.termination_log,
     };
 
@@ -145,6 +150,9 @@ fn flow_log(place: &OsStr) -> Result<Option<FlowLogOutput>, String> {
 }
 
 fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
+    if args.await_config_map && args.config_map.as_deref().is_none_or(str::is_empty) {
+        return Err("--await-config-map needs --config-map".into());
+    }
     let variable = |name| object_name(name, env::var(name).ok());
     Ok(cluster::Options {
         namespace: variable("POD_NAMESPACE")?,

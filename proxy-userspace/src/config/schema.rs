@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use ipnet::IpNet;
+
 use super::{
     Fault, addresses,
     cursor::{Cursor, Fields},
@@ -110,6 +112,8 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         "ports",
         "healthCheck",
         "allowFrom",
+        "refuseAfter",
+        "allowedTargets",
         "via",
         "sourceAddress",
         "maxConnections",
@@ -118,10 +122,15 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
     let name = name(&fields.required("name", "orders-db")?, taken)?;
     let target = fields.required("target", "192.0.2.10")?;
     let ports = fields.required("ports", "[{listenPort: 10001, targetPort: 5432}]")?;
-    let allow_from = restriction(
+    let allow_from = networks(
         &fields,
         "allowFrom",
         "list networks, or write [] for nobody",
+    )?;
+    let allowed_targets = networks(
+        &fields,
+        "allowedTargets",
+        "list networks, or write [] for none",
     )?;
     let via = restriction(&fields, "via", "name an interface")?;
     let sources = restriction(
@@ -136,13 +145,9 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         source_addresses: sources.transpose()?.unwrap_or_default(),
         ports: port_mappings(&ports, &name, taken)?,
         health_check: fields.read("healthCheck", addresses::health_check)?,
-        allow_from: allow_from
-            .map(|list| {
-                list.items()?
-                    .map(|item| item.read(addresses::network))
-                    .collect()
-            })
-            .transpose()?,
+        allow_from,
+        refuse_after: fields.read("refuseAfter", values::positive_duration)?,
+        allowed_targets,
         via: via.map(|via| via.read(values::interface)).transpose()?,
         max_connections: fields.read("maxConnections", values::flow_count)?,
         close_idle_after: own_close_idle_after(&fields, drain)?,
@@ -179,6 +184,15 @@ fn restriction<'a>(
         )),
         _ => fields.optional(key),
     }
+}
+
+fn networks(fields: &Fields<'_>, key: &str, cure: &str) -> Result<Option<Vec<IpNet>>, Fault> {
+    let read = |list: Cursor<'_>| {
+        list.items()?
+            .map(|item| item.read(addresses::network))
+            .collect()
+    };
+    restriction(fields, key, cure)?.map(read).transpose()
 }
 
 fn own_close_idle_after(

@@ -64,6 +64,8 @@ mapping!(Service, |service| {
     "ports": Some(service.ports.iter().map(Json).collect::<Vec<_>>()),
     "healthCheck": service.health_check.as_ref().map(text),
     "allowFrom": &service.allow_from,
+    "refuseAfter": service.refuse_after.map(time),
+    "allowedTargets": &service.allowed_targets,
     "via": &service.via,
     "sourceAddress": Some(&service.source_addresses).filter(|it| !it.is_empty()),
     "maxConnections": service.max_connections,

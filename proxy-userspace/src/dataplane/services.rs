@@ -10,6 +10,7 @@ use bytemuck::Zeroable;
 use proxy_common::{
     address::{self, Family},
     tables::{ListenKey, Listener, MAX_SERVICES, MAX_TARGETS, Name, PathId, ServiceId},
+    time::Span,
 };
 
 use super::{
@@ -138,6 +139,7 @@ fn listeners(
         service: id,
         restricted: service.allow_from.is_some().into(),
         max_connections: service.max_connections.map_or(0, u32::from),
+        refuse_after: service.refuse_after.map_or(Span(0), Span::of),
         ..Listener::default()
     };
     for family in [Family::V4, Family::V6] {

@@ -46,6 +46,8 @@ pub struct Options {
     /// Empty means the addresses of the default route's interface.
     pub pod_ips: Vec<IpAddr>,
     pub keep_dataplane: bool,
+    /// Never start from the mounted file, which may be stale.
+    pub await_config_map: bool,
     pub termination_log: PathBuf,
 }
 
@@ -62,6 +64,8 @@ pub enum Error {
         address: SocketAddr,
         cause: io::Error,
     },
+    #[error("stopped before the ConfigMap gave a config")]
+    NoConfigMap,
     #[error("cannot handle signals: {0}")]
     Signals(io::Error),
     #[error("a part of the gateway has failed, and forwarding stays in place: {0}")]
@@ -151,7 +155,15 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let loaded = config::load(path);
     let mut pod = Pod::new(&options.pod_ips, address);
     let cluster = Cluster::new(options.cluster.clone());
-    let stored = cluster.stored_config(path).await;
+    let mut stored = cluster.stored_config(path).await;
+    while options.await_config_map && stored.is_none() {
+        if signals.signalled().get() {
+            return Err(Error::NoConfigMap);
+        }
+        warn!("the ConfigMap has given no valid config, and --await-config-map is set");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        stored = cluster.stored_config(path).await;
+    }
     let config = match stored.filter(|it| pod.check(it).is_ok()) {
         Some(stored) => stored,
         None => loaded.clone().map_err(Error::Config)?,

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     dataplane,
     model::{
-        settings::Service,
+        settings::{Service, TARGET_NOT_ALLOWED},
         status::{
             DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState, ServiceStatus,
             Status,
@@ -86,7 +86,13 @@ fn service(
     ServiceStatus {
         name: reading.name,
         state,
-        detail: detail.filter(|_| local),
+        detail: match detail {
+            // Whoever set the limit must learn of it, and this much names no address.
+            Some(cause) if !local && cause.ends_with(TARGET_NOT_ALLOWED) => {
+                Some(format!("the target {TARGET_NOT_ALLOWED}"))
+            }
+            detail => detail.filter(|_| local),
+        },
         target: settings.filter(|_| local).map(|it| it.target.to_string()),
         addresses: if local { reading.targets } else { Vec::new() },
         ports: ports.collect(),

@@ -32,6 +32,10 @@ pub struct Service {
     pub health_check: Option<Uri>,
     /// `None` admits anyone, and an empty list nobody.
     pub allow_from: Option<Vec<IpNet>>,
+    /// How long a client outside `allow_from` is ignored before it is refused.
+    pub refuse_after: Option<Duration>,
+    /// `None` allows any address as a target, and an empty list none.
+    pub allowed_targets: Option<Vec<IpNet>>,
     pub via: Option<String>,
     /// At most one of each family, IPv4 first. With none, the routes choose.
     pub source_addresses: Vec<IpAddr>,
@@ -41,7 +45,15 @@ pub struct Service {
     pub close_idle_after: Option<Duration>,
 }
 
+/// How the cause ends when a Service is down for its `allowed_targets`.
+pub const TARGET_NOT_ALLOWED: &str = "is outside allowedTargets";
+
 impl Service {
+    pub fn allows_target(&self, address: IpAddr) -> bool {
+        let covers = |networks: &Vec<IpNet>| networks.iter().any(|it| it.contains(&address));
+        self.allowed_targets.as_ref().is_none_or(covers)
+    }
+
     /// Its source address of the family of `target`.
     pub fn source_for(&self, target: IpAddr) -> Option<IpAddr> {
         let mut sources = self.source_addresses.iter().copied();

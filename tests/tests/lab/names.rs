@@ -300,3 +300,33 @@ fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_
         dns.questions() < asked + 3 * 4096
     });
 }
+
+#[test]
+fn a_name_that_moves_outside_allowed_targets_takes_its_service_down() {
+    let lab = Lab::new();
+    let forbidden = lab.add_target();
+    let [_allowed, outside] = [&lab.target, &forbidden].map(|it| it.echo(TARGET_PORT));
+    let dns = NameServer::start(&lab.target, TTL);
+    dns.set(NAME, &[lab.target.address()]);
+    let service = named(NAME, PORT).set("allowedTargets", json!([lab.target.address()]));
+    let proxy = lab.start_proxy(dns.launch(Config::default().service(service)));
+    converse(&lab, &proxy, PORT);
+
+    dns.set(NAME, &[lab.target.address(), forbidden.address()]);
+
+    await_down(&proxy, NAME, "outside allowedTargets");
+    assert!(
+        lab.client
+            .connect_from(lab.client.at(0), proxy.at(PORT))
+            .is_err()
+    );
+    assert!(outside.peers().is_empty());
+    let seen = lab
+        .client
+        .http("GET", proxy.http_address(), "/status")
+        .json();
+    assert_eq!(
+        seen["services"][0]["detail"],
+        "the target is outside allowedTargets"
+    );
+}

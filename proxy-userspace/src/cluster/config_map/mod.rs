@@ -34,8 +34,7 @@ pub async fn read(api: &Api, name: &str, file: &Path) -> Option<Config> {
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
     let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
     let list = list.unwrap_or(Err(Error::Silent));
-    let list =
-        list.inspect_err(|_| info!("ConfigMap {name} cannot be read; starting with the file"));
+    let list = list.inspect_err(|_| info!("ConfigMap {name} cannot be read through the API"));
     let text = text_of(list.ok()?.items.pop()?, &key_of(file))?;
     config::parse(name, text.as_bytes()).ok()
 }

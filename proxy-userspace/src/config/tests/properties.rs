@@ -44,6 +44,8 @@ prop_compose! {
         };
         Service {
             source_addresses,
+            refuse_after: None,
+            allowed_targets: None,
             name: ServiceName::new(&String::from_iter(name)).unwrap(),
             target,
             ports: vec![PortMapping { protocol, listen_port: Port::MIN, target_port }],

@@ -17,7 +17,7 @@ fn every_key_reaches_its_setting() {
 services:
 - {name: a, target: 192.0.2.1, ports: [{protocol: UDP, listenPort: 1, targetPort: 2}],
    healthCheck: 'http://a:9/h?v', allowFrom: [10.0.0.0/8, 'fd00::1'], via: wg0, closeIdleAfter: 3s,
-   maxConnections: 14}
+   maxConnections: 14, refuseAfter: 16s, allowedTargets: [192.0.2.0/24]}
 drain: {deadline: 4s, quietPeriod: 5s, giveUpAfter: 6s, closeIdleAfter: 7s,
   witnesses: ['http://Node-A', 'http://[fd00::1]:15/']}
 limits: {flows: 88, sourcePorts: 9-10}
@@ -39,6 +39,8 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
                     .map(|n| n.parse().unwrap())
                     .into(),
             ),
+            refuse_after: Some(seconds(16)),
+            allowed_targets: Some(vec!["192.0.2.0/24".parse().unwrap()]),
             via: Some("wg0".into()),
             source_addresses: Vec::new(),
             max_connections: 14.try_into().ok(),

@@ -11,7 +11,11 @@ use crate::{
         network::{Destination, NoRoute},
         services::Placement,
     },
-    model::{Family, Protocol, settings::Service, traffic::Condition},
+    model::{
+        Family, Protocol,
+        settings::{Service, TARGET_NOT_ALLOWED},
+        traffic::Condition,
+    },
 };
 
 impl Reconciler {
@@ -47,6 +51,11 @@ impl Reconciler {
         if addresses.iter().any(has_source) {
             addresses.retain(has_source);
         }
+        // As with any address that no target may have, one discredits the whole answer.
+        if let Some(address) = addresses.iter().find(|it| !service.allows_target(**it)) {
+            return Ok(down(&format!("{address} {TARGET_NOT_ALLOWED}")));
+        }
+
         let mut placement = down("the target has no address");
         for address in addresses {
             let siblings = placement

@@ -67,7 +67,7 @@ pub fn ours() -> Layout {
     let settings = record!(Settings: layout, capacity, timeouts.tcp_established,
         timeouts.tcp_handshake, timeouts.udp, heartbeat, flags, source_ports, epoch, paused_at);
     let listener = record!(Listener: service, target_port, max_connections, restricted,
-        path_count, paths);
+        path_count, paths, refuse_after);
     let path = record!(Path: target, source, hop.interface, hop.mtu, hop.macs, hop.kind,
         hop.neighbour_family, hop.neighbour, family, via);
     let tally = record!(Tally: ended, opened, established, last_arrival, port_cursor, expired,

@@ -99,3 +99,36 @@ fn only_listed_ipv4_clients_are_admitted_as_the_list_is_edited() {
 fn only_listed_ipv6_clients_are_admitted_as_the_list_is_edited() {
     follows_the_list(true);
 }
+
+#[test]
+fn with_refuse_after_a_client_gets_in_if_it_is_listed_meanwhile_and_else_is_refused() {
+    let lab = Lab::new();
+    let _server = lab.target.echo(TARGET_PORT);
+    let config = |allowed: &[IpAddr], patience: &str| {
+        let echo = Service::new("echo", lab.target.address()).tcp(LISTEN_PORT, TARGET_PORT);
+        Config::default().service(
+            echo.set("allowFrom", json!(allowed))
+                .set("refuseAfter", patience),
+        )
+    };
+    let proxy = lab.start_proxy(config(&[], "1m"));
+    let front = proxy.at(LISTEN_PORT);
+    let [early, stranger] = [0, 1].map(|n| lab.client.addresses()[n]);
+
+    std::thread::scope(|scope| {
+        let dialling = scope.spawn(|| lab.client.connect_from((early, 0).into(), front));
+        eventually("its SYN is ignored", || {
+            drops(&proxy, "echo", "deferred") > 0
+        });
+        proxy.rewrite_config(config(&[early], "500ms"));
+        dialling.join().unwrap().unwrap().echo(1, 100).unwrap();
+    });
+    assert_eq!(drops(&proxy, "echo", "not_allowed"), 0);
+
+    let refusal = lab
+        .client
+        .connect_from((stranger, 0).into(), front)
+        .unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+    assert_eq!(drops(&proxy, "echo", "not_allowed"), 1);
+}

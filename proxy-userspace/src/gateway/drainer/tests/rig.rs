@@ -90,6 +90,8 @@ impl Rig {
                 ports: Vec::new(),
                 health_check: Some(url.parse().unwrap()),
                 allow_from: None,
+                refuse_after: None,
+                allowed_targets: None,
                 via: None,
                 source_addresses: Vec::new(),
                 max_connections: None,
