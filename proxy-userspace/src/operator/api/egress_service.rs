@@ -1,0 +1,149 @@
+//! `EgressService`.
+
+use std::borrow::Cow;
+
+use kube::CustomResource;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, values};
+use crate::model::Protocol;
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "outfall.dev", version = "v1alpha1", kind = "EgressService")]
+#[kube(doc = "A target outside the cluster, which workloads reach as NAME.NAMESPACE.svc.")]
+#[kube(namespaced, status = "EgressServiceStatus", derive = "PartialEq")]
+#[kube(category = "outfall", shortname = "egress")]
+#[serde(rename_all = "camelCase")]
+pub struct EgressServiceSpec {
+    /// The ProxyGroup that carries the traffic.
+    #[schemars(length(max = 63), regex(pattern = values::LABEL))]
+    pub proxy_group: String,
+    /// An IP address or a DNS name.
+    #[schemars(length(min = 1, max = 254), extend("x-kubernetes-validations" = [
+        {
+            "rule": "isIP(self) || self.matches('^([A-Za-z0-9_][-A-Za-z0-9_]*[.]?)+$')",
+            "message": "write an IP address or a DNS name, with no scheme and no port",
+        },
+        {
+            "rule": "!isIP(self) || ip(self).isGlobalUnicast()",
+            "message": "a target cannot be loopback, link-local, multicast or unspecified",
+        },
+    ]))]
+    pub target: String,
+    #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = [
+        {
+            "rule": "self.all(a, self.exists_one(b, a.port == b.port && a.protocol == b.protocol))",
+            "message": "a port is listed twice with one protocol",
+        },
+        {
+            "rule": "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
+            "message": "two ports have one name",
+        },
+    ]))]
+    pub ports: Vec<ServicePort>,
+    /// Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. Absent
+    /// admits the Pods of this namespace, and empty admits nobody.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256))]
+    pub allow_from: Option<Vec<Client>>,
+    /// The most connections that each proxy carries for it. The group may cap it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 16_777_216), extend("format" = "int32"))]
+    pub max_connections: Option<u32>,
+    /// The only interface that its packets may leave by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = "^[-A-Za-z0-9_.]{1,15}$"))]
+    pub via: Option<String>,
+    /// The address that the target sees. Each proxy must have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 45), extend("x-kubernetes-validations" = [{
+        "rule": "isIP(self)",
+        "message": "write one IP address",
+    }]))]
+    pub source_address: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ServicePort {
+    /// The default is as in tcp-5432.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), regex(pattern = values::LABEL))]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self != 'health'",
+        "message": "the name health is taken by the proxies' own port",
+    }]))]
+    pub name: Option<String>,
+    #[serde(default = "default_protocol")]
+    #[schemars(schema_with = "values::protocol")]
+    pub protocol: Protocol,
+    /// The port that workloads dial.
+    #[schemars(range(min = 1, max = 65535), extend("format" = "int32"))]
+    pub port: u16,
+    /// The port on the target. The default is port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 65535), extend("format" = "int32"))]
+    pub target_port: Option<u16>,
+}
+
+fn default_protocol() -> Protocol {
+    Protocol::Tcp
+}
+
+/// An entry of `allowFrom`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Client {
+    /// A CIDR or an address, not yet checked.
+    Network(String),
+    Namespace { namespace: String },
+    /// A schema cannot say "text or object", so the API server also admits a number, say.
+    Other(serde_json::Value),
+}
+
+impl JsonSchema for Client {
+    fn schema_name() -> Cow<'static, str> {
+        "Client".into()
+    }
+
+    /// With no `type`, each keyword applies to the values of its own kind.
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-preserve-unknown-fields": true,
+            "pattern": values::NETWORK,
+            "maxLength": 49,
+            "required": ["namespace"],
+            "maxProperties": 1,
+            "properties": {
+                "namespace": {"type": "string", "maxLength": 63, "pattern": values::LABEL},
+            },
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressServiceStatus {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// Where the proxies listen for each port.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<ListenPort>,
+    /// How many proxies serve it.
+    #[serde(default)]
+    pub proxies: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ListenPort {
+    #[schemars(schema_with = "values::protocol")]
+    pub protocol: Protocol,
+    #[schemars(extend("format" = "int32"))]
+    pub port: u16,
+    #[schemars(extend("format" = "int32"))]
+    pub listen_port: u16,
+}

@@ -1,0 +1,168 @@
+//! `ProxyGroup`.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, values};
+
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "outfall.dev", version = "v1alpha1", kind = "ProxyGroup")]
+#[kube(doc = "Proxies that serve the same Services, and who may use them.")]
+#[kube(status = "ProxyGroupStatus", derive = "PartialEq", category = "outfall")]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas",
+    label_selector_path = ".status.selector"
+))]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!self.hostNetwork || self.perNode",
+    "message": "hostNetwork needs perNode: true, since a Pod must be replaced on its own node",
+}]))]
+pub struct ProxyGroupSpec {
+    /// What the proxies do. It cannot be changed.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self == oldSelf",
+        "message": "type is immutable; make another group",
+    }]))]
+    pub r#type: GroupType,
+    /// How many proxies run, unless perNode is set.
+    #[serde(default = "default_replicas")]
+    #[schemars(range(min = 0, max = 1000))]
+    pub replicas: i32,
+    /// Run one proxy on each node that the class allows. It cannot be changed.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self == oldSelf",
+        "message": "perNode is immutable; make another group and move the Services to it",
+    }]))]
+    pub per_node: bool,
+    /// Run in the node's network namespace, so that targets see its address. It cannot be changed.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self == oldSelf",
+        "message": "hostNetwork is immutable; make another group and move the Services to it",
+    }]))]
+    pub host_network: bool,
+    /// The ProxyClass that shapes the Pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub proxy_class: Option<String>,
+    /// How long a proxy waits before it exits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain: Option<Drain>,
+    /// The namespaces that may use the group. Absent allows all, and empty allows none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 4096), inner(length(max = 63), regex(pattern = values::LABEL)))]
+    pub allowed_namespaces: Option<Vec<String>>,
+    /// The CIDRs or addresses that targets must lie in. Absent allows all, and empty allows none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::networks")]
+    pub allowed_targets: Option<Vec<String>>,
+    /// The cap on each Service's maxConnections, and its default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 16_777_216), extend("format" = "int32"))]
+    pub max_connections: Option<u32>,
+}
+
+fn default_replicas() -> i32 {
+    2
+}
+
+impl Default for ProxyGroupSpec {
+    fn default() -> Self {
+        Self {
+            r#type: GroupType::default(),
+            replicas: default_replicas(),
+            per_node: false,
+            host_network: false,
+            proxy_class: None,
+            drain: None,
+            allowed_namespaces: None,
+            allowed_targets: None,
+            max_connections: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum GroupType {
+    #[default]
+    Egress,
+    Ingress,
+    KubeApiserver,
+}
+
+impl GroupType {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Egress => "egress",
+            Self::Ingress => "ingress",
+            Self::KubeApiserver => "kube-apiserver",
+        }
+    }
+}
+
+// It serializes as the `drain` of a gateway's config.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "!has(self.deadline) || duration(self.deadline) > duration('0s')",
+        "message": "deadline must be above zero",
+    },
+    {
+        "rule": "!has(self.closeIdleAfter) || duration(self.closeIdleAfter) > duration('0s')",
+        "message": "closeIdleAfter must be above zero; leave it out for never",
+    },
+]))]
+pub struct Drain {
+    /// The longest a drain waits. The default is 5m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::duration")]
+    pub deadline: Option<String>,
+    /// How long no new flow may come once a proxy is no longer routed. The default is 10s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::duration")]
+    pub quiet_period: Option<String>,
+    /// The same, when routing cannot be settled. The default is 30s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::duration")]
+    pub give_up_after: Option<String>,
+    /// A drain resets flows that have been idle for this long. The default is never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::duration")]
+    pub close_idle_after: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ProxyGroupStatus {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// Where the Pods run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    /// The label selector of the Pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+    /// How many Pods there should be.
+    #[serde(default)]
+    pub desired_replicas: i32,
+    /// How many Pods there are.
+    #[serde(default)]
+    pub replicas: i32,
+    #[serde(default)]
+    pub ready_replicas: i32,
+    /// How many Pods are as the group and its class now say.
+    #[serde(default)]
+    pub updated_replicas: i32,
+    /// The proxies' addresses, which targets see.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub source_addresses: Vec<String>,
+}

@@ -1,0 +1,97 @@
+//! What the controllers share.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, StatefulSet},
+    core::v1::{ConfigMap, Pod, Service},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::Client;
+
+use super::{
+    api::{EgressService, ProxyClass, ProxyGroup},
+    cache::{Cache, Link},
+    metrics::Metrics,
+    proxies,
+};
+
+/// What the installation gives every group.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Where the operator and the groups run.
+    pub namespace: String,
+    /// As in `cluster.local`.
+    pub cluster_domain: String,
+    /// The proxies' image, unless their class has one. So too the next two.
+    pub image: String,
+    pub image_pull_policy: String,
+    pub image_pull_secrets: Vec<String>,
+    /// The proxies' account.
+    pub service_account: String,
+    pub witnesses: Option<Witnesses>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Witnesses {
+    pub daemon_set: String,
+    /// The one Service that they dial.
+    pub marker_service: String,
+}
+
+/// Only a leader has one, so its caches hold all that the last leader wrote.
+pub struct Context {
+    pub settings: Settings,
+    pub link: Link,
+    pub groups: Cache<ProxyGroup>,
+    pub classes: Cache<ProxyClass>,
+    pub egress_services: Cache<EgressService>,
+    /// Of every namespace, and not only ours. The rest are of the operator's namespace.
+    pub services: Cache<Service>,
+    pub config_maps: Cache<ConfigMap>,
+    pub stateful_sets: Cache<StatefulSet>,
+    pub daemon_sets: Cache<DaemonSet>,
+    pub budgets: Cache<PodDisruptionBudget>,
+    pub pods: Cache<Pod>,
+}
+
+impl Context {
+    /// Returns once every cache is filled.
+    pub async fn start(client: Client, settings: Settings, metrics: Arc<Metrics>) -> Arc<Self> {
+        let link = Link { client, metrics };
+        let namespace = &settings.namespace;
+        let (groups, classes, egress_services, services) = tokio::join!(
+            Cache::everywhere(&link),
+            Cache::everywhere(&link),
+            Cache::everywhere(&link),
+            Cache::everywhere(&link),
+        );
+        let (config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
+            Cache::within(&link, namespace),
+            Cache::within(&link, namespace),
+            Cache::within(&link, namespace),
+            Cache::within(&link, namespace),
+            Cache::within(&link, namespace),
+        );
+        Arc::new(Self {
+            settings,
+            link,
+            groups,
+            classes,
+            egress_services,
+            services,
+            config_maps,
+            stateful_sets,
+            daemon_sets,
+            budgets,
+            pods,
+        })
+    }
+
+    /// In the order of their names, also those that terminate.
+    pub fn pods_of(&self, group: &str) -> Vec<Arc<Pod>> {
+        let mut pods = self.pods.all();
+        pods.retain(|pod| proxies::is_of(pod, group));
+        pods
+    }
+}

@@ -1,0 +1,9 @@
+//! The controller of groups.
+
+use std::sync::Arc;
+
+use super::Context;
+
+pub async fn run(_context: Arc<Context>) {
+    std::future::pending().await
+}

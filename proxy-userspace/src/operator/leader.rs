@@ -1,0 +1,163 @@
+//! The lease that lets one operator write.
+//!
+//! Every change of it names the version that was read, so two claims cannot both succeed. Clocks
+//! are never compared: a lease has expired when it has been seen unchanged for its duration.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use kube::{Api, Client, api::PostParams};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{info, warn};
+
+const NAME: &str = "outfall-operator";
+const DURATION: Duration = Duration::from_secs(15);
+/// A leader that cannot renew stops this long after its last renewal, well before another begins.
+const RENEW_WITHIN: Duration = Duration::from_secs(10);
+const RENEW_PAUSE: Duration = Duration::from_secs(2);
+const LOOK_PAUSE: Duration = Duration::from_secs(1);
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Lost {
+    #[error("another holds it now, or it was deleted")]
+    Taken,
+    #[error("it could not be renewed for {RENEW_WITHIN:?}")]
+    Unrenewed,
+}
+
+pub struct Candidate {
+    leases: Api<Lease>,
+    identity: String,
+    /// Whether the latest look at the lease worked.
+    in_touch: Arc<AtomicBool>,
+    /// The lease as it was last seen, and since when it has been so.
+    seen: Option<(Option<LeaseSpec>, Instant)>,
+}
+
+impl Candidate {
+    pub fn new(client: Client, namespace: &str, name: &str, in_touch: Arc<AtomicBool>) -> Self {
+        Self {
+            leases: Api::namespaced(client, namespace),
+            // A restarted container must not pass for its predecessor.
+            identity: format!("{name}_{:08x}", fastrand::u32(..)),
+            in_touch,
+            seen: None,
+        }
+    }
+
+    /// Returns once it holds the lease, with the time from which that counts.
+    pub async fn win(&mut self) -> Instant {
+        let mut failing = false;
+        loop {
+            let start = Instant::now();
+            let outcome = match timeout(TIME_LIMIT, self.claim()).await {
+                Ok(Err(kube::Error::Api(status))) if status.code == 409 => Ok(false),
+                Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
+                Err(_) => Err("the API server does not answer".into()),
+            };
+            self.in_touch.store(outcome.is_ok(), Ordering::Relaxed);
+            match &outcome {
+                Ok(true) => {
+                    info!("leading as {}", self.identity);
+                    return start;
+                }
+                Err(cause) if !failing => warn!("cannot read or take the lease {NAME}: {cause}"),
+                _ => {}
+            }
+            failing = outcome.is_err();
+            sleep(LOOK_PAUSE).await;
+        }
+    }
+
+    /// Renews the lease, and returns only when it can no longer be counted on.
+    pub async fn hold(&self, mut renewed: Instant) -> Lost {
+        loop {
+            let attempt = async {
+                sleep(RENEW_PAUSE).await;
+                let start = Instant::now();
+                let renew = |spec: &mut LeaseSpec| spec.renew_time = now();
+                (start, timeout(TIME_LIMIT, self.amend(renew)).await)
+            };
+            match timeout_at(renewed + RENEW_WITHIN, attempt).await {
+                Err(_) => return Lost::Unrenewed,
+                Ok((start, Ok(Ok(true)))) => renewed = start,
+                Ok((_, Ok(Ok(false)))) => return Lost::Taken,
+                Ok((_, Ok(Err(cause)))) => warn!("cannot renew the lease: {cause}"),
+                Ok((_, Err(_))) => warn!("cannot renew the lease: the API server does not answer"),
+            }
+        }
+    }
+
+    /// Lets the next leader begin at once. If this fails, the lease expires.
+    pub async fn resign(&self) {
+        let _ = timeout(TIME_LIMIT, self.amend(|spec| spec.holder_identity = None)).await;
+    }
+
+    async fn claim(&mut self) -> kube::Result<bool> {
+        let found = self.leases.get_opt(NAME).await?;
+        let spec = found.as_ref().and_then(|it| it.spec.clone());
+        if !self.is_free(&spec, Instant::now()) {
+            return Ok(false);
+        }
+        let mut lease = found.unwrap_or_default();
+        let transitions = spec.and_then(|it| it.lease_transitions);
+        lease.metadata.name = Some(NAME.into());
+        lease.spec = Some(LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(DURATION.as_secs() as i32),
+            acquire_time: now(),
+            renew_time: now(),
+            lease_transitions: Some(transitions.map_or(0, |it| it.saturating_add(1))),
+            ..Default::default()
+        });
+        let params = PostParams::default();
+        match lease.metadata.resource_version {
+            Some(_) => self.leases.replace(NAME, &params, &lease).await?,
+            None => self.leases.create(&params, &lease).await?,
+        };
+        Ok(true)
+    }
+
+    fn is_free(&mut self, spec: &Option<LeaseSpec>, now: Instant) -> bool {
+        let before = self.seen.take();
+        let is_first_look = before.is_none();
+        let unchanged = before.filter(|(old, _)| old == spec);
+        let since = unchanged.map_or(now, |(_, since)| since);
+        self.seen = Some((spec.clone(), since));
+        let has_expired = now - since >= DURATION;
+        match spec.as_ref().map(|it| it.holder_identity.as_deref()) {
+            // The holder of a deleted lease may not know yet.
+            None => is_first_look || has_expired,
+            Some(None | Some("")) => true,
+            Some(Some(holder)) => holder == self.identity || has_expired,
+        }
+    }
+
+    /// Says whether the lease is this candidate's. Only then is it changed.
+    async fn amend(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
+        let mut lease = self.leases.get_opt(NAME).await?.unwrap_or_default();
+        let is_own = |it: &&mut LeaseSpec| it.holder_identity.as_ref() == Some(&self.identity);
+        let Some(spec) = lease.spec.as_mut().filter(is_own) else {
+            return Ok(false);
+        };
+        change(spec);
+        let params = PostParams::default();
+        self.leases.replace(NAME, &params, &lease).await?;
+        Ok(true)
+    }
+}
+
+fn now() -> Option<MicroTime> {
+    Some(MicroTime(Timestamp::now()))
+}

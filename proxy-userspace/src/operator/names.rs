@@ -1,0 +1,91 @@
+//! Names and labels of what the operator makes. A change here would orphan running Pods.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{Resource, ResourceExt};
+use sha2::{Digest, Sha256};
+
+use super::api::ProxyGroup;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The field manager, and the value of [`MANAGED_BY`].
+pub const MANAGER: &str = "outfall-operator";
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+/// The label that holds a group's name.
+pub const GROUP: &str = "outfall.dev/group";
+/// The key of the config in a group's ConfigMap.
+pub const CONFIG_KEY: &str = "config.yaml";
+/// The proxy's container, and the name of its HTTP port.
+pub const CONTAINER: &str = "proxy";
+pub const HTTP_PORT: &str = "http";
+
+/// A StatefulSet's name must leave room for a revision's suffix within a label.
+const LONGEST: usize = 52;
+
+/// The name of a group's workload, ConfigMap and disruption budget. It is a valid name for a
+/// Service too, also with a suffix of up to 11 characters.
+pub fn of_group(group: &str) -> String {
+    let plain = format!("group-{group}");
+    if plain.len() < LONGEST {
+        return plain;
+    }
+    // Only these are of full length, so none equals a plain one.
+    format!("{plain:.41}-{:.10}", digest(group))
+}
+
+/// The labels that select a group's Pods.
+pub fn selector(group: &str) -> Labels {
+    [("app.kubernetes.io/component", "proxy"), (GROUP, group)]
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}
+
+/// The same, as in `a=b,c=d`.
+pub fn selector_text(group: &str) -> String {
+    let pairs = selector(group).into_iter();
+    let pairs: Vec<_> = pairs.map(|(key, it)| format!("{key}={it}")).collect();
+    pairs.join(",")
+}
+
+/// The labels of a group's objects and Pods.
+pub fn labels(group: &str) -> Labels {
+    let mut labels = selector(group);
+    labels.insert("app.kubernetes.io/name".into(), "outfall".into());
+    labels.insert(MANAGED_BY.into(), MANAGER.into());
+    labels
+}
+
+/// The metadata of an object that is named after a group, and goes with it.
+pub fn metadata(group: &ProxyGroup, namespace: &str) -> ObjectMeta {
+    let name = group.name_any();
+    ObjectMeta {
+        name: Some(of_group(&name)),
+        namespace: Some(namespace.to_owned()),
+        labels: Some(labels(&name)),
+        owner_references: group.controller_owner_ref(&()).map(|it| vec![it]),
+        ..Default::default()
+    }
+}
+
+/// SHA-256, in hexadecimal.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    let sum = Sha256::digest(bytes);
+    sum.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn groups_of_every_length_get_short_names_of_their_own() {
+        let names: BTreeSet<_> = (1..=63).map(|it| of_group(&"a".repeat(it))).collect();
+        assert_eq!(names.len(), 63);
+        assert!(names.iter().all(|it| it.len() <= LONGEST));
+        assert_eq!(of_group("shared"), "group-shared");
+    }
+}

@@ -1,0 +1,66 @@
+//! A group's Pods, and what their gateways say.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use hyper::{StatusCode, Uri};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::names;
+use crate::{
+    model::status::Status,
+    net::http::{self, Request},
+};
+
+pub const TIME_LIMIT: Duration = Duration::from_secs(3);
+const BODY_LIMIT: usize = 16 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it has no address yet")]
+    NoAddress,
+    #[error(transparent)]
+    Http(#[from] http::Error),
+    #[error("it answers {0}")]
+    Refused(StatusCode),
+    #[error("it does not answer as a gateway does: {0}")]
+    Body(#[from] serde_json::Error),
+}
+
+pub fn is_of(pod: &Pod, group: &str) -> bool {
+    let wanted = names::selector(group);
+    (wanted.iter()).all(|(key, value)| pod.labels().get(key) == Some(value))
+}
+
+/// Whether its `Ready` condition holds, as it may while the Pod terminates.
+pub fn is_ready(pod: &Pod) -> bool {
+    let conditions = pod.status.iter().flat_map(|it| &it.conditions);
+    (conditions.flatten()).any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+/// Where its gateway serves HTTP.
+pub fn address(pod: &Pod) -> Option<SocketAddr> {
+    let ip: IpAddr = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
+    let containers = &pod.spec.as_ref()?.containers;
+    let proxy = containers.iter().find(|it| it.name == names::CONTAINER)?;
+    let mut ports = proxy.ports.iter().flatten();
+    let port = ports.find(|it| it.name.as_deref() == Some(names::HTTP_PORT))?;
+    Some((ip, port.container_port.try_into().ok()?).into())
+}
+
+/// Asks its gateway. The answer lacks what is shown to loopback only.
+pub async fn status(pod: &Pod) -> Result<Status, Error> {
+    let address = address(pod).ok_or(Error::NoAddress)?;
+    let request = Request::get(Uri::from_static("http://gateway/status"))
+        .time_limit(TIME_LIMIT)
+        .body_limit(BODY_LIMIT)
+        .then_reset();
+    let response = request.send_to(address).await?;
+    match response.status() {
+        StatusCode::OK => Ok(serde_json::from_slice(response.body())?),
+        other => Err(Error::Refused(other)),
+    }
+}
