@@ -24,6 +24,38 @@ limits:
   flows: 262144
 timeouts: {}
 
+# The release's own proxies, which serve `services`. Turn them off to have only the operator's.
+proxies:
+  enabled: true
+
+# Runs ProxyGroups and EgressServices; a cluster takes one. Its groups get this release's image,
+# pull secrets and witnesses, and all else from their ProxyClass.
+operator:
+  enabled: false
+  # One leads, and the others wait for its lease.
+  replicas: 2
+  # For health checks and metrics.
+  port: 9004
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+
 # A small unprivileged Pod on every node, which tells a draining proxy when that node has let go of
 # it. Without them, other nodes get only drain.quietPeriod. They tolerate every taint, and share the
 # proxies' image, pull secrets and DNS settings.

@@ -3,6 +3,7 @@
 //! ```text
 //! cli
 //! gateway  wait  witness
+//! operator
 //! dataplane  cluster  evidence
 //! drain  config  net
 //! model
@@ -17,5 +18,6 @@ pub mod evidence;
 pub mod gateway;
 pub mod model;
 pub mod net;
+pub mod operator;
 pub mod wait;
 pub mod witness;

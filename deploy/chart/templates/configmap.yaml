@@ -1,3 +1,4 @@
+{{- if include "outfall.hasProxies" . }}
 {{- $services := list }}
 {{- range (include "outfall.services" . | fromJson).services }}
   {{- $ports := list }}
@@ -18,3 +19,4 @@ metadata: {{- include "outfall.metadata" . | nindent 2 }}
 data:
   config.yaml: |
     {{- trim $text | nindent 4 }}
+{{- end }}

@@ -1,4 +1,4 @@
-{{- if .Values.podDisruptionBudget.enabled }}
+{{- if and .Values.podDisruptionBudget.enabled (include "outfall.hasProxies" .) }}
 {{- $daemonSet := eq .Values.kind "DaemonSet" }}
 {{- $budget := pick .Values.podDisruptionBudget "minAvailable" "maxUnavailable" }}
 {{- if gt (len $budget) 1 }}

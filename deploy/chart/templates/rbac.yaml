@@ -1,3 +1,4 @@
+{{- if include "outfall.hasProxies" . }}
 {{- $name := include "outfall.fullname" . }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" (include "outfall.serviceAccountName" .) "namespace" .Release.Namespace) }}
 {{- if .Values.serviceAccount.create }}
@@ -84,5 +85,6 @@ metadata:
   labels: {{- include "outfall.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
 subjects: {{- toYaml $subjects | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- if .Values.hostNetwork }}
+{{- if and .Values.hostNetwork (include "outfall.hasProxies" .) }}
 {{- $labels := mergeOverwrite (include "outfall.labels" . | fromYaml) (dict "app.kubernetes.io/component" "uninstall") }}
 # Each proxy cleans its own node. In the middle of a handover a node has none, so this waits for it.
 apiVersion: batch/v1

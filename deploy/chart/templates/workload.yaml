@@ -1,3 +1,4 @@
+{{- if include "outfall.hasProxies" . }}
 {{- $daemonSet := eq .Values.kind "DaemonSet" }}
 {{- $surges := not (has (toString .Values.rollingUpdate.maxSurge) (list "0" "0%")) }}
 {{- $dips := not (has (toString .Values.rollingUpdate.maxUnavailable) (list "0" "0%")) }}
@@ -24,3 +25,4 @@ spec:
   selector:
     matchLabels: {{- include "outfall.selectorLabels" . | nindent 6 }}
   template: {{- include "outfall.pod" . | nindent 4 }}
+{{- end }}

@@ -6,6 +6,7 @@ mod client;
 mod doctor;
 mod drain;
 mod flows;
+mod operator;
 mod output;
 mod run;
 mod status;
@@ -50,6 +51,8 @@ enum Command {
     Cleanup,
     /// Tell draining gateways whether this node still routes to them; needs no privilege
     Witness(witness::Args),
+    /// Run ProxyGroups and EgressServices; needs no privilege
+    Operator(operator::Args),
 }
 
 impl Command {
@@ -64,6 +67,7 @@ impl Command {
             Self::Doctor(args) => doctor::run(args),
             Self::Cleanup => cleanup::run(),
             Self::Witness(args) => witness::run(args),
+            Self::Operator(args) => operator::run(args),
         }
     }
 }

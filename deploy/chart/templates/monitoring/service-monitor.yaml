@@ -1,4 +1,4 @@
-{{- if .Values.monitoring.serviceMonitor.enabled }}
+{{- if and .Values.monitoring.serviceMonitor.enabled (include "outfall.hasProxies" .) }}
 {{- $monitor := .Values.monitoring.serviceMonitor }}
 {{- $name := printf "%s-metrics" (include "outfall.fullname" . | trunc 55 | trimSuffix "-") }}
 {{- range .Values.services }}

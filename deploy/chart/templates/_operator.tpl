@@ -1,0 +1,53 @@
+{{/* Text if the release has proxies of its own, and nothing if not. */}}
+{{- define "outfall.hasProxies" -}}
+{{- if or (not .Values.proxies) .Values.proxies.enabled -}}
+  true
+{{- else if .Values.services -}}
+  {{- fail "proxies.enabled: nothing would serve `services`; leave it on, or make each entry an EgressService" -}}
+{{- else if not (.Values.operator).enabled -}}
+  {{- fail "proxies.enabled: the release would have no proxy at all; leave it on, or set operator.enabled" -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "outfall.operatorName" -}}
+{{- printf "%s-operator" (include "outfall.fullname" . | trunc 54 | trimAll "-.") -}}
+{{- end -}}
+
+{{/* The account of all groups' Pods, and its roles. */}}
+{{- define "outfall.groupsName" -}}
+{{- printf "%s-groups" (include "outfall.fullname" . | trunc 56 | trimAll "-.") -}}
+{{- end -}}
+
+{{- define "outfall.operatorSelector" -}}
+{{- set (include "outfall.selectorLabels" . | fromYaml) "app.kubernetes.io/component" "operator" | toYaml -}}
+{{- end -}}
+
+{{- define "outfall.operatorLabels" -}}
+{{- set (include "outfall.labels" . | fromYaml) "app.kubernetes.io/component" "operator" | toYaml -}}
+{{- end -}}
+
+{{/*
+Takes the root, a name and annotations. It makes an account of that name, and binds it to the Role
+and the ClusterRole of that name.
+*/}}
+{{- define "outfall.boundAccount" -}}
+{{- $root := first . -}}
+{{- $name := index . 1 -}}
+{{- $namespace := $root.Release.Namespace -}}
+{{- $shared := dict "labels" (include "outfall.operatorLabels" $root | fromYaml) -}}
+{{- with last . }}{{ $_ := set $shared "annotations" . }}{{ end -}}
+{{- $local := merge (dict "name" $name "namespace" $namespace) $shared -}}
+{{- $global := merge (dict "name" (printf "%s:%s" $name $namespace)) $shared -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- toYaml $local | nindent 2 }}
+{{- range $kind, $metadata := dict "Role" $local "ClusterRole" $global }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $metadata.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ quote $name }}, namespace: {{ quote $namespace }}}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,66 @@
+{{- if (.Values.operator).enabled }}
+{{- $name := include "outfall.operatorName" . }}
+{{ include "outfall.boundAccount" (list . $name dict) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ printf "%s:%s" $name .Release.Namespace | quote }}
+  labels: {{- include "outfall.operatorLabels" . | nindent 4 }}
+rules:
+  - apiGroups: [outfall.dev]
+    resources: [proxygroups, proxyclasses, egressservices]
+    verbs: [get, list, watch]
+  - apiGroups: [outfall.dev]
+    resources: [proxygroups/status, egressservices/status]
+    verbs: [patch]
+  # Owner references, where the API server checks the right to set them.
+  - apiGroups: [outfall.dev]
+    resources: [proxygroups/finalizers, egressservices/finalizers]
+    verbs: [update]
+  # The Service in each team's namespace.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # The addresses behind allowFrom's namespaces.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ quote $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "outfall.operatorLabels" . | nindent 4 }}
+rules:
+  # What a group is made of.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [statefulsets, daemonsets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [monitoring.coreos.com]
+    resources: [servicemonitors]
+    verbs: [get, create, patch, delete]
+  # Upgrades in place, and rolls.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch, delete]
+  # Whether a Service has its endpoints.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+  # The right to create cannot be limited to a name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [outfall-operator]
+    verbs: [get, update]
+{{- end }}
