@@ -58,7 +58,9 @@ impl<'a> Operator<'a> {
     pub fn get(&self, kind: &str, name: &str) -> Option<Value> {
         let plural = format!("{}s", kind.to_lowercase()).replace("classs", "classes");
         self.cluster.api(&match name.split_once('/') {
-            Some((space, name)) => format!("/apis/{API_VERSION}/namespaces/{space}/{plural}/{name}"),
+            Some((space, name)) => {
+                format!("/apis/{API_VERSION}/namespaces/{space}/{plural}/{name}")
+            }
             None => format!("/apis/{API_VERSION}/{plural}/{name}"),
         })
     }
@@ -136,7 +138,9 @@ impl<'a> Operator<'a> {
     pub fn stop(&self) {
         self.scale(0);
         let path = format!("pods?labelSelector={OPERATOR_SELECTOR}");
-        until("the operator is gone", || self.cluster.list(&path).is_empty());
+        until("the operator is gone", || {
+            self.cluster.list(&path).is_empty()
+        });
     }
 
     #[track_caller]

@@ -97,7 +97,9 @@ fn default_protocol() -> Protocol {
 pub enum Client {
     /// A CIDR or an address, not yet checked.
     Network(String),
-    Namespace { namespace: String },
+    Namespace {
+        namespace: String,
+    },
     /// A schema cannot say "text or object", so the API server also admits a number, say.
     Other(serde_json::Value),
 }

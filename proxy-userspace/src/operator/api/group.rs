@@ -9,7 +9,11 @@ use super::{Condition, values};
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "outfall.dev", version = "v1alpha1", kind = "ProxyGroup")]
 #[kube(doc = "Proxies that serve the same Services, and who may use them.")]
-#[kube(status = "ProxyGroupStatus", derive = "PartialEq", category = "outfall")]
+#[kube(
+    status = "ProxyGroupStatus",
+    derive = "PartialEq",
+    category = "outfall"
+)]
 #[kube(scale(
     spec_replicas_path = ".spec.replicas",
     status_replicas_path = ".status.replicas",

@@ -118,7 +118,9 @@ mod tests {
         ]))
         .unwrap();
         assert!(entries.iter().any(is_edit));
-        let fields = claim(&entries).into_iter().map(|it| it.fields_v1.unwrap().0);
+        let fields = claim(&entries)
+            .into_iter()
+            .map(|it| it.fields_v1.unwrap().0);
         let expected = [
             json!({"f:metadata": {"f:labels": {}}}),
             json!({"f:data": {"f:a": {}, "f:b": {}}}),

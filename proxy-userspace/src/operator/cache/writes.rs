@@ -36,7 +36,13 @@ pub enum Error {
 impl Error {
     /// The cache was behind. The change that it missed brings another pass.
     pub fn is_stale(&self) -> bool {
-        matches!(self, Self::Refused { code: 404 | 409, .. })
+        matches!(
+            self,
+            Self::Refused {
+                code: 404 | 409,
+                ..
+            }
+        )
     }
 }
 

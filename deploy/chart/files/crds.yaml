@@ -1,0 +1,652 @@
+# Written by `outfall operator crds`. Edit the Rust types, not this file.
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: proxygroups.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: ProxyGroup
+    plural: proxygroups
+    singular: proxygroup
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.type
+      name: Type
+      type: string
+    - jsonPath: .spec.proxyClass
+      name: Class
+      type: string
+    - jsonPath: .status.desiredReplicas
+      name: Desired
+      type: integer
+    - jsonPath: .status.readyReplicas
+      name: Serving
+      type: integer
+    - jsonPath: .status.updatedReplicas
+      name: Up-to-date
+      type: integer
+    - jsonPath: .status.sourceAddresses
+      name: Addresses
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Proxies that serve the same Services, and who may use them.
+        properties:
+          spec:
+            properties:
+              allowedNamespaces:
+                description: The namespaces that may use the group. Absent allows all, and empty allows none.
+                items:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  type: string
+                maxItems: 4096
+                nullable: true
+                type: array
+              allowedTargets:
+                description: >-
+                  The CIDRs or addresses that targets must lie in. Absent allows all, and empty
+                  allows none.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: write an address, or a CIDR with no bits beyond its prefix
+                    rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                maxItems: 256
+                type: array
+              drain:
+                description: How long a proxy waits before it exits.
+                nullable: true
+                properties:
+                  closeIdleAfter:
+                    description: A drain resets flows that have been idle for this long. The default is never.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a time of at most 720h, as in 90s or 1m30s
+                      rule: duration(self) <= duration('720h')
+                  deadline:
+                    description: The longest a drain waits. The default is 5m.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a time of at most 720h, as in 90s or 1m30s
+                      rule: duration(self) <= duration('720h')
+                  giveUpAfter:
+                    description: The same, when routing cannot be settled. The default is 30s.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a time of at most 720h, as in 90s or 1m30s
+                      rule: duration(self) <= duration('720h')
+                  quietPeriod:
+                    description: >-
+                      How long no new flow may come once a proxy is no longer routed. The default is
+                      10s.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a time of at most 720h, as in 90s or 1m30s
+                      rule: duration(self) <= duration('720h')
+                type: object
+                x-kubernetes-validations:
+                - message: deadline must be above zero
+                  rule: "!has(self.deadline) || duration(self.deadline) > duration('0s')"
+                - message: closeIdleAfter must be above zero; leave it out for never
+                  rule: "!has(self.closeIdleAfter) || duration(self.closeIdleAfter) > duration('0s')"
+              hostNetwork:
+                default: false
+                description: >-
+                  Run in the node's network namespace, so that targets see its address. It cannot
+                  be changed.
+                type: boolean
+                x-kubernetes-validations:
+                - message: hostNetwork is immutable; make another group and move the Services to it
+                  rule: self == oldSelf
+              maxConnections:
+                description: The cap on each Service's maxConnections, and its default.
+                format: int32
+                maximum: 16777216.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              perNode:
+                default: false
+                description: Run one proxy on each node that the class allows. It cannot be changed.
+                type: boolean
+                x-kubernetes-validations:
+                - message: perNode is immutable; make another group and move the Services to it
+                  rule: self == oldSelf
+              proxyClass:
+                description: The ProxyClass that shapes the Pods.
+                maxLength: 253
+                minLength: 1
+                nullable: true
+                type: string
+              replicas:
+                default: 2
+                description: How many proxies run, unless perNode is set.
+                format: int32
+                maximum: 1000.0
+                minimum: 0.0
+                type: integer
+              type:
+                default: egress
+                description: What the proxies do. It cannot be changed.
+                enum:
+                - egress
+                - ingress
+                - kube-apiserver
+                type: string
+                x-kubernetes-validations:
+                - message: type is immutable; make another group
+                  rule: self == oldSelf
+            type: object
+            x-kubernetes-validations:
+            - message: "hostNetwork needs perNode: true, since a Pod must be replaced on its own node"
+              rule: "!self.hostNetwork || self.perNode"
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              desiredReplicas:
+                default: 0
+                description: How many Pods there should be.
+                format: int32
+                type: integer
+              namespace:
+                description: Where the Pods run.
+                nullable: true
+                type: string
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              readyReplicas:
+                default: 0
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                description: How many Pods there are.
+                format: int32
+                type: integer
+              selector:
+                description: The label selector of the Pods.
+                nullable: true
+                type: string
+              sourceAddresses:
+                description: The proxies' addresses, which targets see.
+                items:
+                  type: string
+                type: array
+              updatedReplicas:
+                default: 0
+                description: How many Pods are as the group and its class now say.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: ProxyGroup
+        type: object
+        x-kubernetes-validations:
+        - message: the name becomes a label, so it has at most 63 characters and no dot
+          rule: self.metadata.name.matches('^[a-z0-9][-a-z0-9]{0,62}$')
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: proxyclasses.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: ProxyClass
+    plural: proxyclasses
+    singular: proxyclass
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.image
+      name: Image
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What a group's Pods look like. Each group that uses it says whether it fits.
+        properties:
+          spec:
+            properties:
+              affinity:
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              annotations:
+                additionalProperties:
+                  type: string
+                description: Of the Pods.
+                type: object
+              env:
+                description: More variables for the proxy's container.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              extraContainers:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              extraInitContainers:
+                description: "A tunnel belongs here, with restartPolicy: Always, so that it outlives the drain."
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              extraVolumeMounts:
+                description: For the proxy's container.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              extraVolumes:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              flows:
+                description: The size of each proxy's flow table. The default is 262144.
+                format: int32
+                maximum: 16777216.0
+                minimum: 16.0
+                nullable: true
+                type: integer
+              httpPort:
+                description: For health checks and metrics. The default is 9002. Listen ports begin at 10000.
+                format: int32
+                maximum: 9999.0
+                minimum: 1024.0
+                nullable: true
+                type: integer
+              image:
+                description: >-
+                  The proxy's image. The default is the operator's. A change is an upgrade in
+                  place.
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                pattern: ^[!-~]+$
+                type: string
+              imagePullPolicy:
+                nullable: true
+                pattern: ^(Always|IfNotPresent|Never)$
+                type: string
+              imagePullSecrets:
+                description: As in a Pod. The default is the operator's.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              labels:
+                additionalProperties:
+                  type: string
+                description: Of the Pods.
+                type: object
+              metrics:
+                nullable: true
+                properties:
+                  enabled:
+                    default: false
+                    description: Make a headless Service that lists each of the group's Pods once, for scraping.
+                    type: boolean
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Of that Service.
+                    type: object
+                type: object
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                type: object
+              podSecurityContext:
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              priorityClassName:
+                nullable: true
+                type: string
+              resources:
+                description: Of the proxy's container. Unless memory is given, it is derived from flows.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              runtimeClassName:
+                nullable: true
+                type: string
+              securityContext:
+                description: Merged over the proxy container's.
+                nullable: true
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              tolerations:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              topologySpreadConstraints:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+            type: object
+        required:
+        - spec
+        title: ProxyClass
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: egressservices.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: EgressService
+    plural: egressservices
+    shortNames:
+    - egress
+    singular: egressservice
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.proxyGroup
+      name: Group
+      type: string
+    - jsonPath: .spec.target
+      name: Target
+      type: string
+    - jsonPath: .status.proxies
+      name: Proxies
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A target outside the cluster, which workloads reach as NAME.NAMESPACE.svc.
+        properties:
+          spec:
+            properties:
+              allowFrom:
+                description: |-
+                  Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. Absent
+                  admits the Pods of this namespace, and empty admits nobody.
+                items:
+                  maxLength: 49
+                  maxProperties: 1
+                  pattern: ^([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(/[0-9]{1,3})?$
+                  properties:
+                    namespace:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - namespace
+                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 256
+                nullable: true
+                type: array
+              maxConnections:
+                description: The most connections that each proxy carries for it. The group may cap it.
+                format: int32
+                maximum: 16777216.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              ports:
+                items:
+                  properties:
+                    name:
+                      description: The default is as in tcp-5432.
+                      maxLength: 63
+                      nullable: true
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: the name health is taken by the proxies' own port
+                        rule: self != 'health'
+                    port:
+                      description: The port that workloads dial.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                    targetPort:
+                      description: The port on the target. The default is port.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - port
+                  type: object
+                maxItems: 64
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: a port is listed twice with one protocol
+                  rule: self.all(a, self.exists_one(b, a.port == b.port && a.protocol == b.protocol))
+                - message: two ports have one name
+                  rule: self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))
+              proxyGroup:
+                description: The ProxyGroup that carries the traffic.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              sourceAddress:
+                description: The address that the target sees. Each proxy must have it.
+                maxLength: 45
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: write one IP address
+                  rule: isIP(self)
+              target:
+                description: An IP address or a DNS name.
+                maxLength: 254
+                minLength: 1
+                type: string
+                x-kubernetes-validations:
+                - message: write an IP address or a DNS name, with no scheme and no port
+                  rule: isIP(self) || self.matches('^([A-Za-z0-9_][-A-Za-z0-9_]*[.]?)+$')
+                - message: a target cannot be loopback, link-local, multicast or unspecified
+                  rule: "!isIP(self) || ip(self).isGlobalUnicast()"
+              via:
+                description: The only interface that its packets may leave by.
+                nullable: true
+                pattern: ^[-A-Za-z0-9_.]{1,15}$
+                type: string
+            required:
+            - ports
+            - proxyGroup
+            - target
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              ports:
+                description: Where the proxies listen for each port.
+                items:
+                  properties:
+                    listenPort:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    port:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                  required:
+                  - listenPort
+                  - port
+                  - protocol
+                  type: object
+                type: array
+              proxies:
+                default: 0
+                description: How many proxies serve it.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EgressService
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            the name becomes a Service's, so it has at most 63 characters, no dot, and a
+            letter first
+          rule: self.metadata.name.matches('^[a-z][-a-z0-9]{0,62}$')
+    served: true
+    storage: true
+    subresources:
+      status: {}
