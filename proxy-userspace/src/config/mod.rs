@@ -23,7 +23,7 @@ use std::{fs::File, io::Read, path::Path};
 pub use error::Error;
 use error::Fault;
 pub use follow::follow;
-pub use understood::{hash, to_json};
+pub use understood::{hash, service_to_json, to_json};
 
 use crate::model::settings::Config;
 

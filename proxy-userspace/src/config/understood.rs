@@ -18,6 +18,11 @@ pub fn to_json(config: &Config) -> String {
     }
 }
 
+/// One item of `services`, on one line.
+pub fn service_to_json(service: &Service) -> String {
+    serde_json::to_string(&Json(service)).expect(TEXT_KEYS)
+}
+
 /// The SHA-256 of the config as understood, in hex. Comments, layout and spelling play no part.
 pub fn hash(config: &Config) -> String {
     let digest = Sha256::digest(compact(config));

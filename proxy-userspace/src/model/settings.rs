@@ -22,6 +22,9 @@ impl Config {
     pub const MAX_SERVICES: usize = 4096;
     /// Over all Services.
     pub const MAX_PORTS: usize = 16_384;
+    /// Of consecutive listen ports, on the host's network. Every route lookup on the node walks
+    /// past a rule for each.
+    pub const MAX_RUNS: usize = 128;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

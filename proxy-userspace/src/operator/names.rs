@@ -15,6 +15,8 @@ pub const MANAGER: &str = "outfall-operator";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// The label that holds a group's name.
 pub const GROUP: &str = "outfall.dev/group";
+/// The annotation of a ConfigMap with the generation of the group that it was made from.
+pub const GROUP_GENERATION: &str = "outfall.dev/group-generation";
 /// The key of the config in a group's ConfigMap.
 pub const CONFIG_KEY: &str = "config.yaml";
 /// The proxy's container, and the name of its HTTP port.

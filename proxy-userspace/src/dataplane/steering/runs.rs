@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use crate::{
     dataplane::{Error, Plan},
-    model::Protocol,
+    model::{Protocol, settings::Config},
 };
 
-/// Every route lookup on the node walks past a rule for each run.
-const MAX_RUNS: usize = 128;
+const MAX_RUNS: usize = Config::MAX_RUNS;
 
 pub type ListenPort = (Protocol, u16);
 

@@ -1,9 +1,77 @@
-//! The controller of services.
+//! Gives each group its config, and each EgressService its ports, its Services and its status.
+//!
+//! One pass handles all of them, in the order that keeps traffic safe:
+//!
+//! 1. `world`: read the `resources`, the Pods that are `clients`, and the proxies' `reports`.
+//! 2. `ports`: give listen ports to what the groups admit, and write the `ledger`.
+//! 3. `configs`: make each group's `book`, and write it.
+//! 4. `exposure`: where the `gate` is open, queue the `writes` of the Services (`objects`). Once a
+//!    trial can `reach` one, its status says `Ready`.
+//!
+//! Removal goes the other way: the Services, then the config's entry, then the port.
 
-use std::sync::Arc;
+mod book;
+mod clients;
+mod configs;
+mod exposure;
+mod gate;
+mod ledger;
+mod objects;
+mod pass;
+mod ports;
+mod reach;
+mod reports;
+mod request;
+mod resources;
+#[cfg(test)]
+mod tests;
+mod world;
+mod writes;
 
-use super::Context;
+use std::{sync::Arc, time::Duration};
 
-pub async fn run(_context: Arc<Context>) {
-    std::future::pending().await
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+
+use self::{clients::Clients, pass::Controller};
+use super::{Context, cache::Changes};
+
+/// The longest time between two passes, and so the precision of every delay.
+const TICK: Duration = Duration::from_secs(1);
+/// After a pass it rests for twice as long, within these bounds, so that changes come in batches.
+const LEAST_REST: Duration = Duration::from_millis(20);
+const MOST_REST: Duration = Duration::from_millis(400);
+
+pub async fn run(context: Arc<Context>) {
+    let changed = Arc::new(Notify::new());
+    let clients = Clients::start(context.link.clone(), changed.clone()).await;
+    let mut changes = Changes::of([
+        context.egress_services.subscribe(),
+        context.groups.subscribe(),
+        context.classes.subscribe(),
+        context.services.subscribe(),
+        context.config_maps.subscribe(),
+        context.pods.subscribe(),
+    ]);
+    let mut controller = Controller::new(context.clone(), clients, changed.clone());
+    loop {
+        let began = Instant::now();
+        let ok = controller.pass().await;
+        let took = began.elapsed();
+        context.link.metrics.count_pass("services", took, ok);
+        let next = async {
+            sleep((took * 2).clamp(LEAST_REST, MOST_REST)).await;
+            tokio::select! {
+                () = changes.next() => {}
+                () = changed.notified() => {}
+                () = sleep(TICK) => {}
+            }
+        };
+        tokio::select! {
+            () = controller.writes.carry_out() => {}
+            () = next => {}
+        }
+    }
 }

@@ -1,0 +1,267 @@
+//! Who holds which listen port. No number is held twice, whatever the group or the protocol.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fmt::Write,
+    ops::RangeInclusive,
+};
+
+use crate::model::{Port, Protocol};
+
+/// Below the node ports and the ephemeral ones.
+const PORTS: RangeInclusive<u16> = 10_000..=29_999;
+/// kubelet, kube-proxy and the control plane listen here.
+const NODE_PORTS: RangeInclusive<u16> = 10_248..=10_259;
+/// The room that a new run of ports looks for.
+const BLOCK: u16 = 256;
+/// How long a released port is kept from others, at least.
+pub const QUARANTINE_SECONDS: u64 = 120;
+
+/// One port of one Service.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Claim {
+    /// The name of the backing Service, which is short enough for a full ledger to fit a ConfigMap.
+    pub owner: String,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Slot {
+    claim: Claim,
+    /// In seconds of Unix time.
+    released: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ledger {
+    slots: BTreeMap<u16, Slot>,
+    by_claim: HashMap<Claim, u16>,
+}
+
+impl Ledger {
+    pub fn port_of(&self, claim: &Claim) -> Option<Port> {
+        let port = *self.by_claim.get(claim)?;
+        Port::new(port).filter(|_| self.slots[&port].released.is_none())
+    }
+
+    pub fn owner_of(&self, port: Port) -> Option<&str> {
+        Some(&self.slots.get(&port.get())?.claim.owner)
+    }
+
+    /// Notes a port that is already in use. The first word on a port or a claim stands.
+    pub fn restore(&mut self, port: u16, claim: Claim) {
+        self.insert(port, claim, None);
+    }
+
+    /// Takes in what [`Ledger::text`] wrote, and passes over any other line.
+    pub fn restore_text(&mut self, text: &str) {
+        for (port, slot) in text.lines().filter_map(parse_line) {
+            self.insert(port, slot.claim, slot.released);
+        }
+    }
+
+    /// Quarantines a port whose holder is not known.
+    pub fn distrust(&mut self, port: u16, now: u64) {
+        let claim = Claim {
+            owner: "unknown".into(),
+            protocol: Protocol::Tcp,
+            port,
+        };
+        self.insert(port, claim, Some(now));
+    }
+
+    /// After the record was lost, any gap between the ports in use may have been in quarantine.
+    pub fn distrust_gaps(&mut self, now: u64) {
+        let last = self.slots.keys().next_back().copied().unwrap_or(0);
+        (*PORTS.start()..last).for_each(|port| self.distrust(port, now));
+    }
+
+    fn insert(&mut self, port: u16, claim: Claim, released: Option<u64>) {
+        if self.is_free(port) && !self.by_claim.contains_key(&claim) {
+            self.by_claim.insert(claim.clone(), port);
+            self.slots.insert(port, Slot { claim, released });
+        }
+    }
+
+    fn is_free(&self, port: u16) -> bool {
+        PORTS.contains(&port) && !NODE_PORTS.contains(&port) && !self.slots.contains_key(&port)
+    }
+
+    /// Gives a claim a port, unless none is left, and adds it to `neighbours`. A claim gets its own
+    /// port back from quarantine. A new one adjoins `neighbours` where it can, since on the host's
+    /// network each run of ports costs a routing rule.
+    pub fn assign(&mut self, claim: &Claim, neighbours: &mut BTreeSet<u16>) {
+        if let Some(port) = self.by_claim.get(claim) {
+            self.slots.entry(*port).and_modify(|it| it.released = None);
+            neighbours.insert(*port);
+            return;
+        }
+        let is_free = |port: &u16| self.is_free(*port);
+        let is_empty_block = |first: &u16| self.slots.range(*first..first + BLOCK).next().is_none();
+        let port = (neighbours.iter().rev().map(|it| it + 1).find(is_free))
+            .or_else(|| {
+                PORTS
+                    .step_by(BLOCK.into())
+                    .filter(is_free)
+                    .find(is_empty_block)
+            })
+            .or_else(|| PORTS.into_iter().find(is_free));
+        if let Some(port) = port {
+            self.insert(port, claim.clone(), None);
+            neighbours.insert(port);
+        }
+    }
+
+    /// Releases the ports that are not `needed`, and frees those whose quarantine is over, unless
+    /// a proxy is still `busy` with them.
+    pub fn release(
+        &mut self,
+        now: u64,
+        needed: impl Fn(u16, &Claim) -> bool,
+        busy: impl Fn(u16, &Claim) -> bool,
+    ) {
+        self.slots.retain(|&port, slot| {
+            if needed(port, &slot.claim) {
+                slot.released = None;
+                return true;
+            }
+            let released = *slot.released.get_or_insert(now);
+            let stays =
+                now.saturating_sub(released) < QUARANTINE_SECONDS || busy(port, &slot.claim);
+            if !stays {
+                self.by_claim.remove(&slot.claim);
+            }
+            stays
+        });
+    }
+
+    /// A line for each port: `LISTEN_PORT OWNER PROTOCOL PORT [RELEASED]`.
+    pub fn text(&self) -> String {
+        let mut text = String::new();
+        for (listen, Slot { claim, released }) in &self.slots {
+            let _ = write!(
+                text,
+                "{listen} {} {} {}",
+                claim.owner, claim.protocol, claim.port
+            );
+            if let Some(released) = released {
+                let _ = write!(text, " {released}");
+            }
+            text.push('\n');
+        }
+        text
+    }
+}
+
+pub fn protocol(text: &str) -> Option<Protocol> {
+    match text {
+        "TCP" => Some(Protocol::Tcp),
+        "UDP" => Some(Protocol::Udp),
+        _ => None,
+    }
+}
+
+fn parse_line(line: &str) -> Option<(u16, Slot)> {
+    let mut words = line.split(' ');
+    let listen = words.next()?.parse().ok()?;
+    let claim = Claim {
+        owner: words.next()?.into(),
+        protocol: protocol(words.next()?)?,
+        port: words.next()?.parse().ok()?,
+    };
+    let released = words.next().map(str::parse).transpose().ok()?;
+    Some((listen, Slot { claim, released }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn claim(number: usize) -> Claim {
+        Claim {
+            owner: format!("egress-{:016x}", number / 2),
+            protocol: [Protocol::Tcp, Protocol::Udp][number % 2],
+            port: u16::MAX,
+        }
+    }
+
+    #[test]
+    fn through_churn_and_restarts_a_port_is_stable_unshared_and_never_handed_on_early() {
+        let mut handed_on = 0;
+        for seed in 0..40 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut ledger, mut now) = (Ledger::default(), 1_000);
+            let mut held: HashMap<Claim, u16> = HashMap::new();
+            // For each port, its last holder and when that let go.
+            let mut past: HashMap<u16, (Claim, u64)> = HashMap::new();
+            let mut flows: BTreeSet<u16> = BTreeSet::new();
+            for _ in 0..300 {
+                now += random.u64(..30);
+                let it = claim(random.usize(..24));
+                match (random.u8(..8), held.get(&it).copied()) {
+                    (0, _) => {
+                        let text = std::mem::take(&mut ledger).text();
+                        ledger.restore_text(&text);
+                    }
+                    (1, _) => drop(flows.pop_first()),
+                    (kind, Some(port)) => {
+                        held.remove(&it);
+                        past.insert(port, (it, now));
+                        flows.extend((kind == 2).then_some(port));
+                    }
+                    (_, None) => {
+                        ledger.assign(&it, &mut held.values().copied().collect());
+                        let port = ledger.port_of(&it).unwrap().get();
+                        assert!(!held.values().any(|&other| other == port), "seed {seed}");
+                        if let Some((_, released)) = past.get(&port).filter(|last| last.0 != it) {
+                            assert!(now - released >= QUARANTINE_SECONDS, "seed {seed}");
+                            assert!(!flows.contains(&port), "seed {seed}");
+                            handed_on += 1;
+                        }
+                        held.insert(it, port);
+                    }
+                }
+                ledger.release(
+                    now,
+                    |_, it| held.contains_key(it),
+                    |port, _| flows.contains(&port),
+                );
+                for (it, &port) in &held {
+                    assert_eq!(ledger.port_of(it), Port::new(port), "seed {seed}");
+                }
+            }
+            for time in [now, now + QUARANTINE_SECONDS] {
+                ledger.release(time, |_, _| false, |_, _| false);
+            }
+            assert_eq!(ledger, Ledger::default());
+        }
+        assert!(handed_on > 100, "only {handed_on} ports changed hands");
+    }
+
+    #[test]
+    fn a_full_ledger_spares_the_nodes_ports_refuses_more_and_fits_a_config_map() {
+        let (mut ledger, mut neighbours) = (Ledger::default(), BTreeSet::new());
+        (0..19_990).for_each(|n| ledger.assign(&claim(n), &mut neighbours));
+        assert_eq!(neighbours.len(), 19_988);
+        assert!(!neighbours.contains(&10_250) && ledger.port_of(&claim(19_989)).is_none());
+        ledger.release(4_000_000_000, |_, _| false, |_, _| false);
+        assert!(ledger.text().len() < 1 << 20);
+    }
+
+    #[test]
+    fn groups_that_grow_in_turn_each_keep_one_run() {
+        let (mut ledger, mut groups) = (Ledger::default(), [BTreeSet::new(), BTreeSet::new()]);
+        (0..200).for_each(|n| ledger.assign(&claim(n), &mut groups[n % 2]));
+        for ports in groups {
+            assert_eq!(ports.last().unwrap() - ports.first().unwrap(), 99);
+        }
+    }
+
+    #[test]
+    fn a_damaged_record_gives_no_port_to_two_claims() {
+        let mut ledger = Ledger::default();
+        ledger.restore_text("10001 a TCP 1\n10001 b TCP 1\n10002 a TCP 1\n22 c TCP 1\nnonsense\n");
+        assert_eq!(ledger.text(), "10001 a TCP 1\n");
+    }
+}

@@ -1,0 +1,237 @@
+//! Asks each proxy what it has programmed: often while it has catching up to do, else seldom.
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use tokio::{
+    sync::{Notify, Semaphore, watch},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tracing::debug;
+
+use super::request::backing_name;
+use crate::{
+    model::{
+        ServiceName,
+        settings::TARGET_NOT_ALLOWED,
+        status::{ServiceState, Status},
+    },
+    operator::{names, proxies},
+};
+
+const EAGER: Duration = Duration::from_millis(50);
+const IDLE: Duration = Duration::from_secs(3);
+/// A report stands through this many failures to renew it.
+const FORGIVEN: u32 = 2;
+const AT_ONCE: usize = 16;
+
+/// A proxy's Pod. When any of this changes, what it said before no longer counts.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Proxy {
+    pub group: String,
+    pub uid: String,
+    pub address: SocketAddr,
+    /// Ready, and not being deleted.
+    pub ready: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Word {
+    #[default]
+    Awaited,
+    Silent,
+    Said(Arc<Report>),
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Report {
+    /// Of the config in force.
+    pub hash: String,
+    pub services: HashMap<ServiceName, Sight>,
+    /// All that it listens on.
+    pub ports: HashSet<u16>,
+    /// The Services with live flows, by the names of their backing Services.
+    pub with_flows: HashSet<String>,
+}
+
+/// One Service on one proxy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sight {
+    pub state: ServiceState,
+    pub is_outside_allowed_targets: bool,
+    pub ports: Vec<u16>,
+    pub opened: u64,
+    /// When `opened` was last seen to grow.
+    pub last_arrival: Option<Instant>,
+}
+
+impl Proxy {
+    fn of(pod: &Pod) -> Option<Self> {
+        let group = pod.labels().get(names::GROUP);
+        Some(Self {
+            group: group.filter(|it| proxies::is_of(pod, it))?.clone(),
+            uid: pod.uid()?,
+            address: proxies::address(pod)?,
+            ready: proxies::is_ready(pod) && pod.metadata.deletion_timestamp.is_none(),
+        })
+    }
+}
+
+impl Word {
+    pub fn report(&self) -> Option<&Report> {
+        match self {
+            Self::Said(report) => Some(report),
+            _ => None,
+        }
+    }
+}
+
+pub struct Reports {
+    polls: HashMap<Proxy, Poll>,
+    turns: Arc<Semaphore>,
+    changed: Arc<Notify>,
+}
+
+struct Poll {
+    wanted: watch::Sender<String>,
+    word: watch::Receiver<Word>,
+    _task: JoinSet<()>,
+}
+
+impl Reports {
+    pub fn new(changed: Arc<Notify>) -> Self {
+        let (polls, turns) = (HashMap::new(), Arc::new(Semaphore::new(AT_ONCE)));
+        Self {
+            polls,
+            turns,
+            changed,
+        }
+    }
+
+    /// Asks the proxies among these Pods from now on, and returns the latest word of each.
+    pub fn hear(&mut self, pods: Vec<Arc<Pod>>) -> Vec<(Proxy, Word)> {
+        let mut before = std::mem::take(&mut self.polls);
+        let hear = |pod: Arc<Pod>| {
+            let proxy = Proxy::of(&pod)?;
+            let poll = before.remove(&proxy).unwrap_or_else(|| {
+                let ((wanted, hash), (tell, word)) =
+                    (watch::channel(String::new()), watch::channel(Word::Awaited));
+                let task = poll(pod, hash, tell, self.turns.clone(), self.changed.clone());
+                let _task = JoinSet::from_iter([task]);
+                Poll {
+                    wanted,
+                    word,
+                    _task,
+                }
+            });
+            let word = poll.word.borrow().clone();
+            self.polls.insert(proxy.clone(), poll);
+            Some((proxy, word))
+        };
+        pods.into_iter().filter_map(hear).collect()
+    }
+
+    /// Says which config a group's proxies are about to report.
+    pub fn expect(&self, group: &str, hash: &str) {
+        for (_, poll) in self.polls.iter().filter(|(it, _)| it.group == group) {
+            if *poll.wanted.borrow() != hash {
+                poll.wanted.send_replace(hash.into());
+            }
+        }
+    }
+}
+
+async fn poll(
+    pod: Arc<Pod>,
+    mut wanted: watch::Receiver<String>,
+    tell: watch::Sender<Word>,
+    turns: Arc<Semaphore>,
+    changed: Arc<Notify>,
+) {
+    let (mut failures, mut eager) = (0, EAGER);
+    loop {
+        let turn = turns.acquire().await;
+        let began = Instant::now();
+        let before = tell.borrow().clone();
+        let word = match ask(&pod).await {
+            Ok(status) => {
+                failures = 0;
+                Word::Said(Arc::new(digest(status, before.report())))
+            }
+            Err(cause) => {
+                debug!(pod = pod.name_any(), "a proxy gives no status: {cause}");
+                failures += 1;
+                if failures > FORGIVEN {
+                    Word::Silent
+                } else {
+                    before.clone()
+                }
+            }
+        };
+        drop(turn);
+        let is_settled = word.report().is_some_and(|it| {
+            let is_resolving = |it: &Sight| it.state == ServiceState::Resolving;
+            it.hash == *wanted.borrow_and_update() && !it.services.values().any(is_resolving)
+        });
+        if word != before {
+            tell.send_replace(word);
+            changed.notify_one();
+        }
+        // A long answer costs both sides, so it is asked for less often.
+        sleep((began.elapsed() * 2).clamp(EAGER, IDLE)).await;
+        eager = (eager * 3 / 2).min(IDLE);
+        if timeout(if is_settled { IDLE } else { eager }, wanted.changed())
+            .await
+            .is_ok()
+        {
+            eager = EAGER;
+        }
+    }
+}
+
+async fn ask(pod: &Pod) -> Result<Status, String> {
+    let status = proxies::status(pod).await.map_err(|it| it.to_string())?;
+    match status.dataplane.flows {
+        Some(_) => Ok(status),
+        None => Err("it cannot read its counters".into()),
+    }
+}
+
+fn digest(status: Status, before: Option<&Report>) -> Report {
+    let now = Instant::now();
+    let ports = status.services.iter().flat_map(|it| &it.ports);
+    let ports = ports.map(|it| it.listen_port.get()).collect();
+    let with_flows = status
+        .services
+        .iter()
+        .filter(|it| it.active.tcp + it.active.udp > 0);
+    let with_flows = with_flows
+        .map(|it| backing_name(it.name.as_str()))
+        .collect();
+    let services = status.services.into_iter().map(|it| {
+        let opened = it.opened.tcp + it.opened.udp;
+        let old = before.and_then(|before| before.services.get(&it.name));
+        let sight = Sight {
+            state: it.state,
+            is_outside_allowed_targets: it.detail.is_some_and(|it| it.contains(TARGET_NOT_ALLOWED)),
+            ports: it.ports.iter().map(|it| it.listen_port.get()).collect(),
+            opened,
+            last_arrival: old
+                .and_then(|old| (opened > old.opened).then_some(now).or(old.last_arrival)),
+        };
+        (it.name, sight)
+    });
+    Report {
+        hash: status.config.hash,
+        services: services.collect(),
+        ports,
+        with_flows,
+    }
+}

@@ -1,0 +1,323 @@
+//! The decisions of a pass, on virtual time.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    book::{Book, LINGER},
+    configs::{self, Admission},
+    gate::Census,
+    ledger::Ledger,
+    objects::{self, Route},
+    ports,
+    reports::{Proxy, Report, Sight, Word},
+    request::Obstacle,
+    resources,
+    world::{Case, World},
+};
+use crate::{
+    config,
+    model::{settings::Config, status::ServiceState},
+    operator::{Settings, api::EgressService},
+};
+
+struct Rig {
+    world: World,
+    ledger: Ledger,
+    books: BTreeMap<String, Book>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let world = World {
+            now: Instant::now(),
+            time: 1_000,
+            cases: Vec::new(),
+            groups: BTreeMap::new(),
+            routes: HashMap::new(),
+            proxies: Vec::new(),
+            clients: [("a".into(), vec!["10.0.0.1/32".parse().unwrap()])].into(),
+        };
+        let mut rig = Self {
+            world,
+            ledger: Ledger::default(),
+            books: BTreeMap::new(),
+        };
+        rig.group("one", json!({}));
+        rig
+    }
+
+    fn group(&mut self, name: &str, spec: Value) {
+        let resource = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
+        let group = resources::group(&resource.unwrap(), None, &Config::default(), []);
+        self.world.groups.insert(name.into(), group);
+        self.books.entry(name.into()).or_default();
+    }
+
+    /// Makes or edits a resource. `changes` go over a plain spec.
+    fn declare(&mut self, key: &str, changes: Value) {
+        let (namespace, name) = key.split_once('/').unwrap();
+        let mut spec = json!({"proxyGroup": "one", "target": "192.0.2.1", "ports": [{"port": 80}]});
+        spec.as_object_mut()
+            .unwrap()
+            .extend(changes.as_object().unwrap().clone());
+        let old = self
+            .world
+            .cases
+            .iter()
+            .position(|it| it.request.key.as_str() == key);
+        let generation = old.map_or(1, |n| self.world.cases.remove(n).request.generation + 1);
+        let metadata =
+            json!({"namespace": namespace, "name": name, "uid": key, "generation": generation});
+        let resource: EgressService =
+            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let request = resources::request(&resource, "home").unwrap().into();
+        let case = Case {
+            resource: resource.into(),
+            request,
+            front: None,
+            backing: None,
+        };
+        self.world
+            .cases
+            .insert(old.unwrap_or(self.world.cases.len()), case);
+    }
+
+    /// Returns the reason against each resource, or "".
+    fn pass(&mut self, later: Duration) -> Vec<&'static str> {
+        self.world.now += later;
+        let mut admissions = configs::admit(&self.world);
+        let requests = self.world.cases.iter().map(|it| &*it.request);
+        ports::update(&mut self.ledger, &self.world, requests, &self.books);
+        let portless = Obstacle::new("NoFreePort", "");
+        configs::compose(
+            &mut self.books,
+            &self.world,
+            &mut admissions,
+            &self.ledger,
+            &portless,
+        );
+        let reason = |it: &Admission| match it {
+            Admission::Admitted(_) => "",
+            Admission::Waiting(why) | Admission::Refused(why) => why.reason,
+        };
+        admissions.iter().map(reason).collect()
+    }
+
+    /// Brings the first resource's backing Service up to date.
+    fn route(&mut self) {
+        let request = &self.world.cases[0].request;
+        let listen_ports = ports::listen_ports(&self.ledger, request).unwrap();
+        let backing = objects::backing(request, &listen_ports, &Settings::default());
+        let route = Route::of(&serde_json::from_value(backing).unwrap());
+        assert!(route.is_as_asked(request, &listen_ports));
+        self.world.routes.insert(request.backing.clone(), route);
+    }
+
+    /// As a gateway reads it.
+    fn config(&self, group: &str) -> Config {
+        let config = config::parse(group, self.books[group].text().as_bytes()).unwrap();
+        assert_eq!(config::hash(&config), self.books[group].hash());
+        config
+    }
+}
+
+const NOW: Duration = Duration::ZERO;
+
+#[test]
+fn an_empty_group_gets_a_config_with_its_drain() {
+    let mut rig = Rig::new();
+    rig.group("one", json!({"drain": {"deadline": "90s"}}));
+    rig.pass(NOW);
+    assert_eq!(rig.config("one").drain.deadline, Duration::from_secs(90));
+}
+
+#[test]
+fn each_refusal_has_its_reason_and_leaves_the_others_alone() {
+    let mut rig = Rig::new();
+    let limits = json!({"allowedNamespaces": ["a"], "allowedTargets": ["192.0.2.0/24"], "maxConnections": 5});
+    rig.group("one", limits);
+    rig.group("shut", json!({"allowedTargets": []}));
+    rig.declare("a/good", json!({"maxConnections": 9}));
+    rig.declare("b/stranger", json!({}));
+    rig.declare("a/far", json!({"target": "198.51.100.1"}));
+    rig.declare(
+        "a/named",
+        json!({"proxyGroup": "shut", "target": "db.example"}),
+    );
+    rig.declare("a/local", json!({"target": "localhost"}));
+    rig.declare("a/odd", json!({"allowFrom": [7]}));
+    rig.declare(
+        "a/twice",
+        json!({"ports": [{"port": 1}, {"name": "tcp-1", "port": 2}]}),
+    );
+    rig.declare("a/lost", json!({"proxyGroup": "none"}));
+    let expected = [
+        "",
+        "NamespaceNotAllowed",
+        "TargetNotAllowed",
+        "TargetNotAllowed",
+        "Invalid",
+        "Invalid",
+        "Invalid",
+        "GroupNotFound",
+    ];
+    assert_eq!(rig.pass(NOW), expected);
+    let [good] = &rig.config("one").services[..] else {
+        panic!("{}", rig.books["one"].text())
+    };
+    assert_eq!(good.max_connections, 5.try_into().ok());
+    assert_eq!(good.allow_from.as_ref(), rig.world.clients.get("a"));
+    assert!(good.refuse_after.is_some() && good.allowed_targets.is_some());
+
+    rig.route();
+    rig.group("one", json!({"allowedNamespaces": []}));
+    rig.pass(NOW);
+    assert_eq!(rig.config("one").services, []);
+}
+
+#[test]
+fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
+    let mut rig = Rig::new();
+    rig.group("two", json!({}));
+    rig.declare("a/db", json!({"ports": [{"port": 80}, {"port": 81}]}));
+    rig.pass(NOW);
+    rig.route();
+    rig.declare("a/db", json!({}));
+    for (later, is_rerouted, ports) in [
+        (LINGER * 9, true, 2),
+        (LINGER / 2, false, 2),
+        (LINGER / 2, false, 1),
+    ] {
+        rig.pass(later);
+        assert_eq!(rig.config("one").services[0].ports.len(), ports);
+        if is_rerouted {
+            rig.route();
+        }
+    }
+
+    rig.declare(
+        "a/db",
+        json!({"proxyGroup": "two", "via": "wg0", "allowFrom": []}),
+    );
+    rig.pass(LINGER * 9);
+    let [old, new] = ["one", "two"].map(|it| rig.config(it).services.remove(0));
+    assert_eq!(
+        (old.ports, old.allow_from, old.via),
+        (new.ports, Some(vec![]), None)
+    );
+    rig.route();
+    rig.pass(LINGER);
+    assert_eq!(rig.config("one").services, []);
+}
+
+#[test]
+fn a_service_that_outgrows_the_config_map_is_left_out_and_not_its_neighbours() {
+    let mut rig = Rig::new();
+    for key in ["big/first", "a/second"] {
+        rig.declare(key, json!({}));
+    }
+    assert_eq!(rig.pass(NOW), ["", ""]);
+    let host =
+        |n: u128| std::net::IpAddr::from(std::net::Ipv6Addr::from(u128::MAX / 3 + 2 * n)).into();
+    rig.world
+        .clients
+        .insert("big".into(), (0..25_000).map(host).collect());
+    assert_eq!(rig.pass(NOW), ["GroupFull", ""]);
+    assert_eq!(rig.config("one").services.len(), 1);
+}
+
+#[test]
+fn on_the_hosts_network_a_newcomer_cannot_make_too_many_runs() {
+    let mut rig = Rig::new();
+    rig.group("one", json!({"hostNetwork": true}));
+    for n in 0..=Config::MAX_RUNS {
+        rig.declare(&format!("a/s{n}"), json!({}));
+        let request = &rig.world.cases[n].request;
+        rig.ledger
+            .restore(20_000 + 2 * n as u16, request.claim(&request.ports[0]));
+    }
+    let reasons = rig.pass(NOW);
+    assert_eq!(
+        (reasons.concat().as_str(), reasons[Config::MAX_RUNS]),
+        ("GroupFull", "GroupFull")
+    );
+}
+
+#[test]
+fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_forward() {
+    let mut rig = Rig::new();
+    rig.declare("a/db", json!({}));
+    rig.pass(NOW);
+    let stale = rig.books["one"].hash().to_owned();
+    rig.declare("a/db", json!({"target": "192.0.2.2"}));
+    rig.pass(NOW);
+    let (book, request) = (&rig.books["one"], &rig.world.cases[0].request);
+    let listen_ports = ports::listen_ports(&rig.ledger, request).unwrap();
+    let says = |hash: &str, state, port| {
+        let sight = Sight {
+            state,
+            is_outside_allowed_targets: false,
+            ports: vec![port],
+            opened: 0,
+            last_arrival: None,
+        };
+        let services = [(request.key.clone(), sight)].into();
+        Word::Said(Arc::new(Report {
+            hash: hash.into(),
+            services,
+            ..Report::default()
+        }))
+    };
+    let proxy = Proxy {
+        group: "one".into(),
+        uid: String::new(),
+        address: ([10, 0, 0, 2], 9002).into(),
+        ready: true,
+    };
+    let (hash, port) = (book.hash(), listen_ports[0].get());
+    let good = (proxy.clone(), says(hash, ServiceState::Up, port));
+    for (other, expected) in [
+        (good.1.clone(), [true, true]),
+        (says(&stale, ServiceState::Up, port), [true, false]),
+        (says(hash, ServiceState::Down, port), [true, false]),
+        (says(hash, ServiceState::Resolving, port), [false, false]),
+        (says(hash, ServiceState::Up, port + 1), [false, false]),
+        (Word::Silent, [false, false]),
+    ] {
+        let census = Census::take(
+            request,
+            &listen_ports,
+            book,
+            &[&good, &(proxy.clone(), other)],
+        );
+        assert_eq!(
+            [false, true].map(|it| census.is_open(it)),
+            expected,
+            "{census:?}"
+        );
+    }
+    assert!(!Census::take(request, &listen_ports, book, &[]).is_open(false));
+}
+
+#[test]
+fn a_lost_ledger_is_rebuilt_from_the_routes_with_its_gaps_in_quarantine() {
+    let mut rig = Rig::new();
+    rig.declare("a/gone", json!({}));
+    rig.declare("a/db", json!({}));
+    rig.pass(NOW);
+    rig.world.cases.remove(0);
+    rig.route();
+    let ledger = ports::recover(None, &rig.world);
+    let request = &rig.world.cases[0].request;
+    assert_eq!(
+        ports::listen_ports(&ledger, request),
+        ports::listen_ports(&rig.ledger, request)
+    );
+    assert!(ledger.text().starts_with("10000 unknown TCP 10000 1000\n"));
+}
