@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::TcpStream,
+    net::{SocketAddr, TcpStream},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -49,14 +49,23 @@ pub struct Carried {
 
 impl Workload {
     pub fn start(self, cluster: &Cluster) -> RunningWorkload {
-        let front = cluster.front();
+        self.start_at(cluster, cluster.front(), SERVICE, &cluster.proxies())
+    }
+
+    /// For another Service: its address, its name in the proxies' config, and those proxies.
+    pub fn start_at(
+        self,
+        cluster: &Cluster,
+        front: SocketAddr,
+        service: &str,
+        proxies: &[Pod],
+    ) -> RunningWorkload {
         let clients: Vec<_> = self.nodes.iter().map(|&n| cluster.client(n)).collect();
         let transfers_may_end = Arc::new(AtomicBool::new(false));
         let mut transfers = Vec::new();
         if let Some(length) = self.transfers {
             // kube-proxy picks at random, so it takes an unknown number to reach them all.
-            let proxies = cluster.proxies();
-            while !proxies.iter().all(carries_a_connection) {
+            while !proxies.iter().all(|it| carries_a_connection(it, service)) {
                 assert!(transfers.len() < MOST_TRANSFERS, "a proxy is not routed");
                 for client in &clients {
                     let (stream, may_end) = (client.connect(front), transfers_may_end.clone());
@@ -81,9 +90,9 @@ impl Workload {
     }
 }
 
-fn carries_a_connection(proxy: &Pod) -> bool {
+fn carries_a_connection(proxy: &Pod, service: &str) -> bool {
     let metrics = Metrics(proxy.http("GET", proxy.at(HTTP_PORT), "/metrics").body);
-    let labels = [("service", SERVICE), ("protocol", "tcp")];
+    let labels = [("service", service), ("protocol", "tcp")];
     metrics.count("outfall_connections_active", &labels) > 0
 }
 
