@@ -206,6 +206,15 @@ spec:
                   - type
                   type: object
                 type: array
+              configHash:
+                description: The hash of the group's current config, as a proxy's /status shows it.
+                nullable: true
+                type: string
+              configuredReplicas:
+                default: 0
+                description: How many Pods have applied that config.
+                format: int32
+                type: integer
               desiredReplicas:
                 default: 0
                 description: How many Pods there should be.

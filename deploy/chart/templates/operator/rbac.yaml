@@ -44,9 +44,6 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [monitoring.coreos.com]
-    resources: [servicemonitors]
-    verbs: [get, create, patch, delete]
   # Upgrades in place, and rolls.
   - apiGroups: [""]
     resources: [pods]

@@ -166,6 +166,12 @@ pub struct ProxyGroupStatus {
     /// How many Pods are as the group and its class now say.
     #[serde(default)]
     pub updated_replicas: i32,
+    /// The hash of the group's current config, as a proxy's /status shows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_hash: Option<String>,
+    /// How many Pods have applied that config.
+    #[serde(default)]
+    pub configured_replicas: i32,
     /// The proxies' addresses, which targets see.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub source_addresses: Vec<String>,

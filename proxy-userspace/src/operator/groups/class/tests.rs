@@ -1,0 +1,86 @@
+use super::*;
+use crate::operator::groups::samples::Sample;
+
+fn judged(group: &Value, class: &Value) -> String {
+    faults(Sample::new(group.clone(), class.clone()).inputs()).join("\n")
+}
+
+fn tunnel(hook: Value) -> Value {
+    json!({
+        "name": "wg", "image": "wg", "lifecycle": {"preStop": hook},
+        "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
+    })
+}
+
+fn hooked(port: u16) -> Value {
+    json!({"extraContainers": [tunnel(json!({"httpGet": {"path": "/preshutdown", "port": port}}))]})
+}
+
+#[test]
+fn a_class_that_leaves_the_drain_whole_has_no_fault() {
+    let mut sidecar = tunnel(Value::Null);
+    sidecar["restartPolicy"] = "Always".into();
+    for class in [
+        json!({}),
+        hooked(9002),
+        json!({"extraInitContainers": [sidecar]}),
+        json!({"extraContainers": [{"name": "logs", "image": "logs"}]}),
+        json!({"env": [{"name": "OUTFALL_FLOW_LOG", "value": "-"}], "labels": {"team": "a"}}),
+        json!({"securityContext": {"privileged": true}}),
+        json!({
+            "extraVolumes": [{"name": "logs"}],
+            "extraVolumeMounts": [{"name": "logs", "mountPath": "/outfall-logs"}],
+        }),
+    ] {
+        assert_eq!(judged(&json!({}), &class), "", "{class}");
+    }
+}
+
+#[test]
+fn a_class_that_would_break_the_drain_is_refused_with_its_key_and_cause() {
+    let with_port = |port| json!([{"name": "a", "image": "a", "ports": [port]}]);
+    let mount = |name, path| json!([{"name": name, "mountPath": path}]);
+    let cases = json!([
+        ["extraContainers", [tunnel(Value::Null)], "restartPolicy: Always"],
+        ["extraContainers", hooked(8080)["extraContainers"], "restartPolicy: Always"],
+        ["extraContainers", [{"name": "proxy", "image": "a", "readinessProbe": {}}], "is taken"],
+        ["extraInitContainers", [{"name": 7}], "needs a name"],
+        ["extraContainers", with_port(json!({"name": "http"})), "health checks"],
+        ["extraContainers", with_port(json!({"containerPort": 9002})), "httpPort"],
+        ["extraContainers", with_port(json!({"containerPort": 15090})), "listen ports"],
+        ["env", [{"name": "OUTFALL_KEEP_DATAPLANE"}], "OUTFALL_KEEP_DATAPLANE"],
+        ["env", [{"name": "POD_NAME"}], "POD_NAME"],
+        ["labels", {"app.kubernetes.io/component": "a"}, "selects"],
+        ["labels", {"app.kubernetes.io/instance": "a"}, "selects"],
+        ["annotations", {"outfall.dev/revision": "a"}, "rolls"],
+        ["securityContext", {"runAsUser": 1000}, "root"],
+        ["securityContext", {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}}, "SYS_ADMIN"],
+        ["securityContext", {"capabilities": {"drop": ["NET_RAW"]}}, "NET_RAW"],
+        ["securityContext", {"capabilities": "none"}, "NET_ADMIN"],
+        ["extraVolumes", [{"name": "outfall-config"}], "is taken"],
+        ["extraVolumeMounts", mount("absent", "/a"), "no volume"],
+        ["extraVolumeMounts", mount("outfall-config", "/etc/outfall/config.yaml"), "hide"],
+    ]);
+    for case in items(&cases) {
+        let (key, cause) = (case[0].as_str().unwrap(), case[2].as_str().unwrap());
+        let found = judged(&json!({}), &json!({key: case[1]}));
+        let names_both = found.starts_with(&format!("{key}: ")) && found.contains(cause);
+        assert!(names_both, "{case}: {found}");
+    }
+}
+
+#[test]
+fn a_class_can_fit_one_group_and_not_another() {
+    let on_host = json!({"perNode": true, "hostNetwork": true});
+    let api = json!({"type": "kube-apiserver"});
+    for (group, class) in [
+        (&api, json!({"flows": 1000})),
+        (&api, json!({"securityContext": {"privileged": true}})),
+        (&on_host, json!({"topologySpreadConstraints": [{}]})),
+        (&on_host, json!({"httpPort": 6443})),
+        (&on_host, hooked(9002)),
+    ] {
+        assert_eq!(judged(&json!({}), &class), "");
+        assert_ne!(judged(group, &class), "", "{class}");
+    }
+}

@@ -1,0 +1,105 @@
+//! A group's config, and what its gateways last said of it.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::ResourceExt;
+
+use super::member;
+use crate::{
+    config,
+    operator::{names::CONFIG_KEY, proxies},
+};
+
+/// A config may change with every Pod of a client's namespace, and reading one has its cost.
+const SPACING: Duration = Duration::from_secs(1);
+const PODS_AT_ONCE: usize = 32;
+
+/// What matters here of a config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub hash: String,
+    pub flows: u32,
+    pub deadline: Duration,
+}
+
+struct Report {
+    hash: String,
+    ready: bool,
+}
+
+#[derive(Default)]
+pub struct Reports {
+    /// `None` while there is no good config.
+    pub config: Option<Summary>,
+    config_version: Option<String>,
+    /// By the id of the container that gave it.
+    said: HashMap<String, Report>,
+    refreshed: Option<Instant>,
+}
+
+impl Reports {
+    /// Asks only the gateways that are behind or unready, so a settled group is asked nothing.
+    pub async fn refresh(&mut self, config_map: Option<&ConfigMap>, pods: &[Arc<Pod>]) {
+        let is_recent = self.refreshed.is_some_and(|it| it.elapsed() < SPACING);
+        if is_recent && self.config.is_some() {
+            return;
+        }
+        self.refreshed = Some(Instant::now());
+        let version = config_map.and_then(ResourceExt::resource_version);
+        if version != self.config_version {
+            self.config = config_map.and_then(summary);
+            self.config_version = version;
+        }
+        let (mut kept, mut questions) = (HashMap::new(), Vec::new());
+        for pod in pods.iter().filter(|it| member::is_running(it)) {
+            let id = member::container_id(pod).unwrap_or_default().to_owned();
+            if proxies::is_ready(pod) && self.has_config(pod) {
+                kept.extend(self.said.remove_entry(&id));
+            } else if pod.metadata.deletion_timestamp.is_none() {
+                questions.push(ask(id, pod.clone()));
+            }
+        }
+        let mut answers = stream::iter(questions).buffer_unordered(PODS_AT_ONCE);
+        while let Some(answer) = answers.next().await {
+            kept.extend(answer);
+        }
+        self.said = kept;
+    }
+
+    /// Whether its `/readyz` passed.
+    pub fn works(&self, pod: &Pod) -> bool {
+        self.of(pod).is_some_and(|it| it.ready)
+    }
+
+    /// A gateway shows its first config's hash before it has programmed the Services.
+    pub fn has_config(&self, pod: &Pod) -> bool {
+        let both = self.of(pod).zip(self.config.as_ref());
+        both.is_some_and(|(report, config)| report.ready && report.hash == config.hash)
+    }
+
+    fn of(&self, pod: &Pod) -> Option<&Report> {
+        self.said.get(member::container_id(pod)?)
+    }
+}
+
+async fn ask(id: String, pod: Arc<Pod>) -> Option<(String, Report)> {
+    let status = proxies::status(&pod).await.ok()?;
+    let (hash, ready) = (status.config.hash, status.ready);
+    Some((id, Report { hash, ready }))
+}
+
+fn summary(config_map: &ConfigMap) -> Option<Summary> {
+    let text = config_map.data.as_ref()?.get(CONFIG_KEY)?;
+    let config = config::parse(CONFIG_KEY, text.as_bytes()).ok()?;
+    Some(Summary {
+        hash: config::hash(&config),
+        flows: config.limits.flows,
+        deadline: config.drain.deadline,
+    })
+}

@@ -1,0 +1,108 @@
+//! A group's status, as a function of what a pass has found.
+
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use kube::ResourceExt;
+
+use super::{
+    reports::Reports,
+    roll::{Drift, Health, Member, Step},
+};
+use crate::operator::{
+    api::{Condition, ProxyGroup, ProxyGroupStatus},
+    names, proxies,
+};
+
+/// Why a group's workload and Pods are left as they are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Obstacle {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+pub struct Findings<'a> {
+    pub outcome: Result<Step, Obstacle>,
+    pub desired: u32,
+    pub pods: &'a [Arc<Pod>],
+    pub members: &'a [Member],
+    pub reports: &'a Reports,
+}
+
+impl Findings<'_> {
+    pub fn status(&self, group: &ProxyGroup, namespace: &str, now: Timestamp) -> ProxyGroupStatus {
+        let count = |wanted: &dyn Fn(&Pod) -> bool| {
+            let pods = self.pods.iter().filter(|it| wanted(it));
+            let staying = pods.filter(|it| it.metadata.deletion_timestamp.is_none());
+            staying.count() as i32
+        };
+        let is_updated = |it: &&Member| {
+            it.drift == Drift::None && !matches!(it.health, Health::Leaving | Health::Restarting)
+        };
+        let ready_replicas = count(&proxies::is_ready);
+        let before = group.status.as_ref().map_or(&[][..], |it| &it.conditions);
+        let generation = group.metadata.generation;
+        let conditions = self.conditions(ready_replicas);
+        ProxyGroupStatus {
+            observed_generation: generation,
+            conditions: Condition::stamped(conditions, before, generation, now),
+            namespace: Some(namespace.to_owned()),
+            selector: Some(names::selector_text(&group.name_any())),
+            desired_replicas: self.desired as i32,
+            replicas: count(&|_| true),
+            ready_replicas,
+            updated_replicas: self.members.iter().filter(is_updated).count() as i32,
+            config_hash: self.reports.config.as_ref().map(|it| it.hash.clone()),
+            configured_replicas: count(&|it| self.reports.has_config(it)),
+            source_addresses: self.addresses(),
+        }
+    }
+
+    fn conditions(&self, ready: i32) -> [Condition; 3] {
+        let serving = format!("{ready} of {} proxies are ready", self.desired);
+        let (reason, message) = self.shortfall(ready).unwrap_or(("Ready", serving.clone()));
+        [
+            Condition::new(Condition::READY, reason == "Ready", reason, message),
+            match &self.outcome {
+                Ok(_) => Condition::new("Accepted", true, "Accepted", ""),
+                Err(it) => Condition::new("Accepted", false, it.reason, &it.message),
+            },
+            match ready {
+                0 => Condition::new("Available", false, "NoProxyReady", serving),
+                _ => Condition::new("Available", true, "Serving", serving),
+            },
+        ]
+    }
+
+    fn shortfall(&self, ready: i32) -> Option<(&'static str, String)> {
+        let find = |wanted: &dyn Fn(&Member) -> bool| self.members.iter().find(|it| wanted(it));
+        Some(match &self.outcome {
+            Err(obstacle) => (obstacle.reason, obstacle.message.clone()),
+            Ok(Step::Stalled(why)) => ("Stalled", why.clone()),
+            Ok(Step::Wait(why)) => ("Progressing", why.clone()),
+            Ok(Step::Upgrade(pod)) => ("Progressing", format!("Pod {pod} gets its new image")),
+            Ok(Step::Replace(pod)) => ("Progressing", format!("Pod {pod} is draining")),
+            Ok(Step::Done) if ready == 0 => ("NoProxyReady", "no proxy is ready".into()),
+            Ok(Step::Done) => match find(&|it| it.health == Health::Lost) {
+                Some(Member { name, .. }) => {
+                    ("Stalled", format!("the node of Pod {name} does not report"))
+                }
+                None => {
+                    let name = &find(&|it| !it.is_within(self.desired))?.name;
+                    ("Progressing", format!("Pod {name} has yet to go"))
+                }
+            },
+        })
+    }
+
+    /// A draining Pod's are among them, since its connections still leave from there.
+    fn addresses(&self) -> Vec<String> {
+        let addresses: BTreeSet<IpAddr> = (self.pods.iter())
+            .filter_map(|it| it.status.as_ref())
+            .filter(|it| !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")))
+            .flat_map(|it| it.pod_ips.iter().flatten())
+            .filter_map(|it| it.ip.parse().ok())
+            .collect();
+        addresses.iter().map(IpAddr::to_string).collect()
+    }
+}

@@ -1,0 +1,125 @@
+use std::{env, fs, path::PathBuf, process::Command};
+
+use super::*;
+use crate::operator::groups::samples::Sample;
+
+/// The template in the chart's workload, for a release that is named like the group's objects.
+fn of_the_chart(mut values: Value) -> Value {
+    let tools = env::var_os("OUTFALL_TOOLS").map_or_else(
+        || env::home_dir().unwrap().join(".cache/outfall/tools/bin"),
+        PathBuf::from,
+    );
+    values["fullnameOverride"] = "group-shared".into();
+    values["serviceAccount"] = json!({"name": "proxies"});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, values.to_string()).unwrap();
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+    let output = Command::new(tools.join("helm"))
+        .args(["template", chart, "--show-only=templates/workload.yaml"])
+        .arg(format!("--values={}", file.path().display()))
+        .output()
+        .expect("helm, which `cargo xtask setup` installs");
+    assert!(output.status.success(), "{output:?}");
+    let mut workload: Value = serde_saphyr::from_slice(&output.stdout).unwrap();
+    workload["spec"]["template"].take()
+}
+
+/// Leaves out what must differ: the labels that select Pods, and the operator's own marks.
+fn comparable(mut template: Value) -> Value {
+    let is_own = |key: &str| {
+        let prefixes = ["app.kubernetes.io/", "helm.sh/", "outfall.dev/"];
+        prefixes.iter().any(|it| key.starts_with(it))
+    };
+    for path in [
+        "/metadata/labels",
+        "/metadata/annotations",
+        "/spec/topologySpreadConstraints/0/labelSelector/matchLabels",
+    ] {
+        if let Some(Value::Object(map)) = template.pointer_mut(path) {
+            map.retain(|key, _| !is_own(key));
+        }
+    }
+    let env = template["spec"]["containers"][0]["env"].as_array_mut();
+    let env = env.unwrap();
+    env.retain(|it| it["name"] != "OUTFALL_AWAIT_CONFIG_MAP");
+    let is_peers = |it: &&mut Value| it["name"] == "OUTFALL_PEER_SELECTOR";
+    env.iter_mut().find(is_peers).unwrap()["value"].take();
+    template
+}
+
+#[track_caller]
+fn assert_in_step(sample: Sample, values: Value) {
+    let ours = comparable(sample.inputs().template().body);
+    let charts = comparable(of_the_chart(values));
+    assert!(ours == charts, "{ours:#}\nis not the chart's\n{charts:#}");
+}
+
+#[test]
+fn the_default_pods_are_the_chart_s() {
+    let group = |spec| Sample::new(spec, json!({}));
+    assert_in_step(group(json!({})), json!({"kind": "Deployment"}));
+    assert_in_step(group(json!({"perNode": true})), json!({}));
+    assert_in_step(
+        group(json!({"perNode": true, "hostNetwork": true})),
+        json!({"hostNetwork": true}),
+    );
+    let mut plain = Sample::new(
+        json!({"perNode": true}),
+        json!({"securityContext": {"privileged": true}}),
+    );
+    plain.settings.witnesses = None;
+    let values = json!({"privileged": true, "witness": {"enabled": false}});
+    assert_in_step(plain, values);
+}
+
+#[test]
+fn each_setting_of_a_class_does_what_the_chart_s_value_does() {
+    let same = json!({
+        "httpPort": 9102,
+        "imagePullSecrets": [{"name": "registry"}],
+        "resources": {"requests": {"cpu": 1}},
+        "nodeSelector": {"pool": "egress"},
+        "affinity": {"podAntiAffinity": {}},
+        "tolerations": [{"operator": "Exists"}],
+        "topologySpreadConstraints": [{"maxSkew": 2}],
+        "priorityClassName": "high",
+        "runtimeClassName": "runc",
+        "securityContext": {"seLinuxOptions": {"type": "spc_t"}},
+        "podSecurityContext": {"fsGroup": 7},
+        "extraInitContainers": [{"name": "tunnel", "restartPolicy": "Always"}],
+        "extraContainers": [{"name": "logs"}],
+        "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+    });
+    let env = json!([{"name": "RUST_LOG", "value": "debug"}]);
+    let class = json!({
+        "image": "example.com/outfall:2", "imagePullPolicy": "Always", "flows": 1000,
+        "labels": {"a": "b"}, "annotations": {"c": "d"}, "env": env,
+    });
+    let values = json!({
+        "image": {"repository": "example.com/outfall", "tag": "2", "pullPolicy": "Always"},
+        "limits": {"flows": 1000}, "drain": {"deadline": "1m30.5s"}, "kind": "Deployment",
+        "podLabels": {"a": "b"}, "podAnnotations": {"c": "d"}, "extraEnv": env,
+    });
+    let group = json!({"drain": {"deadline": "1m30.5s"}});
+    let sample = Sample::new(group, merged(same.clone(), class));
+    assert_in_step(sample, merged(same, values));
+}
+
+#[test]
+fn only_what_a_running_pod_cannot_change_makes_a_new_revision() {
+    let revision = |group, class| {
+        Sample::new(group, class)
+            .inputs()
+            .template()
+            .version
+            .revision
+    };
+    let first = revision(json!({}), json!({}));
+    let group = json!({"replicas": 7, "allowedNamespaces": [], "drain": {"quietPeriod": "1s"}});
+    let class = json!({"image": "another", "metrics": {"enabled": true}});
+    assert_eq!(revision(group, class), first);
+    assert_ne!(revision(json!({}), json!({"flows": 16})), first);
+    let longer = json!({"drain": {"deadline": "1h"}});
+    assert_ne!(revision(longer, json!({})), first);
+}
