@@ -42,7 +42,10 @@ impl Netns {
         let names = links.lines().filter_map(|it| it.split([' ', '@']).next());
         let filters = names.flat_map(|name| {
             let attached = self.tc_attachments(name).into_iter();
-            attached.map(move |line| format!("{name} {line}"))
+            // The rest of a line has the handle and the program's id, which a successor changes.
+            attached.map(move |line| {
+                format!("{name} {}", line.split(" handle ").next().unwrap_or(&line))
+            })
         });
         let mut state: Vec<String> = filters.collect();
         for command in [

@@ -19,9 +19,9 @@ fn a_removed_port_is_steered_for_as_long_as_it_has_flows() {
     let last = other(OTHER_PORT);
 
     site.node.rewrite_config(&last);
-    eventually_eq("the new port is steered, and UDP no more", 4, || {
-        let rules = site.node.exec("ip rule");
-        site.port_rules() + usize::from(rules.contains("udp"))
+    eventually("the new port is steered, and UDP no more", || {
+        let rules = site.node.exec("ip -6 rule");
+        rules.contains(&format!("dport {OTHER_PORT}")) && site.port_rules() == 4
     });
     site.connect_all(OTHER_PORT);
     assert_all_echo(&held);
