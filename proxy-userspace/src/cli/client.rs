@@ -11,6 +11,7 @@ use hyper::{Method, Uri, http::uri::Authority};
 use serde::de::DeserializeOwned;
 
 use crate::{
+    cluster::lookup::Pods,
     model::{Port, status::Problem},
     net::http::{self, Request},
 };
@@ -67,6 +68,29 @@ impl Gateway {
             Ok(Problem { error }) => bail!("{error} ({status})"),
             Err(_) => bail!("{address} answered {status}; is that a gateway's --listen port?"),
         }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Via {
+    /// Through the API server, which takes `get` on pods/proxy
+    Api,
+    /// At their own addresses
+    Pod,
+}
+
+impl Via {
+    pub fn is_relayed(chosen: Option<Self>, pods: &Pods) -> bool {
+        chosen.map_or(!pods.is_in_cluster(), |via| via == Self::Api)
+    }
+}
+
+/// It becomes part of a URL's path.
+pub fn object_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    match text.starts_with(is_plain) && text.chars().all(|c| is_plain(c) || "-.".contains(c)) {
+        true => Ok(text.to_owned()),
+        false => Err("a name has only lower-case letters, digits, - and ."),
     }
 }
 

@@ -6,6 +6,7 @@ mod client;
 mod doctor;
 mod drain;
 mod flows;
+mod group;
 mod operator;
 mod output;
 mod run;
@@ -37,13 +38,13 @@ enum Command {
     Run(run::Args),
     /// Validate a config file; needs no privilege
     CheckConfig(check_config::Args),
-    /// Show a gateway's Services, counts and drain
+    /// Show a gateway's Services, counts and drain, or all replicas of a group
     Status(status::Args),
     /// List a gateway's flows, or reset some
     Flows(flows::Args),
     /// Begin a drain and wait until the gateway may exit
     Drain(drain::Args),
-    /// Wait for URLs, a node, a control plane or a config
+    /// Wait for URLs, a node, a control plane, a config or a group
     Wait(wait::Args),
     /// Check the kernel, capabilities, interfaces and routes, and name each cure
     Doctor(doctor::Args),

@@ -7,10 +7,12 @@ use std::{
 };
 
 use hyper::Method;
+use serde::Serialize;
 
 use super::{
     client::{Gateway, block_on},
     drain::{progress_text, report_text},
+    group,
     output::{bytes, list, print, print_as, seconds, table},
 };
 use crate::model::status::{DrainStatus, PortStatus, ServiceStatus, Status};
@@ -22,6 +24,8 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 pub struct Args {
     #[command(flatten)]
     gateway: Gateway,
+    #[command(flatten)]
+    group: group::Args,
     /// Refresh every second until interrupted, also through the gateway's restarts
     #[arg(long, short)]
     watch: bool,
@@ -32,22 +36,30 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     block_on(async {
-        let status = args.gateway.call(Method::GET, "/status").await?;
-        if args.watch {
-            watch(&args, status).await?;
+        if let Some(group) = args.group.open().await? {
+            show(&args, async || group.read().await, group::text).await?;
         } else {
-            print_as(args.json, &status, status_text)?;
+            let read = async || args.gateway.call(Method::GET, "/status").await;
+            show(&args, read, status_text).await?;
         }
         Ok(ExitCode::SUCCESS)
     })
 }
 
-async fn watch(args: &Args, first: Status) -> anyhow::Result<()> {
+async fn show<T: Serialize>(
+    args: &Args,
+    read: impl AsyncFn() -> anyhow::Result<T>,
+    text: fn(&T) -> String,
+) -> anyhow::Result<()> {
+    let first = read().await?;
+    if !args.watch {
+        return print_as(args.json, &first, text).map(drop);
+    }
     let mut latest = anyhow::Ok(first);
     loop {
         let frame = match (&latest, args.json) {
             (Ok(status), true) => serde_json::to_string(status)?,
-            (Ok(status), false) => status_text(status),
+            (Ok(status), false) => text(status),
             (Err(error), true) => serde_json::json!({"error": format!("{error:#}")}).to_string(),
             (Err(error), false) => format!("{error:#}"),
         };
@@ -60,7 +72,7 @@ async fn watch(args: &Args, first: Status) -> anyhow::Result<()> {
             return Ok(());
         }
         tokio::time::sleep(REFRESH).await;
-        latest = args.gateway.call(Method::GET, "/status").await;
+        latest = read().await;
     }
 }
 

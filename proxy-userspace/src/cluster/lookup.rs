@@ -75,9 +75,7 @@ impl Pods {
             })?,
         };
         config.default_retry = false;
-        let namespace = namespace.unwrap_or(&config.default_namespace);
-        let path = format!("/api/v1/namespaces/{namespace}/pods");
-        let daemon_sets = format!("/apis/apps/v1/namespaces/{namespace}/daemonsets");
+        let (path, daemon_sets) = paths(namespace.unwrap_or(&config.default_namespace));
         let server = config.cluster_url.to_string();
         let client = async {
             // A credential plugin runs here, and may never end.
@@ -91,6 +89,25 @@ impl Pods {
             daemon_sets,
             in_cluster,
         })
+    }
+
+    /// The Pods of another namespace, by the same client.
+    pub fn of_namespace(&self, namespace: &str) -> Self {
+        let (path, daemon_sets) = paths(namespace);
+        Self {
+            path,
+            daemon_sets,
+            ..self.clone()
+        }
+    }
+
+    /// For other kinds of object.
+    pub async fn client(&self) -> Result<Client, Error> {
+        self.client.clone().await
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
     }
 
     /// Whether it uses a Pod's service account.
@@ -143,6 +160,14 @@ impl Pods {
         // Here even a 400 may be the Pod's, or be about its address.
         answer.map_err(|cause| Error::Passing(Error::from(cause).to_string()))
     }
+}
+
+/// Of a namespace's Pods, and of its DaemonSets.
+fn paths(namespace: &str) -> (String, String) {
+    (
+        format!("/api/v1/namespaces/{namespace}/pods"),
+        format!("/apis/apps/v1/namespaces/{namespace}/daemonsets"),
+    )
 }
 
 fn has_kubeconfig() -> bool {

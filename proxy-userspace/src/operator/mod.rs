@@ -6,6 +6,7 @@ pub mod api;
 pub mod cache;
 mod context;
 pub mod groups;
+pub mod inspect;
 mod leader;
 pub mod metrics;
 pub mod names;

@@ -1,12 +1,13 @@
 //! Waits until things are ready.
 //!
 //! A [`Plan`] is stages of [`Check`]s, and a [`Run`] repeats those of each stage until all have
-//! passed. The checks are `health` (a URL), `static_pod`, `rollout` and `applied` (a config);
-//! `node` and `control_plane` make them from a node's files. Another thing to wait for is one more
-//! `Check`.
+//! passed. The checks are `health` (a URL), `static_pod`, `rollout`, `applied` (a config) and
+//! `group`; `node` and `control_plane` make them from a node's files. Another thing to wait for is
+//! one more `Check`.
 
 pub mod applied;
 pub mod control_plane;
+pub mod group;
 pub mod health;
 pub mod node;
 pub mod rollout;

@@ -4,6 +4,7 @@ mod config;
 mod helm;
 mod host_network;
 mod monitoring;
+mod operator;
 mod pods;
 mod refusals;
 mod release;

@@ -7,6 +7,7 @@ mod awareness;
 mod chart;
 mod host_network;
 mod monitoring;
+mod operator;
 mod rolling;
 mod sidecars;
 mod succession;

@@ -1,4 +1,4 @@
-//! `outfall wait node`, `control-plane`, `config` and `rollout`: each makes a plan of its flags.
+//! `outfall wait node`, `control-plane`, `config`, `rollout` and `group`: each makes a plan.
 
 use std::{fs, path::PathBuf};
 
@@ -6,14 +6,16 @@ use hyper::Uri;
 
 use super::{Tls, urls};
 use crate::{
-    cli::client::{DEFAULT_PORT, parse_address, usual_address},
+    cli::client::{DEFAULT_PORT, Via, object_name, parse_address, usual_address},
     cluster::lookup::Pods,
     config,
     net::{dialer::Dialer, proxies::Proxies},
     wait::{
         BadInput, Check, Plan,
         applied::{AtAddress, Selected, Wanted},
-        control_plane, node,
+        control_plane,
+        group::Group,
+        node,
         rollout::Rollout,
         static_pod::Changed,
     },
@@ -29,6 +31,8 @@ pub enum Target {
     Config(Config),
     /// Wait until each node of a DaemonSet runs a Pod of its current template
     Rollout(DaemonSet),
+    /// Wait until every replica of a ProxyGroup has applied its current config
+    Group(ProxyGroup),
 }
 
 impl Target {
@@ -38,6 +42,7 @@ impl Target {
             Self::ControlPlane(args) => Ok(args.plan(tls).await?),
             Self::Config(args) => args.plan().await,
             Self::Rollout(args) => Ok(args.plan().await?),
+            Self::Group(args) => Ok(args.plan().await?),
         }
     }
 }
@@ -167,14 +172,6 @@ pub struct Config {
     api: Api,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Via {
-    /// Through the API server, which takes `get` on pods/proxy
-    Api,
-    /// At their own addresses
-    Pod,
-}
-
 impl Config {
     async fn plan(&self) -> anyhow::Result<Plan> {
         let wanted = Wanted {
@@ -190,7 +187,7 @@ impl Config {
         let pods = self.api.pods(None).await?;
         Ok(vec![vec![Box::new(Selected {
             wanted,
-            relayed: (self.via).map_or(!pods.is_in_cluster(), |via| via == Via::Api),
+            relayed: Via::is_relayed(self.via, &pods),
             pods,
             selector,
             usual_port: DEFAULT_PORT,
@@ -231,20 +228,38 @@ impl DaemonSet {
     }
 }
 
+#[derive(clap::Args)]
+pub struct ProxyGroup {
+    /// The ProxyGroup's name
+    #[arg(value_parser = object_name)]
+    name: String,
+    /// [default: $KUBECONFIG, ~/.kube/config, or else the Pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// How the Pods are reached [default: api with a kubeconfig, pod with a service account]
+    #[arg(long)]
+    via: Option<Via>,
+}
+
+impl ProxyGroup {
+    async fn plan(&self) -> Result<Plan, BadInput> {
+        let pods = Pods::open(self.kubeconfig.as_deref(), None).await;
+        let pods = pods.map_err(BadInput::of)?;
+        Ok(vec![vec![Box::new(Group {
+            name: self.name.clone(),
+            relayed: Via::is_relayed(self.via, &pods),
+            pods,
+            usual_port: DEFAULT_PORT,
+            replicas: Default::default(),
+        })]])
+    }
+}
+
 /// kubelet names its node so, unless it is told otherwise.
 fn host_name() -> Result<String, BadInput> {
     let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     object_name(&name.trim().to_lowercase())
         .map_err(|_| BadInput::of("the host's name is not a node's; give --node-name"))
-}
-
-/// It becomes part of a URL's path.
-fn object_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    match text.starts_with(is_plain) && text.chars().all(|c| is_plain(c) || "-.".contains(c)) {
-        true => Ok(text.to_owned()),
-        false => Err("a name has only lower-case letters, digits, - and ."),
-    }
 }
 
 /// An empty or garbled hash, as a failed `$(kubectl ...)` leaves, would count as changed at once.

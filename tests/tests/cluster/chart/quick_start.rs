@@ -1,43 +1,29 @@
 //! The quick start, run from the text of the manual.
 
-use std::{
-    fs,
-    net::{Ipv4Addr, SocketAddr},
-    os::unix::fs::symlink,
-};
+use std::net::{Ipv4Addr, SocketAddr};
 
 use outfall_tests::{
     Conversation,
-    cluster::{Cluster, Mode, chart},
+    cluster::{Cluster, Mode},
     eventually,
 };
 
-use super::{load_from_both_nodes, losses};
+use super::{link_dist, load_from_both_nodes, losses, shell_blocks};
 
 const MANUAL: &str = include_str!("../../../../docs/deploying.md");
 const TARGET: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 const API: &str = "/api/v1/namespaces/egress";
 
-/// The shell blocks under the heading "Quick start".
-fn blocks() -> Vec<&'static str> {
-    let mut sections = MANUAL.split("\n## ");
-    let section = sections.find(|section| section.starts_with("Quick start\n"));
-    let starts = section.expect("a quick start").split("```sh\n").skip(1);
-    starts.filter_map(|rest| rest.split("```").next()).collect()
-}
-
 /// Runs one of the two blocks, and returns its output.
 fn run_block(cluster: &Cluster, index: usize) -> String {
-    let blocks = blocks();
+    let blocks = shell_blocks(MANUAL, "Quick start");
     assert_eq!(blocks.len(), 2, "each block needs a scenario");
     cluster.sh(&format!("set -e\n{}", blocks[index])).success()
 }
 
 /// Runs the first block, and returns the address of its Service once both nodes route it.
 fn install(cluster: &Cluster) -> SocketAddr {
-    fs::create_dir(cluster.directory().join("target")).unwrap();
-    let dist = cluster.directory().join("target/dist");
-    symlink(chart().parent().unwrap(), dist).unwrap();
+    link_dist(cluster);
 
     assert!(run_block(cluster, 0).contains("orders-db.egress.svc:5432"));
 
