@@ -58,7 +58,7 @@ fn whatever_is_taken_away_is_put_back() {
 
     for harm in [
         "ip rule del priority 0 iif outfall-hook",
-        "ip -6 rule del priority 0 ipproto tcp",
+        "ip -6 rule del priority 0 ipproto 6",
         "ip route flush table 262209537",
         "ip address flush dev outfall-node",
         "ip link set outfall-hook down",
