@@ -41,8 +41,7 @@ pub struct Candidate {
     identity: String,
     /// Whether the latest look at the lease worked.
     in_touch: Arc<AtomicBool>,
-    /// The lease as it was last seen, and since when it has been so.
-    seen: Option<(Option<LeaseSpec>, Instant)>,
+    seen: Seen,
 }
 
 impl Candidate {
@@ -52,7 +51,7 @@ impl Candidate {
             // A restarted container must not pass for its predecessor.
             identity: format!("{name}_{:08x}", fastrand::u32(..)),
             in_touch,
-            seen: None,
+            seen: Seen::default(),
         }
     }
 
@@ -107,7 +106,7 @@ impl Candidate {
     async fn claim(&mut self) -> kube::Result<bool> {
         let found = self.leases.get_opt(NAME).await?;
         let spec = found.as_ref().and_then(|it| it.spec.clone());
-        if !self.is_free(&spec, Instant::now()) {
+        if !self.seen.is_free(&spec, &self.identity, Instant::now()) {
             return Ok(false);
         }
         let mut lease = found.unwrap_or_default();
@@ -129,21 +128,6 @@ impl Candidate {
         Ok(true)
     }
 
-    fn is_free(&mut self, spec: &Option<LeaseSpec>, now: Instant) -> bool {
-        let before = self.seen.take();
-        let is_first_look = before.is_none();
-        let unchanged = before.filter(|(old, _)| old == spec);
-        let since = unchanged.map_or(now, |(_, since)| since);
-        self.seen = Some((spec.clone(), since));
-        let has_expired = now - since >= DURATION;
-        match spec.as_ref().map(|it| it.holder_identity.as_deref()) {
-            // The holder of a deleted lease may not know yet.
-            None => is_first_look || has_expired,
-            Some(None | Some("")) => true,
-            Some(Some(holder)) => holder == self.identity || has_expired,
-        }
-    }
-
     /// Says whether the lease is this candidate's. Only then is it changed.
     async fn amend(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
         let mut lease = self.leases.get_opt(NAME).await?.unwrap_or_default();
@@ -158,6 +142,70 @@ impl Candidate {
     }
 }
 
+/// The lease as it was last seen, and since when it has been so.
+#[derive(Default)]
+struct Seen(Option<(Option<LeaseSpec>, Instant)>);
+
+impl Seen {
+    fn is_free(&mut self, spec: &Option<LeaseSpec>, identity: &str, now: Instant) -> bool {
+        let before = self.0.take();
+        let is_first_look = before.is_none();
+        let unchanged = before.filter(|(old, _)| old == spec);
+        let since = unchanged.map_or(now, |(_, since)| since);
+        self.0 = Some((spec.clone(), since));
+        let has_expired = now - since >= DURATION;
+        match spec.as_ref().map(|it| it.holder_identity.as_deref()) {
+            // The holder of a deleted lease may not know yet.
+            None => is_first_look || has_expired,
+            Some(None | Some("")) => true,
+            Some(Some(holder)) => holder == identity || has_expired,
+        }
+    }
+}
+
 fn now() -> Option<MicroTime> {
     Some(MicroTime(Timestamp::now()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes the second of each look, and what it finds. Gives the first at which it is free.
+    fn free_at(looks: &[(u64, Option<LeaseSpec>)]) -> Option<u64> {
+        let (mut seen, start) = (Seen::default(), Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        let mut looks = looks.iter();
+        let free = looks.find(|(second, spec)| seen.is_free(spec, "me", at(*second)));
+        free.map(|(second, _)| *second)
+    }
+
+    /// By a holder whose clock is decades behind.
+    fn renewed(second: i64) -> Option<LeaseSpec> {
+        Some(LeaseSpec {
+            holder_identity: Some("another".into()),
+            renew_time: Some(MicroTime(Timestamp::new(second, 0).unwrap())),
+            ..Default::default()
+        })
+    }
+
+    #[test]
+    fn a_lease_expires_15_s_after_it_was_last_seen_to_change() {
+        let looks = [(0, 1), (14, 1), (15, 2), (29, 2), (30, 2)];
+        assert_eq!(free_at(&looks.map(|(at, it)| (at, renewed(it)))), Some(30));
+    }
+
+    #[test]
+    fn a_lease_that_was_given_up_is_free_at_once_and_a_deleted_one_is_not() {
+        let held = (0, renewed(1));
+        assert_eq!(free_at(&[(0, None)]), Some(0));
+        assert_eq!(
+            free_at(&[held.clone(), (1, Some(LeaseSpec::default()))]),
+            Some(1)
+        );
+        assert_eq!(
+            free_at(&[held, (1, None), (15, None), (16, None)]),
+            Some(16)
+        );
+    }
 }

@@ -21,7 +21,7 @@ rules:
   # The Service in each team's namespace.
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, watch, create, update, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   # The addresses behind allowFrom's namespaces.
   - apiGroups: [""]
     resources: [pods]
