@@ -1,6 +1,7 @@
 //! A running Pod, and the way into its network namespace.
 
 use std::{
+    fs,
     net::{IpAddr, SocketAddr, TcpStream},
     ops::Deref,
     time::Duration,
@@ -59,6 +60,20 @@ impl Pod {
 
     pub fn is_terminating(&self) -> bool {
         self.object["metadata"]["deletionTimestamp"].is_string()
+    }
+
+    /// The id of the one process of this name in its network namespace.
+    #[track_caller]
+    pub fn process(&self, name: &str) -> i32 {
+        let netns = self.run(|| fs::read_link("/proc/thread-self/ns/net").expect("its namespace"));
+        let entries = fs::read_dir("/proc").expect("list the processes").flatten();
+        let mut ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let is_it = |id: &i32| {
+            fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|it| it == netns)
+                && fs::read_to_string(format!("/proc/{id}/comm"))
+                    .is_ok_and(|it| it.trim_end() == name)
+        };
+        ids.find(is_it).expect("the Pod's process")
     }
 
     /// Whether a connection from it is accepted at the first try.

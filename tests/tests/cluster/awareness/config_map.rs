@@ -11,18 +11,6 @@ use outfall_tests::{Signal, cluster::until, eventually, throughout};
 
 use super::*;
 
-/// The id of a proxy's process, which is the only `outfall` in its network namespace.
-fn process_of(proxy: &Pod) -> i32 {
-    let netns = proxy.run(|| fs::read_link("/proc/thread-self/ns/net").unwrap());
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    let mut ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let is_it = |id: &i32| {
-        fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|it| it == netns)
-            && fs::read(format!("/proc/{id}/comm")).is_ok_and(|it| it == b"outfall\n")
-    };
-    ids.find(is_it).expect("the proxy's process")
-}
-
 #[test]
 #[ignore = "a full run"]
 fn full_edits_come_through_the_api_and_a_bad_or_deleted_config_map_changes_nothing() {
@@ -53,7 +41,7 @@ fn full_edits_come_through_the_api_and_a_bad_or_deleted_config_map_changes_nothi
     set_service(&cluster, "third");
     await_service(&proxy, "third");
     assert_eq!(status(&proxy)["config"]["error"], Value::Null);
-    let memory = fs::read_to_string(format!("/proc/{}/status", process_of(&proxy))).unwrap();
+    let memory = fs::read_to_string(format!("/proc/{}/status", proxy.process("outfall"))).unwrap();
     (memory
         .lines()
         .filter(|line| line.contains("RSS") || line.starts_with("Rss")))
@@ -65,7 +53,7 @@ fn full_edits_come_through_the_api_and_a_bad_or_deleted_config_map_changes_nothi
 fn full_a_stale_file_does_not_undo_an_edit_and_a_newer_one_stands_in_for_the_api() {
     let cluster = Cluster::shared();
     let proxy = install_one(&cluster, |_| {});
-    let id = process_of(&proxy);
+    let id = proxy.process("outfall");
     let file = PathBuf::from(format!("/proc/{id}/root/etc/outfall/config.yaml"));
 
     // While it is stopped the file gets one edit and the API two. It notices the file last.

@@ -4,6 +4,7 @@ mod admission;
 mod commands;
 mod leadership;
 mod manual;
+mod services;
 
 use outfall_tests::{
     TARGET_PORT,
