@@ -2,6 +2,7 @@
 
 mod admission;
 mod commands;
+mod groups;
 mod leadership;
 mod manual;
 mod services;
