@@ -28,7 +28,7 @@ timeouts: {}
 proxies:
   enabled: true
 
-# Runs ProxyGroups and EgressServices; a cluster takes one. Its groups get this release's image,
+# Runs ProxyGroups and their Services; a cluster takes one. Its groups get this release's image,
 # pull secrets and witnesses, and all else from their ProxyClass.
 operator:
   enabled: false
@@ -36,6 +36,10 @@ operator:
   replicas: 2
   # For health checks and metrics.
   port: 9004
+  apiProxy:
+    # Makes the account of kube-apiserver groups in mode auth. It may act as anyone in the cluster,
+    # and so may whoever can run a Pod in this namespace.
+    allowImpersonation: false
   resources:
     requests: {cpu: 20m, memory: 64Mi}
     limits: {memory: 512Mi}

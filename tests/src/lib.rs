@@ -12,6 +12,7 @@
 //!
 //! The lab with real Kubernetes is in [`cluster`].
 
+pub mod api;
 pub mod bench;
 pub mod cluster;
 pub mod config;

@@ -34,7 +34,7 @@ enum Task {
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick, --drain, --json, --plot FILE
+        /// --quick, --drain, --api, --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -97,11 +97,16 @@ fn main() -> Result<()> {
         Task::Bench { profile, arguments } => {
             setup::compilers()?;
             setup::benchmark()?;
+            if arguments.iter().any(|it| it == "--api") {
+                setup::everything()?;
+            }
             profile.build_binaries()?;
             let mut bench = as_root(
                 profile.binary("outfall-bench"),
                 "to make network namespaces",
             )?;
+            // Under sudo, the home directory would be root's.
+            bench.env("OUTFALL_TOOLS", setup::tools_directory()?);
             bench.args(arguments).run()
         }
         Task::Soak {

@@ -32,6 +32,9 @@ spec:
     - jsonPath: .status.updatedReplicas
       name: Up-to-date
       type: integer
+    - jsonPath: .status.url
+      name: URL
+      type: string
     - jsonPath: .status.sourceAddresses
       name: Addresses
       priority: 1
@@ -130,6 +133,84 @@ spec:
                 x-kubernetes-validations:
                 - message: hostNetwork is immutable; make another group and move the Services to it
                   rule: self == oldSelf
+              kubeAPIServer:
+                description: The settings of type kube-apiserver.
+                nullable: true
+                properties:
+                  allowSystem:
+                    description: >-
+                      The users and groups that begin with "system:" and that a caller may be all the
+                      same.
+                    items:
+                      type: string
+                    maxItems: 256
+                    type: array
+                  clientCASecret:
+                    description: >-
+                      A Secret in the operator's namespace whose ca.crt vouches for callers. Mode
+                      auth needs it.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  grants:
+                    items:
+                      description: More groups for some callers.
+                      properties:
+                        addGroups:
+                          items:
+                            type: string
+                          type: array
+                        groups:
+                          default: []
+                          description: and to one with one of these as an O.
+                          items:
+                            type: string
+                          type: array
+                        users:
+                          default: []
+                          description: It applies to a certificate with one of these as its CN,
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - addGroups
+                      type: object
+                    maxItems: 1024
+                    type: array
+                  hostnames:
+                    description: |-
+                      The names or addresses by which callers reach the group. The first goes into status.url,
+                      and all go into the certificate that the operator issues.
+                    items:
+                      maxLength: 253
+                      pattern: ^[-A-Za-z0-9.:]+$
+                      type: string
+                    maxItems: 32
+                    type: array
+                  mode:
+                    default: auth
+                    description: |-
+                      With auth a client certificate tells who calls, and with noauth the caller's own token. It
+                      cannot be changed.
+                    enum:
+                    - auth
+                    - noauth
+                    type: string
+                  tlsSecret:
+                    description: |-
+                      A Secret in the operator's namespace with tls.crt, tls.key and perhaps ca.crt. Without it
+                      the operator issues a certificate.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: mode noauth checks no certificate; remove clientCASecret, grants and allowSystem
+                  rule: >-
+                    self.mode == 'auth' || !(has(self.clientCASecret) || has(self.grants) ||
+                    has(self.allowSystem))
               maxConnections:
                 description: The cap on each Service's maxConnections, and its default.
                 format: int32
@@ -157,6 +238,38 @@ spec:
                 maximum: 1000.0
                 minimum: 0.0
                 type: integer
+              service:
+                description: How clients outside reach a group of type ingress or kube-apiserver.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    type: object
+                  externalTrafficPolicy:
+                    default: Cluster
+                    description: >-
+                      With Local the proxies see the clients' own addresses, and only their nodes
+                      take traffic.
+                    enum:
+                    - Cluster
+                    - Local
+                    type: string
+                  loadBalancerClass:
+                    maxLength: 317
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  type:
+                    description: The default is LoadBalancer for ingress, and ClusterIP for kube-apiserver.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    - null
+                    nullable: true
+                    type: string
+                type: object
               type:
                 default: egress
                 description: What the proxies do. It cannot be changed.
@@ -172,9 +285,33 @@ spec:
             x-kubernetes-validations:
             - message: "hostNetwork needs perNode: true, since a Pod must be replaced on its own node"
               rule: "!self.hostNetwork || self.perNode"
+            - message: hostNetwork is for type egress; set service.type to be reached at the nodes
+              rule: "!self.hostNetwork || self.type == 'egress'"
+            - message: service is for the types ingress and kube-apiserver
+              rule: "!has(self.service) || self.type != 'egress'"
+            - message: type ingress needs a service.type of LoadBalancer or NodePort
+              rule: >-
+                self.type != 'ingress' || !has(self.service) || !has(self.service.type) ||
+                self.service.type != 'ClusterIP'
+            - message: "kubeAPIServer needs type: kube-apiserver"
+              rule: "!has(self.kubeAPIServer) || self.type == 'kube-apiserver'"
+            - message: >-
+                allowedNamespaces, allowedTargets and maxConnections limit Services, and type
+                kube-apiserver has none
+              rule: >-
+                self.type != 'kube-apiserver' || !(has(self.allowedNamespaces) ||
+                has(self.allowedTargets) || has(self.maxConnections))
+            - message: >-
+                kubeAPIServer.mode is immutable, since callers would lose their identity; make
+                another group
+              rule: "(has(self.kubeAPIServer) ? self.kubeAPIServer.mode : 'auth') == (has(oldSelf.kubeAPIServer) ? oldSelf.kubeAPIServer.mode : 'auth')"
           status:
             nullable: true
             properties:
+              caBundle:
+                description: The CA of its certificate, as PEM.
+                nullable: true
+                type: string
               conditions:
                 items:
                   properties:
@@ -241,6 +378,12 @@ spec:
                 description: The label selector of the Pods.
                 nullable: true
                 type: string
+              serverName:
+                description: >-
+                  A name in the certificate that the operator has issued, for kubectl's
+                  tls-server-name.
+                nullable: true
+                type: string
               sourceAddresses:
                 description: The proxies' addresses, which targets see.
                 items:
@@ -251,6 +394,10 @@ spec:
                 description: How many Pods are as the group and its class now say.
                 format: int32
                 type: integer
+              url:
+                description: Where a group of type kube-apiserver serves the API.
+                nullable: true
+                type: string
             type: object
         required:
         - spec
@@ -515,7 +662,7 @@ spec:
                       - message: the name health is taken by the proxies' own port
                         rule: self != 'health'
                     port:
-                      description: The port that workloads dial.
+                      description: The port that clients dial.
                       format: int32
                       maximum: 65535.0
                       minimum: 1.0
@@ -655,6 +802,242 @@ spec:
             the name becomes a Service's, so it has at most 63 characters, no dot, and a
             letter first
           rule: self.metadata.name.matches('^[a-z][-a-z0-9]{0,62}$')
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: ingressservices.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: IngressService
+    plural: ingressservices
+    singular: ingressservice
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.proxyGroup
+      name: Group
+      type: string
+    - jsonPath: .spec.service
+      name: Service
+      type: string
+    - jsonPath: .status.entrances[0].address
+      name: Address
+      type: string
+    - jsonPath: .status.proxies
+      name: Proxies
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A Service of this namespace, which clients outside reach at a group's address.
+        properties:
+          spec:
+            properties:
+              allowFrom:
+                description: |-
+                  The CIDRs or addresses that may connect. Absent admits anyone, and empty admits nobody. The
+                  group needs externalTrafficPolicy: Local, or its proxies would see only the nodes.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: write an address, or a CIDR with no bits beyond its prefix
+                    rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                maxItems: 256
+                type: array
+              maxConnections:
+                description: The most connections that each proxy carries for it. The group may cap it.
+                format: int32
+                maximum: 16777216.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              ports:
+                description: |-
+                  Each port is one of the group's address, and its targetPort one of that Service. The
+                  default is all of the Service's TCP and UDP ports, under their own numbers.
+                items:
+                  properties:
+                    name:
+                      description: The default is as in tcp-5432.
+                      maxLength: 63
+                      nullable: true
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: the name health is taken by the proxies' own port
+                        rule: self != 'health'
+                    port:
+                      description: The port that clients dial.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                    targetPort:
+                      description: The port on the target. The default is port.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - port
+                  type: object
+                maxItems: 64
+                minItems: 1
+                nullable: true
+                type: array
+                x-kubernetes-validations:
+                - message: a port is listed twice with one protocol
+                  rule: self.all(a, self.exists_one(b, a.port == b.port && a.protocol == b.protocol))
+                - message: two ports have one name
+                  rule: self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))
+              proxyGroup:
+                description: The ProxyGroup, of type ingress, that carries the traffic.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              service:
+                description: The name of a Service in this namespace. It needs a ClusterIP.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+            required:
+            - proxyGroup
+            - service
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              entrances:
+                description: Where clients reach each port.
+                items:
+                  properties:
+                    address:
+                      description: HOST:PORT at the balancer, or with a NodePort at one of the nodes.
+                      nullable: true
+                      type: string
+                    nodePort:
+                      format: int32
+                      nullable: true
+                      type: integer
+                    port:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                  required:
+                  - port
+                  - protocol
+                  type: object
+                type: array
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              ports:
+                description: Where the proxies listen for each port.
+                items:
+                  properties:
+                    listenPort:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    port:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                  required:
+                  - listenPort
+                  - port
+                  - protocol
+                  type: object
+                type: array
+              proxies:
+                default: 0
+                description: How many proxies serve it.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: IngressService
+        type: object
+        x-kubernetes-validations:
+        - message: the name becomes a label, so it has at most 63 characters and no dot
+          rule: self.metadata.name.matches('^[a-z0-9][-a-z0-9]{0,62}$')
     served: true
     storage: true
     subresources:

@@ -18,6 +18,15 @@
 {{- printf "%s-groups" (include "outfall.fullname" . | trunc 56 | trimAll "-.") -}}
 {{- end -}}
 
+{{/* The account of API proxies in mode auth, which nothing else may share. */}}
+{{- define "outfall.impersonatorName" -}}
+{{- $name := printf "%s-impersonator" (include "outfall.fullname" . | trunc 50 | trimAll "-.") -}}
+{{- if has $name (list (include "outfall.fullname" .) (include "outfall.serviceAccountName" .)) -}}
+  {{- fail (printf "serviceAccount.name: %s is the account that may impersonate; choose another name" $name) -}}
+{{- end -}}
+{{- $name -}}
+{{- end -}}
+
 {{- define "outfall.operatorSelector" -}}
 {{- set (include "outfall.selectorLabels" . | fromYaml) "app.kubernetes.io/component" "operator" | toYaml -}}
 {{- end -}}

@@ -3,7 +3,10 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use super::output::{count, print};
-use crate::{config, model::settings::Config};
+use crate::{
+    config::{self, Format},
+    model::{api_proxy::ApiConfig, settings::Config},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,9 +15,24 @@ pub struct Args {
     /// Print the config as understood, with every default filled in
     #[arg(long)]
     json: bool,
+    /// It is for `outfall api-proxy`; the files that it names are not read
+    #[arg(long)]
+    api_proxy: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.api_proxy {
+        let (config, file) = (ApiConfig::load(&args.file)?, args.file.display());
+        print(&match args.json {
+            true => format!("{:#}", config::api_to_json(&config)),
+            false => format!(
+                "{file} is valid: mode {}, hash {}",
+                config.mode(),
+                config.hash()
+            ),
+        })?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let config = config::load(&args.file)?;
     warn_of_weak_drains(&config);
     if args.json {

@@ -1,5 +1,6 @@
 //! The command line: a file for each command, each with its `Args` and a `run`.
 
+mod api_proxy;
 mod check_config;
 mod cleanup;
 mod client;
@@ -7,8 +8,10 @@ mod doctor;
 mod drain;
 mod flows;
 mod group;
+mod kubeconfig;
 mod operator;
 mod output;
+mod pod;
 mod run;
 mod status;
 mod wait;
@@ -52,8 +55,12 @@ enum Command {
     Cleanup,
     /// Tell draining gateways whether this node still routes to them; needs no privilege
     Witness(witness::Args),
-    /// Run ProxyGroups and EgressServices; needs no privilege
+    /// Run ProxyGroups, EgressServices and IngressServices; needs no privilege
     Operator(operator::Args),
+    /// Serve the Kubernetes API to callers outside; drain on SIGTERM; needs no privilege
+    ApiProxy(api_proxy::Args),
+    /// Print a kubeconfig for a ProxyGroup of type kube-apiserver
+    Kubeconfig(kubeconfig::Args),
 }
 
 impl Command {
@@ -69,6 +76,8 @@ impl Command {
             Self::Cleanup => cleanup::run(),
             Self::Witness(args) => witness::run(args),
             Self::Operator(args) => operator::run(args),
+            Self::ApiProxy(args) => api_proxy::run(args),
+            Self::Kubeconfig(args) => kubeconfig::run(args),
         }
     }
 }

@@ -35,6 +35,11 @@ pub struct Args {
     #[arg(default_value = "outfall-groups", value_parser = Text::new())]
     service_account: String,
 
+    /// The account that may impersonate, for API proxies in mode auth [default: none may run]
+    #[arg(long, env = "OUTFALL_IMPERSONATING_ACCOUNT", value_name = "NAME")]
+    #[arg(value_parser = Text::new())]
+    impersonating_account: Option<String>,
+
     /// The witnesses' DaemonSet [default: no witnesses]
     #[arg(long, env = "OUTFALL_WITNESS_DAEMON_SET", value_name = "NAME")]
     #[arg(requires = "marker_service")]
@@ -95,6 +100,10 @@ async fn operate(args: Args) -> anyhow::Result<()> {
     let searched = || searched_domain(&fs::read_to_string("/etc/resolv.conf").ok()?);
     let domain = args.cluster_domain.or_else(searched);
     let domain = domain.as_deref().unwrap_or("cluster.local");
+    if args.impersonating_account.as_ref() == Some(&args.service_account) {
+        let why = "--impersonating-account is every group's --service-account; make it its own";
+        return Err(BadInput(why.into()).into());
+    }
     let witnesses = args.witness_daemon_set.zip(args.marker_service);
     let settings = Settings {
         namespace: (args.namespace).unwrap_or_else(|| config.default_namespace.clone()),
@@ -103,6 +112,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
         image_pull_policy: args.image_pull_policy,
         image_pull_secrets: args.image_pull_secret,
         service_account: args.service_account,
+        impersonating_account: args.impersonating_account,
         witnesses: witnesses.map(|(daemon_set, marker_service)| Witnesses {
             daemon_set,
             marker_service,

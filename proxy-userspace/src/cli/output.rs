@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind, Write},
+    process::ExitCode,
     time::Duration,
 };
 
@@ -17,6 +18,12 @@ pub fn print(text: &str) -> anyhow::Result<bool> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(error).context("cannot write to standard output"),
     }
+}
+
+/// Ends for bad usage or a bad config.
+pub fn refuse(mistake: &str) -> ExitCode {
+    let _ = writeln!(io::stderr(), "error: {mistake}");
+    ExitCode::from(2)
 }
 
 /// Prints a value as JSON, or as `text` puts it.

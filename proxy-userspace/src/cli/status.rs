@@ -80,23 +80,25 @@ fn status_text(status: &Status) -> String {
     let Status {
         config, dataplane, ..
     } = status;
-    let mut lines = vec![
-        format!(
-            "Gateway:    {}, version {}, up {}, at {}",
-            if status.ready { "ready" } else { "not ready" },
-            status.version,
-            seconds(status.uptime_seconds),
-            list(&status.pod_ips),
-        ),
-        format!(
-            "Data plane: on {}; {} of {} flows",
-            list(&dataplane.interfaces),
-            dataplane
-                .flows
-                .map_or("unknown".to_owned(), |flows| flows.to_string()),
-            dataplane.capacity,
-        ),
-    ];
+    let process = format!(
+        "{}, version {}, up {}, at {}",
+        if status.ready { "ready" } else { "not ready" },
+        status.version,
+        seconds(status.uptime_seconds),
+        list(&status.pod_ips),
+    );
+    let used = (dataplane.flows).map_or("unknown".to_owned(), |flows| flows.to_string());
+    let (capacity, interfaces) = (dataplane.capacity, list(&dataplane.interfaces));
+    let mut lines = match &status.api_mode {
+        None => vec![
+            format!("Gateway:    {process}"),
+            format!("Data plane: on {interfaces}; {used} of {capacity} flows"),
+        ],
+        Some(mode) => vec![
+            format!("API proxy:  {process}"),
+            format!("Mode:       {mode}; {used} of {capacity} connections"),
+        ],
+    };
     lines.extend(
         dataplane
             .error
@@ -116,7 +118,11 @@ fn status_text(status: &Status) -> String {
             .iter()
             .map(|note| format!("  needs a restart: {note}")),
     );
-    lines.push(format!("Drain:      {}\n", drain_text(&status.drain)));
+    lines.push(format!("Drain:      {}", drain_text(&status.drain)));
+    if status.api_mode.is_some() {
+        return lines.join("\n");
+    }
+    lines.push(String::new());
     let head = [
         "SERVICE",
         "STATE",

@@ -30,10 +30,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    config::{Edit, Edits},
+    config::{Edit, Edits, Format},
     model::{
         drain::Report,
-        settings::Config,
         survey::{Brief, OpenBeacon, Survey},
     },
 };
@@ -142,20 +141,20 @@ impl Cluster {
 
     /// The ConfigMap's config, if it is a good one and the API gives it soon. `file`, its mounted
     /// copy, may be older than what a predecessor has programmed.
-    pub async fn stored_config(&self, file: &Path) -> Option<Config> {
+    pub async fn stored_config<C: Format>(&self, file: &Path) -> Option<C> {
         let (api, name) = (self.api.as_ref()?, self.options.config_map.as_ref()?);
         config_map::read(api, name, file).await
     }
 
     /// Adds the ConfigMap's edits to those of `file`, which began as `loaded`. `in_force` is that
     /// config or the stored one.
-    pub fn with_config_map(
+    pub fn with_config_map<C: Format>(
         &self,
         file: &Path,
-        loaded: &Edit,
-        in_force: &Config,
-        edits: Edits,
-    ) -> Edits {
+        loaded: &Edit<C>,
+        in_force: &C,
+        edits: Edits<C>,
+    ) -> Edits<C> {
         match (&self.api, &self.options.config_map) {
             (Some(api), Some(name)) => {
                 config_map::merge(api.clone(), name, file, loaded, in_force, edits)

@@ -21,6 +21,16 @@ impl Error {
     pub fn key(&self) -> &str {
         &self.fault.key
     }
+
+    /// `KEY: PROBLEM; CURE`, for a config that was made from something else.
+    pub fn placeless(&self) -> String {
+        format!(
+            "{}: {}; {}",
+            self.key(),
+            self.fault.problem,
+            self.fault.cure
+        )
+    }
 }
 
 impl fmt::Display for Error {

@@ -16,8 +16,7 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Edits, Error, parse, read};
-use crate::model::settings::Config;
+use super::{Edit, Edits, Format, read};
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -32,7 +31,7 @@ const WHEN_OPEN: u32 = 50;
 /// Reports each change of the file's content from now on, until the receiver is dropped.
 ///
 /// Call it before [`load`](super::load), so that no change falls between the two.
-pub fn follow(path: impl Into<PathBuf>) -> Edits {
+pub fn follow<C: Format>(path: impl Into<PathBuf>) -> Edits<C> {
     let inotify = Inotify::init()
         .inspect_err(|cause| tracing::warn!("following the config without inotify: {cause}"));
     let mut follower = Follower::new(path.into(), inotify.ok());
@@ -98,7 +97,7 @@ impl Follower {
         }
     }
 
-    pub fn tick(&mut self) -> Option<Result<Config, Error>> {
+    pub fn tick<C: Format>(&mut self) -> Option<Edit<C>> {
         let stamp = Stamp::of(&self.path);
         let written = self.writers.as_mut().is_some_and(Writers::catch_up);
         if written || stamp != self.stamp {
@@ -124,7 +123,7 @@ impl Follower {
             return None;
         }
         self.content = content;
-        Some(bytes.and_then(|bytes| parse(&self.path.display().to_string(), &bytes)))
+        Some(bytes.and_then(|bytes| C::parse(&self.path.display().to_string(), &bytes)))
     }
 
     fn patience(&self) -> u32 {

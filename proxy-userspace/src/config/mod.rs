@@ -1,9 +1,10 @@
 //! Reads the config file, and follows it as it changes.
 //!
-//! Bytes become text (`text`), text becomes a tree that knows its lines (`tree`), and `schema`
-//! walks the tree with a `cursor`, reading each value with `values` or `addresses`.
+//! Bytes become text (`text`), text becomes a tree that knows its lines (`tree`), and `schema`,
+//! or `api_proxy` for that program's config, walks the tree with a `cursor`, reading each value with `values` or `addresses`.
 
 mod addresses;
+mod api_proxy;
 mod cursor;
 mod drain;
 mod error;
@@ -20,6 +21,7 @@ mod values;
 
 use std::{fs::File, io::Read, path::Path};
 
+pub use api_proxy::api_to_json;
 pub use error::Error;
 use error::Fault;
 pub use follow::follow;
@@ -28,22 +30,54 @@ pub use understood::{hash, service_to_json, to_json};
 use crate::model::settings::Config;
 
 /// A new version of the config, or why it is bad.
-pub type Edit = Result<Config, Error>;
-pub type Edits = tokio::sync::mpsc::Receiver<Edit>;
+pub type Edit<C = Config> = Result<C, Error>;
+pub type Edits<C = Config> = tokio::sync::mpsc::Receiver<Edit<C>>;
+
+/// A kind of config: the gateway's, or the API proxy's.
+pub trait Format: Clone + Send + Sync + 'static {
+    /// Validates a config. Errors name `origin` as their file.
+    fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Error>;
+
+    /// The SHA-256 of the config as understood, in hex.
+    fn hash(&self) -> String;
+
+    /// Reads and validates a file.
+    fn load(path: &Path) -> Result<Self, Error> {
+        Self::parse(&path.display().to_string(), &read(path)?)
+    }
+}
+
+impl Format for Config {
+    fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Error> {
+        parse(origin, bytes)
+    }
+
+    fn hash(&self) -> String {
+        hash(self)
+    }
+}
 
 /// The largest config file.
 pub const MAX_BYTES: usize = 4 << 20;
 
-/// Reads and validates a config file.
+/// Reads and validates a gateway's config file.
 pub fn load(path: &Path) -> Result<Config, Error> {
-    parse(&path.display().to_string(), &read(path)?)
+    Config::load(path)
 }
 
-/// Validates a config. Errors name `origin` as their file.
+/// Validates a gateway's config. Errors name `origin` as their file.
 pub fn parse(origin: &str, bytes: &[u8]) -> Result<Config, Error> {
+    parse_by(schema::config, origin, bytes)
+}
+
+fn parse_by<C>(
+    schema: fn(cursor::Cursor<'_>) -> Result<C, Fault>,
+    origin: &str,
+    bytes: &[u8],
+) -> Result<C, Error> {
     text::decode(bytes)
         .and_then(|text| tree::Tree::parse(&text))
-        .and_then(|tree| schema::config(cursor::Cursor::root(&tree)))
+        .and_then(|tree| schema(cursor::Cursor::root(&tree)))
         .map_err(|fault| fault.in_file(origin))
 }
 

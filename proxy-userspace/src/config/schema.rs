@@ -20,13 +20,10 @@ use crate::model::{
 pub(super) const VERSION: &str = "v1";
 
 pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
-    let section = section(root)?;
-    let fields = section.fields(&["version", "services", "drain", "limits", "timeouts"])?;
-    if let Some(version) = fields.optional("version")?
-        && !is_ours(&version)
-    {
-        return Err(version.fault("the `v1` section names another version", "remove this key"));
-    }
+    let fields = versioned(
+        root,
+        &["version", "services", "drain", "limits", "timeouts"],
+    )?;
     let mut config = Config::default();
     let drain_section = fields.optional("drain")?;
     if let Some(value) = &drain_section {
@@ -46,6 +43,17 @@ pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
         config.limits = limits(&value, &taken)?;
     }
     Ok(config)
+}
+
+/// The keys that this build is to read, which must be among the `known`.
+pub(super) fn versioned<'a>(root: Cursor<'a>, known: &[&str]) -> Result<Fields<'a>, Fault> {
+    let fields = section(root)?.fields(known)?;
+    if let Some(version) = fields.optional("version")?
+        && !is_ours(&version)
+    {
+        return Err(version.fault("the `v1` section names another version", "remove this key"));
+    }
+    Ok(fields)
 }
 
 /// The root, or its `v1` section when the root is of a version that this build does not know.

@@ -25,7 +25,11 @@ pub fn service_to_json(service: &Service) -> String {
 
 /// The SHA-256 of the config as understood, in hex. Comments, layout and spelling play no part.
 pub fn hash(config: &Config) -> String {
-    let digest = Sha256::digest(compact(config));
+    digest(&compact(config))
+}
+
+pub(super) fn digest(text: &str) -> String {
+    let digest = Sha256::digest(text);
     digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -37,7 +41,7 @@ fn compact(config: &Config) -> String {
 
 /// Serializes a part of the config in place. A `serde_json::Value` of 4,096 Services would take
 /// more memory than the rest of the process.
-struct Json<'a, T>(&'a T);
+pub(super) struct Json<'a, T>(pub &'a T);
 
 /// Implements `Serialize` as a mapping of the given keys. A key whose value is `None` is left out.
 macro_rules! mapping {
@@ -106,6 +110,6 @@ fn text(value: impl Display) -> String {
     value.to_string()
 }
 
-fn time(duration: Duration) -> String {
+pub(super) fn time(duration: Duration) -> String {
     text(humantime::format_duration(duration)).replace(' ', "")
 }

@@ -38,10 +38,9 @@ pub(super) struct Scene<'a> {
 
 impl Service {
     pub fn new(now: Duration, url: Option<Uri>) -> Self {
-        let families = Vec::new();
         Self {
             since: now,
-            check: url.map(|url| Check { url, families }),
+            check: url.map(Check::unresolved),
             tracks: Vec::new(),
             witnesses: Arc::default(),
             cover: Cover::None,
@@ -163,7 +162,7 @@ impl Service {
         let proven = self.is_proven(nodes);
         let short = settings.quiet_period.min(LAST_PACKETS);
         let all_nodes_asked = match self.cover {
-            Cover::Marked => !nodes.has_exempt(),
+            Cover::Marked => !nodes.has_exempt() && !nodes.has_entrance(),
             _ => !self.witnesses.is_empty() && !nodes.are_known(),
         };
         let quiet = if proven && all_nodes_asked {

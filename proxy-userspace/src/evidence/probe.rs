@@ -17,7 +17,6 @@ use crate::{
     drain::{Answer, Event, Probe},
     model::{
         Family,
-        settings::Config,
         witness::{ProbeQuery, ProbeReply, Sighting},
     },
     net::{
@@ -40,10 +39,9 @@ impl Prober {
         Self { own, names }
     }
 
-    /// Starts to look up the hosts of `config`'s health URLs and witnesses, and forgets others.
-    pub fn prepare(&self, config: &Config) {
-        let checks = config.services.iter().flat_map(|it| &it.health_check);
-        let hosts: HashSet<&str> = (checks.chain(config.drain.witnesses.iter()))
+    /// Starts to look up the hosts of these URLs, and forgets others.
+    pub fn prepare<'a>(&self, urls: impl Iterator<Item = &'a Uri>) {
+        let hosts: HashSet<&str> = urls
             .filter_map(|url| Some(host_and_port(url).ok()?.0))
             .collect();
         self.names.keep_only(&hosts);

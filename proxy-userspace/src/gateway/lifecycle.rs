@@ -11,19 +11,16 @@ use std::{
 use tokio::{
     net::TcpListener,
     task::{self, JoinError, JoinSet},
-    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
     Pod,
-    drainer::Trigger,
     http::{self, Routes},
-    last_words, memory,
+    memory,
     pod::Misfit,
     reconciler::Reconciler,
-    signals::Signals,
     state::Gateway,
     targets::Targets,
 };
@@ -31,12 +28,10 @@ use crate::{
     cluster::{self, Asker, Cluster},
     config::{self, Edits},
     dataplane::{self, Dataplane},
-    model::handover::Parting,
+    drainer::{Errands, last_words, signals::Signals},
+    model::{handover::Parting, settings::Config},
     net::dns::Resolver,
 };
-
-/// How long the exit waits for the API server to take the drain's Event and remove its marker.
-const EVENT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Options {
     pub config: PathBuf,
@@ -88,9 +83,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(started.listener, routes, closing.clone()));
     tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
-    tokio::spawn(follow_grace_period(gateway.clone()));
-    let (cluster, reports) = (gateway.cluster.clone(), gateway.drainer.reports());
-    let events = tokio::spawn(cluster.record(reports, closing.clone()));
+    let errands = Errands::start(&gateway.drainer, &gateway.cluster);
 
     let parting = tokio::select! {
         parting = await_exit(&gateway, &mut signals, options.keep_dataplane) => parting,
@@ -115,29 +108,9 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let _ = task::spawn_blocking(move || dataplane.finish_flow_log()).await;
     closing.cancel();
     tasks.join_next().await;
-    let (event, marker) = tokio::join!(
-        timeout(EVENT_PATIENCE, events),
-        timeout(EVENT_PATIENCE, gateway.drainer.tidy_up())
-    );
-    if marker.is_err() && parting.is_some() {
-        warn!("exiting before the drain's marker is removed; it goes with the Pod");
-    }
-    if event.is_err() {
-        warn!("exiting without the drain's Event, which the API server has not taken");
-    }
+    errands.finish().await;
     parting.iter().for_each(last_words::log);
     result
-}
-
-/// Keeps every drain within the Pod's grace period, which a second deletion can shorten.
-async fn follow_grace_period(gateway: Arc<Gateway>) {
-    let mut known = None;
-    loop {
-        known = (gateway.cluster.until(|it| it.drain_by != known).await).drain_by;
-        if let Some(time) = known {
-            gateway.drainer.cap_deadline(time);
-        }
-    }
 }
 
 struct Started {
@@ -155,7 +128,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let loaded = config::load(path);
     let mut pod = Pod::new(&options.pod_ips, address);
     let cluster = Cluster::new(options.cluster.clone());
-    let mut stored = cluster.stored_config(path).await;
+    let mut stored: Option<Config> = cluster.stored_config(path).await;
     while options.await_config_map && stored.is_none() {
         if signals.signalled().get() {
             return Err(Error::NoConfigMap);
@@ -235,13 +208,8 @@ async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Opt
         let _ = gateway.drainer.cancel();
         return Some(Parting::to(heir));
     }
-    let run = gateway.drain(Trigger::Signal);
-    tokio::select! {
-        report = run.clone().wait() => return Some(report.into()),
-        signal = signals.next() => warn!("got {signal}, a second signal: ending the wait"),
-    }
-    gateway.drainer.force_deadline();
-    Some(run.wait().await.into())
+    gateway.cluster.recheck_pod();
+    Some(gateway.drainer.see_out(signals).await.into())
 }
 
 async fn remove(dataplane: Arc<Dataplane>) -> Result<(), Error> {

@@ -7,7 +7,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
-    checks::Startup,
     memory,
     state::Gateway,
     targets::{Resolved, Targets},
@@ -15,6 +14,7 @@ use super::{
 use crate::{
     config::{self, Edit, Edits},
     dataplane::{Dataplane, Plan},
+    health::Startup,
     model::{settings::Config, traffic::Condition},
 };
 
@@ -114,7 +114,7 @@ impl Reconciler {
             return Err(format!("cannot apply {}: {cause}", self.origin));
         }
         self.note_limits();
-        self.gateway.drainer.reconfigure(&config);
+        self.gateway.drainer.reconfigure((&*config).into());
         let hash = config::hash(&config);
         let mut state = self.gateway.state();
         (state.config, state.config_status.hash) = (config, hash);

@@ -2,22 +2,17 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Display,
-    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use super::{
-    Pod,
-    checks::{DrainFacts, Facts, Startup},
-    drainer::{Drainer, FlowTable, Run, Trigger},
-    signals::Signalled,
-};
+use super::Pod;
 use crate::{
     cluster::Cluster,
     config,
     dataplane::Dataplane,
+    drainer::{Drainer, FlowTable, Run, Trigger, signals::Signalled},
+    health::{Audience, DrainFacts, Facts, Startup},
     model::{
         ServiceName,
         settings::Config,
@@ -49,35 +44,6 @@ pub struct State {
     pub startup: Startup,
 }
 
-/// Who is asking. Only loopback may change anything, or learn of targets and clients.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Audience {
-    Loopback,
-    Anyone,
-}
-
-impl Audience {
-    pub fn of(peer: IpAddr) -> Self {
-        if peer.to_canonical().is_loopback() {
-            Self::Loopback
-        } else {
-            Self::Anyone
-        }
-    }
-
-    pub fn is_local(self) -> bool {
-        self == Self::Loopback
-    }
-
-    /// Words a trouble whose cause may name a target or a client.
-    pub fn tell(self, trouble: &str, cause: impl Display) -> String {
-        match self {
-            Self::Loopback => cause.to_string(),
-            Self::Anyone => format!("{trouble}; the cause is shown to loopback only"),
-        }
-    }
-}
-
 impl Gateway {
     pub fn new(
         pod: Pod,
@@ -90,7 +56,7 @@ impl Gateway {
         state.config_status.hash = config::hash(&config);
         state.config = Arc::new(config);
         Self {
-            drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), &state.config)
+            drainer: Drainer::new(dataplane.clone(), pod.ips.clone(), (&*state.config).into())
                 .with_cluster(cluster.clone()),
             pod,
             dataplane,
@@ -136,12 +102,9 @@ impl Gateway {
     }
 
     pub fn drain_status(&self) -> DrainStatus {
-        let drain = self.drainer.state();
         DrainStatus {
             draining: self.is_draining(),
-            progress: drain.progress,
-            dry_run: drain.observation,
-            report: drain.last_report,
+            ..self.drainer.status()
         }
     }
 }
@@ -155,17 +118,5 @@ impl FlowTable for Dataplane {
     fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
         let closed = self.close(pick, true).map_err(|cause| cause.to_string())?;
         Ok(closed.len())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn loopback_is_known_in_every_spelling() {
-        let is_local = |text: &str| Audience::of(text.parse().unwrap()).is_local();
-        assert!(["127.0.0.1", "::1", "::ffff:127.0.0.1"].map(is_local) == [true; 3]);
-        assert!(["10.0.0.1", "::ffff:10.0.0.1", "::127.0.0.1"].map(is_local) == [false; 3]);
     }
 }

@@ -3,12 +3,12 @@
 use std::{cell::Cell, collections::HashMap};
 
 use super::{
-    checks::Probe,
     metrics::{self, Scrape},
-    state::{Audience, Gateway},
+    state::Gateway,
 };
 use crate::{
     dataplane,
+    health::{Audience, Probe},
     model::{
         settings::{Service, TARGET_NOT_ALLOWED},
         status::{
@@ -54,6 +54,7 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         ready: Probe::Readyz.passes(&facts),
         config: config_status,
         dataplane,
+        api_mode: None,
         services,
         drain: gateway.drain_status(),
     }

@@ -1,5 +1,6 @@
 //! Plain data that every layer shares.
 
+pub mod api_proxy;
 pub mod container;
 pub mod drain;
 pub mod handover;

@@ -45,6 +45,9 @@ pub struct Status {
     pub ready: bool,
     pub config: ConfigStatus,
     pub dataplane: DataplaneStatus,
+    /// Only an API proxy has it. Its `dataplane` counts connections.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api_mode: Option<String>,
     /// In the order of their names. Empty if the counters cannot be read.
     pub services: Vec<ServiceStatus>,
     pub drain: DrainStatus,

@@ -32,6 +32,13 @@ pub struct Check {
     pub families: Vec<Family>,
 }
 
+impl Check {
+    pub fn unresolved(url: Uri) -> Self {
+        let families = Vec::new();
+        Self { url, families }
+    }
+}
+
 /// A port of this Pod that answers with a token, for as long as this value lives.
 pub struct Beacon {
     pub port: Port,
@@ -83,6 +90,8 @@ pub struct Marker {
     pub families: Vec<Family>,
     /// The Services that were withdrawn before it was published, as the brief gave them.
     pub covers: BTreeMap<ServiceName, Check>,
+    /// A balancer outside the cluster may lead here, and no witness speaks for it.
+    pub has_entrance: bool,
 }
 
 pub type NodeName = Arc<str>;

@@ -80,6 +80,11 @@ impl Trust {
         Ok(Self(Arc::new(config).into()))
     }
 
+    /// For a client that makes its own connections.
+    pub fn config(&self) -> ClientConfig {
+        ClientConfig::clone(self.0.config())
+    }
+
     pub(super) async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         host: &str,

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, StatefulSet},
-    core::v1::{ConfigMap, Pod, Service},
+    core::v1::{ConfigMap, Pod, Secret, Service},
     policy::v1::PodDisruptionBudget,
 };
-use kube::Client;
+use kube::{Api, Client, runtime::watcher};
 
 use super::{
-    api::{EgressService, ProxyClass, ProxyGroup},
+    api::{EgressService, IngressService, ProxyClass, ProxyGroup},
     cache::{Cache, Link},
     metrics::Metrics,
     proxies,
@@ -29,6 +29,8 @@ pub struct Settings {
     pub image_pull_secrets: Vec<String>,
     /// The proxies' account.
     pub service_account: String,
+    /// That of API proxies in mode `auth`, and of no others.
+    pub impersonating_account: Option<String>,
     pub witnesses: Option<Witnesses>,
 }
 
@@ -46,9 +48,11 @@ pub struct Context {
     pub groups: Cache<ProxyGroup>,
     pub classes: Cache<ProxyClass>,
     pub egress_services: Cache<EgressService>,
+    pub ingress_services: Cache<IngressService>,
     /// Of every namespace, and not only ours. The rest are of the operator's namespace.
     pub services: Cache<Service>,
     pub config_maps: Cache<ConfigMap>,
+    pub secrets: Cache<Secret>,
     pub stateful_sets: Cache<StatefulSet>,
     pub daemon_sets: Cache<DaemonSet>,
     pub budgets: Cache<PodDisruptionBudget>,
@@ -60,13 +64,20 @@ impl Context {
     pub async fn start(client: Client, settings: Settings, metrics: Arc<Metrics>) -> Arc<Self> {
         let link = Link { client, metrics };
         let namespace = &settings.namespace;
-        let (groups, classes, egress_services, services) = tokio::join!(
+        let (groups, classes, egress_services, ingress_services, services) = tokio::join!(
+            Cache::everywhere(&link),
             Cache::everywhere(&link),
             Cache::everywhere(&link),
             Cache::everywhere(&link),
             Cache::everywhere(&link),
         );
-        let (config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
+        let not_helms = watcher::Config::default().fields("type!=helm.sh/release.v1");
+        let (secrets, config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
+            Cache::start(
+                &link,
+                Api::namespaced(link.client.clone(), namespace),
+                not_helms
+            ),
             Cache::within(&link, namespace),
             Cache::within(&link, namespace),
             Cache::within(&link, namespace),
@@ -79,8 +90,10 @@ impl Context {
             groups,
             classes,
             egress_services,
+            ingress_services,
             services,
             config_maps,
+            secrets,
             stateful_sets,
             daemon_sets,
             budgets,

@@ -4,13 +4,12 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{
-    api::{EgressService, ProxyGroup},
+    api::{CommonStatus, EgressService, GroupType, IngressService, ProxyGroup},
+    cache::Object,
     names,
+    proxies::Summary,
 };
-use crate::{
-    cluster::lookup::{Error, Pods},
-    config,
-};
+use crate::cluster::lookup::{Error, Pods};
 
 /// A group that the operator has seen. Callers set their own time limits.
 pub struct Found {
@@ -42,16 +41,38 @@ impl Found {
         if status.and_then(|it| it.observed_generation) != self.group.metadata.generation {
             return Err(unseen(&format!("ProxyGroup {name}")));
         }
-        let services = Api::<EgressService>::all(self.client.clone());
-        let is_unseen = |service: &EgressService| {
-            let seen = service.status.as_ref();
-            service.spec.proxy_group == name
-                && seen.and_then(|it| it.observed_generation) != service.metadata.generation
+        match self.group.spec.r#type {
+            GroupType::Egress => {
+                self.check_all(|it: &EgressService| (&it.spec.proxy_group, it.status.as_ref()))
+                    .await
+            }
+            GroupType::Ingress => {
+                self.check_all(|it: &IngressService| {
+                    (
+                        &it.spec.proxy_group,
+                        it.status.as_ref().map(|it| &it.common),
+                    )
+                })
+                .await
+            }
+            GroupType::KubeApiserver => Ok(()),
+        }
+    }
+
+    async fn check_all<K: Object>(
+        &self,
+        group_and_status: fn(&K) -> (&String, Option<&CommonStatus>),
+    ) -> Result<(), Error> {
+        let is_unseen = |service: &K| {
+            let (group, status) = group_and_status(service);
+            *group == self.group.name_any()
+                && status.and_then(|it| it.observed_generation) != service.meta().generation
         };
+        let services = Api::all(self.client.clone());
         let services = services.list(&ListParams::default()).await?;
         services.into_iter().find(is_unseen).map_or(Ok(()), |it| {
             let (namespace, name) = (it.namespace().unwrap_or_default(), it.name_any());
-            Err(unseen(&format!("EgressService {namespace}/{name}")))
+            Err(unseen(&format!("{} {namespace}/{name}", K::kind(&()))))
         })
     }
 
@@ -66,8 +87,8 @@ impl Found {
         if made_from.and_then(|it| it.parse().ok()) < self.group.metadata.generation {
             return Err(not_yet("the config is older than the group's spec".into()));
         }
-        let config = config::parse(&format!("ConfigMap {name}"), text.as_bytes());
-        Ok(config::hash(&config.map_err(|it| not_yet(it.to_string()))?))
+        let summary = Summary::of(self.group.spec.r#type, &format!("ConfigMap {name}"), text);
+        Ok(summary.map_err(|it| not_yet(it.to_string()))?.hash)
     }
 
     /// In the order of their names, also those that terminate.

@@ -1,10 +1,11 @@
 //! The operator. `groups` runs each ProxyGroup's Pods, and `services` gives them their config and
-//! each EgressService its Services. Both read the resources of `api` from the caches of one
+//! each EgressService and IngressService its Services. Both read the resources of `api` from the caches of one
 //! [`Context`], and run only while this process is the `leader`.
 
 pub mod api;
 pub mod cache;
 mod context;
+mod external;
 pub mod groups;
 pub mod inspect;
 mod leader;

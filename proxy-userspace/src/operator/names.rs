@@ -37,6 +37,12 @@ pub fn of_group(group: &str) -> String {
     format!("{plain:.41}-{:.10}", digest(group))
 }
 
+/// The name of a group's object of which there is more than one of a kind. No suffix ends in
+/// another, so no two groups share such a name.
+pub fn suffixed(group: &str, suffix: &str) -> String {
+    format!("{}-{suffix}", of_group(group))
+}
+
 /// The labels that select a group's Pods.
 pub fn selector(group: &str) -> Labels {
     [("app.kubernetes.io/component", "proxy"), (GROUP, group)]
@@ -68,6 +74,24 @@ pub fn metadata(group: &ProxyGroup, namespace: &str) -> ObjectMeta {
         labels: Some(labels(&name)),
         owner_references: group.controller_owner_ref(&()).map(|it| vec![it]),
         ..Default::default()
+    }
+}
+
+/// The same, for an object with a [`suffixed`] name. The suffix is its component too.
+pub fn suffixed_metadata(group: &ProxyGroup, namespace: &str, suffix: &str) -> ObjectMeta {
+    let mut metadata = metadata(group, namespace);
+    metadata.name = Some(suffixed(&group.name_any(), suffix));
+    let labels = metadata.labels.get_or_insert_default();
+    labels.insert("app.kubernetes.io/component".into(), suffix.into());
+    metadata
+}
+
+/// That of a group's ConfigMap.
+pub fn config_metadata(group: &ProxyGroup, namespace: &str) -> ObjectMeta {
+    let generation = group.metadata.generation.unwrap_or_default().to_string();
+    ObjectMeta {
+        annotations: Some([(GROUP_GENERATION.into(), generation)].into()),
+        ..metadata(group, namespace)
     }
 }
 

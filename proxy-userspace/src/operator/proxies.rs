@@ -9,9 +9,10 @@ use hyper::{StatusCode, Uri};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::names;
+use super::{api::GroupType, names};
 use crate::{
-    model::status::Status,
+    config::{self, Format},
+    model::{api_proxy::ApiConfig, settings::Config, status::Status},
     net::http::{self, Request},
 };
 
@@ -28,6 +29,36 @@ pub enum Error {
     Refused(StatusCode),
     #[error("it does not answer as a gateway does: {0}")]
     Body(#[from] serde_json::Error),
+}
+
+/// What the operator needs of a group's config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// What a proxy reports once it has applied it.
+    pub hash: String,
+    /// `None` without a data plane.
+    pub flows: Option<u32>,
+    pub deadline: Duration,
+}
+
+impl Summary {
+    pub fn of(kind: GroupType, origin: &str, text: &str) -> Result<Self, config::Error> {
+        let (hash, flows, drain) = match kind {
+            GroupType::KubeApiserver => {
+                let config = ApiConfig::parse(origin, text.as_bytes())?;
+                (config.hash(), None, config.drain)
+            }
+            GroupType::Egress | GroupType::Ingress => {
+                let config = Config::parse(origin, text.as_bytes())?;
+                (config.hash(), Some(config.limits.flows), config.drain)
+            }
+        };
+        Ok(Self {
+            hash,
+            flows,
+            deadline: drain.deadline,
+        })
+    }
 }
 
 pub fn is_of(pod: &Pod, group: &str) -> bool {

@@ -70,7 +70,8 @@ impl Probes {
     }
 
     fn apply(&self, config: Config) {
-        self.prober.prepare(&config);
+        let checks = config.services.iter().flat_map(|it| &it.health_check);
+        self.prober.prepare(checks);
         let services = config.services.into_iter();
         let checked = services.filter_map(|it| Some((it.name, it.health_check?)));
         let urls: HashMap<_, _> = checked.collect();

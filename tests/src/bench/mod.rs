@@ -9,6 +9,7 @@
 //! All lanes stand at once, so a `race` can switch between them every few milliseconds, and
 //! whatever else slows the machine hits them alike.
 
+pub mod api;
 mod contestants;
 pub mod drain;
 mod gateway;

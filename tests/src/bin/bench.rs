@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use clap::Parser;
-use outfall_tests::bench::{self, Effort, drain, plot, report, targets};
+use outfall_tests::bench::{self, Effort, api, drain, plot, report, targets};
 
 #[derive(Parser)]
 struct Options {
@@ -13,6 +13,9 @@ struct Options {
     /// Measure a drain among simulated witnesses, and nothing else
     #[arg(long, conflicts_with_all = ["quick", "plot"])]
     drain: bool,
+    /// Measure the API proxy beside `kubectl proxy`, and nothing else
+    #[arg(long, conflicts_with_all = ["quick", "plot", "drain"])]
+    api: bool,
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
@@ -23,6 +26,13 @@ struct Options {
 
 fn main() {
     let options = Options::parse();
+    if options.api {
+        let figures = api::measure(api::ROUNDS);
+        return match options.json {
+            true => println!("{:#}", serde_json::json!(figures)),
+            false => print!("{}", api::markdown(&figures)),
+        };
+    }
     if options.drain {
         let figures = drain::SIZES.map(drain::measure);
         return match options.json {

@@ -4,7 +4,9 @@ use std::{ffi::OsStr, net::SocketAddr, process::Command};
 
 use serde_json::Value;
 
-use super::{CLUSTER_PATIENCE, Cluster, Pod, pod::container_statuses, tools, until_some};
+use super::{
+    ApiAccess, CLUSTER_PATIENCE, Cluster, Pod, pod::container_statuses, tools, until_some,
+};
 use crate::{Finished, Process, Signal};
 
 impl Cluster {
@@ -64,6 +66,10 @@ impl Cluster {
     #[track_caller]
     pub fn api(&self, path: &str) -> Option<Value> {
         self.site.control_plane.get(path)
+    }
+
+    pub fn api_access(&self) -> ApiAccess {
+        self.site.control_plane.access()
     }
 
     /// Reads core objects of the scenario's namespace: `events`, `pods/NAME`.

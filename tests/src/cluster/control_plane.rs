@@ -10,7 +10,8 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    switch::{ADDRESS, SERVICE_RANGE},
+    janitor::Janitor,
+    switch::{ADDRESS, SERVICE_RANGE, Switch},
     tools::{self, Daemon},
     until,
 };
@@ -22,6 +23,40 @@ const PLAIN_API: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHO
 const CERTIFICATE: &str = "pki/apiserver.crt";
 /// It guards nothing: only the lab's namespaces can reach the API server.
 const TOKEN: &str = "lab-admin";
+
+/// The ways to the API server, from the switch.
+pub struct ApiAccess {
+    pub address: SocketAddr,
+    /// `kubectl proxy`, which adds the token.
+    pub plain: SocketAddr,
+    /// As PEM.
+    pub ca: String,
+    /// That of `admin`, in `system:masters`.
+    pub token: &'static str,
+}
+
+/// etcd, the API server and `kubectl proxy`, with no node to disturb a measurement.
+pub struct ApiServer {
+    plane: ControlPlane,
+    _janitor: Janitor,
+}
+
+impl ApiServer {
+    pub fn start() -> Self {
+        let _janitor = Janitor::hire();
+        let mut plane = ControlPlane::start(&Switch::new().netns, _janitor.directory());
+        plane.open();
+        Self { plane, _janitor }
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.plane.switch
+    }
+
+    pub fn access(&self) -> ApiAccess {
+        self.plane.access()
+    }
+}
 
 pub(super) struct ControlPlane {
     switch: Netns,
@@ -83,14 +118,19 @@ impl ControlPlane {
         });
     }
 
-    /// Waits for the API server, and starts what depends on it.
-    pub fn complete(&mut self) {
+    /// Waits for the API server, and starts `kubectl proxy`.
+    pub fn open(&mut self) {
         until("the API server listens", || {
             self.assert_running();
             self.switch.try_connect((ADDRESS, 6443).into()).is_ok()
         });
         self.launch("kubectl", &format!("proxy --port={}", PLAIN_API.port()));
         self.await_api_server();
+    }
+
+    /// The same, and starts all that depends on it.
+    pub fn complete(&mut self) {
+        self.open();
         let common = "--kubeconfig=kubeconfig --leader-elect=false";
         self.launch(
             "kube-controller-manager",
@@ -123,6 +163,15 @@ impl ControlPlane {
             .iter()
             .chain(&*api_server)
             .for_each(Daemon::assert_running);
+    }
+
+    pub fn access(&self) -> ApiAccess {
+        ApiAccess {
+            address: (ADDRESS, 6443).into(),
+            plain: PLAIN_API,
+            ca: fs::read_to_string(self.directory.join(CERTIFICATE)).expect("its certificate"),
+            token: TOKEN,
+        }
     }
 
     pub fn write_kubeconfig(&self, path: &Path, namespace: &str) {

@@ -38,6 +38,7 @@ mod workload;
 
 use std::time::Duration;
 
+pub use control_plane::{ApiAccess, ApiServer};
 pub use images::BOX_IMAGE;
 pub use lease::Cluster;
 pub use node::{Mode, Node};

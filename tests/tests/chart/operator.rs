@@ -18,6 +18,12 @@ fn operator_pod(rendered: &Rendered) -> &Value {
     &rendered.named("Deployment", "outfall-operator")["spec"]["template"]["spec"]
 }
 
+fn impersonating() -> Value {
+    let mut values = Operator::values();
+    values["operator"]["apiProxy"] = json!({"allowImpersonation": true});
+    values
+}
+
 #[test]
 fn the_charts_crds_are_those_of_the_rust_types() {
     let mut command = Command::new(binary());
@@ -36,7 +42,7 @@ fn the_operator_only_adds_to_a_release() {
     let with = render(json!({"services": services, "operator": {"enabled": true}}));
     assert!(without.0.iter().all(|object| with.0.contains(object)));
     assert_eq!(without.all("CustomResourceDefinition").count(), 0);
-    assert_eq!(with.all("CustomResourceDefinition").count(), 3);
+    assert_eq!(with.all("CustomResourceDefinition").count(), 4);
     assert_eq!(with.only("Deployment")["spec"]["replicas"], 2);
 }
 
@@ -79,24 +85,23 @@ fn a_release_in_which_nothing_would_serve_is_refused() {
 }
 
 #[test]
-fn no_role_has_a_wildcard_or_reaches_secrets_or_rights() {
+fn no_role_has_a_wildcard_or_reaches_rights_and_only_the_operators_own_reaches_secrets() {
     let rendered = render(Operator::values());
     let roles: Vec<_> = rendered
         .all("Role")
         .chain(rendered.all("ClusterRole"))
         .collect();
-    assert_eq!(roles.len(), 4);
+    assert_eq!(roles.len(), 5);
+    let mut with_secrets = roles.iter().filter(|it| it.to_string().contains("secrets"));
+    assert_eq!(
+        with_secrets.next(),
+        Some(&rendered.named("Role", "outfall-operator"))
+    );
+    assert_eq!(with_secrets.next(), None);
     for rule in roles.iter().flat_map(|it| it["rules"].as_array().unwrap()) {
         let words = rule.as_object().unwrap().values().flat_map(texts);
         for word in words {
-            let banned = [
-                "*",
-                "secrets",
-                "serviceaccounts",
-                "rbac.",
-                "pods/",
-                "impersonate",
-            ];
+            let banned = ["*", "serviceaccounts", "rbac.", "pods/", "impersonate"];
             assert!(!banned.iter().any(|it| word.contains(it)), "{rule}");
         }
     }
@@ -115,11 +120,49 @@ fn outside_its_namespace_the_operator_writes_only_services_and_statuses() {
 }
 
 #[test]
-fn uninstalling_keeps_the_crds_and_the_groups_account_and_nothing_else() {
-    for object in render(Operator::values()).0 {
+fn uninstalling_keeps_the_crds_and_the_groups_accounts_and_nothing_else() {
+    for object in render(impersonating()).0 {
         let name = object["metadata"]["name"].as_str().unwrap();
-        let is_needed = name.starts_with("outfall-groups") || name.ends_with(".outfall.dev");
+        let is_needed = ["outfall-groups", "outfall-impersonator"]
+            .iter()
+            .any(|it| name.starts_with(it))
+            || name.ends_with(".outfall.dev");
         let policy = &object["metadata"]["annotations"]["helm.sh/resource-policy"];
         assert_eq!(policy == "keep", is_needed, "{} {name}", object["kind"]);
     }
+}
+
+#[test]
+fn one_account_may_impersonate_and_only_on_request() {
+    let (name, role) = ("outfall-impersonator", "outfall-impersonator:egress");
+    let holders = |rendered: &Rendered| {
+        let bindings = rendered.0.iter().filter(|it| it["roleRef"]["name"] == role);
+        Value::from_iter(bindings.map(|it| it["subjects"].clone()))
+    };
+    let (without, with) = (render(Operator::values()), render(impersonating()));
+    assert_eq!(holders(&without), json!([]));
+    assert!(
+        without
+            .all("ServiceAccount")
+            .all(|it| it["metadata"]["name"] != name)
+    );
+    assert_eq!(
+        holders(&with),
+        json!([[{"kind": "ServiceAccount", "name": name, "namespace": "egress"}]])
+    );
+    let mighty = with
+        .0
+        .iter()
+        .filter(|it| it["rules"].to_string().contains("impersonate"));
+    assert_eq!(Vec::from_iter(mighty), [with.named("ClusterRole", role)]);
+    let mut args = texts(&operator_pod(&with)["containers"][0]["args"]);
+    assert!(args.any(|it| it == format!("--impersonating-account={name}")));
+
+    let mut greedy = impersonating();
+    greedy["serviceAccount"] = json!({"create": false, "name": name});
+    let said = template(&greedy).stderr;
+    assert!(
+        said.contains("is the account that may impersonate"),
+        "{said}"
+    );
 }

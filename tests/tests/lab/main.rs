@@ -2,6 +2,7 @@
 //!
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
+mod api_proxy;
 mod apparatus;
 mod benchmark;
 mod clsact;

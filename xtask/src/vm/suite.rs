@@ -3,6 +3,7 @@
 /// Modules that test userspace or the lab itself, or need a second build. Any other, also a new
 /// one, runs in the VM.
 const USERSPACE: &[&str] = &[
+    "api_proxy::",
     "apparatus::",
     "benchmark::",
     "gateway::",

@@ -47,6 +47,9 @@ spec:
             - {{ printf "--image-pull-secret=%s" .name | quote }}
             {{- end }}
             - {{ printf "--service-account=%s" (include "outfall.groupsName" .) | quote }}
+            {{- if ($operator.apiProxy).allowImpersonation }}
+            - {{ printf "--impersonating-account=%s" (include "outfall.impersonatorName" .) | quote }}
+            {{- end }}
             {{- if (.Values.witness).enabled }}
             - {{ printf "--witness-daemon-set=%s" (include "outfall.witnessName" .) | quote }}
             - {{ printf "--marker-service=%s" (include "outfall.markerName" .) | quote }}

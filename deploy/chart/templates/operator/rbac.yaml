@@ -9,10 +9,10 @@ metadata:
   labels: {{- include "outfall.operatorLabels" . | nindent 4 }}
 rules:
   - apiGroups: [outfall.dev]
-    resources: [proxygroups, proxyclasses, egressservices]
+    resources: [proxygroups, proxyclasses, egressservices, ingressservices]
     verbs: [get, list, watch]
   - apiGroups: [outfall.dev]
-    resources: [proxygroups/status, egressservices/status]
+    resources: [proxygroups/status, egressservices/status, ingressservices/status]
     verbs: [patch]
   # Owner references, where the API server checks the right to set them.
   - apiGroups: [outfall.dev]
@@ -44,6 +44,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
+  # The certificates of API proxies.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch]
   # Upgrades in place, and rolls.
   - apiGroups: [""]
     resources: [pods]

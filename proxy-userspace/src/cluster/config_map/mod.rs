@@ -17,10 +17,7 @@ use super::{
     follower::{Follower, Sight},
     objects::ConfigMap,
 };
-use crate::{
-    config::{self, Edit, Edits},
-    model::settings::Config,
-};
+use crate::config::{self, Edit, Edits, Format};
 
 const LOSS: &str = "edits apply only once kubelet has refreshed the file";
 /// How long an edit of the file waits for the API's word.
@@ -29,26 +26,26 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const PATIENCE_AT_START: Duration = Duration::from_secs(3);
 
 /// What is amiss is left for [`merge`] to report.
-pub async fn read(api: &Api, name: &str, file: &Path) -> Option<Config> {
+pub async fn read<C: Format>(api: &Api, name: &str, file: &Path) -> Option<C> {
     // A list needs no right beyond those of the watch.
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
     let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
     let list = list.unwrap_or(Err(Error::Silent));
     let list = list.inspect_err(|_| info!("ConfigMap {name} cannot be read through the API"));
     let text = text_of(list.ok()?.items.pop()?, &key_of(file))?;
-    config::parse(name, text.as_bytes()).ok()
+    C::parse(name, text.as_bytes()).ok()
 }
 
-pub fn merge(
+pub fn merge<C: Format>(
     api: Api,
     name: &str,
     file: &Path,
-    loaded: &Edit,
-    in_force: &Config,
-    file_edits: Edits,
-) -> Edits {
+    loaded: &Edit<C>,
+    in_force: &C,
+    file_edits: Edits<C>,
+) -> Edits<C> {
     let mut history = History::new(version(loaded));
-    history.api_shows(Some(config::hash(in_force)), false);
+    history.api_shows(Some(in_force.hash()), false);
     let merger = Merger {
         follower: Follower::new(api, name, LOSS),
         origin: format!("ConfigMap {name}"),
@@ -73,7 +70,7 @@ struct Merger {
 }
 
 impl Merger {
-    async fn run(mut self, mut file_edits: Edits, merged: mpsc::Sender<Edit>) {
+    async fn run<C: Format>(mut self, mut file_edits: Edits<C>, merged: mpsc::Sender<Edit<C>>) {
         loop {
             let edit = tokio::select! {
                 sight = self.follower.next() => self.on_sight(sight),
@@ -87,7 +84,7 @@ impl Merger {
         }
     }
 
-    fn on_sight(&mut self, sight: Sight<ConfigMap>) -> Option<Edit> {
+    fn on_sight<C: Format>(&mut self, sight: Sight<ConfigMap>) -> Option<Edit<C>> {
         let (map, unbroken) = match sight {
             Sight::Read(map) => (map, false),
             Sight::Changed(map) => (map, true),
@@ -102,7 +99,7 @@ impl Merger {
             return None;
         }
         let edit = match &text {
-            Some(text) => config::parse(&self.origin, text.as_bytes()),
+            Some(text) => C::parse(&self.origin, text.as_bytes()),
             None => Err(config::missing_key(&self.origin, &self.key)),
         };
         self.text = text;
@@ -110,7 +107,7 @@ impl Merger {
         is_news.then_some(edit)
     }
 
-    async fn on_file(&mut self, edit: Edit) -> Option<Edit> {
+    async fn on_file<C: Format>(&mut self, edit: Edit<C>) -> Option<Edit<C>> {
         let version = version(&edit);
         if self.history.file_catches_up(&version) {
             return None;
@@ -147,6 +144,6 @@ fn text_of(mut map: ConfigMap, key: &str) -> Option<String> {
     }
 }
 
-fn version(edit: &Edit) -> Version {
-    edit.as_ref().ok().map(config::hash)
+fn version<C: Format>(edit: &Edit<C>) -> Version {
+    edit.as_ref().ok().map(C::hash)
 }

@@ -151,6 +151,7 @@ impl Publisher {
                 token: beacon.token,
                 families: claim.families.iter().copied().collect(),
                 covers: claim.covers.clone(),
+                has_entrance: claim.has_entrance,
             }),
             claim,
             slices,

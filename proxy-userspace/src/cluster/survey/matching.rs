@@ -1,6 +1,9 @@
 //! Finds the Kubernetes Service behind a `healthCheck` URL, if a marker can speak for it.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
 use super::{objects::Service, withdrawal::Policy};
 use crate::{
@@ -17,6 +20,9 @@ pub struct Front {
     addresses: Vec<IpAddr>,
     pub first_port: String,
     local: bool,
+    selector: BTreeMap<String, String>,
+    /// It is a NodePort or a LoadBalancer.
+    pub is_external: bool,
     /// Why its slices do not tell what is routed here.
     obstacle: Option<&'static str>,
 }
@@ -40,6 +46,8 @@ impl Front {
             addresses,
             first_port: (spec.ports.first().map(|it| it.name.clone())).unwrap_or_default(),
             local: spec.internal_traffic_policy == "Local",
+            selector: spec.selector.clone(),
+            is_external: matches!(&*spec.r#type, "NodePort" | "LoadBalancer"),
             obstacle,
         }
     }
@@ -54,6 +62,7 @@ pub struct Directory<'a> {
     namespace: &'a str,
     fronts: &'a Table<Front>,
     by_address: HashMap<IpAddr, &'a str>,
+    external: Vec<(&'a String, &'a Front)>,
 }
 
 impl<'a> Directory<'a> {
@@ -64,6 +73,7 @@ impl<'a> Directory<'a> {
             namespace,
             fronts,
             by_address: addresses.collect(),
+            external: fronts.iter().filter(|(_, it)| it.is_external).collect(),
         }
     }
 
@@ -88,6 +98,20 @@ impl<'a> Directory<'a> {
         }
         let local = front.local;
         Ok((name, Policy { families, local }))
+    }
+
+    /// The Services that bring clients from outside to the Pods of the Service `name`. They have
+    /// no health port, and yet must withdraw a Pod too.
+    pub fn entrances(&self, name: &str, pod_ips: &[IpAddr]) -> Vec<(&'a str, Policy)> {
+        let selector = self.fronts.get(name).map(|it| &it.selector);
+        let entrance = |&(name, front): &(&'a String, &Front)| {
+            let mut families = vec![Family::V4, Family::V6];
+            families.retain(|&it| front.has(it) && pod_ips.iter().any(|&ip| Family::of(ip) == it));
+            // Under a Local policy it is the balancer that lets go, within the quiet period.
+            let local = false;
+            (Some(&front.selector) == selector).then_some((&**name, Policy { families, local }))
+        };
+        self.external.iter().filter_map(entrance).collect()
     }
 
     fn name_of<'h>(&'h self, host: &'h str) -> Option<&'h str> {

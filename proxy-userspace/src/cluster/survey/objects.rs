@@ -21,6 +21,7 @@ pub struct Service {
 pub struct ServiceSpec {
     #[serde(rename = "clusterIPs")]
     pub cluster_ips: Vec<String>,
+    pub r#type: String,
     pub selector: BTreeMap<String, String>,
     pub ports: Vec<NamedPort>,
     pub internal_traffic_policy: String,

@@ -19,6 +19,8 @@ use crate::{
 pub struct Claim {
     pub covers: BTreeMap<ServiceName, Check>,
     pub families: BTreeSet<Family>,
+    /// Some of them are reached from outside the cluster.
+    pub has_entrance: bool,
     /// The marker Service's port, by name.
     pub port: String,
     /// By the names of the Kubernetes Services.
@@ -49,7 +51,9 @@ impl Routing {
     pub fn hear_of_service(&mut self, update: Update<Front>, claim: Option<&Claim>) -> bool {
         let stands = claim.is_some_and(|claim| match &update {
             Update::Changed(name, front) => {
-                let matters = claim.policies.contains_key(name) || *name == self.marker_service;
+                let matters = claim.policies.contains_key(name)
+                    || *name == self.marker_service
+                    || front.as_ref().is_some_and(|it| it.is_external);
                 !matters || self.fronts.get(name) == front.as_ref()
             }
             _ => false,
@@ -133,6 +137,13 @@ impl Routing {
             }
             if let Err(cause) = self.check(service, &policy) {
                 return Ok(Standing::Listed(cause.to_string()));
+            }
+            for (entrance, policy) in directory.entrances(service, &brief.pod_ips) {
+                if let Err(cause) = self.check(entrance, &policy) {
+                    return Ok(Standing::Listed(format!("Service {entrance}: {cause}")));
+                }
+                claim.has_entrance = true;
+                claim.policies.entry(entrance.into()).or_insert(policy);
             }
             let (url, families) = (check.url.clone(), policy.families.clone());
             claim.families.extend(&families);

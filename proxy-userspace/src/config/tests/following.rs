@@ -11,7 +11,10 @@ use std::{
 use inotify::Inotify;
 use tempfile::TempDir;
 
-use crate::config::follow::{Follower, follow};
+use crate::{
+    config::follow::{Follower, follow},
+    model::settings::Config,
+};
 
 fn text(flows: u32) -> String {
     format!("version: v1\nlimits:\n  flows: {flows}")
@@ -53,7 +56,7 @@ impl Mount {
 
     /// What is reported within so many ticks: `limits.flows`, or `None` for an error.
     fn reports(&mut self, ticks: usize) -> Vec<Option<u32>> {
-        let changes = (0..ticks).filter_map(|_| self.follower.tick());
+        let changes = (0..ticks).filter_map(|_| self.follower.tick::<Config>());
         changes
             .map(|change| change.ok().map(|config| config.limits.flows))
             .collect()
@@ -119,7 +122,7 @@ fn a_file_that_is_gone_for_a_moment_is_no_error() {
 #[tokio::test]
 async fn the_receiver_gets_the_change() {
     let mount = Mount::new(false);
-    let mut changes = follow(&mount.path);
+    let mut changes = follow::<Config>(&mount.path);
     Mount::publish(&mount.folder, 200);
     let change = tokio::time::timeout(Duration::from_secs(30), changes.recv()).await;
     assert_eq!(change.unwrap().unwrap().unwrap().limits.flows, 200);

@@ -1,3 +1,4 @@
+mod api_proxy;
 mod following;
 mod limits;
 mod mistakes;

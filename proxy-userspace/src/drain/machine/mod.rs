@@ -187,14 +187,18 @@ impl Drain {
         self.udp_lingers && self.successor_answers()
     }
 
-    /// Moves between waiting and closing, and gives the outcome once closing is done.
-    fn advance(&mut self, now: Duration) -> Option<Outcome> {
-        let lets_go = |(name, service): (_, &Service)| {
+    /// Whether every Service has passed the first two tests, or is given up.
+    pub fn has_let_go(&self) -> bool {
+        self.services.iter().all(|(name, service)| {
             let load = self.scans.load(name);
             load.is_some_and(|load| service.lets_go(&load, self.scene()))
-        };
+        })
+    }
+
+    /// Moves between waiting and closing, and gives the outcome once closing is done.
+    fn advance(&mut self, now: Duration) -> Option<Outcome> {
         // In this order, a tick that has to wait for the nodes looks at one Service only.
-        if !(self.services.iter().all(lets_go) && self.is_empty(now)) {
+        if !(self.has_let_go() && self.is_empty(now)) {
             self.phase = Phase::Waiting;
             return None;
         }

@@ -215,6 +215,11 @@ impl Nodes {
         (self.roll.sums.awaited == 0).then_some(self.changed_at)
     }
 
+    /// Whether a balancer outside may lead here, and needs the quiet period.
+    pub fn has_entrance(&self) -> bool {
+        self.asked.as_ref().is_some_and(|it| it.has_entrance)
+    }
+
     /// Whether some node can give no evidence, and needs the quiet period.
     pub fn has_exempt(&self) -> bool {
         self.roll.sums.exempt > 0

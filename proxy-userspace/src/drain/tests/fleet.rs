@@ -158,6 +158,7 @@ impl Fleet {
                     token,
                     families,
                     covers,
+                    has_entrance: false,
                 })
             }),
             roster: Arc::new(Roster {

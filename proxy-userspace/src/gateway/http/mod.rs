@@ -3,7 +3,6 @@
 //! Any workload can reach them, and kubelet must always get through. So the checks are answered
 //! from memory, and all that reads the data plane waits in a `lane` and runs on another thread.
 
-mod health;
 mod lane;
 mod routes;
 

@@ -1,26 +1,21 @@
 //! Which request gets which answer.
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use hyper::{Method, StatusCode, header::HeaderValue, http::request::Parts};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{health, lane::Lane};
+use super::lane::Lane;
 use crate::{
     cluster::Asker,
-    evidence::{DRAINING, POD_IPV4, POD_IPV6},
-    gateway::{
-        checks::Probe,
-        drainer::{Run, Trigger},
-        metrics::Format,
-        state::{Audience, Gateway},
-        views,
-    },
+    drainer::{Run, Trigger},
+    gateway::{metrics::Format, state::Gateway, views},
+    health::{self, Audience, Signature},
     model::{handover::Parting, status::FlowQuery},
     net::server::{
         Router, Seat,
-        answer::{Answer, JSON, Refusal, TEXT, answer, json, to_json},
+        answer::{Answer, JSON, Refusal, answer, json, to_json},
     },
 };
 
@@ -30,7 +25,7 @@ const HOOK_BYTES: usize = 10_239;
 pub struct Routes {
     gateway: Arc<Gateway>,
     closing: CancellationToken,
-    pod_headers: Vec<(&'static str, HeaderValue)>,
+    signature: Signature,
     /// Three lanes, so that workloads hold up neither a scrape nor a person at the Pod's shell.
     loopback: Lane,
     scrapes: Lane,
@@ -49,16 +44,8 @@ struct Call<'a> {
 impl Routes {
     /// Callers that still wait when `closing` is cancelled are told that the gateway exits.
     pub fn new(gateway: Arc<Gateway>, closing: CancellationToken) -> Self {
-        let header = |name, of_family: fn(&IpAddr) -> bool| {
-            let address = gateway.pod.ips.iter().copied().find(of_family)?;
-            Some((name, HeaderValue::try_from(address.to_string()).ok()?))
-        };
-        let pod_headers = [
-            header(POD_IPV4, IpAddr::is_ipv4),
-            header(POD_IPV6, IpAddr::is_ipv6),
-        ];
         Self {
-            pod_headers: pod_headers.into_iter().flatten().collect(),
+            signature: Signature::new(&gateway.pod.ips),
             gateway,
             closing,
             loopback: Lane::new(1),
@@ -82,15 +69,7 @@ impl Router for Routes {
             audience: Audience::of(seat.peer()),
         };
         let result = self.route(request.uri.path(), &call).await;
-        let mut answer = result.unwrap_or_else(Refusal::into_answer);
-        let headers = answer.headers_mut();
-        for (name, value) in &self.pod_headers {
-            headers.insert(*name, value.clone());
-        }
-        if self.gateway.is_draining() {
-            headers.insert(DRAINING, HeaderValue::from_static("true"));
-        }
-        answer
+        self.signature.sign(result, self.gateway.is_draining())
     }
 }
 
@@ -112,24 +91,10 @@ impl Routes {
             ("/metrics" | "/status" | "/preshutdown", _) => Err(Refusal::wrong_method("GET")),
             ("/flows", _) => Err(Refusal::wrong_method("GET, DELETE")),
             ("/drain", _) => Err(Refusal::wrong_method("GET, POST, DELETE")),
-            _ => self.check(path, call),
+            _ => health::route(call.method, path, call.query, |probe| {
+                probe.checks(&self.gateway.facts(audience))
+            }),
         }
-    }
-
-    fn check(&self, path: &str, call: &Call) -> Result<Answer, Refusal> {
-        let path = path.trim_start_matches('/');
-        let (route, name) = path.split_once('/').unwrap_or((path, ""));
-        let probe = Probe::named(route);
-        let probe = probe.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "no such route"))?;
-        if call.method != Method::GET {
-            return Err(Refusal::wrong_method("GET"));
-        }
-        let checks = probe.checks(&self.gateway.facts(call.audience));
-        let (status, text) = match name {
-            "" => health::all(route, &checks, call.query),
-            name => health::one(route, &checks, name),
-        };
-        Ok(answer(status, TEXT, text))
     }
 
     async fn metrics(&self, call: &Call<'_>) -> Result<Answer, Refusal> {

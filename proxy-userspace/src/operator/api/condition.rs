@@ -24,6 +24,20 @@ pub struct Condition {
     pub last_transition_time: String,
 }
 
+/// Why something is not ready: the reason and the message of its condition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Obstacle {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Obstacle {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self { reason, message }
+    }
+}
+
 impl Condition {
     pub const READY: &str = "Ready";
     const MESSAGE_CHARS: usize = 2048;

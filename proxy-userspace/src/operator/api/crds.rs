@@ -5,7 +5,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::{CustomResourceExt, ResourceExt};
 
-use super::{EgressService, ProxyClass, ProxyGroup};
+use super::{EgressService, IngressService, ProxyClass, ProxyGroup};
 
 const HEADER: &str = "# Written by `outfall operator crds`. Edit the Rust types, not this file.\n";
 
@@ -19,12 +19,13 @@ const READINESS: [Column; 3] = [
     ("Message", "string", r#".status.conditions[?(@.type=="Ready")].message"#, true),
 ];
 const AGE: Column = ("Age", "date", ".metadata.creationTimestamp", false);
-const GROUP: [Column; 6] = [
+const GROUP: [Column; 7] = [
     ("Type", "string", ".spec.type", false),
     ("Class", "string", ".spec.proxyClass", false),
     ("Desired", "integer", ".status.desiredReplicas", false),
     ("Serving", "integer", ".status.readyReplicas", false),
     ("Up-to-date", "integer", ".status.updatedReplicas", false),
+    ("URL", "string", ".status.url", false),
     ("Addresses", "string", ".status.sourceAddresses", true),
 ];
 const CLASS: [Column; 1] = [("Image", "string", ".spec.image", false)];
@@ -33,10 +34,16 @@ const SERVICE: [Column; 3] = [
     ("Target", "string", ".spec.target", false),
     ("Proxies", "integer", ".status.proxies", false),
 ];
+const INGRESS: [Column; 4] = [
+    ("Group", "string", ".spec.proxyGroup", false),
+    ("Service", "string", ".spec.service", false),
+    ("Address", "string", ".status.entrances[0].address", false),
+    ("Proxies", "integer", ".status.proxies", false),
+];
 
 /// All definitions, as YAML documents.
 pub fn manifest() -> anyhow::Result<String> {
-    let group_name = name_rule(
+    let label = name_rule(
         "[a-z0-9]",
         "the name becomes a label, so it has at most 63 characters and no dot",
     );
@@ -45,9 +52,10 @@ pub fn manifest() -> anyhow::Result<String> {
         "the name becomes a Service's, so it has at most 63 characters, no dot, and a letter first",
     );
     let definitions = [
-        complete::<ProxyGroup>(&[&GROUP, &READINESS], Some(group_name)),
+        complete::<ProxyGroup>(&[&GROUP, &READINESS], Some(label.clone())),
         complete::<ProxyClass>(&[&CLASS], None),
         complete::<EgressService>(&[&SERVICE, &READINESS], Some(service_name)),
+        complete::<IngressService>(&[&INGRESS, &READINESS], Some(label)),
     ];
     let mut text = HEADER.to_owned();
     for definition in definitions {

@@ -12,7 +12,7 @@ use crate::model::Protocol;
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "outfall.dev", version = "v1alpha1", kind = "EgressService")]
 #[kube(doc = "A target outside the cluster, which workloads reach as NAME.NAMESPACE.svc.")]
-#[kube(namespaced, status = "EgressServiceStatus", derive = "PartialEq")]
+#[kube(namespaced, status = "CommonStatus", derive = "PartialEq")]
 #[kube(category = "outfall", shortname = "egress")]
 #[serde(rename_all = "camelCase")]
 pub struct EgressServiceSpec {
@@ -31,16 +31,7 @@ pub struct EgressServiceSpec {
         },
     ]))]
     pub target: String,
-    #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = [
-        {
-            "rule": "self.all(a, self.exists_one(b, a.port == b.port && a.protocol == b.protocol))",
-            "message": "a port is listed twice with one protocol",
-        },
-        {
-            "rule": "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
-            "message": "two ports have one name",
-        },
-    ]))]
+    #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = values::distinct_ports()))]
     pub ports: Vec<ServicePort>,
     /// Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. Absent
     /// admits the Pods of this namespace, and empty admits nobody.
@@ -78,7 +69,7 @@ pub struct ServicePort {
     #[serde(default = "default_protocol")]
     #[schemars(schema_with = "values::protocol")]
     pub protocol: Protocol,
-    /// The port that workloads dial.
+    /// The port that clients dial.
     #[schemars(range(min = 1, max = 65535), extend("format" = "int32"))]
     pub port: u16,
     /// The port on the target. The default is port.
@@ -124,9 +115,10 @@ impl JsonSchema for Client {
     }
 }
 
+// An IngressService has it too.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct EgressServiceStatus {
+pub struct CommonStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

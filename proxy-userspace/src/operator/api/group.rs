@@ -1,10 +1,12 @@
 //! `ProxyGroup`.
 
+use std::{borrow::Cow, collections::BTreeMap};
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, values};
+use super::{Condition, KubeApiServer, values};
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "outfall.dev", version = "v1alpha1", kind = "ProxyGroup")]
@@ -20,10 +22,36 @@ use super::{Condition, values};
     label_selector_path = ".status.selector"
 ))]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "!self.hostNetwork || self.perNode",
-    "message": "hostNetwork needs perNode: true, since a Pod must be replaced on its own node",
-}]))]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "!self.hostNetwork || self.perNode",
+        "message": "hostNetwork needs perNode: true, since a Pod must be replaced on its own node",
+    },
+    {
+        "rule": "!self.hostNetwork || self.type == 'egress'",
+        "message": "hostNetwork is for type egress; set service.type to be reached at the nodes",
+    },
+    {
+        "rule": "!has(self.service) || self.type != 'egress'",
+        "message": "service is for the types ingress and kube-apiserver",
+    },
+    {
+        "rule": "self.type != 'ingress' || !has(self.service) || !has(self.service.type) || self.service.type != 'ClusterIP'",
+        "message": "type ingress needs a service.type of LoadBalancer or NodePort",
+    },
+    {
+        "rule": "!has(self.kubeAPIServer) || self.type == 'kube-apiserver'",
+        "message": "kubeAPIServer needs type: kube-apiserver",
+    },
+    {
+        "rule": "self.type != 'kube-apiserver' || !(has(self.allowedNamespaces) || has(self.allowedTargets) || has(self.maxConnections))",
+        "message": "allowedNamespaces, allowedTargets and maxConnections limit Services, and type kube-apiserver has none",
+    },
+    {
+        "rule": "(has(self.kubeAPIServer) ? self.kubeAPIServer.mode : 'auth') == (has(oldSelf.kubeAPIServer) ? oldSelf.kubeAPIServer.mode : 'auth')",
+        "message": "kubeAPIServer.mode is immutable, since callers would lose their identity; make another group",
+    },
+]))]
 pub struct ProxyGroupSpec {
     /// What the proxies do. It cannot be changed.
     #[serde(default)]
@@ -69,26 +97,65 @@ pub struct ProxyGroupSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 16_777_216), extend("format" = "int32"))]
     pub max_connections: Option<u32>,
+    /// How clients outside reach a group of type ingress or kube-apiserver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<GroupService>,
+    /// The settings of type kube-apiserver.
+    #[serde(
+        default,
+        rename = "kubeAPIServer",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub kube_api_server: Option<KubeApiServer>,
 }
 
 fn default_replicas() -> i32 {
     2
 }
 
-impl Default for ProxyGroupSpec {
-    fn default() -> Self {
-        Self {
-            r#type: GroupType::default(),
-            replicas: default_replicas(),
-            per_node: false,
-            host_network: false,
-            proxy_class: None,
-            drain: None,
-            allowed_namespaces: None,
-            allowed_targets: None,
-            max_connections: None,
-        }
+impl ProxyGroupSpec {
+    pub fn api_server(&self) -> Cow<'_, KubeApiServer> {
+        (self.kube_api_server.as_ref()).map_or_else(Cow::default, Cow::Borrowed)
     }
+
+    /// What leads to the group from outside, if anything does.
+    pub fn service_type(&self) -> ServiceType {
+        let given = self.service.as_ref().and_then(|it| it.r#type);
+        given.unwrap_or(match self.r#type {
+            GroupType::Ingress => ServiceType::LoadBalancer,
+            GroupType::Egress | GroupType::KubeApiserver => ServiceType::ClusterIP,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupService {
+    /// The default is LoadBalancer for ingress, and ClusterIP for kube-apiserver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub r#type: Option<ServiceType>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    /// With Local the proxies see the clients' own addresses, and only their nodes take traffic.
+    #[serde(default)]
+    pub external_traffic_policy: TrafficPolicy,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 317))]
+    pub load_balancer_class: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ServiceType {
+    ClusterIP,
+    NodePort,
+    LoadBalancer,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TrafficPolicy {
+    #[default]
+    Cluster,
+    Local,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -175,4 +242,13 @@ pub struct ProxyGroupStatus {
     /// The proxies' addresses, which targets see.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub source_addresses: Vec<String>,
+    /// Where a group of type kube-apiserver serves the API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// The CA of its certificate, as PEM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<String>,
+    /// A name in the certificate that the operator has issued, for kubectl's tls-server-name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_name: Option<String>,
 }

@@ -3,20 +3,27 @@
 //! Whatever the API server admits must deserialize, or one object would stop the watch of all.
 //! So addresses, durations and parts of Pods stay as they came, and are judged where they are used.
 
+mod api_server;
 mod class;
 mod condition;
 mod crds;
 mod egress_service;
 mod group;
+mod ingress_service;
 mod values;
 
+pub use api_server::{ApiMode, KubeApiServer};
 pub use class::{ClassMetrics, ProxyClass, ProxyClassSpec};
-pub use condition::{Condition, Truth};
+pub use condition::{Condition, Obstacle, Truth};
 pub use crds::manifest;
 pub use egress_service::{
-    Client, EgressService, EgressServiceSpec, EgressServiceStatus, ListenPort, ServicePort,
+    Client, CommonStatus, EgressService, EgressServiceSpec, ListenPort, ServicePort,
 };
-pub use group::{Drain, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus};
+pub use group::{
+    Drain, GroupService, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus, ServiceType,
+    TrafficPolicy,
+};
+pub use ingress_service::{Entrance, IngressService, IngressServiceSpec, IngressServiceStatus};
 pub use values::Raw;
 
 pub const API_GROUP: &str = "outfall.dev";

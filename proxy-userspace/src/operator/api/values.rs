@@ -4,9 +4,10 @@ use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+pub const DOMAIN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 /// An address, with or without a prefix length.
 pub const NETWORK: &str =
     r"^([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(/[0-9]{1,3})?$";
@@ -30,6 +31,19 @@ impl JsonSchema for Raw {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
     }
+}
+
+pub fn distinct_ports() -> Value {
+    json!([
+        {
+            "rule": "self.all(a, self.exists_one(b, a.port == b.port && a.protocol == b.protocol))",
+            "message": "a port is listed twice with one protocol",
+        },
+        {
+            "rule": "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
+            "message": "two ports have one name",
+        },
+    ])
 }
 
 pub fn protocol(_: &mut SchemaGenerator) -> Schema {

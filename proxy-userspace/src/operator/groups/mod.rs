@@ -1,9 +1,10 @@
 //! The controller of groups.
 //!
 //! A `pass` judges the group's `class`, makes its `template` and `objects`, reads each Pod as a
-//! `member`, takes the next step of the `roll`, and writes the `status`. Only `pass` and `reports`
-//! do any I/O.
+//! `member`, takes the next step of the `roll`, and writes the `status`. A group of type
+//! `kube-apiserver` also gets what `api_server` gives it. Only that, `pass` and `reports` do any I/O.
 
+mod api_server;
 mod class;
 mod member;
 mod objects;
@@ -57,6 +58,7 @@ async fn tend(context: Arc<Context>, name: String) {
         context.groups.subscribe(),
         context.classes.subscribe(),
         context.config_maps.subscribe(),
+        context.secrets.subscribe(),
         context.stateful_sets.subscribe(),
         context.daemon_sets.subscribe(),
         context.pods.subscribe(),

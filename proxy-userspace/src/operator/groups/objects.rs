@@ -9,6 +9,8 @@ use crate::operator::{
     names::{self, HTTP_PORT},
 };
 
+const METRICS: &str = "metrics";
+
 /// A DaemonSet for a group with `perNode`, and else a StatefulSet of `replicas`. Unlike a
 /// Deployment, both can leave it to the operator to replace a Pod.
 pub fn workload(inputs: Inputs, template: &Template, replicas: u32) -> Value {
@@ -42,18 +44,16 @@ pub fn budget(group: &ProxyGroup, namespace: &str) -> Value {
 }
 
 pub fn metrics_name(group: &ProxyGroup) -> String {
-    format!("{}-metrics", names::of_group(&group.name_any()))
+    names::suffixed(&group.name_any(), METRICS)
 }
 
 /// The Service to scrape, if the class asks for one.
 pub fn metrics(inputs: Inputs) -> Option<Value> {
     let wanted = inputs.class.metrics.as_ref().filter(|it| it.enabled)?;
-    let mut metadata = names::metadata(inputs.group, &inputs.settings.namespace);
+    let mut metadata = names::suffixed_metadata(inputs.group, &inputs.settings.namespace, METRICS);
     let mut labels = wanted.labels.clone();
     labels.extend(metadata.labels.into_iter().flatten());
-    labels.insert("app.kubernetes.io/component".into(), "metrics".into());
     metadata.labels = Some(labels);
-    metadata.name = Some(metrics_name(inputs.group));
     let port = inputs.http_port();
     Some(json!({
         "metadata": metadata,

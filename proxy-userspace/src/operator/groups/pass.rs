@@ -11,17 +11,19 @@ use serde_json::Value;
 use tracing::{info, warn};
 
 use super::{
+    api_server::{self, Access},
     class, member, objects,
     reports::Reports,
     roll::{self, Member, Size, Step},
-    status::{Findings, Obstacle},
+    status::Findings,
     template::{Inputs, Template, Version},
 };
 use crate::operator::{
     Context,
-    api::{GroupType, ProxyClassSpec, ProxyGroup},
+    api::{GroupType, Obstacle, ProxyClassSpec, ProxyGroup},
     cache::{self, Error},
     names,
+    proxies::Summary,
 };
 
 /// How long a workload that was found invalid is not offered again, unless it changes.
@@ -63,12 +65,22 @@ impl<'a> Pass<'a> {
         let (context, group) = (self.context, self.group);
         let config_map = context.config_maps.get(self.namespace, &self.name);
         let config_map = config_map.as_deref().filter(|it| cache::is_ours(*it));
-        self.memory.reports.refresh(config_map, &self.pods).await;
+        let kind = group.spec.r#type;
+        self.memory
+            .reports
+            .refresh(kind, config_map, &self.pods)
+            .await;
         // The gateways may have been slow to answer.
         self.pods = context.pods_of(&group.name_any());
 
         let mut members = Vec::new();
-        let outcome = match self.class() {
+        // Whatever the class, so that a grant can be revoked and a certificate renewed.
+        let (mut access, mut supplied) = (None, Ok(()));
+        if kind == GroupType::KubeApiserver {
+            let access = access.insert(Access::default());
+            supplied = api_server::supply(context, group, &self.pods, access).await;
+        }
+        let outcome = match self.class().and_then(|class| supplied.map(|()| class)) {
             Ok(class) => {
                 let inputs = self.inputs(&class);
                 let template = inputs.template();
@@ -87,6 +99,7 @@ impl<'a> Pass<'a> {
             pods: &self.pods,
             members: &members,
             reports: &self.memory.reports,
+            access,
         };
         let status = findings.status(group, self.namespace, Timestamp::now());
         context.groups.set_status(group, &status).await?;
@@ -112,18 +125,17 @@ impl<'a> Pass<'a> {
                 return refuse("ClassNotFound", format!("waiting for ProxyClass {name}"));
             };
             spec = found.spec.clone();
-            let faults = class::faults(self.inputs(&spec)).join(". ");
+            let mut faults = class::faults(self.inputs(&spec));
+            faults.extend(class::thefts(
+                self.inputs(&spec),
+                &self.context.secrets.all(),
+            ));
+            let faults = faults.join(". ");
             if !faults.is_empty() {
                 return refuse("InvalidClass", format!("ProxyClass {name}: {faults}"));
             }
         }
-        match self.group.spec.r#type {
-            GroupType::Egress => Ok(spec),
-            other @ (GroupType::Ingress | GroupType::KubeApiserver) => {
-                let message = format!("this release runs no group of type {}", other.as_str());
-                refuse("UnsupportedType", message)
-            }
-        }
+        Ok(spec)
     }
 
     fn members(&self, wanted: &Version) -> Vec<Member> {
@@ -149,7 +161,10 @@ impl<'a> Pass<'a> {
     ) -> Result<Step, Obstacle> {
         // A Pod sizes its table by the config that it starts with.
         let config = self.memory.reports.config.as_ref();
-        if config.map(|it| (it.flows, it.deadline)) != Some((inputs.flows(), inputs.deadline())) {
+        let fits = |it: &Summary| {
+            it.flows.is_none_or(|it| it == inputs.flows()) && it.deadline == inputs.deadline()
+        };
+        if !config.is_some_and(fits) {
             return Ok(Step::Wait(format!("waiting for ConfigMap {}", self.name)));
         }
         let size = self.size();

@@ -11,22 +11,15 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::ResourceExt;
 
 use super::member;
-use crate::{
-    config,
-    operator::{names::CONFIG_KEY, proxies},
+use crate::operator::{
+    api::GroupType,
+    names::CONFIG_KEY,
+    proxies::{self, Summary},
 };
 
 /// A config may change with every Pod of a client's namespace, and reading one has its cost.
 const SPACING: Duration = Duration::from_secs(1);
 const PODS_AT_ONCE: usize = 32;
-
-/// What matters here of a config.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Summary {
-    pub hash: String,
-    pub flows: u32,
-    pub deadline: Duration,
-}
 
 struct Report {
     hash: String,
@@ -45,7 +38,12 @@ pub struct Reports {
 
 impl Reports {
     /// Asks only the gateways that are behind or unready, so a settled group is asked nothing.
-    pub async fn refresh(&mut self, config_map: Option<&ConfigMap>, pods: &[Arc<Pod>]) {
+    pub async fn refresh(
+        &mut self,
+        kind: GroupType,
+        config_map: Option<&ConfigMap>,
+        pods: &[Arc<Pod>],
+    ) {
         let is_recent = self.refreshed.is_some_and(|it| it.elapsed() < SPACING);
         if is_recent && self.config.is_some() {
             return;
@@ -53,7 +51,8 @@ impl Reports {
         self.refreshed = Some(Instant::now());
         let version = config_map.and_then(ResourceExt::resource_version);
         if version != self.config_version {
-            self.config = config_map.and_then(summary);
+            let text = config_map.and_then(|it| it.data.as_ref()?.get(CONFIG_KEY));
+            self.config = text.and_then(|it| Summary::of(kind, CONFIG_KEY, it).ok());
             self.config_version = version;
         }
         let (mut kept, mut questions) = (HashMap::new(), Vec::new());
@@ -92,14 +91,4 @@ async fn ask(id: String, pod: Arc<Pod>) -> Option<(String, Report)> {
     let status = proxies::status(&pod).await.ok()?;
     let (hash, ready) = (status.config.hash, status.ready);
     Some((id, Report { hash, ready }))
-}
-
-fn summary(config_map: &ConfigMap) -> Option<Summary> {
-    let text = config_map.data.as_ref()?.get(CONFIG_KEY)?;
-    let config = config::parse(CONFIG_KEY, text.as_bytes()).ok()?;
-    Some(Summary {
-        hash: config::hash(&config),
-        flows: config.limits.flows,
-        deadline: config.drain.deadline,
-    })
 }

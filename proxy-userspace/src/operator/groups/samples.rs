@@ -26,6 +26,7 @@ impl Sample {
                 image: concat!("localhost/outfall:", env!("CARGO_PKG_VERSION")).into(),
                 image_pull_policy: "IfNotPresent".into(),
                 service_account: "proxies".into(),
+                impersonating_account: Some("impersonator".into()),
                 witnesses: Some(witnesses),
                 ..Settings::default()
             },

@@ -6,27 +6,24 @@ use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
 
 use super::{
+    api_server::Access,
     reports::Reports,
     roll::{Drift, Health, Member, Step},
 };
 use crate::operator::{
-    api::{Condition, ProxyGroup, ProxyGroupStatus},
-    names, proxies,
+    api::{Condition, Obstacle, ProxyGroup, ProxyGroupStatus},
+    external, names, proxies,
 };
 
-/// Why a group's workload and Pods are left as they are.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Obstacle {
-    pub reason: &'static str,
-    pub message: String,
-}
-
 pub struct Findings<'a> {
+    /// An obstacle leaves the workload and its Pods as they are.
     pub outcome: Result<Step, Obstacle>,
     pub desired: u32,
     pub pods: &'a [Arc<Pod>],
     pub members: &'a [Member],
     pub reports: &'a Reports,
+    /// Of a group of type `kube-apiserver`.
+    pub access: Option<Access>,
 }
 
 impl Findings<'_> {
@@ -42,7 +39,8 @@ impl Findings<'_> {
         let ready_replicas = count(&proxies::is_ready);
         let before = group.status.as_ref().map_or(&[][..], |it| &it.conditions);
         let generation = group.metadata.generation;
-        let conditions = self.conditions(ready_replicas);
+        let conditions = self.conditions(&group.name_any(), ready_replicas);
+        let access = self.access.clone().unwrap_or_default();
         ProxyGroupStatus {
             observed_generation: generation,
             conditions: Condition::stamped(conditions, before, generation, now),
@@ -55,12 +53,21 @@ impl Findings<'_> {
             config_hash: self.reports.config.as_ref().map(|it| it.hash.clone()),
             configured_replicas: count(&|it| self.reports.has_config(it)),
             source_addresses: self.addresses(),
+            url: access.url,
+            ca_bundle: access.ca_bundle,
+            server_name: access.server_name,
         }
     }
 
-    fn conditions(&self, ready: i32) -> [Condition; 3] {
+    fn conditions(&self, group: &str, ready: i32) -> [Condition; 3] {
         let serving = format!("{ready} of {} proxies are ready", self.desired);
-        let (reason, message) = self.shortfall(ready).unwrap_or(("Ready", serving.clone()));
+        let unaddressed = self.access.as_ref().filter(|it| it.url.is_none());
+        let unaddressed =
+            unaddressed.map(|_| ("AwaitingAddress", external::lack_of_address(group)));
+        let (reason, message) = self
+            .shortfall(ready)
+            .or(unaddressed)
+            .unwrap_or(("Ready", serving.clone()));
         [
             Condition::new(Condition::READY, reason == "Ready", reason, message),
             match &self.outcome {

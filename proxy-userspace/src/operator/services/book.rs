@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::request::{Group, Obstacle, Revision};
+use super::request::{Group, Revision};
 use crate::{
     config,
     model::{
         Port, ServiceName,
         settings::{Config, Service},
     },
+    operator::api::Obstacle,
 };
 
 /// How long a port stays in a config after the last sign that anything leads to it.

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{
     book::{Book, Draft},
+    entrances::Holders,
     ledger::Ledger,
     objects, ports,
-    request::{Group, Obstacle},
+    request::Group,
     world::{Case, World},
 };
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
         ServiceName,
         settings::{PortMapping, Service},
     },
-    operator::cache::is_ours,
+    operator::{api::Obstacle, cache::is_ours},
 };
 
 /// What has become of a request.
@@ -29,7 +30,7 @@ pub enum Admission {
 
 /// One for each of the world's cases.
 pub fn admit(world: &World) -> Vec<Admission> {
-    let mut backings = HashSet::new();
+    let (mut backings, mut holders) = (HashSet::new(), Holders::of(world));
     let mut admit = |case: &Case| {
         let request = &case.request;
         let entry = request.entry(&world.clients)?;
@@ -52,7 +53,11 @@ pub fn admit(world: &World) -> Vec<Admission> {
             return taken(&request.backing);
         }
         Ok(match world.groups.get(&request.group) {
-            Some(group) => Admission::Admitted(group.admit(entry)?.into()),
+            Some(group) => {
+                let entry = group.admit(entry)?.into();
+                (holders.claim(request))
+                    .map_or_else(Admission::Waiting, |()| Admission::Admitted(entry))
+            }
             None => Admission::Waiting(Obstacle::new(
                 "GroupNotFound",
                 format!("there is no ProxyGroup {}", request.group),

@@ -5,19 +5,21 @@ use std::{
     sync::Arc,
 };
 
-use k8s_openapi::{api::core::v1::Service, jiff::Timestamp};
+use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{
     book::Book,
     configs::Admission,
+    entrances,
     gate::Census,
     ledger::Ledger,
     objects, ports,
     reach::{Reach, Trials, Way},
     reports::{Proxy, Word},
-    request::{Obstacle, Request},
+    request::{Group, Request},
+    status,
     world::{Case, World},
     writes::{Write, Writes},
 };
@@ -25,7 +27,9 @@ use crate::{
     model::{Port, ServiceName},
     operator::{
         Context, Settings,
-        api::{Condition, EgressServiceStatus, ListenPort},
+        api::{Entrance, GroupType, Obstacle},
+        cache::is_ours,
+        external,
     },
 };
 
@@ -64,13 +68,21 @@ impl<'a> Exposure<'a> {
         for (case, admission) in world.cases.iter().zip(admissions) {
             let request = &*case.request;
             let listen_ports = ports::listen_ports(self.ledger, request).unwrap_or_default();
+            let entrances = request
+                .is_ingress()
+                .then(|| self.entrances(request, &listen_ports));
+            let entrances = entrances.flatten();
             let standing = match admission {
                 Admission::Waiting(why) | Admission::Refused(why) => Some((0, Some(why.clone()))),
                 Admission::Admitted(_) => {
-                    self.expose(case, &listen_ports, &ready[&request.group], &mut found)
+                    let ready = &ready[&request.group];
+                    self.expose(case, &listen_ports, entrances.as_deref(), ready, &mut found)
                 }
             };
-            statuses.extend(standing.and_then(|it| self.status(case, &listen_ports, it)));
+            statuses
+                .extend(standing.and_then(|it| {
+                    status::write(self.context, case, &listen_ports, entrances, it)
+                }));
             if self
                 .books
                 .values()
@@ -80,6 +92,7 @@ impl<'a> Exposure<'a> {
             }
         }
         self.trials.keep_only(|name| found.sound.contains(name));
+        found.services.extend(self.external_services());
         found
             .services
             .extend(self.sweep(&served).into_iter().chain(statuses));
@@ -90,6 +103,7 @@ impl<'a> Exposure<'a> {
         &mut self,
         case: &'a Case,
         listen_ports: &[Port],
+        entrances: Option<&[Entrance]>,
         ready: &[&(Proxy, Word)],
         found: &mut Found<'a>,
     ) -> Standing {
@@ -99,9 +113,13 @@ impl<'a> Exposure<'a> {
         let is_moving = route.is_some_and(|it| it.group.as_ref() != Some(&request.group));
         let is_routed = route.is_some_and(|it| it.is_as_asked(request, listen_ports));
         let home = &self.context.settings.namespace;
+        let entrance = request.is_ingress().then(|| external::name(&request.group));
         let names = [
             format!("Service {home}/{}", request.backing),
-            format!("Service {}", request.key),
+            match &entrance {
+                Some(name) => format!("Service {home}/{name}"),
+                None => format!("Service {}", request.key),
+            },
         ];
         if is_routed || census.is_open(is_moving) {
             let ports = listen_ports.to_vec();
@@ -116,18 +134,21 @@ impl<'a> Exposure<'a> {
                 backing,
             ));
         }
-        if route.is_some() {
+        if route.is_some() && !request.is_ingress() {
             found
                 .services
                 .push(self.apply(&names[1], &case.front, request, &[], objects::front));
         }
 
-        let is_in_place = is_routed
-            && case
-                .front
-                .as_ref()
-                .is_some_and(|it| objects::is_alias(it, request));
-        let fault = census.fault(&request.group);
+        let has_alias = (case.front.as_ref()).is_some_and(|it| objects::is_alias(it, request));
+        let is_in_place = is_routed && (has_alias || entrances.is_some());
+        let fault = census.fault(&request.group).or_else(|| {
+            entrances?.iter().find(|it| it.address.is_none())?;
+            Some(Obstacle::new(
+                "AwaitingAddress",
+                external::lack_of_address(&request.group),
+            ))
+        });
         if is_in_place && fault.is_none() {
             found.sound.insert(&request.key);
         }
@@ -154,12 +175,14 @@ impl<'a> Exposure<'a> {
             Some(cluster_ip) if is_in_place && census.is_current() => {
                 let way = Way {
                     revision: request.revision(),
-                    host: objects::host(
-                        &request.namespace,
-                        &request.owner.name,
-                        &self.context.settings,
-                    ),
-                    backing: request.backing.clone(),
+                    host: has_alias.then(|| {
+                        objects::host(
+                            &request.namespace,
+                            &request.owner.name,
+                            &self.context.settings,
+                        )
+                    }),
+                    service: entrance.unwrap_or_else(|| request.backing.clone()),
                     health: (cluster_ip, request.health_port()).into(),
                     listen_ports: listen_ports.iter().map(|it| it.get().into()).collect(),
                     proxies: ready.iter().map(|(it, _)| it.uid.clone()).collect(),
@@ -186,7 +209,7 @@ impl<'a> Exposure<'a> {
         let version = live
             .as_ref()
             .and_then(|it| it.metadata.resource_version.as_deref());
-        let wish = (request.revision(), listen_ports);
+        let wish = (request.revision(), &request.ports, listen_ports);
         let (context, request) = (self.context.clone(), request.clone());
         Write::new(name.into(), version, wish, async move {
             let desired = desired(&request, &context.settings);
@@ -213,50 +236,54 @@ impl<'a> Exposure<'a> {
         services.into_iter().map(delete).collect()
     }
 
-    fn status(
-        &self,
-        case: &Case,
-        listen_ports: &[Port],
-        (serving, obstacle): (usize, Option<Obstacle>),
-    ) -> Option<Write> {
-        let (request, before) = (&case.request, case.resource.status.as_ref());
-        let ready = match &obstacle {
-            None => Condition::new(
-                Condition::READY,
-                true,
-                "Serving",
-                format!("ProxyGroup {} carries its traffic", request.group),
-            ),
-            Some(it) => Condition::new(Condition::READY, false, it.reason, &it.message),
+    /// One for each ingress group.
+    fn external_services(&self) -> Vec<Write> {
+        let groups = self.world.groups.values();
+        let write = |group: &Group| {
+            let (name, home) = (&group.name, &self.context.settings.namespace);
+            let (resource, live) = (self.context.groups.get("", name)?, self.external(name));
+            let title = format!("Service {home}/{}", external::name(name));
+            // A node port that was lost may be another's by now.
+            let recall = self.past.failure(&title).is_none();
+            let ports = entrances::ports(self.world, name, live.as_deref(), recall);
+            let desired = external::service(&resource, home, ports);
+            let (context, version) = (
+                self.context.clone(),
+                live.and_then(|it| it.resource_version()),
+            );
+            Some(Write::new(
+                title,
+                version.as_deref(),
+                desired.to_string(),
+                async move { context.services.apply(&desired).await.map(drop) },
+            ))
         };
-        let ports = request
+        (groups.filter(|it| it.kind == GroupType::Ingress))
+            .filter_map(write)
+            .collect()
+    }
+
+    fn external(&self, group: &str) -> Option<Arc<Service>> {
+        let home = &self.context.settings.namespace;
+        let live = self.context.services.get(home, &external::name(group));
+        live.filter(|it| is_ours(&**it))
+    }
+
+    /// Where clients reach each port of an IngressService, once all are open.
+    fn entrances(&self, request: &Request, listen_ports: &[Port]) -> Option<Vec<Entrance>> {
+        let service = self.external(&request.group)?;
+        let open = entrances::open(&service, request, listen_ports)?;
+        let pods = self.context.pods_of(&request.group);
+        let entrances = request
             .ports
             .iter()
-            .zip(listen_ports)
-            .map(|(it, listen)| ListenPort {
-                protocol: it.protocol,
-                port: it.port,
-                listen_port: listen.get(),
+            .zip(open)
+            .map(|(asked, open)| Entrance {
+                protocol: asked.protocol,
+                port: asked.port,
+                address: external::address(&service, open, None, &pods),
+                node_port: open.node_port,
             });
-        let conditions = before.map_or(&[][..], |it| &it.conditions);
-        let status = EgressServiceStatus {
-            observed_generation: Some(request.generation),
-            conditions: Condition::stamped(
-                [ready],
-                conditions,
-                Some(request.generation),
-                Timestamp::now(),
-            ),
-            ports: ports.collect(),
-            proxies: serving.try_into().unwrap_or(i32::MAX),
-        };
-        if before == Some(&status) {
-            return None;
-        }
-        let (context, resource) = (self.context.clone(), case.resource.clone());
-        let name = format!("the status of {}", request.key);
-        Some(Write::new(name, None, (), async move {
-            context.egress_services.set_status(&resource, &status).await
-        }))
+        Some(entrances.collect())
     }
 }

@@ -3,9 +3,12 @@
 use super::{
     book::Book,
     reports::{Proxy, Word},
-    request::{Obstacle, Request},
+    request::Request,
 };
-use crate::model::{Port, status::ServiceState};
+use crate::{
+    model::{Port, status::ServiceState},
+    operator::api::Obstacle,
+};
 
 /// Counts of proxies.
 #[derive(Debug, Default)]

@@ -1,18 +1,20 @@
-//! Gives each group its config, and each EgressService its ports, its Services and its status.
+//! Gives each group its config, and each EgressService and IngressService its ports, its Services
+//! and its status.
 //!
 //! One pass handles all of them, in the order that keeps traffic safe:
 //!
 //! 1. `world`: read the `resources`, the Pods that are `clients`, and the proxies' `reports`.
 //! 2. `ports`: give listen ports to what the groups admit, and write the `ledger`.
 //! 3. `configs`: make each group's `book`, and write it.
-//! 4. `exposure`: where the `gate` is open, queue the `writes` of the Services (`objects`). Once a
-//!    trial can `reach` one, its status says `Ready`.
+//! 4. `exposure`: where the `gate` is open, queue the `writes` of the Services (`objects`, and for
+//!    ingress `entrances`). Once a trial can `reach` one, its `status` says `Ready`.
 //!
 //! Removal goes the other way: the Services, then the config's entry, then the port.
 
 mod book;
 mod clients;
 mod configs;
+mod entrances;
 mod exposure;
 mod gate;
 mod ledger;
@@ -23,6 +25,7 @@ mod reach;
 mod reports;
 mod request;
 mod resources;
+mod status;
 #[cfg(test)]
 mod tests;
 mod world;
@@ -49,6 +52,7 @@ pub async fn run(context: Arc<Context>) {
     let clients = Clients::start(context.link.clone(), changed.clone()).await;
     let mut changes = Changes::of([
         context.egress_services.subscribe(),
+        context.ingress_services.subscribe(),
         context.groups.subscribe(),
         context.classes.subscribe(),
         context.services.subscribe(),

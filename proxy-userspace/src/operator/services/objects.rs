@@ -1,5 +1,6 @@
 //! The two Services of a request. The *front* has its name and is an alias of the *backing*, a
-//! ClusterIP that selects the group's Pods. So Kubernetes alone writes the EndpointSlices.
+//! ClusterIP that selects the group's Pods. So Kubernetes alone writes the EndpointSlices. Ingress
+//! has its `entrances` in place of a front.
 
 use std::net::IpAddr;
 
@@ -9,15 +10,15 @@ use serde_json::{Value, json};
 
 use super::{
     ledger::{self, Claim},
-    request::{Request, RequestedPort, backing_name},
+    request::{Request, RequestedPort, backing_name, kind_of},
 };
 use crate::{
     model::Port,
     operator::{Settings, cache::is_ours, names},
 };
 
-/// The annotation that holds the `NAMESPACE/NAME` of the resource.
-const SERVES: &str = "outfall.dev/egress-service";
+/// The annotation that holds the key of the resource.
+const SERVES: &str = "outfall.dev/serves";
 
 pub fn host(namespace: &str, name: &str, settings: &Settings) -> String {
     format!(
@@ -54,11 +55,12 @@ pub fn backing(request: &Request, listen_ports: &[Port], settings: &Settings) ->
         .zip(listen_ports)
         .map(|(it, listen)| port(it, listen.get()));
     let health = json!({"name": "health", "protocol": "TCP", "port": request.health_port(), "targetPort": names::HTTP_PORT});
+    let component = format!("{}-service", kind_of(request.key.as_str()).as_str());
     json!({
         "metadata": {
             "name": request.backing,
             "namespace": settings.namespace,
-            "labels": {"app.kubernetes.io/component": "egress-service", names::GROUP: request.group},
+            "labels": {"app.kubernetes.io/component": component, names::GROUP: request.group},
             "annotations": {SERVES: request.key},
         },
         "spec": {

@@ -22,9 +22,9 @@ use super::{
     ports,
     reach::Trials,
     reports::Reports,
-    request::{Obstacle, Request},
+    request::Request,
     resources,
-    world::{Case, World, unix_time},
+    world::{Case, Resource, World, unix_time},
     writes::Writes,
 };
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
     model::settings::Config,
     operator::{
         Context,
-        api::{Condition, ProxyGroup},
+        api::{Condition, GroupType, Obstacle, ProxyGroup},
         cache::is_ours,
         names,
     },
@@ -113,9 +113,7 @@ impl Controller {
                 continue;
             };
             self.reports.expect(&group.name_any(), book.hash());
-            let mut metadata = names::metadata(group, &self.context.settings.namespace);
-            let generation = group.metadata.generation.unwrap_or_default().to_string();
-            metadata.annotations = Some([(names::GROUP_GENERATION.into(), generation)].into());
+            let metadata = names::config_metadata(group, &self.context.settings.namespace);
             if let Err(why) = self
                 .store(metadata, names::CONFIG_KEY, book.text().into())
                 .await
@@ -165,7 +163,12 @@ impl Controller {
                 ),
             )
         });
-        let groups = groups.collect();
+        let groups: BTreeMap<_, _> = groups.collect();
+        let mut gateways = context.pods.all();
+        gateways.retain(|pod| {
+            let group = pod.labels().get(names::GROUP).and_then(|it| groups.get(it));
+            group.is_none_or(|it| it.kind != GroupType::KubeApiserver)
+        });
         let mut backings = context.services.all();
         backings.retain(|it| objects::is_backing(it, home));
         backings.extend(
@@ -187,37 +190,58 @@ impl Controller {
                 .into_iter()
                 .map(|(name, it)| (name, Route::of(&it)))
                 .collect(),
-            proxies: self.reports.hear(context.pods.all()),
+            proxies: self.reports.hear(gateways),
         }
     }
 
     fn cases(&mut self) -> Vec<Case> {
-        let (services, home) = (&self.context.services, &self.context.settings.namespace);
-        let mut known = std::mem::take(&mut self.requests);
+        let (context, mut known) = (&self.context, std::mem::take(&mut self.requests));
+        let (services, home) = (&context.services, &context.settings.namespace);
+        let egress = context
+            .egress_services
+            .all()
+            .into_iter()
+            .map(Resource::Egress);
+        let ingress = context
+            .ingress_services
+            .all()
+            .into_iter()
+            .map(Resource::Ingress);
         let mut cases = Vec::new();
-        for resource in self.context.egress_services.all() {
-            let uid = resource.uid().unwrap_or_default();
-            let request = known
-                .remove(&uid)
-                .filter(|it| Some(it.generation) == resource.metadata.generation);
-            let request = request.or_else(|| resources::request(&resource, home).map(Arc::new));
-            if let Some(request) =
-                request.filter(|_| resource.metadata.deletion_timestamp.is_none())
-            {
+        for resource in egress.chain(ingress) {
+            let metadata = resource.metadata();
+            let uid = metadata.uid.clone().unwrap_or_default();
+            let namespace = metadata.namespace.as_deref().unwrap_or_default();
+            let (request, front) = match &resource {
+                Resource::Egress(it) => {
+                    let kept = known
+                        .remove(&uid)
+                        .filter(|it| Some(it.generation) == metadata.generation);
+                    let request = kept.or_else(|| resources::egress(it, home).map(Arc::new));
+                    (request, services.get(namespace, &it.name_any()))
+                }
+                // It changes with its Service too.
+                Resource::Ingress(it) => {
+                    let service = services.get(namespace, &it.spec.service);
+                    (
+                        resources::ingress(it, service.as_deref(), home).map(Arc::new),
+                        None,
+                    )
+                }
+            };
+            if let Some(request) = request.filter(|_| metadata.deletion_timestamp.is_none()) {
                 self.requests.insert(uid, request.clone());
-                let front = services.get(&request.namespace, &request.owner.name);
-                let backing = services.get(home, &request.backing);
                 cases.push(Case {
+                    backing: services.get(home, &request.backing),
                     resource,
                     request,
                     front,
-                    backing,
                 });
             }
         }
         cases.sort_by_key(|it| {
             it.resource
-                .metadata
+                .metadata()
                 .creation_timestamp
                 .as_ref()
                 .map(|it| it.0)
@@ -232,8 +256,7 @@ impl Controller {
         } in &world.cases
         {
             let ready = resource
-                .status
-                .as_ref()
+                .status()
                 .and_then(|it| Condition::find(&it.conditions, Condition::READY));
             if ready.is_some_and(|it| it.holds() && it.observed_generation == request.generation) {
                 self.trials.trust(request.key.clone(), request.revision());
@@ -242,9 +265,14 @@ impl Controller {
         ports::recover(self.stored_text(RECORD, RECORD_KEY).as_deref(), world)
     }
 
-    /// Sees to it that the groups of a type with a config, and no others, have a book.
+    /// Sees to it that the groups with a data plane, and no others, have a book.
     fn open_books(&mut self, world: &World, ledger: &mut Ledger) {
-        let has_book = |name: &String| world.groups.get(name).is_some_and(|it| it.unfit.is_none());
+        let has_book = |name: &String| {
+            world
+                .groups
+                .get(name)
+                .is_some_and(|it| it.kind != GroupType::KubeApiserver)
+        };
         self.books.retain(|name, _| has_book(name));
         for name in world.groups.keys().filter(|it| has_book(it)) {
             if !self.books.contains_key(name) {

@@ -33,7 +33,7 @@ pub fn recover(record: Option<&str>, world: &World) -> Ledger {
 }
 
 fn told_in_status(case: &Case) -> impl Iterator<Item = (u16, Claim)> {
-    let ports = case.resource.status.iter().flat_map(|it| &it.ports);
+    let ports = case.resource.status().into_iter().flat_map(|it| &it.ports);
     ports.map(|it| {
         let (owner, protocol, port) = (case.request.backing.clone(), it.protocol, it.port);
         (

@@ -36,10 +36,11 @@ const AT_ONCE: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Way {
     pub revision: Revision,
-    /// The full name that workloads use.
-    pub host: String,
-    pub backing: String,
-    /// At its ClusterIP.
+    /// The full name that workloads use. Ingress has none.
+    pub host: Option<String>,
+    /// The Service that clients come by.
+    pub service: String,
+    /// At the backing Service's ClusterIP.
     pub health: SocketAddr,
     pub listen_ports: Vec<i32>,
     /// The uids of the group's ready Pods.
@@ -146,7 +147,7 @@ impl Tools {
     async fn attempt(&self, way: &Way) -> Result<(), String> {
         let Way {
             host,
-            backing,
+            service,
             health,
             ..
         } = way;
@@ -159,16 +160,19 @@ impl Tools {
         answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
 
         // The health port may still answer by the rules for the former ports or group.
-        let of_backing =
-            ListParams::default().labels(&format!("kubernetes.io/service-name={backing}"));
-        let slices = self.slices.list(&of_backing.match_any()).await;
+        let of_service =
+            ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
+        let slices = self.slices.list(&of_service.match_any()).await;
         let slices = slices.map_err(|cause| format!("cannot list EndpointSlices: {cause}"))?;
         if !lead_to(&slices.items, way) {
             return Err(format!(
-                "the EndpointSlices of Service {backing} are not up to date"
+                "the EndpointSlices of Service {service} are not up to date"
             ));
         }
 
+        let Some(host) = host else {
+            return Ok(());
+        };
         let found: Vec<IpAddr> = (self.resolver.addresses(&format!("{host}.")).await)
             .map_err(|cause| format!("{host}: {cause}"))?;
         match found.contains(&health.ip()) {

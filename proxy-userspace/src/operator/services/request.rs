@@ -10,12 +10,15 @@ use crate::model::{
     Port, Protocol, ServiceName, Target,
     settings::{Config, Service},
 };
-use crate::operator::names;
+use crate::operator::{
+    api::{GroupType, Obstacle},
+    names,
+};
 
 /// One generation of a team's resource.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// `NAMESPACE/NAME`, as in the config.
+    /// As in the config: `NAMESPACE/NAME` for egress, and `NAMESPACE:NAME` for ingress.
     pub key: ServiceName,
     pub namespace: String,
     /// The resource.
@@ -28,7 +31,7 @@ pub struct Request {
     /// The namespaces whose Pods may connect, beside the networks in `settings`.
     pub clients: Vec<String>,
     /// Its entry in a config, as yet without ports, or why it can have none.
-    pub settings: Result<Service, String>,
+    pub settings: Result<Service, Obstacle>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -45,38 +48,38 @@ pub type Revision = (String, i64);
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub name: String,
+    pub kind: GroupType,
     pub host_network: bool,
     /// Its config, as yet without Services.
     pub base: Config,
     pub allowed_namespaces: Option<Vec<String>>,
     pub allowed_targets: Option<Vec<IpNet>>,
     pub max_connections: Option<NonZeroU32>,
-    /// Why it takes no Service of this kind.
-    pub unfit: Option<String>,
+    /// Connections from outside reach its proxies with their own source address.
+    pub sees_clients: bool,
     /// Those of its Pods, ready or not.
     pub addresses: BTreeSet<IpAddr>,
 }
 
-/// Why a Service is not ready: the reason and the message of its condition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Obstacle {
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Obstacle {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self { reason, message }
+/// The type of group that a key is for.
+pub fn kind_of(key: &str) -> GroupType {
+    if key.contains(':') {
+        GroupType::Ingress
+    } else {
+        GroupType::Egress
     }
 }
 
 /// Hashed, since joined names would be too long, and ambiguous.
 pub fn backing_name(key: &str) -> String {
-    format!("egress-{:.16}", names::digest(key))
+    format!("{}-{:.16}", kind_of(key).as_str(), names::digest(key))
 }
 
 impl Request {
+    pub fn is_ingress(&self) -> bool {
+        kind_of(self.key.as_str()) == GroupType::Ingress
+    }
+
     pub fn revision(&self) -> Revision {
         (self.owner.uid.clone(), self.generation)
     }
@@ -99,9 +102,11 @@ impl Request {
 
     /// Its entry in a config, with the Pods that may connect now, and as yet without ports.
     pub fn entry(&self, pods: &Networks) -> Result<Service, Obstacle> {
-        let mut service = (self.settings.clone()).map_err(|why| Obstacle::new("Invalid", why))?;
+        let mut service = self.settings.clone()?;
         let of_pods = self.clients.iter().filter_map(|it| pods.get(it)).flatten();
-        service.allow_from.get_or_insert_default().extend(of_pods);
+        if let Some(networks) = &mut service.allow_from {
+            networks.extend(of_pods);
+        }
         Ok(service)
     }
 }
@@ -110,13 +115,25 @@ impl Group {
     /// Holds an entry to this group's limits, or says why the group does not take it.
     pub fn admit(&self, mut service: Service) -> Result<Service, Obstacle> {
         let (group, target) = (&self.name, &service.target);
-        if let Some(why) = &self.unfit {
-            return Err(Obstacle::new(
-                "GroupUnfit",
-                format!("ProxyGroup {group} {why}"),
-            ));
+        let kind = kind_of(service.name.as_str());
+        if self.kind != kind {
+            let (has, needs) = (self.kind.as_str(), kind.as_str());
+            let why = format!("ProxyGroup {group} is of type {has}, not {needs}");
+            return Err(Obstacle::new("GroupUnfit", why));
         }
-        let namespace = service.name.as_str().split('/').next().unwrap_or_default();
+        if kind == GroupType::Ingress && service.allow_from.is_some() && !self.sees_clients {
+            let why = format!(
+                "allowFrom would see only the nodes' addresses, since ProxyGroup {group} lacks \
+                 service.externalTrafficPolicy: Local"
+            );
+            return Err(Obstacle::new("GroupUnfit", why));
+        }
+        let namespace = service
+            .name
+            .as_str()
+            .split(['/', ':'])
+            .next()
+            .unwrap_or_default();
         let lists = |allowed: &Vec<String>| allowed.iter().any(|it| it == namespace);
         if !self.allowed_namespaces.as_ref().is_none_or(lists) {
             let why = format!(

@@ -4,31 +4,40 @@
 use std::{collections::HashSet, net::IpAddr, num::NonZeroU32, time::Duration};
 
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{self as k8s, Pod};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::request::{Group, Request, RequestedPort, backing_name};
+use super::{
+    ledger,
+    request::{Group, Request, RequestedPort, backing_name},
+};
 use crate::{
     config,
     model::{
         Port, ServiceName,
         settings::{Config, Service},
     },
-    operator::api::{Client, EgressService, GroupType, ProxyClass, ProxyGroup, ServicePort},
+    operator::{
+        api::{
+            Client, EgressService, IngressService, Obstacle, ProxyClass, ProxyGroup, ServicePort,
+            TrafficPolicy,
+        },
+        external,
+    },
 };
 
 /// Long enough for a new Pod to be admitted before its repeated SYN is refused.
 const REFUSE_AFTER: Duration = Duration::from_secs(3);
 
 /// `home` is the operator's namespace. `None` for what no API server would have stored.
-pub fn request(resource: &EgressService, home: &str) -> Option<Request> {
-    let (namespace, spec) = (resource.namespace()?, &resource.spec);
-    let key = ServiceName::new(&format!("{namespace}/{}", resource.name_any())).ok()?;
+pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
+    let spec = &resource.spec;
+    let mut request = blank(resource, '/', &spec.proxy_group, &spec.ports)?;
     let own = [Client::Namespace {
-        namespace: namespace.clone(),
+        namespace: request.namespace.clone(),
     }];
-    let (mut clients, mut networks) = (Vec::new(), Vec::new());
+    let (clients, mut networks) = (&mut request.clients, Vec::new());
     for client in spec.allow_from.as_deref().unwrap_or(&own) {
         match client {
             Client::Namespace { namespace } if clients.contains(namespace) => {}
@@ -36,33 +45,92 @@ pub fn request(resource: &EgressService, home: &str) -> Option<Request> {
             other => networks.push(other),
         }
     }
-    let mut request = Request {
+    let entry = json!({
+        "target": spec.target,
+        "allowFrom": networks,
+        "maxConnections": spec.max_connections,
+        "via": spec.via,
+        "sourceAddress": spec.source_address,
+    });
+    request.settings = settings(&request, home, entry);
+    Some(request)
+}
+
+/// `service` is the one that the resource names, if it exists.
+pub fn ingress(
+    resource: &IngressService,
+    service: Option<&k8s::Service>,
+    home: &str,
+) -> Option<Request> {
+    let spec = &resource.spec;
+    let offered = service.into_iter().flat_map(external::ports);
+    let offered = Vec::from_iter(offered.filter_map(|it| {
+        Some(ServicePort {
+            name: None,
+            protocol: ledger::protocol(it.protocol.as_deref()?)?,
+            port: it.port.try_into().ok()?,
+            target_port: None,
+        })
+    }));
+    let ports = spec.ports.as_ref().unwrap_or(&offered);
+    let mut request = blank(resource, ':', &spec.proxy_group, ports)?;
+    let name = format!("Service {}/{}", request.namespace, spec.service);
+    let is_offered = |it: &&RequestedPort| {
+        let wanted = (it.protocol, it.target_port.get());
+        offered.iter().any(|it| (it.protocol, it.port) == wanted)
+    };
+    let invalid = |why: &str| Err(Obstacle::new("Invalid", format!("{name} {why}")));
+    let address = service.map(|it| {
+        it.spec
+            .as_ref()?
+            .cluster_ip
+            .as_ref()?
+            .parse::<IpAddr>()
+            .ok()
+    });
+    request.settings = match (address, request.ports.iter().find(|it| !is_offered(it))) {
+        // Its old address may be another team's by now, so nothing is kept.
+        (None, _) => Err(Obstacle::new(
+            "ServiceNotFound",
+            format!("there is no {name}"),
+        )),
+        (Some(None), _) => {
+            invalid("has no ClusterIP; name one that is neither headless nor an alias")
+        }
+        (_, Some(it)) => invalid(&format!("has no {} port {}", it.protocol, it.target_port)),
+        _ if ports.is_empty() => invalid("has no TCP or UDP port"),
+        (Some(Some(target)), None) => {
+            let entry = json!({
+                "target": target,
+                "allowFrom": spec.allow_from,
+                "maxConnections": spec.max_connections,
+            });
+            settings(&request, home, entry)
+        }
+    };
+    Some(request)
+}
+
+/// As yet without clients and settings.
+fn blank(
+    resource: &impl Resource<DynamicType = ()>,
+    separator: char,
+    group: &str,
+    ports: &[ServicePort],
+) -> Option<Request> {
+    let namespace = resource.namespace()?;
+    let key = ServiceName::new(&format!("{namespace}{separator}{}", resource.name_any())).ok()?;
+    Some(Request {
         backing: backing_name(key.as_str()),
         key,
         namespace,
         owner: resource.controller_owner_ref(&())?,
-        generation: resource.metadata.generation.unwrap_or_default(),
-        group: spec.proxy_group.clone(),
-        ports: spec.ports.iter().map(port).collect::<Option<_>>()?,
-        clients,
-        settings: Err(String::new()),
-    };
-    let (backing, health) = (&request.backing, request.health_port());
-    let mut entry = json!({
-        "name": request.key,
-        "target": spec.target,
-        "ports": [{"listenPort": 1}],
-        "healthCheck": format!("http://{backing}.{home}.svc:{health}/healthz"),
-        "allowFrom": networks,
-        "maxConnections": spec.max_connections,
-    });
-    for (key, value) in [("via", &spec.via), ("sourceAddress", &spec.source_address)] {
-        if let Some(value) = value {
-            entry[key] = json!(value);
-        }
-    }
-    request.settings = settings(&request, entry);
-    Some(request)
+        generation: resource.meta().generation.unwrap_or_default(),
+        group: group.to_owned(),
+        ports: ports.iter().map(port).collect::<Option<_>>()?,
+        clients: Vec::new(),
+        settings: Err(Obstacle::new("Invalid", "")),
+    })
 }
 
 fn port(port: &ServicePort) -> Option<RequestedPort> {
@@ -75,27 +143,31 @@ fn port(port: &ServicePort) -> Option<RequestedPort> {
     })
 }
 
-fn settings(request: &Request, entry: Value) -> Result<Service, String> {
+fn settings(request: &Request, home: &str, mut entry: Value) -> Result<Service, Obstacle> {
     let mut names = HashSet::new();
     if let Some(port) = request.ports.iter().find(|it| !names.insert(&it.name)) {
-        return Err(format!("ports: two are named {}; rename one", port.name));
+        let why = format!("ports: two are named {}; rename one", port.name);
+        return Err(Obstacle::new("Invalid", why));
     }
-    let mut service = load(json!({"version": "v1", "services": [entry]}))?
-        .services
-        .remove(0);
+    let (backing, health) = (&request.backing, request.health_port());
+    entry["name"] = json!(request.key);
+    entry["ports"] = json!([{"listenPort": 1}]);
+    entry["healthCheck"] = format!("http://{backing}.{home}.svc:{health}/healthz").into();
+    let config = load(json!({"version": "v1", "services": [entry]})).map_err(|error| {
+        // The line and the place in a config mean nothing to the resource's author.
+        Obstacle::new(
+            "Invalid",
+            error.placeless().trim_start_matches("services[0]."),
+        )
+    });
+    let mut service = config?.services.remove(0);
     service.ports.clear();
     service.refuse_after = (!request.clients.is_empty()).then_some(REFUSE_AFTER);
     Ok(service)
 }
 
-fn load(config: Value) -> Result<Config, String> {
-    config::parse("spec", config.to_string().as_bytes()).map_err(|error| {
-        // The line and the place in a config mean nothing to the resource's author.
-        let text = error.to_string();
-        text.split_once("services[0].")
-            .map_or(&*text, |it| it.1)
-            .to_owned()
-    })
+fn load(config: Value) -> Result<Config, config::Error> {
+    config::parse("spec", config.to_string().as_bytes())
 }
 
 /// `before` is the base of its last config, which stands in for what cannot be read now.
@@ -129,13 +201,14 @@ pub fn group<'a>(
         .flat_map(|it| it.pod_ips.iter().flatten());
     Group {
         name: resource.name_any(),
+        kind: spec.r#type,
         host_network: spec.host_network,
         base: base.unwrap_or_else(|_| before.clone()),
         allowed_namespaces: spec.allowed_namespaces.clone(),
         allowed_targets: spec.allowed_targets.as_ref().map(networks),
         max_connections: spec.max_connections.and_then(NonZeroU32::new),
-        unfit: (spec.r#type != GroupType::Egress)
-            .then(|| format!("is of type {}, not egress", spec.r#type.as_str())),
+        sees_clients: (spec.service.as_ref())
+            .is_some_and(|it| it.external_traffic_policy == TrafficPolicy::Local),
         addresses: ips.filter_map(|it| it.ip.parse().ok()).collect(),
     }
 }

@@ -11,19 +11,22 @@ use serde_json::{Value, json};
 use super::{
     book::{Book, LINGER},
     configs::{self, Admission},
+    entrances,
     gate::Census,
     ledger::Ledger,
     objects::{self, Route},
     ports,
     reports::{Proxy, Report, Sight, Word},
-    request::Obstacle,
     resources,
-    world::{Case, World},
+    world::{Case, Resource, World},
 };
 use crate::{
     config,
     model::{settings::Config, status::ServiceState},
-    operator::{Settings, api::EgressService},
+    operator::{
+        Settings,
+        api::{EgressService, Obstacle},
+    },
 };
 
 struct Rig {
@@ -76,9 +79,9 @@ impl Rig {
             json!({"namespace": namespace, "name": name, "uid": key, "generation": generation});
         let resource: EgressService =
             serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-        let request = resources::request(&resource, "home").unwrap().into();
+        let request = resources::egress(&resource, "home").unwrap().into();
         let case = Case {
-            resource: resource.into(),
+            resource: Resource::Egress(resource.into()),
             request,
             front: None,
             backing: None,
@@ -86,6 +89,22 @@ impl Rig {
         self.world
             .cases
             .insert(old.unwrap_or(self.world.cases.len()), case);
+    }
+
+    /// Makes an IngressService, whose Service has this spec unless that is null.
+    fn expose(&mut self, name: &str, mut spec: Value, service: Value) {
+        (spec["proxyGroup"], spec["service"]) = (spec["group"].take(), "web".into());
+        let metadata = json!({"namespace": "a", "name": name, "uid": name, "generation": 1});
+        let resource = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let service =
+            (!service.is_null()).then(|| serde_json::from_value(json!({"spec": service})).unwrap());
+        let request = resources::ingress(&resource, service.as_ref(), "home");
+        self.world.cases.push(Case {
+            resource: Resource::Ingress(resource.into()),
+            request: request.unwrap().into(),
+            front: None,
+            backing: None,
+        });
     }
 
     /// Returns the reason against each resource, or "".
@@ -320,4 +339,73 @@ fn a_lost_ledger_is_rebuilt_from_the_routes_with_its_gaps_in_quarantine() {
         ports::listen_ports(&rig.ledger, request)
     );
     assert!(ledger.text().starts_with("10000 unknown TCP 10000 1000\n"));
+}
+
+fn web(cluster_ip: &str) -> Value {
+    json!({"clusterIP": cluster_ip, "ports": [{"protocol": "TCP", "port": 80}, {"protocol": "SCTP", "port": 9}]})
+}
+
+#[test]
+fn each_refusal_of_an_ingress_service_has_its_reason() {
+    let mut rig = Rig::new();
+    rig.group("in", json!({"type": "ingress"}));
+    rig.group(
+        "local",
+        json!({"type": "ingress", "service": {"externalTrafficPolicy": "Local"}}),
+    );
+    let good = web("10.96.0.7");
+    let cases = [
+        (json!({"group": "in"}), &good, ""),
+        (json!({"group": "in"}), &good, "PortTaken"),
+        (
+            json!({"group": "in", "ports": [{"port": 81, "targetPort": 80}]}),
+            &good,
+            "",
+        ),
+        (
+            json!({"group": "in", "ports": [{"port": 82}]}),
+            &good,
+            "Invalid",
+        ),
+        (json!({"group": "in"}), &Value::Null, "ServiceNotFound"),
+        (json!({"group": "in"}), &web("None"), "Invalid"),
+        (json!({"group": "one"}), &good, "GroupUnfit"),
+        (json!({"group": "in", "allowFrom": []}), &good, "GroupUnfit"),
+        (json!({"group": "local", "allowFrom": []}), &good, ""),
+    ];
+    for (n, (spec, service, _)) in cases.iter().enumerate() {
+        rig.expose(&format!("s{n}"), spec.clone(), (*service).clone());
+    }
+    rig.declare("a/s0", json!({"proxyGroup": "in"}));
+    let expected = cases.iter().map(|it| it.2).chain(["GroupUnfit"]);
+    assert_eq!(rig.pass(NOW), Vec::from_iter(expected));
+    let admits = |group| {
+        Vec::from_iter(
+            rig.config(group)
+                .services
+                .into_iter()
+                .map(|it| it.allow_from),
+        )
+    };
+    assert_eq!(
+        (admits("in"), admits("local")),
+        (vec![None, None], vec![Some(vec![])])
+    );
+}
+
+#[test]
+fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
+    let mut rig = Rig::new();
+    rig.group("in", json!({"type": "ingress"}));
+    let open = |rig: &Rig| entrances::ports(&rig.world, "in", None, true);
+    rig.expose("young", json!({"group": "in"}), web("10.96.0.7"));
+    rig.pass(NOW);
+    assert!(open(&rig).is_empty());
+    rig.route();
+    let port = json!({"name": "tcp-80", "protocol": "TCP", "port": 80, "targetPort": 10_000});
+    assert_eq!(open(&rig), [port]);
+
+    rig.expose("old", json!({"group": "in"}), web("10.96.0.8"));
+    rig.world.cases.reverse();
+    assert_eq!(rig.pass(NOW), ["PortTaken", ""]);
 }

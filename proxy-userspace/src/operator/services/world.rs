@@ -6,7 +6,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
 use super::{
     clients::Networks,
@@ -14,7 +14,7 @@ use super::{
     reports::{Proxy, Report, Word},
     request::{Group, Request},
 };
-use crate::operator::api::EgressService;
+use crate::operator::api::{CommonStatus, EgressService, IngressService};
 
 pub struct World {
     pub now: Instant,
@@ -31,10 +31,33 @@ pub struct World {
 
 /// A request, and the objects that stand under its names.
 pub struct Case {
-    pub resource: Arc<EgressService>,
+    pub resource: Resource,
     pub request: Arc<Request>,
+    /// Only egress has one.
     pub front: Option<Arc<Service>>,
     pub backing: Option<Arc<Service>>,
+}
+
+#[derive(Clone)]
+pub enum Resource {
+    Egress(Arc<EgressService>),
+    Ingress(Arc<IngressService>),
+}
+
+impl Resource {
+    pub fn metadata(&self) -> &ObjectMeta {
+        match self {
+            Self::Egress(it) => &it.metadata,
+            Self::Ingress(it) => &it.metadata,
+        }
+    }
+
+    pub fn status(&self) -> Option<&CommonStatus> {
+        match self {
+            Self::Egress(it) => it.status.as_ref(),
+            Self::Ingress(it) => it.status.as_ref().map(|it| &it.common),
+        }
+    }
 }
 
 pub fn unix_time() -> u64 {

@@ -25,7 +25,7 @@ fn service(name: &str, key: &str, value: Value) -> Value {
     resource("EgressService", &format!("default/{name}"), spec)
 }
 
-/// Each with what its refusal must say. The group `main` exists.
+/// Each with what its refusal must say. The groups `main` and `api` exist.
 #[rustfmt::skip]
 fn mistakes() -> Vec<(Value, &'static str)> {
     let with = |key, value| service("db", key, value);
@@ -43,6 +43,15 @@ fn mistakes() -> Vec<(Value, &'static str)> {
         (group("a", json!({"allowedNamespaces": ["*"]})), "spec.allowedNamespaces[0]"),
         (group("a.b", json!({})), "no dot"),
         (group(&"a".repeat(64), json!({})), "at most 63"),
+        (group("a", json!({"service": {}})), "service is for the types"),
+        (group("a", json!({"kubeAPIServer": {}})), "needs type: kube-apiserver"),
+        (group("a", json!({"type": "ingress", "service": {"type": "ClusterIP"}})), "LoadBalancer or NodePort"),
+        (group("a", json!({"type": "ingress", "perNode": true, "hostNetwork": true})), "for type egress"),
+        (group("a", json!({"type": "kube-apiserver", "allowedTargets": []})), "has none"),
+        (group("a", json!({"type": "kube-apiserver", "kubeAPIServer": {"mode": "noauth", "grants": []}})), "checks no certificate"),
+        (group("api", json!({"type": "kube-apiserver", "kubeAPIServer": {"mode": "noauth"}})), "mode is immutable"),
+        (resource("IngressService", "default/a", json!({"proxyGroup": "a", "service": "other/web"})), "spec.service"),
+        (resource("ProxyClass", "a", json!({"serviceAccountName": "a"})), "unknown field"),
         (resource("ProxyClass", "a", json!({"flows": 1})), "spec.flows"),
         (resource("ProxyClass", "a", json!({"imag": "a"})), "unknown field"),
         (service("1st", "target", json!("db.test")), "a letter first"),
@@ -74,6 +83,7 @@ fn full_the_api_server_refuses_mistakes_and_fills_in_defaults() {
     let strict = json!({"allowedTargets": ["10.0.0.0/8", "::/0", "192.0.2.1"], "drain": {"deadline": "1m30s"}});
     for good in [
         group("main", json!({})),
+        group("api", json!({"type": "kube-apiserver"})),
         group(&"a".repeat(63), strict),
         group("nodes", json!({"perNode": true, "hostNetwork": true})),
         service(&"a".repeat(63), "ports", both_protocols),

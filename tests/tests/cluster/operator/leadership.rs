@@ -12,7 +12,7 @@ use super::serving;
 
 #[test]
 #[ignore = "a long run"]
-fn full_the_operator_works_on_the_charts_rights_and_they_reach_no_secret() {
+fn full_the_operator_works_on_the_charts_rights_and_they_reach_no_secret_of_others() {
     let cluster = Cluster::exclusive(Mode::Nftables);
     let (operator, _) = serving(&cluster);
     let may = |what: &str| {
@@ -24,7 +24,8 @@ fn full_the_operator_works_on_the_charts_rights_and_they_reach_no_secret() {
     for what in [
         "get secrets -n default",
         "list secrets --all-namespaces",
-        "get secrets",
+        "create serviceaccounts --subresource=token",
+        "impersonate users",
         "get configmaps -n default",
         "create statefulsets -n default",
         "patch pods -n default",

@@ -3,6 +3,7 @@
 mod admission;
 mod commands;
 mod groups;
+mod ingress;
 mod leadership;
 mod manual;
 mod services;

@@ -243,3 +243,26 @@ fn a_pod_is_withdrawn_just_when_no_node_routes_to_it_and_another_is_ready() {
     }
     assert!((300..2700).contains(&passed), "{passed}");
 }
+
+#[test]
+fn a_service_that_leads_to_the_same_pods_from_outside_must_withdraw_this_one_too() {
+    let mut routing = withdrawn();
+    let before = assess(&routing, &["db"]).1.unwrap();
+    assert!(!before.has_entrance);
+    let outer = Update::Changed("outer".into(), front("type", json!("LoadBalancer")));
+    assert!(!routing.hear_of_service(outer, Some(&before)));
+    routing.hear_of_slice(
+        Update::Changed("outer-1".into(), handover("outer", false)),
+        None,
+    );
+    assert_eq!(assess(&routing, &["db"]).1, None);
+
+    routing.hear_of_slice(
+        Update::Changed("outer-1".into(), handover("outer", true)),
+        None,
+    );
+    let claim = assess(&routing, &["db"]).1.unwrap();
+    assert!(claim.has_entrance);
+    let back = Update::Changed("outer-1".into(), handover("outer", false));
+    assert!(!routing.hear_of_slice(back, Some(&claim)));
+}

@@ -4,11 +4,16 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, ops::RangeInclusive, path::Path};
+use std::{collections::BTreeSet, ops::RangeInclusive, path::Path, sync::Arc};
 
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::template::{CAPABILITIES, CONFIG_FOLDER, CONFIG_VOLUME, FLOWS, Inputs, POD_FIELDS};
+use super::{
+    api_server::objects::{CONTAINER_PORT, PORT_NAME},
+    template::{CAPABILITIES, CONFIG_FOLDER, CONFIG_VOLUME, FLOWS, Inputs, POD_FIELDS},
+};
 use crate::operator::{
     api::{GroupType, Raw},
     names::{self, CONTAINER, HTTP_PORT},
@@ -25,6 +30,7 @@ const SELECTING_LABELS: [&str; 5] = [
 ];
 /// The flags of `outfall run` that have no part in a drain.
 const FREE_FLAGS: [&str; 2] = ["OUTFALL_FLOW_LOG", "OUTFALL_INTERFACE"];
+const TOKEN_OF: &str = "kubernetes.io/service-account.name";
 const OWN_PATHS: [&str; 3] = [
     CONFIG_FOLDER,
     "/outfall",
@@ -49,6 +55,25 @@ pub fn faults(inputs: Inputs) -> Vec<String> {
         GroupType::KubeApiserver => judge.without_data_plane(),
     }
     judge.faults
+}
+
+/// The faults of a class that would bring the impersonating account's token into other Pods. It
+/// cannot name an account, so only a Secret with a long-lived token is left as a way.
+pub fn thefts(inputs: Inputs, secrets: &[Arc<Secret>]) -> Vec<String> {
+    let account = inputs.settings.impersonating_account.as_ref();
+    let is_its_token = |secret: &&Arc<Secret>| {
+        account.is_some() && secret.annotations().get(TOKEN_OF) == account && !inputs.impersonates()
+    };
+    let tokens = secrets.iter().filter(is_its_token).map(|it| it.name_any());
+    // Wherever it stands: volumes, variables and containers each have their own ways to name one.
+    let named = tokens.filter(|name| {
+        json!(inputs.class)
+            .to_string()
+            .contains(&format!(":\"{name}\""))
+    });
+    named
+        .map(|name| format!("Secret {name} holds the token that may impersonate; do not name it"))
+        .collect()
 }
 
 struct Judge<'a> {
@@ -78,7 +103,9 @@ impl Judge<'_> {
 
     fn variables(&mut self) {
         for name in self.inputs.class.env.iter().map(|it| text(it, "name")) {
-            let is_flag = name.starts_with("OUTFALL_") && !FREE_FLAGS.contains(&name);
+            let is_flag = name.starts_with("OUTFALL_")
+                && !FREE_FLAGS.contains(&name)
+                && name != "OUTFALL_LOG";
             if is_flag || POD_FIELDS.iter().any(|it| it.0 == name) {
                 self.refuse("env", format!("the drain depends on {name}; remove it"));
             }
@@ -121,6 +148,11 @@ impl Judge<'_> {
                 "has the name of the proxy's, which health checks go by"
             } else if number == u64::from(self.inputs.http_port()) {
                 "is the proxy's httpPort"
+            } else if self.inputs.group.spec.r#type == GroupType::KubeApiserver {
+                if number != u64::from(CONTAINER_PORT) && port["name"] != PORT_NAME {
+                    continue;
+                }
+                "has the number or the name of the one that serves the API"
             } else if LISTEN_PORTS.contains(&number) {
                 "lies among the listen ports, 10000-29999"
             } else {
@@ -138,7 +170,9 @@ impl Judge<'_> {
         let path = get["path"].as_str().and_then(|it| it.split('?').next());
         // On the host's network, kubelet knows no address of its own for a Pod.
         let arrives = !self.inputs.group.spec.host_network || get["host"].is_string();
-        let asks = path == Some("/preshutdown") && get["port"] == self.inputs.http_port();
+        let asks = path == Some("/preshutdown")
+            && get["port"] == self.inputs.http_port()
+            && self.inputs.group.spec.r#type != GroupType::KubeApiserver;
         hook["exec"].is_object() || (asks && arrives)
     }
 
@@ -198,6 +232,19 @@ impl Judge<'_> {
         }
         if CAPABILITIES.iter().any(|it| grants(&context, it)) {
             self.refuse("securityContext", why);
+        }
+        for name in class.env.iter().map(|it| text(it, "name")) {
+            if FREE_FLAGS.contains(&name) {
+                self.refuse("env", format!("{name}: {why}"));
+            } else if name.starts_with("KUBERNETES_SERVICE_") {
+                self.refuse(
+                    "env",
+                    format!("{name} would send tokens elsewhere; remove it"),
+                );
+            }
+        }
+        if self.inputs.http_port() == CONTAINER_PORT {
+            self.refuse("httpPort", "the API is served there; choose another");
         }
     }
 }

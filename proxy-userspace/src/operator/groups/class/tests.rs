@@ -76,11 +76,32 @@ fn a_class_can_fit_one_group_and_not_another() {
     for (group, class) in [
         (&api, json!({"flows": 1000})),
         (&api, json!({"securityContext": {"privileged": true}})),
+        (&api, json!({"env": [{"name": "OUTFALL_FLOW_LOG"}]})),
+        (&api, json!({"env": [{"name": "KUBERNETES_SERVICE_HOST"}]})),
+        (&api, json!({"httpPort": 8443})),
+        (&api, hooked(9002)),
         (&on_host, json!({"topologySpreadConstraints": [{}]})),
         (&on_host, json!({"httpPort": 6443})),
         (&on_host, hooked(9002)),
     ] {
         assert_eq!(judged(&json!({}), &class), "");
         assert_ne!(judged(group, &class), "", "{class}");
+    }
+}
+
+#[test]
+fn no_other_group_gets_the_impersonating_accounts_token_through_a_secret() {
+    let secret = |name, account| {
+        let metadata = json!({"name": name, "annotations": {TOKEN_OF: account}});
+        Arc::new(serde_json::from_value(json!({"metadata": metadata})).unwrap())
+    };
+    let secrets = [secret("mighty", "impersonator"), secret("plain", "proxies")];
+    let found = |group, class| thefts(Sample::new(group, class).inputs(), &secrets).len();
+    for (name, count) in [("mighty", 1), ("plain", 0)] {
+        let volume = json!({"extraVolumes": [{"secret": {"secretName": name}}]});
+        let variables = json!({"extraContainers": [{"envFrom": [{"secretRef": {"name": name}}]}]});
+        assert_eq!(found(json!({}), volume.clone()), count);
+        assert_eq!(found(json!({}), variables), count);
+        assert_eq!(found(json!({"type": "kube-apiserver"}), volume), 0);
     }
 }

@@ -110,7 +110,7 @@ fn an_image_that_a_webhook_rewrites_is_asked_for_once() {
 
 #[test]
 fn a_pod_that_only_has_the_group_s_labels_is_no_member() {
-    let group = ProxyGroup::new("g", Default::default());
+    let group = ProxyGroup::new("g", serde_json::from_value(json!({})).unwrap());
     let ordinal = |pod| read(&pod, &group, &version("1", "a"), true, at(9)).map(|it| it.ordinal);
     assert_eq!(ordinal(pod(|_| ())), Some(Some(1)));
     let copy = pod(|it| it["metadata"]["name"] = "group-g-1-debug".into());

@@ -1,6 +1,7 @@
 //! The Pod template of a group, as a function of the group, its class and the installation.
 //! A test holds it to the chart's.
 
+mod api_proxy;
 #[cfg(test)]
 mod tests;
 
@@ -12,13 +13,13 @@ use serde_json::{Value, json};
 use crate::{
     model::settings::{DrainSettings, Limits},
     operator::{
-        api::{ProxyClassSpec, ProxyGroup, Raw},
+        api::{GroupType, ProxyClassSpec, ProxyGroup, Raw},
         context::Settings,
         names::{self, CONFIG_KEY, CONTAINER, HTTP_PORT},
     },
 };
 
-/// The annotation with the digest of all in a template but the proxy's image.
+/// The annotation with the digest of all in a template but an image that can change in place.
 pub const REVISION: &str = "outfall.dev/revision";
 pub const FLOWS: &str = "outfall/flows";
 pub const CONFIG_VOLUME: &str = "outfall-config";
@@ -60,8 +61,13 @@ pub struct Template {
 impl Inputs<'_> {
     pub fn template(self) -> Template {
         let mut body = self.pod();
-        let revision = format!("{:.16}", names::digest(body.to_string()));
         let image = self.class.image.as_ref().unwrap_or(&self.settings.image);
+        if self.group.spec.r#type == GroupType::KubeApiserver {
+            self.adapt_to_api_proxy(&mut body);
+            // Its sessions are in the process, so a new image needs a drain like any other change.
+            body["spec"]["containers"][0]["image"] = json!(image);
+        }
+        let revision = format!("{:.16}", names::digest(body.to_string()));
         body["metadata"]["annotations"][REVISION] = json!(revision);
         body["spec"]["containers"][0]["image"] = json!(image);
         let image = image.clone();
@@ -153,6 +159,8 @@ impl Inputs<'_> {
         let fatal = |probe| merged(probe, json!({"terminationGracePeriodSeconds": 3}));
         let config = json!({"name": CONFIG_VOLUME, "mountPath": CONFIG_FOLDER, "readOnly": true});
         let policy = self.class.image_pull_policy.as_ref();
+        // The kernel charges the table to the container, and a migration has two.
+        let table = (u64::from(self.flows()) * BYTES_PER_FLOW).div_ceil(1 << 20);
         json!({
             "name": CONTAINER,
             "imagePullPolicy": policy.unwrap_or(&self.settings.image_pull_policy),
@@ -163,7 +171,7 @@ impl Inputs<'_> {
             "startupProbe": fatal(probe("/livez", 1, 120)),
             "livenessProbe": fatal(probe("/livez", 5, 3)),
             "readinessProbe": probe("/servingz", 2, 2),
-            "resources": self.resources(),
+            "resources": self.resources(table + 48, 2 * table + 128),
             "securityContext": self.security_context(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": listed([config], &self.class.extra_volume_mounts),
@@ -172,12 +180,18 @@ impl Inputs<'_> {
 
     fn variables(self) -> Vec<Value> {
         let name = self.group.name_any();
-        let mut own = vec![("LISTEN", format!("[::]:{}", self.http_port()))];
+        let is_gateway = self.group.spec.r#type != GroupType::KubeApiserver;
+        let listen = if is_gateway {
+            "LISTEN"
+        } else {
+            "HEALTH_LISTEN"
+        };
+        let mut own = vec![(listen, format!("[::]:{}", self.http_port()))];
         if self.group.spec.host_network {
             own.push(("HOST_NETWORK", "true".into()));
         }
         own.push(("CONFIG_MAP", names::of_group(&name)));
-        own.push(("AWAIT_CONFIG_MAP", "true".into()));
+        own.extend(is_gateway.then(|| ("AWAIT_CONFIG_MAP", "true".into())));
         own.push(("PEER_SELECTOR", names::selector_text(&name)));
         if let Some(witnesses) = &self.settings.witnesses {
             own.push(("MARKER_SERVICE", witnesses.marker_service.clone()));
@@ -190,9 +204,8 @@ impl Inputs<'_> {
         fields.chain(own.into_iter().map(flag)).collect()
     }
 
-    /// The kernel charges the table to the container. The limit has room for the second table of
-    /// a migration.
-    fn resources(self) -> Value {
+    /// The class's, with this memory in MiB unless it names any.
+    fn resources(self, request: u64, limit: u64) -> Value {
         let given = json!(self.class.resources);
         let has = |it| !(given["requests"][it].is_null() && given["limits"][it].is_null());
         let mut derived = json!({});
@@ -200,9 +213,8 @@ impl Inputs<'_> {
             derived["requests"]["cpu"] = "50m".into();
         }
         if !has("memory") {
-            let table = (u64::from(self.flows()) * BYTES_PER_FLOW).div_ceil(1 << 20);
-            derived["requests"]["memory"] = format!("{}Mi", table + 48).into();
-            derived["limits"]["memory"] = format!("{}Mi", 2 * table + 128).into();
+            derived["requests"]["memory"] = format!("{request}Mi").into();
+            derived["limits"]["memory"] = format!("{limit}Mi").into();
         }
         merged(derived, given)
     }

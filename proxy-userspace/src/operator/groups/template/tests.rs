@@ -123,3 +123,31 @@ fn only_what_a_running_pod_cannot_change_makes_a_new_revision() {
     let longer = json!({"drain": {"deadline": "1h"}});
     assert_ne!(revision(longer, json!({})), first);
 }
+
+#[test]
+fn only_an_api_group_in_mode_auth_runs_as_the_account_that_may_impersonate() {
+    let api = |mode| json!({"type": "kube-apiserver", "kubeAPIServer": {"mode": mode}});
+    for (group, account) in [
+        (api("auth"), "impersonator"),
+        (json!({"type": "kube-apiserver"}), "impersonator"),
+        (api("noauth"), "proxies"),
+        (json!({"type": "ingress"}), "proxies"),
+        (json!({"kubeAPIServer": {"mode": "auth"}}), "proxies"),
+    ] {
+        let class = json!({"serviceAccountName": "impersonator"});
+        let template = Sample::new(group.clone(), class).inputs().template();
+        assert_eq!(
+            template.body["spec"]["serviceAccountName"], account,
+            "{group}"
+        );
+    }
+}
+
+#[test]
+fn an_api_proxy_gets_a_new_image_only_with_a_new_pod() {
+    let revision = |class| {
+        let sample = Sample::new(json!({"type": "kube-apiserver"}), class);
+        sample.inputs().template().version.revision
+    };
+    assert_ne!(revision(json!({})), revision(json!({"image": "another"})));
+}

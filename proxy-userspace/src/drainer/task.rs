@@ -36,7 +36,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
             current.cap_deadline(time);
         }
         if current.now() >= resolved_at + RESOLVE_EVERY {
-            current.configure(&inner.config, &shared.prober);
+            current.configure(&inner.plan, &shared.prober);
             resolved_at = current.now();
         }
         current.hear_survey();

@@ -1,9 +1,14 @@
-//! Runs [`crate::drain`] against the clock, the network and the data plane.
+//! Runs [`crate::drain`] against the clock, the network and the work in flight, for the gateway
+//! and the API proxy. `signals` begin their exit, and `last_words` end it.
 //!
 //! Every call on a [`Drainer`] takes effect before it returns, and none of them waits.
 
 mod beacon;
+mod errands;
+pub mod last_words;
+mod plan;
 mod run;
+pub mod signals;
 mod survey;
 mod task;
 #[cfg(test)]
@@ -20,6 +25,8 @@ use std::{
 };
 
 use beacon::Beacons;
+pub use errands::Errands;
+pub use plan::Plan;
 use run::Current;
 pub use run::Run;
 use tokio::{sync::mpsc, task::JoinHandle};
@@ -29,7 +36,7 @@ use crate::{
     evidence::Prober,
     model::{
         drain::{Outcome, Progress, Report},
-        settings::Config,
+        status::DrainStatus,
         traffic::{Census, Flow},
     },
     net::dns::Resolver,
@@ -78,7 +85,7 @@ pub struct State {
     pub last_report: Option<Report>,
 }
 
-/// A handle to the gateway's one drain. Clones share it.
+/// A handle to a process's one drain. Clones share it.
 #[derive(Clone)]
 pub struct Drainer(Arc<Shared>);
 
@@ -93,7 +100,7 @@ struct Shared {
 }
 
 struct Inner {
-    config: Config,
+    plan: Plan,
     current: Option<Current>,
     /// Counts runs, so that the task of an earlier one knows to stop.
     generation: u64,
@@ -111,7 +118,7 @@ struct Inner {
 impl Drainer {
     /// `pod_ips` are the addresses that `/healthz` gives in its headers. This call, `begin` and
     /// `observe` need a tokio runtime.
-    pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, config: &Config) -> Self {
+    pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, plan: Plan) -> Self {
         let shared = Arc::new(Shared {
             table,
             prober: Prober::new(pod_ips.clone(), Resolver::system()),
@@ -119,7 +126,7 @@ impl Drainer {
             beacons: Beacons::default(),
             draining: AtomicBool::new(false),
             inner: Mutex::new(Inner {
-                config: config.clone(),
+                plan: plan.clone(),
                 current: None,
                 generation: 0,
                 terminating: false,
@@ -132,20 +139,20 @@ impl Drainer {
             }),
         });
         // Looked up while all is well, so that a drain starts with their addresses.
-        shared.prober.prepare(config);
-        shared.beacons.avoid(config);
+        shared.prober.prepare(plan.urls());
+        shared.beacons.avoid(&plan.listen_ports);
         Self(shared)
     }
 
     /// Follows a changed config, also in mid-drain. Call it once the data plane has the change.
-    pub fn reconfigure(&self, config: &Config) {
+    pub fn reconfigure(&self, plan: Plan) {
         let mut inner = self.0.lock();
-        inner.config = config.clone();
-        self.0.prober.prepare(config);
-        self.0.beacons.avoid(config);
+        self.0.prober.prepare(plan.urls());
+        self.0.beacons.avoid(&plan.listen_ports);
         if let Some(current) = &mut inner.current {
-            current.configure(config, &self.0.prober);
+            current.configure(&plan, &self.0.prober);
         }
+        inner.plan = plan;
     }
 
     /// Begins a drain, or joins the one that is under way or finished. A signal after a finished
@@ -165,10 +172,10 @@ impl Drainer {
             }
             observer => {
                 tracing::info!(?trigger, "draining");
-                run::warn_of_unchecked(&inner.config);
+                inner.plan.warn_of_unchecked();
                 self.spawn(&mut inner);
                 // Those who observed get the real drain's report, and the probes are sent once.
-                let mut current = Current::new(&inner.config, &self.0.prober, false);
+                let mut current = Current::new(&inner.plan, &self.0.prober, false);
                 self.0.survey(&mut inner, &mut current);
                 current.inherit(observer)
             }
@@ -186,7 +193,7 @@ impl Drainer {
         let mut inner = self.0.lock();
         let current = inner.current.take().unwrap_or_else(|| {
             self.spawn(&mut inner);
-            Current::new(&inner.config, &self.0.prober, true)
+            Current::new(&inner.plan, &self.0.prober, true)
         });
         inner.current.insert(current).subscribe()
     }
@@ -239,6 +246,12 @@ impl Drainer {
         inner.drain().is_some_and(|d| d.machine.successor_answers())
     }
 
+    /// Whether the drain has nothing left to wait for but the work in flight. False outside one.
+    pub fn has_let_go(&self) -> bool {
+        let mut inner = self.0.lock();
+        inner.drain().is_some_and(|d| d.machine.has_let_go())
+    }
+
     /// Whether `/servingz` should fail, so that kube-proxy moves UDP flows that were still busy a
     /// quiet period after routing left. It is true only while a successor answers.
     pub fn should_shed_udp(&self) -> bool {
@@ -263,6 +276,17 @@ impl Drainer {
             duration: Duration::from_secs_f64(seconds.unwrap_or(0.0)),
             outcomes: inner.outcomes.clone(),
             last_report: inner.last_report.clone(),
+        }
+    }
+
+    /// For `/drain` and `/status`.
+    pub fn status(&self) -> DrainStatus {
+        let state = self.state();
+        DrainStatus {
+            draining: state.draining,
+            progress: state.progress,
+            dry_run: state.observation,
+            report: state.last_report,
         }
     }
 

@@ -64,7 +64,7 @@ async fn a_url_that_changes_in_mid_drain_and_refuses_takes_the_clearance_back() 
     not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let url = format!("http://{}/", not_listening.local_addr().unwrap());
     rig.config.services[0].health_check = Some(url.parse().unwrap());
-    rig.drainer.reconfigure(&rig.config);
+    rig.drainer.reconfigure((&rig.config).into());
     rig.hold(&[]);
     let ended = report(run).await;
     assert_eq!(ended.outcome, Idle);

@@ -15,7 +15,6 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     model::{
         Port,
-        settings::Config,
         survey::Beacon,
         witness::{MARKER_HEADER, Token},
     },
@@ -47,10 +46,9 @@ impl Router for Signal {
 }
 
 impl Beacons {
-    pub fn avoid(&self, config: &Config) {
-        let ports = config.services.iter().flat_map(|service| &service.ports);
+    pub fn avoid(&self, ports: &[Port]) {
         let mut spent = self.spent.lock().unwrap_or_else(PoisonError::into_inner);
-        spent.extend(ports.map(|it| it.listen_port));
+        spent.extend(ports);
     }
 
     pub fn open(&self) -> io::Result<Beacon> {

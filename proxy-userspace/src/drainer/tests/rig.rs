@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    gateway::drainer::{Drainer, FlowTable, Run},
+    drainer::{Drainer, FlowTable, Run},
     model::{
         Protocol, ServiceName, Target,
         drain::{Reason, Report},
@@ -105,7 +105,7 @@ impl Rig {
             ..Config::default()
         };
         let table = Arc::new(Table::default());
-        let drainer = Drainer::new(table.clone(), vec![[192, 0, 2, 1].into()], &config);
+        let drainer = Drainer::new(table.clone(), vec![[192, 0, 2, 1].into()], (&config).into());
         Self {
             drainer,
             config,

@@ -4,14 +4,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::survey::Line;
+use super::{Plan, survey::Line};
 use crate::{
-    drain::{Check, Drain, Event, Subject},
+    drain::{Drain, Event},
     evidence::Prober,
-    model::{
-        drain::{Outcome, Report},
-        settings::Config,
-    },
+    model::drain::{Outcome, Report},
 };
 
 /// A claim on a run's report. Dropping it cancels nothing.
@@ -42,16 +39,16 @@ pub(super) struct Current {
 }
 
 impl Current {
-    pub fn new(config: &Config, prober: &Prober, observing: bool) -> Self {
+    pub fn new(plan: &Plan, prober: &Prober, observing: bool) -> Self {
         let mut current = Self {
-            machine: Drain::new(config.drain.clone()),
+            machine: Drain::new(plan.settings.clone()),
             observing,
             survey: None,
             began: Instant::now(),
             report: watch::Sender::new(None),
             outcome: None,
         };
-        current.configure(config, prober);
+        current.configure(plan, prober);
         current
     }
 
@@ -73,11 +70,11 @@ impl Current {
     }
 
     /// Tells the machine the Services, and the families that their health URLs have by now.
-    pub fn configure(&mut self, config: &Config, prober: &Prober) {
-        let subjects = subjects(config, prober);
+    pub fn configure(&mut self, plan: &Plan, prober: &Prober) {
+        let subjects = plan.resolved(prober);
         self.survey.iter().for_each(|line| line.brief(&subjects));
         self.machine
-            .configure(self.now(), config.drain.clone(), subjects);
+            .configure(self.now(), plan.settings.clone(), subjects);
     }
 
     /// Tells the machine what the survey has found meanwhile.
@@ -106,28 +103,5 @@ impl Current {
         // A new channel, so that an earlier caller who has yet to read its report still gets it.
         self.report = watch::Sender::new(None);
         self.machine.reopen(self.now());
-    }
-}
-
-pub(super) fn subjects(config: &Config, prober: &Prober) -> Vec<Subject> {
-    let subjects = config.services.iter().map(|service| Subject {
-        name: service.name.clone(),
-        check: service.health_check.clone().map(|url| Check {
-            families: prober.families(&url),
-            url,
-        }),
-        close_idle_after: service.close_idle_after,
-    });
-    subjects.collect()
-}
-
-pub(super) fn warn_of_unchecked(config: &Config) {
-    let mut unchecked = config.services.iter().filter(|s| s.health_check.is_none());
-    if let Some(first) = unchecked.next() {
-        tracing::warn!(
-            service = %first.name,
-            others = unchecked.count(),
-            "no healthCheck: the drain cannot tell whether new connections are still routed here"
-        );
     }
 }

@@ -2,10 +2,7 @@
 
 use tokio::sync::watch;
 
-use super::{
-    Drainer, Inner, Shared,
-    run::{self, Current},
-};
+use super::{Drainer, Inner, Shared, run::Current};
 use crate::{
     cluster::Cluster,
     drain::Subject,
@@ -45,7 +42,7 @@ impl Shared {
         };
         let (pod_ips, services) = (self.pod_ips.clone(), Default::default());
         let brief = watch::Sender::new(Brief { pod_ips, services });
-        update(&brief, &run::subjects(&inner.config, &self.prober));
+        update(&brief, &inner.plan.resolved(&self.prober));
         let beacons = self.beacons.clone();
         let survey = cluster.survey(brief.subscribe(), Box::new(move || beacons.open()));
         inner.survey_task = survey.task;

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use hyper::StatusCode;
 
-use crate::gateway::checks::Check;
+use super::Check;
 
 /// The answer to `/ROUTE?QUERY`. A failure is always verbose.
 pub fn all(route: &str, checks: &[Check], query: &str) -> (StatusCode, String) {

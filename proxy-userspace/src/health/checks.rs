@@ -68,6 +68,17 @@ impl Probe {
         checks.iter().map(|check| check(facts)).collect()
     }
 
+    /// For a proxy with no data plane.
+    pub fn plain_checks(self, facts: &Facts) -> Vec<Check> {
+        let checks: &[fn(&Facts) -> Check] = match self {
+            Self::Livez => &[ping],
+            Self::Healthz => &[ping, node],
+            Self::Readyz => &[ping, drain],
+            Self::Servingz => &[ping, handover, cordon],
+        };
+        checks.iter().map(|check| check(facts)).collect()
+    }
+
     pub fn passes(self, facts: &Facts) -> bool {
         self.checks(facts).iter().all(|it| it.failure.is_none())
     }

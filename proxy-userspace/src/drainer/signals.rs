@@ -10,6 +10,9 @@ use std::{
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::{Drainer, Trigger};
+use crate::model::drain::Report;
+
 pub struct Signals {
     terminate: Signal,
     interrupt: Signal,
@@ -52,5 +55,18 @@ impl Signals {
             _ = self.terminate.recv() => "SIGTERM",
             _ = self.interrupt.recv() => "SIGINT",
         }
+    }
+}
+
+impl Drainer {
+    /// Drains after a first signal. A second one ends the wait as the deadline would.
+    pub async fn see_out(&self, signals: &mut Signals) -> Report {
+        let run = self.begin(Trigger::Signal);
+        tokio::select! {
+            report = run.clone().wait() => return report,
+            signal = signals.next() => tracing::warn!("got {signal}, a second signal: ending the wait"),
+        }
+        self.force_deadline();
+        run.wait().await
     }
 }

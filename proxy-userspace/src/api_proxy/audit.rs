@@ -1,0 +1,94 @@
+//! One JSON line on stdout for each request. It holds no header and no query, so it holds no token.
+
+use std::{
+    io::{self, Write},
+    net::SocketAddr,
+    thread,
+    time::SystemTime,
+};
+
+use serde::Serialize;
+use tokio::sync::{mpsc, oneshot};
+
+/// How many lines may be due before requests are refused.
+const BACKLOG: usize = 16_384;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Line<'a> {
+    pub client: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub groups: Option<&'a [String]>,
+    pub verb: &'a str,
+    pub path: &'a str,
+    pub code: u16,
+    /// Until the answer's head.
+    pub seconds: f64,
+    /// Why the proxy answered by itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct Timed<'a> {
+    time: String,
+    #[serde(flatten)]
+    line: Line<'a>,
+}
+
+enum Order {
+    Write(Vec<u8>),
+    Confirm(oneshot::Sender<()>),
+}
+
+pub struct Audit(mpsc::Sender<Order>);
+
+/// Room for one line. A request gets it before anything is sent on.
+pub struct Slot(mpsc::OwnedPermit<Order>);
+
+impl Audit {
+    /// A thread does the writing, so that a slow reader stalls no session and no health check.
+    pub fn to_stdout() -> Self {
+        let (sender, mut orders) = mpsc::channel(BACKLOG);
+        thread::spawn(move || {
+            while let Some(order) = orders.blocking_recv() {
+                match order {
+                    Order::Confirm(done) => drop(done.send(())),
+                    Order::Write(line) => {
+                        if let Err(cause) = io::stdout().write_all(&line) {
+                            return tracing::error!("cannot write the audit log: {cause}");
+                        }
+                    }
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// `None` while the log is too far behind, and for good once a write has failed.
+    pub fn reserve(&self) -> Option<Slot> {
+        self.0.clone().try_reserve_owned().ok().map(Slot)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    /// Waits until every line so far is written.
+    pub async fn flush(&self) {
+        let (done, confirmed) = oneshot::channel();
+        let _ = self.0.send(Order::Confirm(done)).await;
+        let _ = confirmed.await;
+    }
+}
+
+impl Slot {
+    pub fn fill(self, line: Line<'_>) {
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let mut text = serde_json::to_vec(&Timed { time, line }).unwrap_or_default();
+        text.push(b'\n');
+        self.0.send(Order::Write(text));
+    }
+}

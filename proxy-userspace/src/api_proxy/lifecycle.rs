@@ -1,0 +1,183 @@
+//! From the start of an API proxy to its exit.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::{
+    audit::Audit,
+    connection,
+    metrics::Metrics,
+    reload::Reloader,
+    routes::Routes,
+    setup::Setup,
+    state::{self, Proxy, Traffic},
+};
+use crate::{
+    cluster::{self, Cluster},
+    config::{self, Format},
+    drainer::{Drainer, Errands, last_words, signals::Signals},
+    model::{api_proxy::ApiConfig, drain::Report, status::ConfigStatus},
+    net::server,
+};
+
+const TICK: Duration = Duration::from_millis(20);
+/// After a deadline: for watches to end, and for the last audit lines.
+const LAST_MOMENTS: Duration = Duration::from_millis(500);
+
+pub struct Options {
+    pub config: PathBuf,
+    pub listen: SocketAddr,
+    pub health_listen: SocketAddr,
+    pub cluster: cluster::Options,
+    pub pod_ips: Vec<IpAddr>,
+    pub termination_log: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(config::Error),
+    /// The config names a file that cannot be used.
+    #[error("{}: {cause}", path.display())]
+    Files { path: PathBuf, cause: String },
+    #[error("cannot listen on {0}: {2}; choose another address with {1}")]
+    Listen(SocketAddr, &'static str, io::Error),
+    #[error("cannot handle signals: {0}")]
+    Signals(io::Error),
+}
+
+/// Serves until a signal and a drain end it. It needs a runtime with worker threads.
+pub async fn run(options: Options) -> Result<(), Error> {
+    let mut signals = Signals::install().map_err(Error::Signals)?;
+    allow_many_sockets();
+    let proxy = start(&options, &signals).await?;
+    let bind = |address, flag| {
+        let bound = server::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
+        bound.map_err(|cause| Error::Listen(address, flag, cause))
+    };
+    let (listen, api) = bind(options.listen, "--listen")?;
+    let (health_listen, health) = bind(options.health_listen, "--health-listen")?;
+    let accepting = tokio::spawn(connection::accept(api, proxy.clone()));
+    let (routes, never) = (Routes::new(proxy.clone()), CancellationToken::new());
+    tokio::spawn(server::serve(health, routes, never));
+    let errands = Errands::start(&proxy.drainer, &proxy.cluster);
+    info!(
+        version = %env!("CARGO_PKG_VERSION"),
+        %listen,
+        %health_listen,
+        mode = %proxy.setup().config.mode(),
+        upstream = %proxy.setup().upstream,
+        "started"
+    );
+
+    let parting = leave(&proxy, &mut signals, accepting).await.into();
+    last_words::leave(&parting, &options.termination_log);
+    errands.finish().await;
+    let _ = timeout(LAST_MOMENTS, proxy.audit.flush()).await;
+    last_words::log(&parting);
+    Ok(())
+}
+
+async fn start(options: &Options, signals: &Signals) -> Result<Arc<Proxy>, Error> {
+    let path = &options.config;
+    let (edits, loaded) = (config::follow(path), ApiConfig::load(path));
+    let cluster = Cluster::new(options.cluster.clone());
+    let config = match cluster.stored_config(path).await {
+        Some(stored) => stored,
+        None => loaded.clone().map_err(Error::Config)?,
+    };
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let setup = Setup::new(config, folder).map_err(|cause| {
+        let path = path.clone();
+        Error::Files { path, cause }
+    })?;
+    if setup.config.health_check.is_some() && options.pod_ips.is_empty() {
+        warn!("the proxy's address is unknown, so no drain can tell who answers; set --pod-ip");
+    }
+    cluster.follow();
+    let edits = cluster.with_config_map(path, &loaded, &*setup.config, edits);
+    let (traffic, pod_ips) = (Arc::<Traffic>::default(), options.pod_ips.clone());
+    let drainer = Drainer::new(traffic.clone(), pod_ips.clone(), state::plan(&setup.config));
+    let config_status = ConfigStatus {
+        hash: setup.config.hash(),
+        ..ConfigStatus::default()
+    };
+    let proxy = Arc::new(Proxy {
+        pod_ips,
+        started: Instant::now(),
+        setup: Arc::new(setup).into(),
+        config_status: config_status.into(),
+        traffic,
+        closing: Default::default(),
+        signalled: signals.signalled(),
+        drainer: drainer.with_cluster(cluster.clone()),
+        cluster,
+        audit: Audit::to_stdout(),
+        metrics: Metrics::new(),
+    });
+    tokio::spawn(Reloader::new(proxy.clone(), folder.to_owned()).run(edits));
+    Ok(proxy)
+}
+
+/// Waits for a signal, and then until the proxy may exit.
+async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infallible>) -> Report {
+    info!("got {}", signals.next().await);
+    let (config, drainer) = (proxy.setup().config.clone(), &proxy.drainer);
+    drainer.cap_deadline(Instant::now() + config.drain.deadline);
+    proxy.cluster.recheck_pod();
+    if timeout(config.shutdown_delay, signals.next()).await.is_ok() {
+        warn!("got a second signal: ending the wait");
+        drainer.cap_deadline(Instant::now());
+    }
+    // Where routing is tested, it can come back, and the proxy serves to its last instant.
+    if config.health_check.is_none() {
+        accepting.abort();
+    }
+    let report = tokio::select! {
+        report = drainer.see_out(signals) => report,
+        never = send_clients_away(proxy) => match never {},
+    };
+    accepting.abort();
+    proxy.closing.send_replace(true);
+    let emptied = async {
+        while proxy.traffic.connections.get() > 0 {
+            sleep(TICK).await;
+        }
+    };
+    let _ = timeout(LAST_MOMENTS, emptied).await;
+    report
+}
+
+/// Not before every node has let go, or a client that reconnects could come straight back.
+async fn send_clients_away(proxy: &Proxy) -> Infallible {
+    loop {
+        sleep(TICK).await;
+        let now = proxy.drainer.has_let_go();
+        if (proxy.closing).send_if_modified(|it| std::mem::replace(it, now) != now) && now {
+            info!("nothing is routed here: ending watches and idle connections");
+        }
+    }
+}
+
+/// Each request in flight takes a socket on either side.
+fn allow_many_sockets() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    if let Err(cause) = raised {
+        warn!("cannot raise the limit on open files: {cause}");
+    }
+}

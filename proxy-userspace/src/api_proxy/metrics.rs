@@ -1,0 +1,107 @@
+//! The API proxy's metrics. No label holds a caller's text.
+
+use std::{fmt, time::Duration};
+
+use prometheus_client::{
+    encoding::prometheus_text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::state::{Proxy, lock};
+
+type ByWord<M> = Family<[(&'static str, &'static str); 1], M>;
+
+pub struct Metrics {
+    requests: Family<([(&'static str, &'static str); 1], [(&'static str, u16); 1]), Counter>,
+    durations: ByWord<Histogram>,
+    turned_away: ByWord<Counter>,
+    reloads: ByWord<Counter>,
+}
+
+impl Metrics {
+    pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
+
+    pub fn new() -> Self {
+        let histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 9));
+        let reloads = ByWord::<Counter>::default();
+        for result in ["ok", "error"] {
+            drop(reloads.get_or_create(&[("result", result)]));
+        }
+        Self {
+            requests: Family::default(),
+            durations: Family::new_with_constructor(histogram),
+            turned_away: Family::default(),
+            reloads,
+        }
+    }
+
+    pub fn count_request(&self, verb: &'static str, code: u16, took: Duration) {
+        let verb = [("verb", verb)];
+        self.requests.get_or_create(&(verb, [("code", code)])).inc();
+        (self.durations.get_or_create(&verb)).observe(took.as_secs_f64());
+    }
+
+    pub fn count_turned_away(&self, reason: &'static str) {
+        self.turned_away.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    pub fn count_reload(&self, ok: bool) {
+        let result = if ok { "ok" } else { "error" };
+        self.reloads.get_or_create(&[("result", result)]).inc();
+    }
+}
+
+pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
+    let (own, mut registry) = (&proxy.metrics, Registry::with_prefix("outfall"));
+    let help = "Requests, by RBAC's verb and the status of the answer";
+    registry.register("api_requests", help, own.requests.clone());
+    let help = "The time until the head of the answer";
+    registry.register("api_request_duration_seconds", help, own.durations.clone());
+    let help = "Connections that were closed before their first request";
+    registry.register("api_connections_refused", help, own.turned_away.clone());
+    let help = "Edits of the config, by whether they were applied";
+    registry.register("config_reloads", help, own.reloads.clone());
+    let is_stale = lock(&proxy.config_status).error.is_some();
+    let gauges: [(_, _, i64); 5] = [
+        (
+            "api_connections_active",
+            "Open connections",
+            proxy.traffic.connections.get().into(),
+        ),
+        (
+            "api_requests_active",
+            "Requests, watches and sessions in flight",
+            proxy.traffic.requests.get().into(),
+        ),
+        (
+            "api_certificate_expiry_timestamp_seconds",
+            "When the proxy's own certificate ends",
+            proxy.setup().front.value.expiry,
+        ),
+        (
+            "config_stale",
+            "1 while the latest edit or file is not in force",
+            is_stale.into(),
+        ),
+        (
+            "draining",
+            "1 from the first signal on",
+            proxy.signalled.get().into(),
+        ),
+    ];
+    for (name, help, value) in gauges {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    let build = ByWord::<Gauge>::default();
+    (build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))])).set(1);
+    registry.register("build_info", "Always 1", build);
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry)?;
+    Ok(text)
+}

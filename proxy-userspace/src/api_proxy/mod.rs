@@ -1,0 +1,30 @@
+//! A proxy for the Kubernetes API that rolls as safely as a gateway does.
+//!
+//! A `connection` brings requests. Each `exchange` works out the caller's `identity`, rewrites the
+//! `headers`, goes `upstream` and leaves an `audit` line. An answer streams back as it comes, as a
+//! `watch` that can be ended between events, or through a `tunnel`. `setup` holds the config with
+//! its certificates and token, `reload` keeps it current, and `lifecycle` starts and ends it all.
+
+mod audit;
+mod connection;
+mod exchange;
+mod headers;
+mod identity;
+mod lifecycle;
+mod metrics;
+mod refusal;
+mod reload;
+mod routes;
+mod setup;
+mod state;
+mod tls;
+mod tunnel;
+mod upstream;
+mod verb;
+mod watch;
+
+use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+pub use lifecycle::{Error, Options, run};
+
+type Body = UnsyncBoxBody<Bytes, tower::BoxError>;

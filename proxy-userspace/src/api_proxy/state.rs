@@ -1,0 +1,136 @@
+//! What the parts of a running API proxy share.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use tokio::sync::watch;
+
+use super::{audit::Audit, metrics::Metrics, setup::Setup};
+use crate::{
+    cluster::Cluster,
+    drain::{Check, Subject},
+    drainer::{Drainer, FlowTable, Plan, signals::Signalled},
+    health::{DrainFacts, Facts},
+    model::{
+        ServiceName,
+        api_proxy::ApiConfig,
+        status::ConfigStatus,
+        traffic::{Census, Flow, Work},
+    },
+};
+
+pub struct Proxy {
+    pub pod_ips: Vec<IpAddr>,
+    pub started: Instant,
+    pub setup: Mutex<Arc<Setup>>,
+    pub config_status: Mutex<ConfigStatus>,
+    pub traffic: Arc<Traffic>,
+    /// True while a drain waits only for the connections that are here already.
+    pub closing: watch::Sender<bool>,
+    pub signalled: Signalled,
+    pub drainer: Drainer,
+    pub cluster: Cluster,
+    pub audit: Audit,
+    pub metrics: Metrics,
+}
+
+impl Proxy {
+    pub fn setup(&self) -> Arc<Setup> {
+        lock(&self.setup).clone()
+    }
+
+    pub fn facts(&self) -> Facts {
+        Facts {
+            drain: DrainFacts {
+                draining: self.signalled.get(),
+                successor: self.drainer.successor_answers(),
+                udp_lingers: false,
+            },
+            cluster: self.cluster.facts(),
+            ..Facts::default()
+        }
+    }
+
+    /// Waits until clients should go elsewhere.
+    pub async fn until_closing(&self) {
+        // `self` holds the sender, so the wait cannot fail.
+        let _ = self.closing.subscribe().wait_for(|it| *it).await;
+    }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The work in flight. A connection lasts as long as its last request or session, so it is what
+/// a drain counts.
+#[derive(Default)]
+pub struct Traffic {
+    pub connections: Count,
+    pub requests: Count,
+    pub last_arrival: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+pub struct Count(Arc<AtomicU32>);
+
+/// One of a [`Count`], until it is dropped.
+pub struct Place(Arc<AtomicU32>);
+
+impl Count {
+    pub fn get(&self) -> u32 {
+        self.0.load(Ordering::SeqCst)
+    }
+
+    pub fn take(&self, limit: u32) -> Option<Place> {
+        let (before, place) = (self.0.fetch_add(1, Ordering::SeqCst), Place(self.0.clone()));
+        (before < limit).then_some(place)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// What a drain's report calls the one thing that is served here.
+fn service() -> ServiceName {
+    ServiceName::new("api").expect("a short, plain name")
+}
+
+/// Without a `healthCheck` there is no routing to test, and `shutdownDelay` stands in for it.
+pub fn plan(config: &ApiConfig) -> Plan {
+    let subject = |url| Subject {
+        name: service(),
+        check: Some(Check::unresolved(url)),
+        close_idle_after: None,
+    };
+    Plan {
+        settings: config.drain.clone(),
+        subjects: Vec::from_iter(config.health_check.clone().map(subject)),
+        listen_ports: Vec::new(),
+    }
+}
+
+impl FlowTable for Traffic {
+    fn census(&self, _: Duration) -> Result<Census, String> {
+        let work = Work {
+            live_tcp: self.connections.get().into(),
+            busy_udp: 0,
+            since_arrival: lock(&self.last_arrival).map(|it| it.elapsed()),
+        };
+        Ok([(service(), work)].into())
+    }
+
+    /// Idle connections are closed in any case, and in good order.
+    fn close_idle(&self, _: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
+        Ok(0)
+    }
+}

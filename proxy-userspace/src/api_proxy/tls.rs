@@ -1,0 +1,175 @@
+//! The proxy's own certificate, and the callers'.
+
+use std::sync::Arc;
+
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        self, CertificateError, DigitallySignedStruct, DistinguishedName, RootCertStore,
+        ServerConfig, SignatureScheme,
+        client::danger::HandshakeSignatureValid,
+        crypto::{self, WebPkiSupportedAlgorithms},
+        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+        server::{
+            NoClientAuth, WebPkiClientVerifier,
+            danger::{ClientCertVerified, ClientCertVerifier},
+        },
+    },
+};
+use x509_parser::{certificate::X509Certificate, x509::X509Version};
+
+use crate::net::tls::provider;
+
+/// The server's side of a handshake.
+#[derive(Clone)]
+pub struct Front {
+    asking: TlsAcceptor,
+    plain: TlsAcceptor,
+    /// When its certificate ends, in seconds of Unix time.
+    pub expiry: i64,
+}
+
+impl Front {
+    pub fn new(chain: &[u8], key: &[u8]) -> Result<Self, String> {
+        let chain = certificates(chain)?;
+        let key = PrivateKeyDer::from_pem_slice(key);
+        let key = key.map_err(|_| "there is no private key in keyFile; it must be plain PEM")?;
+        let acceptor = |verifier: Arc<dyn ClientCertVerifier>| {
+            let mut config = ServerConfig::builder_with_provider(provider())
+                .with_safe_default_protocol_versions()?
+                .with_client_cert_verifier(verifier)
+                .with_single_cert(chain.clone(), key.clone_key())?;
+            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            Ok(TlsAcceptor::from(Arc::new(config)))
+        };
+        let explain = |error| match error {
+            rustls::Error::InconsistentKeys(_) => "the key is not the certificate's".to_owned(),
+            other => format!("the certificate or its key cannot be used: {other}"),
+        };
+        let holder = KeyHolder(provider().signature_verification_algorithms);
+        Ok(Self {
+            asking: acceptor(Arc::new(holder)).map_err(explain)?,
+            plain: acceptor(Arc::new(NoClientAuth)).map_err(explain)?,
+            expiry: parse(&chain[0])?.validity().not_after.timestamp(),
+        })
+    }
+
+    pub fn acceptor(&self, asks_for_certificate: bool) -> &TlsAcceptor {
+        if asks_for_certificate {
+            &self.asking
+        } else {
+            &self.plain
+        }
+    }
+}
+
+/// The CAs that vouch for callers.
+#[derive(Clone)]
+pub struct Authority(Arc<dyn ClientCertVerifier>);
+
+impl Authority {
+    pub fn new(pem: &[u8]) -> Result<Self, String> {
+        let mut roots = RootCertStore::empty();
+        for certificate in certificates(pem)? {
+            let added = roots.add(certificate);
+            added.map_err(|cause| format!("a certificate cannot be used: {cause}"))?;
+        }
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+        verifier.build().map(Self).map_err(|it| it.to_string())
+    }
+
+    /// The first of `chain`, if it is good now. An error is for the caller to read.
+    pub fn verify<'a>(
+        &self,
+        chain: &'a [CertificateDer<'_>],
+    ) -> Result<X509Certificate<'a>, String> {
+        use CertificateError as E;
+        let (own, intermediates) = chain
+            .split_first()
+            .ok_or("no client certificate was shown, and this proxy takes no token")?;
+        let parsed = parse(own)?;
+        let why = match self
+            .0
+            .verify_client_cert(own, intermediates, UnixTime::now())
+        {
+            Ok(_) => return Ok(parsed),
+            Err(_) if parsed.version() != X509Version::V3 => {
+                "is not of X.509 version 3; issue it with extendedKeyUsage=clientAuth"
+            }
+            Err(rustls::Error::InvalidCertificate(cause)) => match cause {
+                E::Expired | E::ExpiredContext { .. } => "has expired",
+                E::NotValidYet | E::NotValidYetContext { .. } => "is not valid yet",
+                E::UnknownIssuer | E::BadSignature => "is not from a CA that this proxy trusts",
+                E::InvalidPurpose | E::InvalidPurposeContext { .. } => "is not for clientAuth",
+                other => return Err(format!("the client certificate is refused: {other}")),
+            },
+            Err(other) => return Err(format!("the client certificate is refused: {other}")),
+        };
+        Err(format!("the client certificate {why}"))
+    }
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    let all = Result::<Vec<_>, _>::from_iter(CertificateDer::pem_slice_iter(pem));
+    let all = all.ok().filter(|it| !it.is_empty());
+    all.ok_or_else(|| "there is no certificate in it; it must be PEM".into())
+}
+
+fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
+    let parsed = x509_parser::parse_x509_certificate(der);
+    Ok(parsed.map_err(|_| "the certificate cannot be read")?.1)
+}
+
+/// Asks for a certificate, and checks only that the caller holds its key. The [`Authority`] judges
+/// it for each request instead: a connection can outlast a certificate or a CA, and a failed
+/// handshake could not tell kubectl's user why.
+#[derive(Debug)]
+struct KeyHolder(WebPkiSupportedAlgorithms);
+
+impl ClientCertVerifier for KeyHolder {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, signer, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        match parse(signer) {
+            // rustls reads no such certificate. The authority refuses it, in words.
+            Ok(old) if old.version() != X509Version::V3 => {
+                let key = old.public_key().raw.into();
+                crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.0)
+            }
+            _ => crypto::verify_tls13_signature(message, signer, signature, &self.0),
+        }
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

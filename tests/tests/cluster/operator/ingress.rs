@@ -1,0 +1,210 @@
+//! Groups of type `ingress`, as a client outside the Pod network meets them.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use outfall_tests::{
+    Conversation, HTTP_PORT, Load, Netns, Server, TARGET_PORT, Tally,
+    cluster::{BOX_IMAGE, Cluster, Mode, Operator, Pod, until, until_some},
+    proxy::Metrics,
+    throughout,
+    traffic::echo_datagram,
+};
+use serde_json::{Value, json};
+
+const KIND: &str = "IngressService";
+const WEB: &str = "egress/web";
+/// The address that the scenarios give a balancer.
+const BALANCER: &str = "203.0.113.80";
+
+/// The Service `web`, before a Pod that echoes. The group `door` exposes it.
+fn expose<'a>(cluster: &'a Cluster, mut group: Value) -> (Operator<'a>, Server) {
+    let operator = Operator::install(cluster);
+    (group["type"], group["proxyClass"]) = ("ingress".into(), "door".into());
+    operator.apply("ProxyClass", "door", json!({}));
+    operator.apply("ProxyGroup", "door", group);
+    cluster.kubectl(&format!("run web --image={BOX_IMAGE}"));
+    make_service(cluster);
+    let server = cluster.pod("web").echo(TARGET_PORT);
+    operator.await_ready("ProxyGroup", "door");
+    operator.apply(KIND, WEB, json!({"proxyGroup": "door", "service": "web"}));
+    (operator, server)
+}
+
+fn make_service(cluster: &Cluster) {
+    let port = |it: &str| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "targetPort": TARGET_PORT});
+    let spec = json!({"selector": {"run": "web"}, "ports": [port("TCP"), port("UDP")]});
+    let service =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec});
+    cluster.apply(&service.to_string());
+}
+
+/// Does what a cloud would: gives the Service an address, and sends that to the first node.
+fn provide_balancer(cluster: &Cluster) {
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": BALANCER}]}}});
+    cluster.kubectl(&format!(
+        "patch service group-door-external --subresource=status --patch={status}"
+    ));
+    cluster.switch().ip(&format!(
+        "route add {BALANCER} via {}",
+        cluster.node(0).address()
+    ));
+}
+
+/// The address of each port, once it is ready.
+fn entrances(operator: &Operator, name: &str) -> Vec<SocketAddr> {
+    operator.await_ready(KIND, name);
+    let resource = operator.get(KIND, name).unwrap();
+    let entrances = resource["status"]["entrances"].as_array().unwrap().iter();
+    entrances
+        .map(|it| it["address"].as_str().unwrap().parse().unwrap())
+        .collect()
+}
+
+fn carries(client: &Netns, to: SocketAddr) -> bool {
+    let socket = client.run(|| std::net::TcpStream::connect_timeout(&to, Duration::from_secs(1)));
+    socket.and_then(|it| it.echo(1, 1000)).is_ok()
+}
+
+#[test]
+fn a_service_is_reached_from_outside_at_the_groups_node_port() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    let (operator, _server) = expose(
+        &cluster,
+        json!({"replicas": 1, "service": {"type": "NodePort"}}),
+    );
+    let (client, doors) = (&cluster.target, entrances(&operator, WEB));
+    client.connect(doors[0]).echo(1, 100_000).unwrap();
+    echo_datagram(&client.udp(doors[1]), 1, 100).unwrap();
+    let proxy = &operator.proxies("door")[0];
+    let metrics = Metrics(proxy.http("GET", proxy.at(HTTP_PORT), "/metrics").body);
+    assert_eq!(
+        metrics.count("outfall_connections_total", &[("service", "egress:web")]),
+        2
+    );
+
+    operator.apply(
+        KIND,
+        "egress/rival",
+        json!({"proxyGroup": "door", "service": "web"}),
+    );
+    operator.await_reason(KIND, "egress/rival", "PortTaken");
+    cluster.kubectl("delete ingressservices --all");
+    until("the port is closed", || !carries(client, doors[0]));
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_what_is_deleted_comes_back_at_the_same_node_ports() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    let (operator, _server) = expose(&cluster, json!({"service": {"type": "NodePort"}}));
+    let doors = entrances(&operator, WEB);
+    cluster.kubectl("delete service web");
+    operator.await_reason(KIND, WEB, "ServiceNotFound");
+    make_service(&cluster);
+    assert_eq!(entrances(&operator, WEB), doors);
+    assert!(carries(&cluster.target, doors[0]));
+
+    let service = || cluster.get("services/group-door-external");
+    let old = service().unwrap();
+    cluster.kubectl("delete service group-door-external");
+    let new = until_some("it is back", service);
+    assert_eq!(new["spec"]["ports"], old["spec"]["ports"]);
+    until("it carries traffic", || carries(&cluster.target, doors[0]));
+    assert_eq!(entrances(&operator, WEB), doors);
+
+    let leader = operator.leader();
+    let writes = || {
+        operator
+            .metrics(&leader)
+            .count("outfall_operator_writes_total", &[])
+    };
+    let settled = writes();
+    throughout(Duration::from_secs(10), "nothing is written", || {
+        writes() == settled
+    });
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_allow_from_goes_by_the_clients_own_address() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    let local = json!({"perNode": true, "service": {"externalTrafficPolicy": "Local"}});
+    let (operator, _server) = expose(&cluster, local);
+    operator.await_reason(KIND, WEB, "AwaitingAddress");
+    provide_balancer(&cluster);
+    let ports = json!([{"port": 443, "targetPort": 80}]);
+    operator.apply(KIND, WEB, json!({"proxyGroup": "door", "service": "web", "ports": ports, "allowFrom": ["192.0.2.0/24"]}));
+    let door = entrances(&operator, WEB)[0];
+    assert_eq!(door.to_string(), format!("{BALANCER}:443"));
+    assert!(carries(
+        &cluster.outside(Ipv4Addr::new(192, 0, 2, 10)),
+        door
+    ));
+    let refusal = cluster.target.try_connect(door).unwrap_err();
+    assert_eq!(refusal.kind(), std::io::ErrorKind::ConnectionRefused);
+}
+
+/// Gives what became of the client's connections, and the drains' reports.
+fn roll(mode: Mode, drain: Value) -> (Tally, Vec<Value>) {
+    let cluster = Cluster::exclusive(mode);
+    let (operator, _server) = expose(&cluster, json!({"drain": drain}));
+    operator.await_reason(KIND, WEB, "AwaitingAddress");
+    provide_balancer(&cluster);
+    let load = Load {
+        workers: 24,
+        per_second: Some(100),
+        long: 12,
+        long_for: Duration::from_secs(20),
+        patience: Duration::from_secs(5),
+        most_lost: 1_000,
+        ..Load::to(entrances(&operator, WEB)[0])
+    };
+    let load = load.start_in(&cluster.target);
+    operator.apply("ProxyClass", "door", json!({"labels": {"colour": "green"}}));
+    let pods = || cluster.pods("outfall.dev/group=door");
+    until("a balancer that asks a Pod is told to let go", || {
+        pods().iter().any(|pod| {
+            let answer = pod
+                .call("GET", pod.at(HTTP_PORT), "/readyz")
+                .and_then(|it| it.try_response());
+            answer.is_ok_and(|it| it.status == 503 && it.header("outfall-draining").is_some())
+        })
+    });
+    until("both Pods are new", || {
+        let is_new =
+            |it: &&Pod| it.is_ready() && it.object["metadata"]["labels"]["colour"] == "green";
+        pods().iter().filter(is_new).count() == 2
+    });
+    let exits = cluster
+        .exits()
+        .into_iter()
+        .filter(|it| it.container == "proxy");
+    let rolled = (load.stop(), Vec::from_iter(exits.map(|it| it.report())));
+    println!("{:?}\n{}", rolled.0, json!(rolled.1));
+    rolled
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_a_client_outside_loses_nothing_through_a_roll() {
+    for mode in [Mode::Nftables, Mode::Iptables] {
+        let (tally, reports) = roll(mode, json!({}));
+        assert!(tally.long > 12 && tally.completed == tally.opened);
+        assert_eq!(reports.len(), 2);
+        for report in reports {
+            assert_eq!(report["outcome"], "safe");
+            assert_eq!(report["nodes"]["confirmed"]["count"], 2);
+            // No witness speaks for the balancer, so it gets the whole quiet period.
+            assert!(report["durationSeconds"].as_f64().unwrap() >= 10.0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "a control"]
+fn full_a_roll_with_no_time_to_drain_loses_an_outside_clients_connections() {
+    assert!(roll(Mode::Nftables, json!({"deadline": "1s"})).0.lost > 0);
+}

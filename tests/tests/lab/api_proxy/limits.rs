@@ -1,0 +1,57 @@
+//! Callers that take too much, or too long.
+
+use super::*;
+
+#[test]
+fn a_head_or_a_caller_past_its_limit_is_refused_at_once() {
+    let scene =
+        Scene::new(json!({"limits": {"headerBytes": 8192, "requests": 1, "connections": 2}}));
+    let padding = |bytes| format!("Padding: {}", "x".repeat(bytes));
+    let mut wire = scene.connect();
+    assert_eq!(wire.call(PODS, &[&padding(7000)]).status, 200);
+    assert_eq!(wire.call(PODS, &[&padding(9000)]).status, 431);
+    drop(wire);
+    let metrics = || scene.proxy.metrics();
+    eventually_eq("none is open", 0, || {
+        metrics().count("outfall_api_connections_active", &[])
+    });
+
+    let (_watch, mut second) = (scene.watch(), scene.connect());
+    assert_eq!(second.call(PODS, &[]).status, 429);
+    assert!(Wire::over(scene.netns.connect(scene.proxy.address)).ends());
+    eventually_eq("it is counted", 1, || {
+        metrics().count(
+            "outfall_api_connections_refused_total",
+            &[("reason", "limit")],
+        )
+    });
+    assert_eq!(scene.proxy.get("/livez").status, 200);
+}
+
+#[test]
+fn slow_callers_are_cut_off_and_quiet_watches_and_sessions_are_not() {
+    let scene = Scene::new(json!({"limits": {"clientTimeout": "2s", "idleTimeout": "3s"}}));
+    let ((mut watcher, mut events), mut session) = (scene.watch(), scene.session());
+    let mute = Wire::over(scene.netns.connect(scene.proxy.address));
+    let [mut half_head, mut half_body, mut idle, mut half_second] =
+        [(); 4].map(|()| scene.connect());
+    half_head.send("GET / HTTP/1.1\r\nHost:");
+    half_body
+        .ask("POST /api/v1/pods", &["Content-Length: 9"])
+        .unwrap();
+    half_body.send("half");
+    assert_eq!(
+        [&mut idle, &mut half_second].map(|it| it.call(PODS, &[]).status),
+        [200; 2]
+    );
+    half_second.send("GET / HT");
+
+    assert_eq!(half_body.response().unwrap().status, 408);
+    assert_eq!(
+        [mute, half_head, idle, half_second].map(|mut it| it.ends()),
+        [true; 4]
+    );
+    events.send_chunk("{}\n");
+    assert_eq!(watcher.chunk().unwrap(), "{}\n");
+    assert_talks(&mut session);
+}
