@@ -118,6 +118,11 @@ impl ProxyGroupSpec {
         (self.kube_api_server.as_ref()).map_or_else(Cow::default, Cow::Borrowed)
     }
 
+    pub fn is_local(&self) -> bool {
+        let policy = self.service.as_ref().map(|it| it.external_traffic_policy);
+        policy == Some(TrafficPolicy::Local)
+    }
+
     /// What leads to the group from outside, if anything does.
     pub fn service_type(&self) -> ServiceType {
         let given = self.service.as_ref().and_then(|it| it.r#type);

@@ -21,7 +21,6 @@ use crate::{
     operator::{
         api::{
             Client, EgressService, IngressService, Obstacle, ProxyClass, ProxyGroup, ServicePort,
-            TrafficPolicy,
         },
         external,
     },
@@ -207,8 +206,7 @@ pub fn group<'a>(
         allowed_namespaces: spec.allowed_namespaces.clone(),
         allowed_targets: spec.allowed_targets.as_ref().map(networks),
         max_connections: spec.max_connections.and_then(NonZeroU32::new),
-        sees_clients: (spec.service.as_ref())
-            .is_some_and(|it| it.external_traffic_policy == TrafficPolicy::Local),
+        sees_clients: spec.is_local(),
         addresses: ips.filter_map(|it| it.ip.parse().ok()).collect(),
     }
 }

@@ -64,7 +64,8 @@ impl Inputs<'_> {
         let image = self.class.image.as_ref().unwrap_or(&self.settings.image);
         if self.group.spec.r#type == GroupType::KubeApiserver {
             self.adapt_to_api_proxy(&mut body);
-            // Its sessions are in the process, so a new image needs a drain like any other change.
+        }
+        if !self.upgrades_in_place() {
             body["spec"]["containers"][0]["image"] = json!(image);
         }
         let revision = format!("{:.16}", names::digest(body.to_string()));
@@ -73,6 +74,12 @@ impl Inputs<'_> {
         let image = image.clone();
         let version = Version { revision, image };
         Template { body, version }
+    }
+
+    /// An API proxy's sessions are in its process. Under a `Local` policy, a node whose Pod is
+    /// unready drops what the balancer still sends, while one whose Pod terminates does not.
+    fn upgrades_in_place(self) -> bool {
+        self.group.spec.r#type != GroupType::KubeApiserver && !self.group.spec.is_local()
     }
 
     pub fn flows(self) -> u32 {

@@ -144,10 +144,16 @@ fn only_an_api_group_in_mode_auth_runs_as_the_account_that_may_impersonate() {
 }
 
 #[test]
-fn an_api_proxy_gets_a_new_image_only_with_a_new_pod() {
-    let revision = |class| {
-        let sample = Sample::new(json!({"type": "kube-apiserver"}), class);
-        sample.inputs().template().version.revision
-    };
-    assert_ne!(revision(json!({})), revision(json!({"image": "another"})));
+fn an_api_proxy_and_a_local_ingress_get_a_new_image_only_with_a_new_pod() {
+    let local = json!({"type": "ingress", "service": {"externalTrafficPolicy": "Local"}});
+    for group in [json!({"type": "kube-apiserver"}), local] {
+        let revision = |class| {
+            Sample::new(group.clone(), class)
+                .inputs()
+                .template()
+                .version
+                .revision
+        };
+        assert_ne!(revision(json!({})), revision(json!({"image": "another"})));
+    }
 }
