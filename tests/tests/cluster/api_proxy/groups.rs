@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use outfall_tests::{
+    HTTP_PORT,
     api::{Authority, Caller, Credential},
     cluster::{Mode, Operator},
     proxy::binary,
@@ -132,6 +133,15 @@ fn full_groups_serve_kubectl_in_both_modes_and_only_auth_may_impersonate() {
         (&json!("granted"), before)
     );
 
+    until("the status has caught up", || {
+        let (pod, group) = (
+            &operator.proxies("api")[0],
+            operator.get(GROUP, "api").unwrap(),
+        );
+        let applied = pod.http("GET", pod.at(HTTP_PORT), "/status").json();
+        let status = &group["status"];
+        status["configHash"] == applied["config"]["hash"] && status["configuredReplicas"] == 2
+    });
     let leader = operator.leader();
     let writes = || {
         operator

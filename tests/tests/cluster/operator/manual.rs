@@ -1,21 +1,28 @@
 //! Installing, uninstalling and removing everything, run from the text of the manual.
 
-use std::net::Ipv4Addr;
+use std::{fs, net::Ipv4Addr};
 
 use outfall_tests::{
     Conversation,
+    api::Authority,
     cluster::{Cluster, Mode, Operator, until},
+    proxy::binary,
 };
 
 use crate::chart::{link_dist, load_from_both_nodes, losses, shell_blocks};
 
 const MANUAL: &str = include_str!("../../../../docs/operator.md");
+const API_GROUPS: &str = include_str!("../../../../docs/api-groups.md");
 
-/// Runs a section's shell blocks.
+/// Runs a section's shell blocks, and returns their output.
 #[track_caller]
-fn follow(cluster: &Cluster, heading: &str) {
-    let script = shell_blocks(MANUAL, heading).concat();
-    eprintln!("{}", cluster.sh(&format!("set -e\n{script}")).success());
+fn follow(cluster: &Cluster, page: &str, heading: &str) -> String {
+    let script = shell_blocks(page, heading).concat();
+    let mut shell = cluster.shell(&format!(
+        "set -e\noutfall() {{ \"$BIN\" \"$@\"; }}\n{script}"
+    ));
+    shell.env("BIN", binary());
+    cluster.run(shell).success()
 }
 
 #[test]
@@ -27,7 +34,7 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
     let target = cluster.outside(Ipv4Addr::new(192, 0, 2, 10));
     let _server = target.echo(5432);
     link_dist(&cluster);
-    follow(&cluster, "Quick start");
+    follow(&cluster, MANUAL, "Quick start");
     let operator = Operator::of(&cluster);
     operator.await_ready("ProxyGroup", "shared");
     let front = operator.front("default/orders-db", 5432);
@@ -52,7 +59,7 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
 
     // A new release takes up what the last one left.
     let before = operator.proxies("shared");
-    follow(&cluster, "Quick start");
+    follow(&cluster, MANUAL, "Quick start");
     operator.leader();
     cluster.kubectl("scale proxygroup/shared --replicas=3");
     until("it scales", || operator.proxies("shared").len() == 3);
@@ -62,7 +69,19 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
     cluster.client(0).connect(front).echo(1, 100_000).unwrap();
     assert_eq!(losses(loads), 0);
 
-    follow(&cluster, "Removing everything");
+    let callers = Authority::new("callers");
+    fs::write(cluster.directory().join("ca.crt"), callers.pem()).unwrap();
+    callers
+        .user("alice", &[])
+        .store(cluster.directory(), "alice");
+    let said = follow(&cluster, API_GROUPS, "Quick start");
+    assert!(
+        said.lines()
+            .any(|it| it.split_whitespace().eq(["Username", "alice"])),
+        "{said}"
+    );
+
+    follow(&cluster, MANUAL, "Removing everything");
     let kinds = "namespaces,crds,clusterroles,clusterrolebindings,services";
     let left = cluster.kubectl(&format!("get {kinds} --all-namespaces --output=name"));
     for trace in ["outfall", "orders-db", "namespace/egress"] {
