@@ -45,7 +45,7 @@ impl Gateway {
         time_limit: Option<Duration>,
     ) -> anyhow::Result<T> {
         let address = self.address.clone().unwrap_or_else(|| {
-            local_address(env::var("OUTFALL_LISTEN").ok().as_deref()).to_string()
+            local_address(listen_variable().as_deref()).to_string()
         });
         let url: Uri = format!("http://{address}{path}").parse()?;
         let request = Request::new(method, url)
@@ -109,8 +109,14 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
 pub fn usual_address() -> Result<String, String> {
     match env::var("OUTFALL_ADDRESS") {
         Ok(text) => parse_address(&text).map_err(|cure| format!("OUTFALL_ADDRESS: {cure}")),
-        Err(_) => Ok(local_address(env::var("OUTFALL_LISTEN").ok().as_deref()).to_string()),
+        Err(_) => Ok(local_address(listen_variable().as_deref()).to_string()),
     }
+}
+
+/// In an API proxy's Pod the plain port has a variable of its own.
+fn listen_variable() -> Option<String> {
+    let read = |name| env::var(name).ok();
+    read("OUTFALL_HEALTH_LISTEN").or_else(|| read("OUTFALL_LISTEN"))
 }
 
 /// Where a gateway with this `--listen` value is reached from its own Pod.
