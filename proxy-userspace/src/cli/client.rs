@@ -44,9 +44,10 @@ impl Gateway {
         path: &str,
         time_limit: Option<Duration>,
     ) -> anyhow::Result<T> {
-        let address = self.address.clone().unwrap_or_else(|| {
-            local_address(listen_variable().as_deref()).to_string()
-        });
+        let address = self
+            .address
+            .clone()
+            .unwrap_or_else(|| local_address(listen_variable().as_deref()).to_string());
         let url: Uri = format!("http://{address}{path}").parse()?;
         let request = Request::new(method, url)
             .time_limit(time_limit)
