@@ -15,10 +15,11 @@ use prometheus_client::{
 
 use super::state::{Proxy, lock};
 
-type ByWord<M> = Family<[(&'static str, &'static str); 1], M>;
+type Label<T> = [(&'static str, T); 1];
+type ByWord<M> = Family<Label<&'static str>, M>;
 
 pub struct Metrics {
-    requests: Family<([(&'static str, &'static str); 1], [(&'static str, u16); 1]), Counter>,
+    requests: Family<(Label<&'static str>, Label<u16>), Counter>,
     durations: ByWord<Histogram>,
     turned_away: ByWord<Counter>,
     reloads: ByWord<Counter>,
