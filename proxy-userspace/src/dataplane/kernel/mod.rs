@@ -1,5 +1,6 @@
 //! The eBPF object and its maps.
 
+mod loader;
 mod maps;
 mod object;
 mod raw;

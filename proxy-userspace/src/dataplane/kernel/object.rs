@@ -7,7 +7,7 @@ use std::{
 };
 
 use aya::{
-    Ebpf, EbpfLoader, VerifierLogLevel,
+    Ebpf, VerifierLogLevel,
     maps::{Map, MapData},
     programs::{ProgramError, ProgramFd, SchedClassifier},
 };
@@ -16,7 +16,7 @@ use proxy_common::{
     tables::MAX_PATHS,
 };
 
-use super::syscall;
+use super::{loader, syscall};
 use crate::dataplane::error::{Doing, Error, absent};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/outfall.bpf.o"));
@@ -114,12 +114,11 @@ impl Object {
     }
 
     fn open(size: Size, inherited: Option<&MapIds>) -> Result<Self, Error> {
-        let mut loader = EbpfLoader::new();
+        let mut loader = loader::lean();
         for (name, entries) in size.entries() {
             loader.map_max_entries(name, entries);
         }
         let mut ebpf = loader
-            .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG)
             .map_max_entries("AYA_LOGS", 4096)
             .load(OBJECT)
