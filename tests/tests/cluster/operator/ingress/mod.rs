@@ -1,13 +1,15 @@
 //! Groups of type `ingress`, as a client outside the Pod network meets them.
 
+mod rolls;
+
 use std::{
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
 use outfall_tests::{
-    Conversation, HTTP_PORT, Load, Netns, Server, TARGET_PORT, Tally,
-    cluster::{BOX_IMAGE, Cluster, Mode, Operator, Pod, until, until_some},
+    Conversation, HTTP_PORT, Netns, Server, TARGET_PORT,
+    cluster::{BOX_IMAGE, Cluster, Mode, Operator, until, until_some},
     proxy::Metrics,
     throughout,
     traffic::echo_datagram,
@@ -145,66 +147,4 @@ fn full_allow_from_goes_by_the_clients_own_address() {
     ));
     let refusal = cluster.target.try_connect(door).unwrap_err();
     assert_eq!(refusal.kind(), std::io::ErrorKind::ConnectionRefused);
-}
-
-/// Gives what became of the client's connections, and the drains' reports.
-fn roll(mode: Mode, drain: Value) -> (Tally, Vec<Value>) {
-    let cluster = Cluster::exclusive(mode);
-    let (operator, _server) = expose(&cluster, json!({"drain": drain}));
-    operator.await_reason(KIND, WEB, "AwaitingAddress");
-    provide_balancer(&cluster);
-    let load = Load {
-        workers: 24,
-        per_second: Some(100),
-        long: 12,
-        long_for: Duration::from_secs(20),
-        patience: Duration::from_secs(5),
-        most_lost: 1_000,
-        ..Load::to(entrances(&operator, WEB)[0])
-    };
-    let load = load.start_in(&cluster.target);
-    operator.apply("ProxyClass", "door", json!({"labels": {"colour": "green"}}));
-    let pods = || cluster.pods("outfall.dev/group=door");
-    until("a balancer that asks a Pod is told to let go", || {
-        pods().iter().any(|pod| {
-            let answer = pod
-                .call("GET", pod.at(HTTP_PORT), "/readyz")
-                .and_then(|it| it.try_response());
-            answer.is_ok_and(|it| it.status == 503 && it.header("outfall-draining").is_some())
-        })
-    });
-    until("both Pods are new", || {
-        let is_new =
-            |it: &&Pod| it.is_ready() && it.object["metadata"]["labels"]["colour"] == "green";
-        pods().iter().filter(is_new).count() == 2
-    });
-    let exits = cluster
-        .exits()
-        .into_iter()
-        .filter(|it| it.container == "proxy");
-    let rolled = (load.stop(), Vec::from_iter(exits.map(|it| it.report())));
-    println!("{:?}\n{}", rolled.0, json!(rolled.1));
-    rolled
-}
-
-#[test]
-#[ignore = "a long run"]
-fn full_a_client_outside_loses_nothing_through_a_roll() {
-    for mode in [Mode::Nftables, Mode::Iptables] {
-        let (tally, reports) = roll(mode, json!({}));
-        assert!(tally.long > 12 && tally.completed == tally.opened);
-        assert_eq!(reports.len(), 2);
-        for report in reports {
-            assert_eq!(report["outcome"], "safe");
-            assert_eq!(report["nodes"]["confirmed"]["count"], 2);
-            // No witness speaks for the balancer, so it gets the whole quiet period.
-            assert!(report["durationSeconds"].as_f64().unwrap() >= 10.0);
-        }
-    }
-}
-
-#[test]
-#[ignore = "a control"]
-fn full_a_roll_with_no_time_to_drain_loses_an_outside_clients_connections() {
-    assert!(roll(Mode::Nftables, json!({"deadline": "1s"})).0.lost > 0);
 }
