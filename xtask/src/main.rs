@@ -30,11 +30,10 @@ enum Task {
     /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
     Demo,
     /// Measure Outfall beside nftables, iptables and HAProxy (needs root)
-    #[command(disable_help_flag = true)]
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick, --drain, --api, --json, --plot FILE
+        /// --quick (fewer rounds), --drain or --api (that benchmark instead), --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },

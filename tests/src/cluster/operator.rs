@@ -1,11 +1,11 @@
 //! The operator's release, and its resources.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, thread, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Cluster, Pod, until, until_some};
-use crate::{TARGET_PORT, proxy::Metrics};
+use super::{Cluster, Exit, Pod, until, until_some};
+use crate::{TARGET_PORT, proxy::Metrics, throughout};
 
 pub const OPERATOR_SELECTOR: &str = "app.kubernetes.io/component=operator";
 const OPERATOR_PORT: u16 = 9004;
@@ -131,6 +131,42 @@ impl<'a> Operator<'a> {
     #[track_caller]
     pub fn metrics(&self, pod: &Pod) -> Metrics {
         Metrics(pod.http("GET", pod.at(OPERATOR_PORT), "/metrics").body)
+    }
+
+    /// How many writes one of the operator's Pods has made.
+    #[track_caller]
+    pub fn writes(&self, pod: &Pod) -> u64 {
+        self.metrics(pod)
+            .count("outfall_operator_writes_total", &[])
+    }
+
+    /// One operator leads for this long, and writes nothing.
+    #[track_caller]
+    pub fn assert_at_rest(&self, period: Duration) {
+        let leader = self.leader();
+        let settled = self.writes(&leader);
+        throughout(period, "nothing is written", || {
+            thread::sleep(Duration::from_secs(1));
+            self.writes(&leader) == settled
+        });
+        assert_eq!(self.leader().name, leader.name);
+    }
+
+    /// Waits until a group has two ready Pods with the label `colour: green`, and gives the exits
+    /// of all proxies so far.
+    #[track_caller]
+    pub fn await_green(&self, group: &str) -> Vec<Exit> {
+        let selector = format!("outfall.dev/group={group},colour=green");
+        until("both Pods are new", || {
+            self.cluster
+                .pods(&selector)
+                .iter()
+                .filter(|it| it.is_ready())
+                .count()
+                == 2
+        });
+        let exits = self.cluster.exits().into_iter();
+        exits.filter(|it| it.container == "proxy").collect()
     }
 
     /// Returns once none of its Pods is left.

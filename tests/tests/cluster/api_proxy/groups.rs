@@ -7,7 +7,6 @@ use outfall_tests::{
     api::{Authority, Caller, Credential},
     cluster::{Mode, Operator},
     proxy::binary,
-    throughout,
 };
 
 use super::*;
@@ -142,16 +141,7 @@ fn full_groups_serve_kubectl_in_both_modes_and_only_auth_may_impersonate() {
         let status = &group["status"];
         status["configHash"] == applied["config"]["hash"] && status["configuredReplicas"] == 2
     });
-    let leader = operator.leader();
-    let writes = || {
-        operator
-            .metrics(&leader)
-            .count("outfall_operator_writes_total", &[])
-    };
-    let settled = writes();
-    throughout(Duration::from_secs(10), "nothing is written", || {
-        writes() == settled
-    });
+    operator.assert_at_rest(Duration::from_secs(10));
 
     cluster.upgrade(&Operator::values());
     until("the right is taken back", || !may_impersonate("api"));

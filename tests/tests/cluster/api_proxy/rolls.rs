@@ -79,15 +79,7 @@ fn roll(drain: Value) -> Rolled {
         throughout(LAG, "the session goes on", || session.is_running());
     }
     cluster.kubectl("exec box -- touch /tmp/end");
-    until("both Pods are new", || {
-        let is_new =
-            |it: &&Pod| it.is_ready() && it.object["metadata"]["labels"]["colour"] == "green";
-        pods().iter().filter(is_new).count() == 2
-    });
-    let exits = cluster
-        .exits()
-        .into_iter()
-        .filter(|it| it.container == "proxy");
+    let exits = operator.await_green("api").into_iter();
     let rolled = Rolled {
         requests: loads.map(|it| it.stop()),
         session: session.wait_for(CLUSTER_PATIENCE),

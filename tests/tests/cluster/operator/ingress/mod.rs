@@ -11,7 +11,6 @@ use outfall_tests::{
     Conversation, HTTP_PORT, Netns, Server, TARGET_PORT,
     cluster::{BOX_IMAGE, Cluster, Mode, Operator, until, until_some},
     proxy::Metrics,
-    throughout,
     traffic::echo_datagram,
 };
 use serde_json::{Value, json};
@@ -117,16 +116,7 @@ fn full_what_is_deleted_comes_back_at_the_same_node_ports() {
     until("it carries traffic", || carries(&cluster.target, doors[0]));
     assert_eq!(entrances(&operator, WEB), doors);
 
-    let leader = operator.leader();
-    let writes = || {
-        operator
-            .metrics(&leader)
-            .count("outfall_operator_writes_total", &[])
-    };
-    let settled = writes();
-    throughout(Duration::from_secs(10), "nothing is written", || {
-        writes() == settled
-    });
+    operator.assert_at_rest(Duration::from_secs(10));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! An ingress group rolls under a client's connections.
 
-use outfall_tests::{Load, Process, Tally, cluster::Pod};
+use outfall_tests::{Load, Process, Tally};
 
 use super::*;
 
@@ -26,15 +26,7 @@ fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Tally, Vec
             answer.is_ok_and(|it| it.status == 503 && it.header("outfall-draining").is_some())
         })
     });
-    until("both Pods are new", || {
-        let is_new =
-            |it: &&Pod| it.is_ready() && it.object["metadata"]["labels"]["colour"] == "green";
-        pods().iter().filter(is_new).count() == 2
-    });
-    let exits = cluster
-        .exits()
-        .into_iter()
-        .filter(|it| it.container == "proxy");
+    let exits = operator.await_green("door").into_iter();
     let rolled = (load.stop(), Vec::from_iter(exits.map(|it| it.report())));
     println!("{:?}\n{}", rolled.0, json!(rolled.1));
     rolled

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, ops::Range, thread, time::Duration};
 
-use outfall_tests::{Process, Signal, cluster::CLUSTER_PATIENCE, throughout, within};
+use outfall_tests::{Process, Signal, cluster::CLUSTER_PATIENCE, within};
 
 use super::*;
 
@@ -34,12 +34,6 @@ fn await_all_ready(cluster: &Cluster, count: usize) {
         thread::sleep(Duration::from_millis(3 * count as u64));
         (resources(cluster).iter().filter(is_ready).count() == count).then_some(())
     });
-}
-
-fn writes(operator: &Operator, leader: &Pod) -> u64 {
-    operator
-        .metrics(leader)
-        .count("outfall_operator_writes_total", &[])
 }
 
 #[test]
@@ -82,13 +76,7 @@ fn full_two_hundred_converge_with_the_leader_killed_midway_and_then_nothing_is_w
         cluster.client(n % 2).connect(front).echo(1, 100).unwrap();
     }
 
-    let leader = operator.leader();
-    let settled = writes(&operator, &leader);
-    throughout(Duration::from_secs(60), "nothing is written", || {
-        thread::sleep(Duration::from_secs(1));
-        writes(&operator, &leader) == settled
-    });
-    assert_eq!(operator.leader().name, leader.name);
+    operator.assert_at_rest(Duration::from_secs(60));
 }
 
 /// A size from `/proc` of the only `outfall` in a Pod's network namespace, in MiB.
@@ -118,7 +106,7 @@ fn full_benchmark_of_a_hundred_and_a_thousand_services() {
         println!(
             "{count} Services: created in {created:.1?}, all ready in {:.1?}, {} writes; memory {before} MiB before, {} MiB at its peak",
             began.elapsed(),
-            writes(&operator, &leader),
+            operator.writes(&leader),
             memory(&leader, "VmHWM"),
         );
         assert_carries(
