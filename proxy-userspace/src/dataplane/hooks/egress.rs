@@ -2,10 +2,10 @@
 
 use std::os::fd::AsFd;
 
-use super::{Filter, HAS_TCX, Hook, Hooks, clsact, detach, list_at};
+use super::{Filter, HAS_TCX, Hook, Hooks, clsact, detach, list_at, tcx};
 use crate::dataplane::{
     error::{Doing, Error},
-    kernel::{Framing, syscall},
+    kernel::Framing,
     network::{Link, Netlink},
 };
 
@@ -31,7 +31,7 @@ impl Hooks {
         if !leads {
             let program = self.program_not_in(Hook::Egress, link.framing, &before)?;
             let attached = if *HAS_TCX {
-                syscall::attach_first(link.index, Hook::Egress, program.as_fd())
+                tcx::attach_first(link, Hook::Egress, program.as_fd())
             } else {
                 clsact::attach_first(netlink, link, Hook::Egress, program.as_fd(), &before)
             };

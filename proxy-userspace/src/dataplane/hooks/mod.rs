@@ -168,7 +168,7 @@ impl Hooks {
         if !leads {
             let program = self.program_not_in(Hook::Ingress, link.framing, &before)?;
             let attached = if *HAS_TCX {
-                syscall::attach_first(link.index, Hook::Ingress, program.as_fd())
+                tcx::attach_first(link, Hook::Ingress, program.as_fd())
             } else {
                 clsact::attach_first(netlink, link, Hook::Ingress, program.as_fd(), &before)
             };

@@ -14,8 +14,8 @@ use aya_obj::generated::{
 use super::Hook;
 
 fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
-    // SAFETY: the attributes hold no pointer, and the kernel takes the fields past their size as
-    // zero. Only the query writes, within its 64 bytes.
+    // SAFETY: the kernel takes the fields past the attributes' size as zero. Only a query writes:
+    // within its 64 bytes, and to the list that `attached` points it to, up to the length given.
     let status = unsafe {
         libc::syscall(
             libc::SYS_bpf,
@@ -47,6 +47,17 @@ pub fn has_tcx() -> bool {
     let mut query = [0; 16];
     query[..2].copy_from_slice(&[proxy_common::tables::LOOPBACK, BPF_TCX_INGRESS as u32]);
     bpf(bpf_cmd::BPF_PROG_QUERY, &mut query).is_ok()
+}
+
+/// The ids of the programs at a hook, in order. Unlike aya's query it needs no spare descriptor.
+pub fn attached(interface: u32, hook: Hook) -> io::Result<Vec<u32>> {
+    const MOST_PROGRAMS: u32 = 64;
+    let (mut query, mut ids) = ([0; 16], vec![0_u32; MOST_PROGRAMS as usize]);
+    let [a, b]: [u32; 2] = bytemuck::cast(ids.as_mut_ptr().expose_provenance() as u64);
+    query[..7].copy_from_slice(&[interface, attach_type(hook), 0, 0, a, b, MOST_PROGRAMS]);
+    bpf(bpf_cmd::BPF_PROG_QUERY, &mut query)?;
+    ids.truncate(query[6] as usize);
+    Ok(ids)
 }
 
 /// Attaches ahead of all others. It makes no link, so the attachment outlives the process.

@@ -85,6 +85,15 @@ fn a_gateway_out_of_file_descriptors_still_serves_kubelet() {
     let _crowd = crowd(&lab, &proxy, 60, "");
     eventually("it has run out", || proxy.log().contains("cannot accept"));
     assert_kubelet_is_served(&lab, &proxy);
+
+    // With none to spare, while it looks at its hooks again.
+    proxy.exec(&format!("prlimit --pid {id} --nofile=16:"));
+    proxy.ip("link set eth0 mtu 1400");
+    outfall_tests::throughout(
+        Duration::from_secs(2),
+        "it knows that it is attached",
+        || !proxy.log().contains("cannot list"),
+    );
 }
 
 #[test]
