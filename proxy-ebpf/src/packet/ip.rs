@@ -6,7 +6,7 @@ use proxy_common::{
 };
 
 use super::headers::{Ipv4, Ipv6};
-use crate::kernel::Skb;
+use crate::kernel::{self, Skb};
 
 pub trait Ip: 'static {
     const FAMILY: Family;
@@ -95,15 +95,22 @@ impl Ip for Ipv6 {
 
     #[inline(always)]
     fn readdress(&mut self, skb: Skb, source: &Address, destination: &Address) -> Sum {
-        let change = Sum::ZERO
-            .minus_address(&self.source)
-            .minus_address(&self.destination)
-            .plus_address(source)
-            .plus_address(destination);
-        (self.source, self.destination) = (*source, *destination);
+        let change = overwrite(&mut self.source, source, Sum::ZERO);
+        let change = overwrite(&mut self.destination, destination, change);
         self.hop_limit -= 1;
         // No header checksum offsets these changes.
         skb.note_change(change.minus(1_u16.to_be().into()));
         change
     }
+}
+
+/// Word by word. Left to itself the compiler reads all of them first, onto a stack that has no room.
+#[inline(always)]
+fn overwrite(field: &mut Address, new: &Address, mut change: Sum) -> Sum {
+    for (word, new) in field.0.iter_mut().zip(&new.0) {
+        change = change.replace(*word, *new);
+        *word = *new;
+        kernel::barrier();
+    }
+    change
 }
