@@ -60,22 +60,14 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     if skb.mark() == split::CLONE {
         return sent(skb, split::resume(skb, work));
     }
-    if guests::arrive::is_settled(skb) {
+    if guests::arrive::is_settled(skb)
+        || parse::link(skb, &mut work.packet)
+            .and_then(|()| parse::network(skb, &mut work.packet))
+            .is_err()
+    {
         return TC_ACT_UNSPEC;
     }
     work.now = work.recent.now();
-    if link_len != 0
-        && settings.flags & Settings::PAUSED == 0
-        && let Some(step) = relay::express::relay(skb, settings, work)
-    {
-        return sent(skb, step.inspect_err(|&reason| count_drop(work, reason)));
-    }
-    if parse::link(skb, &mut work.packet)
-        .and_then(|()| parse::network(skb, &mut work.packet))
-        .is_err()
-    {
-        return TC_ACT_UNSPEC;
-    }
     if settings.is_paused(work.now) {
         return pause::verdict(skb, work);
     }
@@ -144,20 +136,15 @@ fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
         | Reason::Kernel
         | Reason::Deferred => None,
     };
-    count_drop(work, reason);
+    if let Some(tally) = maps::tally(work.service) {
+        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
+    }
     // No error is ever answered with another.
     let Some(complaint) = complaint.filter(|_| !is_error) else {
         return TC_ACT_SHOT;
     };
     work.message.complaint = complaint;
     sent(skb, reply::answer(skb, work))
-}
-
-#[inline(always)]
-fn count_drop(work: &Work, reason: Reason) {
-    if let Some(tally) = maps::tally(work.service) {
-        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
-    }
 }
 
 #[inline(always)]

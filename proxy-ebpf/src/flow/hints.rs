@@ -28,22 +28,21 @@ pub fn note(key: &Key, handle: &Handle) {
     }
 }
 
-/// A slot that may be the key's, and the side that the key would be.
-#[inline(always)]
-pub fn peek(key: &Key) -> Option<(u32, Side)> {
-    let (hint, tag) = place(key)?;
-    let hint = kernel::load(hint);
-    let side = if hint & 0x80 == 0 {
-        Side::CLIENT
-    } else {
-        Side::TARGET
-    };
-    (hint & TAG == tag).then_some((hint >> 8, side))
-}
-
 #[inline(always)]
 pub fn guess(key: &Key) -> Option<Handle> {
-    let (slot, side) = peek(key)?;
+    let (hint, tag) = place(key)?;
+    let hint = kernel::load(hint);
+    if hint & TAG != tag {
+        return None;
+    }
+    let (slot, side) = (
+        hint >> 8,
+        if hint & 0x80 == 0 {
+            Side::CLIENT
+        } else {
+            Side::TARGET
+        },
+    );
     let flow = maps::flow(slot)?;
     // Read first. Should the slot change hands during the comparison, its generation will tell.
     let state = kernel::load(&flow.state);

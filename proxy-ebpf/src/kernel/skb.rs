@@ -95,17 +95,6 @@ impl Skb {
         }
     }
 
-    /// The first two headers, with one check for both.
-    #[inline(always)]
-    pub fn headers<A, B>(self) -> Option<(&'static mut A, &'static mut B)> {
-        #[repr(C, packed)]
-        struct Both<A, B>(A, B);
-        let both = self.header::<Both<A, B>>(0)?;
-        let (first, second) = (&raw mut both.0, &raw mut both.1);
-        // SAFETY: as in `header`, and the two do not overlap.
-        Some(unsafe { (&mut *first, &mut *second) })
-    }
-
     /// As [`Self::header`], but pulls the bytes into the linear part if need be.
     #[inline(always)]
     pub fn pulled<T>(self, offset: u32) -> Option<&'static mut T> {

@@ -4,7 +4,6 @@ pub mod checksum;
 pub mod envelope;
 pub mod headers;
 pub mod icmp;
-pub mod ip;
 pub mod options;
 pub mod parse;
 pub mod reply;

@@ -41,7 +41,7 @@ fn options<T>(skb: Skb, packet: &Packet) -> Option<&'static mut T> {
 
 #[inline(always)]
 pub fn stamps(skb: Skb, packet: &Packet) -> Option<&'static mut Stamps> {
-    options::<Stamps>(skb, packet).filter(|stamps| stamps.are_usual())
+    options::<Stamps>(skb, packet).filter(|stamps| stamps.lead == BEFORE_STAMPS)
 }
 
 #[inline(always)]
@@ -50,13 +50,6 @@ pub fn syn(skb: Skb, packet: &Packet) -> Option<&'static mut Syn> {
         let ([a, b, c], [x, y, z]) = (syn.scale_lead, BEFORE_SCALE);
         syn.mss_lead == MSS && syn.stamps.lead == BEFORE_SYN_STAMPS && (a, b, c) == (x, y, z)
     })
-}
-
-impl Stamps {
-    #[inline(always)]
-    pub fn are_usual(&self) -> bool {
-        self.lead == BEFORE_STAMPS
-    }
 }
 
 impl Syn {

@@ -6,18 +6,14 @@ use proxy_common::{
     reason::Reason,
     state::{Ending, Phase, State},
     tables::ListenKey,
-    tcp::{self, ACK, FIN, SYN, Segment, Tracker},
+    tcp::{self, ACK, FIN, SYN},
 };
 
 use crate::{
     flow::life,
     kernel::{self, Skb},
     maps,
-    packet::{
-        Packet,
-        rewrite::shift,
-        usual::{self, Stamps},
-    },
+    packet::{Packet, rewrite::shift, usual},
     work::{Step, Work},
 };
 
@@ -39,7 +35,7 @@ pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 }
 
 #[inline(always)]
-pub fn datagram(flow: &mut Flow, work: &Work, state: State) {
+fn datagram(flow: &mut Flow, work: &Work, state: State) {
     flow.last_payload = work.now;
     if state.phase() == Phase::OPENING && work.handle.side == Side::TARGET {
         life::advance(
@@ -52,15 +48,9 @@ pub fn datagram(flow: &mut Flow, work: &Work, state: State) {
     }
 }
 
-/// Whether a segment's timestamps must be shifted, or kept for the port's next flow.
-#[inline(always)]
-pub fn needs_options(segment: &Segment, state: State) -> bool {
-    segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN)
-}
-
 #[inline(always)]
 fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
-    if needs_options(&work.packet.segment, state) {
+    if work.packet.segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN) {
         // A packet to be split may get a whole new checksum, which must not then be patched.
         if work.split != 0 || !usual_options(skb, flow, work) {
             options(skb, flow, work)?;
@@ -68,12 +58,6 @@ fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
     }
     let segment = &mut work.packet.segment;
     segment.ack = segment.ack.wrapping_add(work.translation.ack_shift);
-    follow(flow, work)
-}
-
-/// Moves the flow on by the segment in `work`, whose numbers must be the client's.
-#[inline(always)]
-pub fn follow(flow: &mut Flow, work: &Work) -> Step {
     // Both peers may close at once, on two CPUs. The loser looks again.
     if !step(flow, work) && !step_again(flow, work) {
         return Err(Reason::Contention);
@@ -119,19 +103,19 @@ fn usual_options(skb: Skb, flow: &mut Flow, work: &mut Work) -> bool {
     } else {
         return false;
     };
-    work.translation.edits = shift_stamps(stamps, &mut flow.tcp, work.handle.side, edits).word();
+    let edits = if work.handle.side == Side::CLIENT {
+        let edits = shift(&mut stamps.own, flow.tcp.stamp_shift, edits);
+        flow.tcp.last_stamp = u32::from_be(stamps.own);
+        edits
+    } else {
+        shift(
+            &mut stamps.echoed,
+            flow.tcp.stamp_shift.wrapping_neg(),
+            edits,
+        )
+    };
+    work.translation.edits = edits.word();
     true
-}
-
-/// Adds the change to `edits`.
-#[inline(always)]
-pub fn shift_stamps(stamps: &mut Stamps, tcp: &mut Tracker, from: Side, edits: Sum) -> Sum {
-    if from != Side::CLIENT {
-        return shift(&mut stamps.echoed, tcp.stamp_shift.wrapping_neg(), edits);
-    }
-    let edits = shift(&mut stamps.own, tcp.stamp_shift, edits);
-    tcp.last_stamp = u32::from_be(stamps.own);
-    edits
 }
 
 #[inline(never)]
