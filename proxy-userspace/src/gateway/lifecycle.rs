@@ -77,6 +77,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let started = start(&options, &signals).await?;
     let gateway = started.gateway;
     memory::trim();
+    memory::shed_code();
 
     let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
     let routes = Routes::new(gateway.clone(), closing.clone());

@@ -19,3 +19,20 @@ pub fn trim() {
         libc::malloc_trim(0);
     }
 }
+
+/// Lets go of the executable's pages. A start runs through much code that never runs again, and the
+/// kernel maps the operator's and the API proxy's code along with it. The pages stay in the page
+/// cache as the first to be reclaimed, and those still in use come back as they are touched.
+pub fn shed_code() {
+    // The linker puts these at the start of the file and at the end of its code.
+    unsafe extern "C" {
+        static __ehdr_start: u8;
+        static etext: u8;
+    }
+    let start = &raw const __ehdr_start;
+    let length = (&raw const etext).addr() - start.addr();
+    for advice in [libc::MADV_COLD, libc::MADV_DONTNEED] {
+        // SAFETY: the range is mapped read-only from the executable, so it reads the same afterwards.
+        unsafe { libc::madvise(start.cast_mut().cast(), length, advice) };
+    }
+}
