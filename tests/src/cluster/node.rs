@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, UdpSocket},
     path::{Path, PathBuf},
     process::Command,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use serde_json::json;
@@ -39,7 +40,8 @@ pub struct Node {
     number: u8,
     directory: PathBuf,
     netns: Netns,
-    daemons: Vec<Daemon>,
+    /// containerd, and then kubelet.
+    daemons: Mutex<Vec<Daemon>>,
     kube_proxy: Option<Daemon>,
     /// The parent of the node's process 1, whose end is the end of every process in the node.
     power: Process,
@@ -65,12 +67,12 @@ impl Node {
             assert!(power.is_running(), "unshare failed: {}", power.stderr());
             power.stdout() == "up\n"
         });
-        let mut node = Self {
+        let node = Self {
             name,
             number,
             directory,
             netns,
-            daemons: Vec::new(),
+            daemons: Mutex::default(),
             kube_proxy: None,
             power,
         };
@@ -103,7 +105,7 @@ impl Node {
         tools::succeed(self.command("sh -e"), &script);
     }
 
-    fn start_containerd(&mut self) {
+    fn start_containerd(&self) {
         let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
             "type": "ptp",
             "ipam": {
@@ -127,7 +129,8 @@ impl Node {
             conf_dir = {networks:?}"#
         );
         tools::write(&self.directory.join("containerd.toml"), config);
-        self.launch("containerd", "--config=containerd.toml");
+        let containerd = self.launch("containerd", "--config=containerd.toml", "containerd.log");
+        self.daemons().push(containerd);
         until("containerd listens", || {
             self.assert_running();
             self.file("run/containerd/containerd.sock").exists()
@@ -157,33 +160,57 @@ impl Node {
             "volumePluginDir": "/run/volume-plugins",
         });
         tools::write(&self.directory.join("kubelet.json"), config);
-        let common = format!(
-            "--kubeconfig=../kubeconfig --hostname-override={}",
-            self.name
-        );
-        let address = switch::node_address(self.number);
-        self.launch(
-            "kubelet",
-            &format!("{common} --config=kubelet.json --node-ip={address}"),
-        );
+        let kubelet = self.start_kubelet("kubelet.log");
+        self.daemons().push(kubelet);
 
         // It needs only the node's network. As a child of this process it is easy to signal.
         let mut kube_proxy = tools::command(&self.netns, &self.directory, "kube-proxy");
         let mode = format!("{mode:?}").to_lowercase();
         let flags = format!(
-            "{common} --proxy-mode={mode} --cluster-cidr={POD_RANGE} --bind-address={address}
-             --conntrack-max-per-core=0 --oom-score-adj=0"
+            "{} --proxy-mode={mode} --cluster-cidr={POD_RANGE} --bind-address={}
+             --conntrack-max-per-core=0 --oom-score-adj=0",
+            self.identity(),
+            self.address()
         );
         kube_proxy.args(flags.split_whitespace());
         let log = self.directory.join("kube-proxy.log");
         self.kube_proxy = Some(Daemon::start(kube_proxy, log));
     }
 
-    fn launch(&mut self, program: &str, arguments: &str) {
+    fn identity(&self) -> String {
+        format!(
+            "--kubeconfig=../kubeconfig --hostname-override={}",
+            self.name
+        )
+    }
+
+    fn start_kubelet(&self, log: &str) -> Daemon {
+        let (identity, address) = (self.identity(), self.address());
+        let flags = format!("{identity} --config=kubelet.json --node-ip={address}");
+        self.launch("kubelet", &flags, log)
+    }
+
+    /// kubelet can crash in its first seconds, and a real node would start it again. This does so
+    /// once, and says so.
+    pub(super) fn revive_kubelet(&self) {
+        const LOG: &str = "kubelet-again.log";
+        if let [_, kubelet] = &mut self.daemons()[..]
+            && let Some(cause) = kubelet.crash()
+            && !self.directory.join(LOG).exists()
+        {
+            eprintln!("starting the kubelet of {} again: {cause}", self.name);
+            *kubelet = self.start_kubelet(LOG);
+        }
+    }
+
+    fn daemons(&self) -> MutexGuard<'_, Vec<Daemon>> {
+        self.daemons.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn launch(&self, program: &str, arguments: &str, log: &str) -> Daemon {
         tools::find(program);
         let command = self.command(&format!("{program} {arguments}"));
-        let log = self.directory.join(format!("{program}.log"));
-        self.daemons.push(Daemon::start(command, log));
+        Daemon::start(command, self.directory.join(log))
     }
 
     /// A command line, split at spaces, that will run inside the node.
@@ -208,8 +235,8 @@ impl Node {
 
     #[track_caller]
     pub(super) fn assert_running(&self) {
-        let all = self.daemons.iter().chain(&self.kube_proxy);
-        all.for_each(Daemon::assert_running);
+        let daemons = self.daemons();
+        (daemons.iter().chain(&self.kube_proxy)).for_each(Daemon::assert_running);
     }
 
     pub(super) fn directory(&self) -> &Path {

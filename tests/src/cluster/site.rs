@@ -70,6 +70,7 @@ impl Site {
     /// Reads the API while the cluster starts, when any part of it may yet fail.
     fn look_up(&self, path: &str) -> Option<serde_json::Value> {
         self.control_plane.assert_running();
+        self.nodes.iter().for_each(Node::revive_kubelet);
         self.nodes.iter().for_each(Node::assert_running);
         self.control_plane.get(&format!("/api/v1/{path}"))
     }

@@ -110,7 +110,23 @@ impl Daemon {
     #[track_caller]
     pub fn assert_running(&self) {
         let log = self.log.display();
-        assert!(self.process.is_running(), "the writer of {log} has exited");
+        let cause = || self.crash().unwrap_or_default();
+        assert!(
+            self.process.is_running(),
+            "the writer of {log} has exited {}",
+            cause()
+        );
+    }
+
+    /// Why a Go program has crashed. It says so first, and then prints pages of stacks.
+    pub fn crash(&self) -> Option<String> {
+        let log = (!self.process.is_running()).then(|| self.process.stderr())?;
+        let is_cause = |line: &&str| {
+            ["fatal error: ", "panic: ", "SIG"]
+                .iter()
+                .any(|it| line.starts_with(it))
+        };
+        log.lines().find(is_cause).map(str::to_owned)
     }
 }
 
