@@ -1,4 +1,4 @@
-//! The flow table: an array of slots, and a hash index with a key for each side of a flow.
+//! The flow table: an array of slots, and an [index](crate::index) with a key for each side of a flow.
 
 use core::time::Duration;
 
@@ -24,6 +24,12 @@ impl Side {
     pub const CLIENT: Self = Self(0);
     pub const TARGET: Self = Self(1);
 
+    /// Goes by the lowest bit.
+    #[inline(always)]
+    pub const fn from_index(index: usize) -> Self {
+        Self(index as u16 & 1)
+    }
+
     #[inline(always)]
     pub const fn index(self) -> usize {
         self.0 as usize & 1
@@ -37,7 +43,7 @@ impl Side {
 }
 
 /// An arriving packet's tuple. With the local address as a digest it takes 32 bytes, which keeps
-/// an entry of the index within the kernel's 96-byte size class.
+/// a spilled key within the kernel's 96-byte size class.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Key {
@@ -66,6 +72,18 @@ pub struct Handle {
     pub slot: u32,
     pub generation: u16,
     pub side: Side,
+}
+
+impl Handle {
+    /// The same flow, by its target's key.
+    #[inline(always)]
+    #[must_use]
+    pub const fn of_target(self) -> Self {
+        Self {
+            side: Side::TARGET,
+            ..self
+        }
+    }
 }
 
 /// What the later fragments of a datagram need to know.

@@ -8,6 +8,7 @@ pub mod control;
 pub mod event;
 pub mod flow;
 pub mod guest;
+pub mod index;
 pub mod reason;
 pub mod state;
 pub mod tables;
@@ -16,7 +17,7 @@ pub mod time;
 
 /// The version of the maps' layout. Raise it whenever a map is added or removed, or the size
 /// or meaning of a field changes.
-pub const LAYOUT_VERSION: u32 = 2;
+pub const LAYOUT_VERSION: u32 = 3;
 
 /// The oldest layout whose releases may migrate from this one, going by the fields' names. Raise it
 /// to [`LAYOUT_VERSION`] when flows would break without a new field, or a field changes its meaning.

@@ -89,6 +89,8 @@ pub struct Cursors {
     pub hand: u32,
     /// Records of the flow log that found no room.
     pub lost_events: u64,
+    /// The kernel's last error for a new key, until a sweep has logged it.
+    pub index_error: i64,
 }
 
 /// An entry of `SOURCE_PORTS`, which holds one shuffled list across its entries.

@@ -2,9 +2,9 @@
 
 use core::time::Duration;
 
-use aya_ebpf::{maps::lpm_trie, programs::TcContext};
+use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
-    flow::{Flow, Handle, Side},
+    flow::Flow,
     reason::Reason,
     state::{Phase, State},
     tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
@@ -13,7 +13,7 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::{hints, log, ports, slots},
+    flow::{index, log, ports, slots},
     kernel::{self, Skb},
     maps,
     packet::usual,
@@ -22,7 +22,6 @@ use crate::{
 
 /// Later than this after its refusal was due, a tuple may be another client's.
 const SAME_ATTEMPT: Span = Span::of(Duration::from_secs(60));
-const EEXIST: i32 = 17;
 
 /// Opens a flow for the packet, and leaves its handle in `work`.
 #[inline(never)]
@@ -60,7 +59,7 @@ pub fn admit(skb: Skb, work: &mut Work) -> Step {
             return Err(reason);
         }
         // Another CPU opened this very flow meanwhile.
-        work.handle = maps::handle(&work.packet.key).ok_or(reason)?;
+        work.handle = index::find(&work.packet.key).ok_or(reason)?;
     }
     Ok(())
 }
@@ -160,16 +159,14 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
             .succeed(work.search.legacy, seq, stamp, kernel::random());
         flags |= State::SHIFTED;
     }
-    if let Err(error) = maps::index(&work.packet.key, &work.handle) {
-        maps::unindex(&work.search.key);
-        if error == -EEXIST {
+    if let Err(error) = index::enter(&work.packet.key, &work.handle) {
+        index::remove(&work.search.key, &work.handle.of_target());
+        if error == index::TAKEN {
             return Err(Reason::Contention);
         }
-        aya_log_ebpf::warn!(
-            &TcContext::new(skb.raw()),
-            "the flow index refused an entry: {}",
-            error
-        );
+        if let Some(cursors) = maps::cursors() {
+            cursors.index_error = error.into();
+        }
         return Err(Reason::Kernel);
     }
     kernel::add(&mut tally.opened[flow.protocol.index()], 1);
@@ -178,14 +175,6 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
         &mut flow.state,
         state,
         state.in_phase(Phase::OPENING).with(flags),
-    );
-    hints::note(&work.packet.key, &work.handle);
-    hints::note(
-        &work.search.key,
-        &Handle {
-            side: Side::TARGET,
-            ..work.handle
-        },
     );
     log::record(flow);
     Ok(())

@@ -1,5 +1,8 @@
 //! Serves the gateway's requests. It may be interrupted by packets, so it leaves `Work` alone.
 
+use core::mem;
+
+use aya_ebpf::programs::TcContext;
 use proxy_common::{control::Request, state::Ending, time::Tick};
 
 use crate::{
@@ -28,10 +31,25 @@ pub fn serve(skb: Skb) -> bool {
             },
             sweep,
         );
+        report(skb);
         return true;
     }
     // A packet may change the state between the look and the swap.
     (0..3).any(|_| cut(&request, now))
+}
+
+/// The forwarding programs log nothing themselves. A log call has a loop that can make the verifier
+/// go through the whole program eight times.
+#[inline(always)]
+fn report(skb: Skb) {
+    let error = maps::cursors().map_or(0, |cursors| mem::take(&mut cursors.index_error));
+    if error != 0 {
+        aya_log_ebpf::warn!(
+            &TcContext::new(skb.raw()),
+            "the flow index refused an entry: {}",
+            error
+        );
+    }
 }
 
 extern "C" fn sweep(round: u32, sweep: &mut Sweep) -> Round {

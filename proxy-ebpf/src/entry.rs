@@ -61,9 +61,8 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
         return sent(skb, split::resume(skb, work));
     }
     if guests::arrive::is_settled(skb)
-        || parse::link(skb, &mut work.packet)
-            .and_then(|()| parse::network(skb, &mut work.packet))
-            .is_err()
+        || parse::link(skb, &mut work.packet).is_err()
+        || parse::network(skb, &mut work.packet).is_err()
     {
         return TC_ACT_UNSPEC;
     }

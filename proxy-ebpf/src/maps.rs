@@ -1,7 +1,7 @@
 //! The maps. The loader sizes those of the flow table from `limits.flows`, and those of guests.
 
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     macros::map,
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, RingBuf},
 };
@@ -9,6 +9,7 @@ use proxy_common::{
     address::{Address, Port},
     flow::{Datagram, Flow, Handle, Key},
     guest::{Ends, Guest, Move},
+    index::{Bucket, Salt},
     tables::{
         AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
         MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
@@ -25,7 +26,12 @@ pub const ANY_MTU: u32 = 1 << 16;
 #[map]
 static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
-static INDEX: HashMap<Key, Handle> = HashMap::with_max_entries(2, BPF_F_NO_PREALLOC);
+static SALT: Array<Salt> = Array::with_max_entries(1, 0);
+/// The flag starts it on a page, so that no bucket lies across two cache lines.
+#[map]
+static BUCKETS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SPILLED: HashMap<Key, Handle> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 /// Every closed slot, once, oldest first. To pop one is to own it.
 #[map]
 pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
@@ -75,8 +81,6 @@ pub static GUESTS: HashMap<Key, Guest> = HashMap::with_max_entries(1, BPF_F_NO_P
 #[map]
 pub static MOVED: HashMap<Key, Move> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
-static HINTS: Array<[u32; 2]> = Array::with_max_entries(1 << 15, 0);
-#[map]
 static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
@@ -99,19 +103,18 @@ pub fn flow(slot: u32) -> Option<&'static mut Flow> {
 }
 
 #[inline(always)]
-pub fn handle(key: &Key) -> Option<Handle> {
-    entry(INDEX.get_ptr_mut(key)).map(|handle| *handle)
-}
-
-/// Claims a key. The error is `-EEXIST` if it is taken.
-#[inline(always)]
-pub fn index(key: &Key, handle: &Handle) -> Result<(), i32> {
-    INDEX.insert(key, handle, BPF_NOEXIST.into())
+pub fn salt() -> Option<&'static Salt> {
+    SALT.get(0)
 }
 
 #[inline(always)]
-pub fn unindex(key: &Key) {
-    let _ = INDEX.remove(key);
+pub fn bucket(number: u32) -> Option<&'static mut Bucket> {
+    entry(BUCKETS.get_ptr_mut(number))
+}
+
+#[inline(always)]
+pub fn spilled(key: &Key) -> Option<Handle> {
+    entry(SPILLED.get_ptr_mut(key)).map(|handle| *handle)
 }
 
 #[inline(always)]
@@ -132,13 +135,6 @@ pub fn moved(key: &Key) -> Option<Move> {
 #[inline(always)]
 pub fn stranger(key: &Key) -> Option<Tick> {
     entry(STRANGERS.get_ptr_mut(key)).map(|since| *since)
-}
-
-/// Two to an entry, since the kernel pads entries to eight bytes.
-#[inline(always)]
-pub fn hint(place: u16) -> Option<&'static mut u32> {
-    entry(HINTS.get_ptr_mut((place / 2).into()))
-        .map(|pair| &mut pair[kernel::opaque(place.into()) & 1])
 }
 
 #[inline(always)]

@@ -4,6 +4,7 @@ use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use proxy_common::tables::ListenKey;
 
 use crate::{
+    flow::index,
     guests,
     kernel::Skb,
     maps,
@@ -23,7 +24,7 @@ pub fn verdict(skb: Skb, work: &mut Work) -> i32 {
         protocol: key.protocol,
         zero: 0,
     };
-    let has_flow = maps::handle(key).is_some();
+    let has_flow = index::find(key).is_some();
     if !has_flow && guests::are_expected() && guests::arrive::packet(skb, work) {
         return TC_ACT_UNSPEC;
     }

@@ -7,6 +7,7 @@ use proxy_common::{
     time::Tick,
 };
 
+use super::index;
 use crate::{kernel, maps};
 
 /// Moves a live flow from `old` to `new`, unless another CPU changed it first.
@@ -63,15 +64,15 @@ pub fn retire(handle: &Handle, now: Tick) {
     let state = kernel::load(&flow.state);
     if state.generation() == handle.generation {
         end(flow, handle.slot, state, Ending::FINISHED, now);
-        release(flow, handle.generation, State::key(handle.side));
+        release(flow, handle, State::key(handle.side));
     }
 }
 
 /// Takes these keys of a closed flow out of the index. False if another CPU got in the way.
 #[inline(never)]
-pub fn release(flow: &mut Flow, generation: u16, keys: u32) -> bool {
+pub fn release(flow: &mut Flow, handle: &Handle, keys: u32) -> bool {
     let state = kernel::load(&flow.state);
-    if state.generation() != generation || state.is_live() {
+    if state.generation() != handle.generation || state.is_live() {
         return false;
     }
     let held = State(state.0 & keys);
@@ -87,10 +88,16 @@ pub fn release(flow: &mut Flow, generation: u16, keys: u32) -> bool {
         return false;
     }
     if held.has_any(State::key(Side::CLIENT)) {
-        maps::unindex(&client);
+        index::remove(
+            &client,
+            &Handle {
+                side: Side::CLIENT,
+                ..*handle
+            },
+        );
     }
     if held.has_any(State::key(Side::TARGET)) {
-        maps::unindex(&target);
+        index::remove(&target, &handle.of_target());
     }
     true
 }
@@ -107,6 +114,11 @@ pub fn age(slot: u32, now: Tick) {
             end(flow, slot, state, Ending::EXPIRED, now);
         }
     } else if state.has_any(State::BOTH_KEYS) && now.since(flow.last_seen) > LINGER {
-        release(flow, state.generation(), State::BOTH_KEYS);
+        let handle = Handle {
+            slot,
+            generation: state.generation(),
+            side: Side::CLIENT,
+        };
+        release(flow, &handle, State::BOTH_KEYS);
     }
 }

@@ -1,7 +1,7 @@
 //! The flow table's operations. They take no lock: see `proxy_common::state`.
 
 pub mod fragments;
-pub mod hints;
+pub mod index;
 pub mod life;
 pub mod log;
 pub mod ports;
@@ -17,12 +17,7 @@ use crate::{kernel, maps, work::Work};
 /// Looks for the packet's flow, and leaves its handle in `work`.
 #[inline(always)]
 pub fn find(work: &mut Work) -> bool {
-    if let Some(handle) = hints::guess(&work.packet.key) {
-        work.handle = handle;
-    } else if let Some(handle) = maps::handle(&work.packet.key) {
-        work.handle = handle;
-        hints::note(&work.packet.key, &handle);
-    } else {
+    if !index::search(&work.packet.key, &mut work.handle) {
         work.search.cleared = Port(0);
         return false;
     }

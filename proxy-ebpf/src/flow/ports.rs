@@ -16,7 +16,7 @@ use proxy_common::{
     time::Span,
 };
 
-use super::{life, slots};
+use super::{index, life, slots};
 use crate::{
     guests,
     kernel::{self, Round, Skb},
@@ -106,7 +106,7 @@ fn yields_to_guest(work: &mut Work) -> bool {
     kernel::fence(&mut work.fence);
     let is_taken = maps::guest(&work.search.key).is_some();
     if is_taken {
-        maps::unindex(&work.search.key);
+        index::remove(&work.search.key, &work.handle.of_target());
     }
     is_taken
 }
@@ -114,9 +114,10 @@ fn yields_to_guest(work: &mut Work) -> bool {
 /// Whether the port is free, or its flow could be moved out.
 #[inline(always)]
 fn vacate(work: &mut Work, only_settled: bool, displace: bool) -> bool {
-    let Some(holder) = maps::handle(&work.search.key) else {
+    let mut holder = Handle::default();
+    if !index::search(&work.search.key, &mut holder) {
         return true;
-    };
+    }
     if holder.side != Side::TARGET {
         return false;
     }
@@ -134,7 +135,7 @@ fn vacate(work: &mut Work, only_settled: bool, displace: bool) -> bool {
     work.search.inherited = (state.ending() == Ending::FINISHED).into();
     work.search.legacy = flow.tcp.legacy();
     // Both keys: a straggler from the old client must not reach the new connection.
-    life::release(flow, holder.generation, State::BOTH_KEYS)
+    life::release(flow, &holder, State::BOTH_KEYS)
 }
 
 #[inline(always)]
@@ -149,9 +150,5 @@ fn occupy(skb: Skb, work: &Work) -> bool {
         return false;
     }
     flow.source_port = work.search.key.local_port;
-    let handle = Handle {
-        side: Side::TARGET,
-        ..work.handle
-    };
-    maps::index(&work.search.key, &handle).is_ok()
+    index::enter(&work.search.key, &work.handle.of_target()).is_ok()
 }

@@ -58,10 +58,10 @@ pub fn claim(work: &mut Work) -> Step {
 #[inline(always)]
 fn take_over(handle: &mut Handle) -> Step {
     let flow = maps::flow(handle.slot).ok_or(Reason::Kernel)?;
-    let generation = kernel::load(&flow.state).generation();
+    handle.generation = kernel::load(&flow.state).generation();
     // Others can only clear a key's flag, so this loses a race at most twice.
     for _ in 0..3 {
-        if life::release(flow, generation, State::BOTH_KEYS) {
+        if life::release(flow, handle, State::BOTH_KEYS) {
             let state = kernel::load(&flow.state);
             kernel::swap(&mut flow.state, state, state.claimed());
             handle.generation = state.claimed().generation();

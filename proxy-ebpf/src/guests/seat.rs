@@ -12,7 +12,7 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::life,
+    flow::{index, life},
     kernel::{self, Round, Skb},
     maps,
     work::{Step, Work},
@@ -39,7 +39,7 @@ pub fn is_seated(work: &Work) -> bool {
 /// The side of the flow that has this key, unless that flow has closed.
 #[inline(always)]
 pub fn live_holder(key: &Key) -> Option<Side> {
-    let holder = maps::handle(key)?;
+    let holder = index::find(key)?;
     let state = kernel::load(&maps::flow(holder.slot)?.state);
     (state.phase() != Phase::CLOSED).then_some(holder.side)
 }
@@ -107,7 +107,7 @@ fn occupy(work: &mut Work) -> u32 {
         Err(_) => return NO_ROOM,
     }
     kernel::fence(&mut work.fence);
-    if maps::handle(key).is_some() {
+    if index::find(key).is_some() {
         let _ = maps::GUESTS.remove(key);
         return NOT_FOUND;
     }
@@ -117,11 +117,11 @@ fn occupy(work: &mut Work) -> u32 {
 /// Whether no flow has the tuple, or one that has closed could be moved out.
 #[inline(always)]
 fn vacate(key: &Key) -> bool {
-    let Some(holder) = maps::handle(key) else {
+    let Some(holder) = index::find(key) else {
         return true;
     };
     maps::flow(holder.slot).is_some_and(|flow| {
         kernel::load(&flow.state).phase() == Phase::CLOSED
-            && life::release(flow, holder.generation, State::BOTH_KEYS)
+            && life::release(flow, &holder, State::BOTH_KEYS)
     })
 }

@@ -59,19 +59,23 @@ pub fn load<T: Copy>(word: &T) -> T {
     unsafe { ptr::read_volatile(word) }
 }
 
-/// Writes `new` if the state is still `old`.
+/// Writes `new` if the word is still `old`.
+#[inline(always)]
+pub fn exchange<T: Copy>(word: &mut T, old: T, new: T) -> bool {
+    // SAFETY: a reference is valid and aligned, and the intrinsic compiles only for integers.
+    unsafe { atomic_cxchg::<T, { SeqCst }, { SeqCst }>(word, old, new).1 }
+}
+
 #[inline(always)]
 pub fn swap(state: &mut State, old: State, new: State) -> bool {
-    // SAFETY: a reference is valid and aligned.
-    unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(&raw mut state.0, old.0, new.0).1 }
+    exchange(&mut state.0, old.0, new.0)
 }
 
 /// Makes this CPU's writes visible to the others before it reads on. BPF has no instruction for
 /// that but an atomic one, on any word.
 #[inline(always)]
 pub fn fence(word: &mut u32) {
-    // SAFETY: a reference is valid and aligned.
-    unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(word, 0, 1) };
+    exchange(word, 0, 1);
 }
 
 /// Hides a value from the optimizer, so that a bounds check after it is left for the verifier.

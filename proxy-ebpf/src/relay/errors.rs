@@ -9,7 +9,7 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::life,
+    flow::{index, life},
     guests,
     kernel::{self, Skb},
     maps,
@@ -31,7 +31,7 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
         work.packet.transport_len(),
     );
     work.message.read(skb, &mut work.packet, &mut work.quoted)?;
-    let Some(handle) = maps::handle(&work.packet.key) else {
+    let Some(handle) = index::find(&work.packet.key) else {
         if guests::are_expected() {
             guests::arrive::error(skb, work);
         }

@@ -50,7 +50,7 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
     let flow_maps = proxy
         .maps()
         .into_iter()
-        .filter(|map| map.entries >= effort.flows.into() && map.kind != LPM_TRIE);
+        .filter(|map| 2 * map.entries >= effort.flows.into() && map.kind != LPM_TRIE);
     let bytes_per_flow = flow_maps.map(|map| map.bytes).sum::<f64>() / f64::from(effort.flows);
     drop(large);
     let (edit_ms, edit_lost_packets) = edits(lab, effort.services);

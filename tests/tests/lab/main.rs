@@ -16,6 +16,7 @@ mod gateway;
 mod guests;
 mod host_network;
 mod housekeeping;
+mod index;
 mod limits;
 mod listed_witnesses;
 mod markers;

@@ -13,6 +13,7 @@ use aya::{
 };
 use proxy_common::{
     guest::{MAX_GUESTS, MAX_MOVED},
+    index,
     tables::MAX_PATHS,
 };
 
@@ -28,7 +29,9 @@ pub const PROGRAM_PREFIX: &str = "outfall_";
 const STATE: &[&str] = &[
     "LAYOUT",
     "FLOWS",
-    "INDEX",
+    "SALT",
+    "BUCKETS",
+    "SPILLED",
     "CLOSED",
     "DATAGRAMS",
     "EVENTS",
@@ -91,7 +94,8 @@ impl Size {
         vec![
             ("FLOWS", flows),
             ("CLOSED", flows),
-            ("INDEX", 2 * flows),
+            ("BUCKETS", index::buckets(flows)),
+            ("SPILLED", index::spill_room(flows)),
             ("WATCHED", shared(2 * MAX_PATHS)),
             ("GUESTS", shared(MAX_GUESTS)),
             ("MOVED", shared(MAX_MOVED)),

@@ -16,7 +16,7 @@ use proxy_common::{
     tables::{Cursors, Path, PathId},
 };
 
-use super::{layout::Conversion, plane::Plane};
+use super::{index::Index, layout::Conversion, plane::Plane};
 use crate::dataplane::{
     error::{Doing, Error},
     kernel::{MapIds, RawMap, Window},
@@ -74,7 +74,7 @@ pub struct Copier<'a> {
     /// By new slot, the old one that it was last filled from.
     origins: Vec<u32>,
     flows: RawMap,
-    index: RawMap,
+    index: Index,
     closed: RawMap,
     path_map: RawMap,
     paths: HashMap<PathId, Path>,
@@ -90,7 +90,7 @@ impl<'a> Copier<'a> {
             seen: Vec::new(),
             origins: Vec::new(),
             flows: RawMap::open(new, "FLOWS")?,
-            index: RawMap::open(new, "INDEX")?,
+            index: Index::open(new)?,
             closed: RawMap::open(new, "CLOSED")?,
             path_map: RawMap::open(new, "PATHS")?,
             paths: HashMap::new(),
@@ -196,10 +196,9 @@ impl<'a> Copier<'a> {
                 side,
             };
             if has {
-                self.index.set(bytes_of(&key), bytes_of(&handle))?;
-            } else if self.index.get(bytes_of(&key))?.as_deref() == Some(bytes_of(&handle)) {
-                // Otherwise the key has passed to a flow that this round has met already.
-                self.index.remove(bytes_of(&key))?;
+                self.index.enter(&key, &handle)?;
+            } else {
+                self.index.remove(&key, &handle)?;
             }
         }
         if before.state.is_live() && !after.state.is_live() {

@@ -80,7 +80,7 @@ pub fn ours() -> Layout {
         (
             "CURSORS",
             index(),
-            record!(Cursors: fresh, hand, lost_events),
+            record!(Cursors: fresh, hand, lost_events, index_error),
         ),
         ("SETTINGS", index(), settings),
         ("SOURCE_PORTS", index(), plain::<PortBlock>()),

@@ -6,8 +6,10 @@
 //! - `plane`: finds the planes that are here, and which of them forwards
 //! - `migration`: the steps, in an order that leaves one working plane wherever the process dies
 //! - `flows`: the copy of the flow table, while packets change it
+//! - `index`: the new table's index, which is made afresh
 
 mod flows;
+mod index;
 mod layout;
 mod migration;
 mod plane;
@@ -53,6 +55,7 @@ pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<(Hooks, bool), E
 
 fn create(size: Size) -> Result<Object, Error> {
     let object = Object::create(size)?;
+    index::salt(object.maps(), size.flows)?;
     layout::ours().store(object.maps())?;
     Ok(object)
 }
