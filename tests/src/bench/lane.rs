@@ -85,9 +85,14 @@ impl Lane {
             for (family, bits) in [(Family::V4, 24), (Family::V6, 64)] {
                 let (proxy, own) = (lane.address(family, side, 1), lane.address(family, side, 2));
                 inside += &format!("\naddress add {proxy}/{bits} dev {name}");
+                let [here, there] = [side, 1 - side].map(|it| lane.address(family, it, 0));
+                let nodad = ["", " nodad"][family as usize];
+                // Left to choose an IPv6 source, a host takes longer the later the lane was made.
                 outside += &format!(
-                    "\naddress add {own}/{bits} dev {outer}\nneighbour add {proxy} lladdr {near} dev {outer}\nroute add {}/{bits} via {proxy}",
-                    lane.address(family, 1 - side, 0)
+                    "\naddress add {own}/{bits} dev {outer} noprefixroute{nodad}\
+                     \nneighbour add {proxy} lladdr {near} dev {outer}\
+                     \nroute add {here}/{bits} dev {outer} src {own}\
+                     \nroute add {there}/{bits} via {proxy} src {own}"
                 );
             }
             lane.middle.ip(&inside);
