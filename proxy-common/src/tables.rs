@@ -147,7 +147,7 @@ impl AllowKey {
 }
 
 /// How packets leave.
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Hop {
     /// Zero while there is no route.

@@ -146,7 +146,7 @@ fn describe(flow: &mut Flow, skb: Skb, work: &Work, listener: &Listener, path: P
 }
 
 /// Makes the flow, which has its source port, visible to the client's packets and counts it.
-#[inline(never)]
+#[inline(always)]
 fn publish(skb: Skb, work: &mut Work) -> Step {
     let (Some(flow), Some(tally)) = (maps::flow(work.handle.slot), maps::tally(work.service))
     else {

@@ -11,8 +11,17 @@ use super::index;
 use crate::{kernel, maps};
 
 /// Moves a live flow from `old` to `new`, unless another CPU changed it first.
-#[inline(never)]
+#[inline(always)]
 pub fn advance(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) -> bool {
+    if old.phase() == new.phase() {
+        kernel::swap(&mut flow.state, old, new)
+    } else {
+        change_phase(flow, slot, old, new, now)
+    }
+}
+
+#[inline(never)]
+fn change_phase(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) -> bool {
     let (protocol, Some(tally)) = (flow.protocol, maps::tally(flow.service)) else {
         return false;
     };
@@ -52,7 +61,7 @@ pub fn advance(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) ->
 /// Ends a flow that was seen in `state`.
 #[inline(always)]
 pub fn end(flow: &mut Flow, slot: u32, state: State, ending: Ending, now: Tick) -> bool {
-    state.is_live() && advance(flow, slot, state, state.ended(ending), now)
+    state.is_live() && change_phase(flow, slot, state, state.ended(ending), now)
 }
 
 /// Frees the key that led to `handle`, of a flow that is closed or has seen both FINs.

@@ -39,7 +39,7 @@ struct Search<'a> {
 }
 
 /// The claimed slot must be filled in but for its source port.
-#[inline(never)]
+#[inline(always)]
 pub fn claim(skb: Skb, work: &mut Work) -> Step {
     let (Some(flow), Some(settings)) = (maps::flow(work.handle.slot), maps::settings()) else {
         return Err(Reason::Kernel);

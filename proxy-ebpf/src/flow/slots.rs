@@ -28,7 +28,7 @@ fn pop() -> u32 {
 }
 
 /// Claims a slot, and leaves its handle in `work`.
-#[inline(never)]
+#[inline(always)]
 pub fn claim(work: &mut Work) -> Step {
     let (Some(settings), Some(cursors)) = (maps::settings(), maps::cursors()) else {
         return Err(Reason::Kernel);
@@ -58,10 +58,11 @@ pub fn claim(work: &mut Work) -> Step {
 #[inline(always)]
 fn take_over(handle: &mut Handle) -> Step {
     let flow = maps::flow(handle.slot).ok_or(Reason::Kernel)?;
-    handle.generation = kernel::load(&flow.state).generation();
+    let first = kernel::load(&flow.state);
+    handle.generation = first.generation();
     // Others can only clear a key's flag, so this loses a race at most twice.
     for _ in 0..3 {
-        if life::release(flow, handle, State::BOTH_KEYS) {
+        if !first.has_any(State::BOTH_KEYS) || life::release(flow, handle, State::BOTH_KEYS) {
             let state = kernel::load(&flow.state);
             kernel::swap(&mut flow.state, state, state.claimed());
             handle.generation = state.claimed().generation();

@@ -1,5 +1,7 @@
 //! From bytes to a [`Packet`]. What cannot be read is left to the stack, which has its own checks.
 
+use core::hint::cold_path;
+
 use proxy_common::{
     address::{Address, Family, Macs, Protocol},
     reason::Reason::NotOurs,
@@ -81,13 +83,17 @@ fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     packet.l4 = packet.l3 + u32::from(words) * 4;
     packet.len = length(skb, packet, ip.total_len, 0);
     let fragment = u16::from_be(ip.fragment);
-    packet.shape = flag(fragment & Ipv4::DONT_FRAGMENT == 0, Packet::DIVISIBLE)
-        | flag(words > 5, Packet::EXTRAS);
-    place(
-        packet,
-        (fragment & Ipv4::OFFSET) * 8,
-        fragment & Ipv4::MORE_FRAGMENTS != 0,
-    );
+    packet.shape = flag(fragment & Ipv4::DONT_FRAGMENT == 0, Packet::DIVISIBLE);
+    packet.offset = 0;
+    if words > 5 || fragment & (Ipv4::OFFSET | Ipv4::MORE_FRAGMENTS) != 0 {
+        cold_path();
+        packet.shape |= flag(words > 5, Packet::EXTRAS);
+        place(
+            packet,
+            (fragment & Ipv4::OFFSET) * 8,
+            fragment & Ipv4::MORE_FRAGMENTS != 0,
+        );
+    }
     Ok(())
 }
 
@@ -109,6 +115,7 @@ fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     // No IPv6 sender can be told to go below this size.
     packet.shape = flag(packet.len <= Ipv6::MIN_MTU, Packet::DIVISIBLE);
     if !matches!(packet.key.protocol, Protocol::TCP | Protocol::UDP) {
+        cold_path();
         kernel::repeat(MAX_EXTENSIONS, (skb, packet), extension);
     }
     Ok(())

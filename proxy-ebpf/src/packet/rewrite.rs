@@ -14,7 +14,7 @@ use super::{
 use crate::{kernel::Skb, work::Step};
 
 /// What a packet becomes.
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Translation {
     pub source: Address,
     pub destination: Address,
