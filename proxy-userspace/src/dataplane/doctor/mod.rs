@@ -8,7 +8,7 @@ use super::{
     Options, Plan,
     error::{Doing, Error},
     hooks,
-    kernel::{Framing, Object, Size},
+    kernel::{FlowTable, Framing, Object, Size},
     network::{Destination, Link, LinkAddress, Netlink, NoRoute},
     privileges, source_ports, steering,
 };
@@ -129,6 +129,7 @@ fn kernel() -> Finding {
 
 fn programs() -> Finding {
     match Object::create(Size::LEAST).and_then(|mut object| {
+        FlowTable::open(&mut object)?;
         object.load_forwarder(Framing::Ethernet)?;
         object.load_egress(Framing::Ethernet)
     }) {
