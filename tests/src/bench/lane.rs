@@ -85,15 +85,16 @@ impl Lane {
             for (family, bits) in [(Family::V4, 24), (Family::V6, 64)] {
                 let (proxy, own) = (lane.address(family, side, 1), lane.address(family, side, 2));
                 inside += &format!("\naddress add {proxy}/{bits} dev {name}");
-                let [here, there] = [side, 1 - side].map(|it| lane.address(family, it, 0));
                 let nodad = ["", " nodad"][family as usize];
-                // Left to choose an IPv6 source, a host takes longer the later the lane was made.
-                outside += &format!(
-                    "\naddress add {own}/{bits} dev {outer} noprefixroute{nodad}\
-                     \nneighbour add {proxy} lladdr {near} dev {outer}\
-                     \nroute add {here}/{bits} dev {outer} src {own}\
-                     \nroute add {there}/{bits} via {proxy} src {own}"
-                );
+                outside += &format!("\naddress add {own} dev {outer} noprefixroute{nodad}");
+                // A host talks to the proxy on some lanes and to the far host on others. Both must
+                // cost it the same, so each is a neighbour, with a route that names its source.
+                for peer in [proxy, lane.address(family, 1 - side, 2)] {
+                    outside += &format!(
+                        "\nneighbour add {peer} lladdr {near} dev {outer}\
+                         \nroute add {peer} dev {outer} src {own}"
+                    );
+                }
             }
             lane.middle.ip(&inside);
             host.ip(&outside);
