@@ -57,6 +57,13 @@ impl Sum {
         self.minus(a).minus(b).minus(c).minus(d)
     }
 
+    /// Whether it is one of the two zeros of one's complement, which are the multiples of 65,535.
+    #[inline(always)]
+    pub const fn is_zero(self) -> bool {
+        // Times the inverse of 65,535, those and no others become their small quotients.
+        self.0.wrapping_mul(0xfffe_fffe_fffe_ffff) <= u64::MAX / 0xffff
+    }
+
     /// The sum in 32 bits, as the kernel's helpers take it.
     #[inline(always)]
     pub const fn word(self) -> u32 {
@@ -103,6 +110,12 @@ mod tests {
             let patched = Sum::ZERO.replace(words[3], new).apply(of(&words).field());
             words[3] = new;
             prop_assert_eq!(patched, of(&words).field());
+        }
+
+        #[test]
+        fn words_add_up_to_zero_with_their_checksum_and_with_no_other(words: [u32; 16], off in 1..0xffff_u32) {
+            let whole = of(&words).plus(of(&words).field().into());
+            prop_assert!(whole.is_zero() && !whole.plus(off).is_zero());
         }
     }
 }

@@ -70,6 +70,12 @@ impl Settings {
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.
     pub const LEASE: Span = Span::of(Duration::from_secs(3));
 
+    /// Whether cached next hops may be used.
+    #[inline(always)]
+    pub const fn vouches(&self, now: Tick) -> bool {
+        now.since(self.heartbeat).0 <= Self::LEASE.0
+    }
+
     #[inline(always)]
     pub const fn is_paused(&self, now: Tick) -> bool {
         self.flags & Self::PAUSED != 0 && now.since(self.paused_at).0 < Self::LONGEST_PAUSE.0

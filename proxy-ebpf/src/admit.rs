@@ -13,26 +13,40 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::{index, log, ports, slots},
+    flow::{index, log, ports, prefetch, slots},
     kernel::{self, Skb},
     maps,
-    packet::usual,
+    packet::{Packet, usual},
     work::{Step, Work},
 };
 
 /// Later than this after its refusal was due, a tuple may be another client's.
 const SAME_ATTEMPT: Span = Span::of(Duration::from_secs(60));
 
-/// Opens a flow for the packet, and leaves its handle in `work`.
-#[inline(never)]
-pub fn admit(skb: Skb, work: &mut Work) -> Step {
+#[inline(always)]
+fn listener(work: &Work) -> Option<&'static Listener> {
     let key = &work.packet.key;
-    let listener = maps::listener(&ListenKey {
+    maps::listener(&ListenKey {
         port: key.local_port,
         protocol: key.protocol,
         zero: 0,
     })
-    .ok_or(Reason::NotOurs)?;
+}
+
+/// A bare SYN nearly always opens a flow, so that work starts early. Returns its listener.
+#[inline(always)]
+pub fn foresee(settings: &Settings, work: &Work) -> Option<&'static Listener> {
+    let packet = &work.packet;
+    if packet.is(Packet::LATER) || !packet.is_tcp() || !packet.segment.is_request() {
+        return None;
+    }
+    listener(work).inspect(|listener| prefetch::places(&packet.key, listener, settings))
+}
+
+/// Opens a flow for the packet, and leaves its handle in `work`.
+#[inline(never)]
+pub fn admit(skb: Skb, work: &mut Work, foreseen: Option<&Listener>) -> Step {
+    let listener = foreseen.or_else(|| listener(work)).ok_or(Reason::NotOurs)?;
     if !is_for_us(skb, work) {
         return Err(Reason::NotOurs);
     }

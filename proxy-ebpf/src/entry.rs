@@ -58,15 +58,23 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     }
     work.packet.l3 = link_len;
     if skb.mark() == split::CLONE {
-        return sent(skb, split::resume(skb, work));
+        return sent(skb, settings, split::resume(skb, work));
     }
-    if guests::arrive::is_settled(skb)
-        || parse::link(skb, &mut work.packet).is_err()
-        || parse::network(skb, &mut work.packet).is_err()
-    {
+    if guests::arrive::is_settled(skb) {
         return TC_ACT_UNSPEC;
     }
     work.now = work.recent.now();
+    if let Some(step) = express(skb, settings, work, false) {
+        return sent(
+            skb,
+            settings,
+            step.inspect_err(|&reason| count_drop(work, reason)),
+        );
+    }
+    if parse::link(skb, &mut work.packet).is_err() || parse::network(skb, &mut work.packet).is_err()
+    {
+        return TC_ACT_UNSPEC;
+    }
     if settings.is_paused(work.now) {
         return pause::verdict(skb, work);
     }
@@ -74,11 +82,11 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     let Err(reason) = (if is_error {
         relay::errors::relay(skb, work)
     } else {
-        forward(skb, work)
+        forward(skb, settings, work)
     }) else {
-        return sent(skb, Ok(()));
+        return sent(skb, settings, Ok(()));
     };
-    stop(skb, work, reason, is_error)
+    stop(skb, settings, work, reason, is_error)
 }
 
 #[inline(always)]
@@ -97,21 +105,34 @@ fn egress(skb: Skb, link_len: u32) -> i32 {
 }
 
 #[inline(always)]
-fn forward(skb: Skb, work: &mut Work) -> Step {
+fn express(skb: Skb, settings: &Settings, work: &mut Work, admitted: bool) -> Option<Step> {
+    let is_open = work.packet.l3 != 0 && settings.flags & Settings::PAUSED == 0;
+    is_open.then(|| relay::express::relay(skb, settings, work, admitted))?
+}
+
+#[inline(always)]
+fn forward(skb: Skb, settings: &Settings, work: &mut Work) -> Step {
     parse::transport(skb, &mut work.packet)?;
+    let foreseen = admit::foresee(settings, work);
     if work.packet.is(Packet::LATER) {
         fragments::recall(work)?;
     } else if !flow::find(work) {
         if guests::are_expected() && guests::arrive::packet(skb, work) {
             return Err(Reason::NotOurs);
         }
-        admit::admit(skb, work)?;
+        admit::admit(skb, work, foreseen)?;
+        let handle = work.handle;
+        if let Some(step) = express(skb, settings, work, true) {
+            return step;
+        }
+        // It may have left the generation of a flow that has taken the slot since.
+        work.handle = handle;
     }
     relay::relay(skb, work)
 }
 
 #[inline(always)]
-fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
+fn stop(skb: Skb, settings: &Settings, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
     if work.packet.shape & Packet::FRAGMENT == Packet::MORE {
         fragments::forget(work);
     }
@@ -135,21 +156,26 @@ fn stop(skb: Skb, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
         | Reason::Kernel
         | Reason::Deferred => None,
     };
-    if let Some(tally) = maps::tally(work.service) {
-        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
-    }
+    count_drop(work, reason);
     // No error is ever answered with another.
     let Some(complaint) = complaint.filter(|_| !is_error) else {
         return TC_ACT_SHOT;
     };
     work.message.complaint = complaint;
-    sent(skb, reply::answer(skb, work))
+    sent(skb, settings, reply::answer(skb, work))
 }
 
 #[inline(always)]
-fn sent(skb: Skb, step: Step) -> i32 {
+fn count_drop(work: &Work, reason: Reason) {
+    if let Some(tally) = maps::tally(work.service) {
+        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
+    }
+}
+
+#[inline(always)]
+fn sent(skb: Skb, settings: &Settings, step: Step) -> i32 {
     if step.is_ok() {
-        guests::mark_own(skb);
+        guests::mark_own(skb, settings);
         TC_ACT_REDIRECT
     } else {
         TC_ACT_SHOT

@@ -2,7 +2,7 @@
 //!
 //! A packet is parsed into this CPU's [`work::Work`], matched to a flow or given a new one
 //! ([`admit`]), and sent on ([`relay`]). Any step may stop it with a `Reason`, which [`entry`]
-//! turns into a verdict.
+//! turns into a verdict. Most packets of a known flow take the short way of [`relay::express`].
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", allow(internal_features))]

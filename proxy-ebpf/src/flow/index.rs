@@ -22,6 +22,11 @@ fn home(key: &Key) -> Option<(&'static mut Bucket, Tag)> {
 }
 
 #[inline(always)]
+pub fn bucket(key: &Key) -> Option<&'static Bucket> {
+    Some(home(key)?.0)
+}
+
+#[inline(always)]
 fn seat(bucket: &mut Bucket, at: usize) -> Option<&mut Seat> {
     let at = kernel::opaque(at);
     (at < SEATS).then(|| &mut bucket.seats[at])
@@ -39,6 +44,14 @@ pub fn search(key: &Key, found: &mut Handle) -> bool {
         return true;
     }
     head.has_spilled() && maps::spilled(key).map(|handle| *found = handle).is_some()
+}
+
+/// The seat that has the key's tag. The caller must check that its slot holds the key.
+#[inline(always)]
+pub fn guess(key: &Key) -> Option<Seat> {
+    let (bucket, tag) = home(key)?;
+    let at = kernel::load(&bucket.head).seat_of(tag)?;
+    Some(kernel::load(seat(bucket, at)?))
 }
 
 #[inline(always)]

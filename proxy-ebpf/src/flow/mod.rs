@@ -5,6 +5,7 @@ pub mod index;
 pub mod life;
 pub mod log;
 pub mod ports;
+pub mod prefetch;
 pub mod slots;
 
 use proxy_common::{

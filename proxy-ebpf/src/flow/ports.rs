@@ -13,6 +13,7 @@ use proxy_common::{
     flow::{Handle, Side},
     reason::Reason,
     state::{Ending, Phase, State},
+    tables::ServiceId,
     time::Span,
 };
 
@@ -54,6 +55,12 @@ pub fn claim(skb: Skb, work: &mut Work) -> Step {
     Ok(())
 }
 
+/// Where a Service's cursor stands among the ports. Services start apart, in case they share a target.
+#[inline(always)]
+pub fn in_turn(service: ServiceId, cursor: u64) -> u32 {
+    (cursor as u32).wrapping_add(u32::from(service.0) * STRIDE)
+}
+
 extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
     let work = &mut *search.work;
     let (Some(settings), Some(tally)) = (maps::settings(), maps::tally(work.service)) else {
@@ -68,9 +75,7 @@ extern "C" fn attempt(round: u32, search: &mut Search) -> Round {
         work.search.start = kernel::random() >> 16;
     }
     let position = if last_stage.unwrap_or(round) < IN_TURN {
-        // Services start apart, in case they share a target.
-        (kernel::add(&mut tally.port_cursor, 1) as u32)
-            .wrapping_add(u32::from(work.service.0) * STRIDE)
+        in_turn(work.service, kernel::add(&mut tally.port_cursor, 1))
     } else {
         work.search.start + round * STRIDE
     };

@@ -32,8 +32,8 @@ pub fn are_expected() -> bool {
 
 /// Marks a packet that the proxy sends itself.
 #[inline(always)]
-pub fn mark_own(skb: Skb) {
-    if are_expected() {
+pub fn mark_own(skb: Skb, settings: &Settings) {
+    if settings.flags & Settings::GUESTS != 0 {
         skb.set_tc_index(skb.tc_index() | OUTBOUND);
     }
 }

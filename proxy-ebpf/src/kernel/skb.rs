@@ -95,6 +95,17 @@ impl Skb {
         }
     }
 
+    /// An Ethernet frame's addresses and what follows its header, with one check for both.
+    #[inline(always)]
+    pub fn frame<T>(self) -> Option<(&'static mut [u32; 3], &'static mut T)> {
+        #[repr(C, packed)]
+        struct Frame<T>([u32; 3], u16, T);
+        let frame = self.header::<Frame<T>>(0)?;
+        let (macs, rest) = (&raw mut frame.0, &raw mut frame.2);
+        // SAFETY: as in `header`, and the two do not overlap.
+        Some(unsafe { (&mut *macs, &mut *rest) })
+    }
+
     /// As [`Self::header`], but pulls the bytes into the linear part if need be.
     #[inline(always)]
     pub fn pulled<T>(self, offset: u32) -> Option<&'static mut T> {

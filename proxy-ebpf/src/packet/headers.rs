@@ -73,10 +73,17 @@ impl Extension {
 }
 
 /// The start of both transport headers.
-#[repr(C)]
+#[repr(C, align(4))]
 pub struct Ports {
     pub source: Port,
     pub destination: Port,
+}
+
+impl Ports {
+    #[inline(always)]
+    pub fn word(&self) -> u32 {
+        bytemuck::must_cast([self.source, self.destination])
+    }
 }
 
 #[repr(C)]

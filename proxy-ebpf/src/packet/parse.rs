@@ -22,11 +22,16 @@ const MAX_EXTENSIONS: u32 = 6;
 /// Keeps every header within the reach of [`Skb::header`].
 const MAX_L4: u32 = 896;
 
+/// A tagged frame comes by again on its VLAN's own device.
+#[inline(always)]
+pub fn is_for_this_host(skb: Skb) -> bool {
+    skb.kind() == PACKET_HOST && skb.has_vlan_tag() == 0
+}
+
 /// Reads the link header. `packet.l3` must be set.
 #[inline(always)]
 pub fn link(skb: Skb, packet: &mut Packet) -> Step {
-    // A tagged frame comes by again on its VLAN's own device.
-    if skb.kind() != PACKET_HOST || skb.has_vlan_tag() != 0 {
+    if !is_for_this_host(skb) {
         return Err(NotOurs);
     }
     packet.return_macs = if packet.l3 == 0 {
@@ -178,15 +183,21 @@ fn tcp(skb: Skb, packet: &mut Packet) -> Step {
     }
     ports(&tcp.ports, packet);
     packet.data = packet.l4 + header_len;
-    packet.segment = Segment {
+    packet.segment = segment(tcp);
+    Ok(())
+}
+
+/// As yet without its payload's length.
+#[inline(always)]
+pub fn segment(tcp: &Tcp) -> Segment {
+    Segment {
         seq: u32::from_be(tcp.seq),
         ack: u32::from_be(tcp.ack),
         payload: 0,
         window: u16::from_be(tcp.window),
         flags: tcp.flags,
         scale: 0,
-    };
-    Ok(())
+    }
 }
 
 #[inline(always)]

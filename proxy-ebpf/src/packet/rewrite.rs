@@ -10,6 +10,7 @@ use proxy_common::{
 use super::{
     Packet,
     headers::{Ipv4, Ipv6, Ports, Tcp},
+    ip::Ip,
 };
 use crate::{kernel::Skb, work::Step};
 
@@ -31,24 +32,13 @@ pub struct Translation {
 /// Patches an IP header that keeps its form, and returns the change to the pseudo-header.
 #[inline(always)]
 pub fn network(skb: Skb, packet: &Packet, to: &Translation) -> Result<Sum, Reason> {
-    if packet.key.family == Family::V4 {
+    Ok(if packet.key.family == Family::V4 {
         let ip = skb.header::<Ipv4>(packet.l3).ok_or(Malformed)?;
-        let (source, destination) = (to.source.v4(), to.destination.v4());
-        let change = Sum::ZERO
-            .replace(ip.source, source)
-            .replace(ip.destination, destination);
-        (ip.source, ip.destination) = (source, destination);
-        ip.ttl -= 1;
-        ip.checksum = change.minus(0x0100_u16.to_be().into()).apply(ip.checksum);
-        return Ok(change);
-    }
-    let ip = skb.header::<Ipv6>(packet.l3).ok_or(Malformed)?;
-    let change = address_change(packet, to);
-    (ip.source, ip.destination) = (to.source, to.destination);
-    ip.hop_limit -= 1;
-    // No header checksum offsets these changes.
-    skb.note_change(change.minus(1_u16.to_be().into()));
-    Ok(change)
+        ip.readdress(skb, &to.source, &to.destination)
+    } else {
+        let ip = skb.header::<Ipv6>(packet.l3).ok_or(Malformed)?;
+        ip.readdress(skb, &to.source, &to.destination)
+    })
 }
 
 #[inline(always)]
@@ -64,35 +54,60 @@ pub fn address_change(packet: &Packet, to: &Translation) -> Sum {
 #[inline(always)]
 pub fn transport(skb: Skb, packet: &Packet, to: &Translation, addresses: Sum) -> Step {
     let ports = skb.header::<Ports>(packet.l4).ok_or(Malformed)?;
-    let mut fields = Sum::ZERO
-        .plus(to.edits)
-        .replace(ports.source.0.into(), to.source_port.0.into())
-        .replace(ports.destination.0.into(), to.destination_port.0.into());
-    (ports.source, ports.destination) = (to.source_port, to.destination_port);
+    let mut fields = renumber(
+        ports,
+        [to.source_port, to.destination_port],
+        Sum::ZERO.plus(to.edits),
+    );
     // Only TCP is ever shifted.
     if to.seq_shift | to.ack_shift != 0 {
         let tcp = skb.header::<Tcp>(packet.l4).ok_or(Malformed)?;
         fields = shift(&mut tcp.seq, to.seq_shift, fields);
         fields = shift(&mut tcp.ack, to.ack_shift, fields);
     }
-    let flags = if packet.is_tcp() {
-        0
-    } else {
-        BPF_F_MARK_MANGLED_0
+    let before = *skb.header::<u16>(packet.checksum()).ok_or(Malformed)?;
+    checksum(
+        skb,
+        (packet.checksum(), before),
+        packet.is_tcp(),
+        addresses,
+        fields,
+    )
+}
+
+/// Writes a source and a destination port, and adds the change to `change`.
+#[inline(always)]
+pub fn renumber(ports: &mut Ports, new: [Port; 2], change: Sum) -> Sum {
+    let (old, [source, destination]) = (ports.word(), new);
+    *ports = Ports {
+        source,
+        destination,
     };
-    let field = || skb.header::<u16>(packet.checksum()).ok_or(Malformed);
-    let before = *field()?;
-    skb.patch_checksum(packet.checksum(), addresses, flags | BPF_F_PSEUDO_HDR)?;
+    change.replace(old, ports.word())
+}
+
+/// Patches the transport checksum at `offset`, which reads `before`, for changes to the
+/// pseudo-header and to the `fields` that it covers.
+#[inline(always)]
+pub fn checksum(
+    skb: Skb,
+    (offset, before): (u32, u16),
+    is_tcp: bool,
+    addresses: Sum,
+    fields: Sum,
+) -> Step {
+    let flags = if is_tcp { 0 } else { BPF_F_MARK_MANGLED_0 };
+    skb.patch_checksum(offset, addresses, flags | BPF_F_PSEUDO_HDR)?;
     // A finished checksum moves against the change, and one left to the device moves with it and
     // needs no more. So the first call tells what a second would do, but for the two zeros.
-    let after = field()?;
+    let after = skb.header::<u16>(offset).ok_or(Malformed)?;
     let if_finished = addresses.apply(before);
     if *after == before || matches!(if_finished, 0 | u16::MAX) || matches!(before, 0 | u16::MAX) {
-        return skb.patch_checksum(packet.checksum(), fields, flags);
+        return skb.patch_checksum(offset, fields, flags);
     }
     if *after == if_finished {
         *after = match fields.apply(if_finished) {
-            0 if !packet.is_tcp() => u16::MAX,
+            0 if !is_tcp => u16::MAX,
             sum => sum,
         };
     }

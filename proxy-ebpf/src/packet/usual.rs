@@ -41,18 +41,28 @@ fn options<T>(skb: Skb, packet: &Packet) -> Option<&'static mut T> {
 
 #[inline(always)]
 pub fn stamps(skb: Skb, packet: &Packet) -> Option<&'static mut Stamps> {
-    options::<Stamps>(skb, packet).filter(|stamps| stamps.lead == BEFORE_STAMPS)
+    options::<Stamps>(skb, packet).filter(|stamps| stamps.are_usual())
 }
 
 #[inline(always)]
 pub fn syn(skb: Skb, packet: &Packet) -> Option<&'static mut Syn> {
-    options::<Syn>(skb, packet).filter(|syn| {
-        let ([a, b, c], [x, y, z]) = (syn.scale_lead, BEFORE_SCALE);
-        syn.mss_lead == MSS && syn.stamps.lead == BEFORE_SYN_STAMPS && (a, b, c) == (x, y, z)
-    })
+    options::<Syn>(skb, packet).filter(|syn| syn.is_usual())
+}
+
+impl Stamps {
+    #[inline(always)]
+    pub fn are_usual(&self) -> bool {
+        self.lead == BEFORE_STAMPS
+    }
 }
 
 impl Syn {
+    #[inline(always)]
+    pub fn is_usual(&self) -> bool {
+        let ([a, b, c], [x, y, z]) = (self.scale_lead, BEFORE_SCALE);
+        self.mss_lead == MSS && self.stamps.lead == BEFORE_SYN_STAMPS && (a, b, c) == (x, y, z)
+    }
+
     /// Returns the change to the checksum.
     #[inline(always)]
     pub fn clamp(&mut self, largest: u32) -> Sum {

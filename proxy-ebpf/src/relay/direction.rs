@@ -3,7 +3,7 @@
 use proxy_common::{
     flow::{Flow, Side},
     reason::Reason,
-    tables::{Hop, LOOPBACK, Settings},
+    tables::{Hop, LOOPBACK},
 };
 
 use crate::{
@@ -35,7 +35,7 @@ fn to_target(flow: &Flow, work: &mut Work) -> Step {
     (to.destination, to.destination_port) = (path.target, flow.target_port);
     (to.seq_shift, to.ack_shift, to.family) = (flow.tcp.seq_shift, 0, path.family);
     work.hop = path.hop;
-    if work.hop.kind == Hop::CACHED && work.now.since(settings.heartbeat) > Settings::LEASE {
+    if work.hop.kind == Hop::CACHED && !settings.vouches(work.now) {
         work.hop.kind = Hop::UNRESOLVED;
     }
     Ok(())
@@ -49,11 +49,16 @@ fn to_client(skb: Skb, flow: &Flow, work: &mut Work) {
     (to.seq_shift, to.ack_shift, to.family) = (0, flow.tcp.seq_shift.wrapping_neg(), flow.family);
     let hop = &mut work.hop;
     (hop.interface, hop.macs, hop.kind) = (flow.client_interface, flow.client_macs, Hop::DIRECT);
-    hop.mtu = if skb.len() > ALWAYS_FITS {
-        work.recent.mtu(hop.interface)
+    work.hop.mtu = client_mtu(skb, flow, work);
+}
+
+#[inline(always)]
+pub fn client_mtu(skb: Skb, flow: &Flow, work: &mut Work) -> u32 {
+    if skb.len() > ALWAYS_FITS {
+        work.recent.mtu(flow.client_interface)
     } else {
         maps::ANY_MTU
-    };
+    }
 }
 
 /// Replies go back the way that the client's last packet came.

@@ -2,6 +2,7 @@
 
 mod direction;
 pub mod errors;
+pub mod express;
 mod reshape;
 mod track;
 
@@ -111,7 +112,7 @@ fn count(skb: Skb, flow: &mut Flow, work: &Work) {
         0 => 1,
         size => packet.segment.payload.div_ceil(size).max(1),
     };
-    let bytes = u64::from(packet.len + (packets - 1) * (packet.data - packet.l3));
+    let bytes = u64::from(packet.segment.payload + packets * (packet.data - packet.l3));
     if let Some(traffic) = maps::traffic(work.service) {
         traffic.packets[side] += u64::from(packets);
         traffic.bytes[side] += bytes;

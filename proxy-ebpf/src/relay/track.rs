@@ -6,14 +6,18 @@ use proxy_common::{
     reason::Reason,
     state::{Ending, Phase, State},
     tables::ListenKey,
-    tcp::{self, ACK, FIN, SYN},
+    tcp::{self, ACK, FIN, SYN, Segment, Tracker},
 };
 
 use crate::{
     flow::life,
     kernel::{self, Skb},
     maps,
-    packet::{Packet, rewrite::shift, usual},
+    packet::{
+        Packet,
+        rewrite::shift,
+        usual::{self, Stamps},
+    },
     work::{Step, Work},
 };
 
@@ -35,7 +39,7 @@ pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 }
 
 #[inline(always)]
-fn datagram(flow: &mut Flow, work: &Work, state: State) {
+pub fn datagram(flow: &mut Flow, work: &Work, state: State) {
     flow.last_payload = work.now;
     if state.phase() == Phase::OPENING && work.handle.side == Side::TARGET {
         life::advance(
@@ -48,9 +52,15 @@ fn datagram(flow: &mut Flow, work: &Work, state: State) {
     }
 }
 
+/// Whether a segment's timestamps must be shifted, or kept for the port's next flow.
+#[inline(always)]
+pub fn needs_options(segment: &Segment, state: State) -> bool {
+    segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN)
+}
+
 #[inline(always)]
 fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
-    if work.packet.segment.has(SYN | FIN) || state.has_any(State::SHIFTED | State::ANY_FIN) {
+    if needs_options(&work.packet.segment, state) {
         // A packet to be split may get a whole new checksum, which must not then be patched.
         if work.split != 0 || !usual_options(skb, flow, work) {
             options(skb, flow, work)?;
@@ -58,6 +68,12 @@ fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
     }
     let segment = &mut work.packet.segment;
     segment.ack = segment.ack.wrapping_add(work.translation.ack_shift);
+    follow(flow, work)
+}
+
+/// Moves the flow on by the segment in `work`, whose numbers must be the client's.
+#[inline(always)]
+pub fn follow(flow: &mut Flow, work: &Work) -> Step {
     // Both peers may close at once, on two CPUs. The loser looks again.
     if !step(flow, work) && !step_again(flow, work) {
         return Err(Reason::Contention);
@@ -103,19 +119,19 @@ fn usual_options(skb: Skb, flow: &mut Flow, work: &mut Work) -> bool {
     } else {
         return false;
     };
-    let edits = if work.handle.side == Side::CLIENT {
-        let edits = shift(&mut stamps.own, flow.tcp.stamp_shift, edits);
-        flow.tcp.last_stamp = u32::from_be(stamps.own);
-        edits
-    } else {
-        shift(
-            &mut stamps.echoed,
-            flow.tcp.stamp_shift.wrapping_neg(),
-            edits,
-        )
-    };
-    work.translation.edits = edits.word();
+    work.translation.edits = shift_stamps(stamps, &mut flow.tcp, work.handle.side, edits).word();
     true
+}
+
+/// Adds the change to `edits`.
+#[inline(always)]
+pub fn shift_stamps(stamps: &mut Stamps, tcp: &mut Tracker, from: Side, edits: Sum) -> Sum {
+    if from != Side::CLIENT {
+        return shift(&mut stamps.echoed, tcp.stamp_shift.wrapping_neg(), edits);
+    }
+    let edits = shift(&mut stamps.own, tcp.stamp_shift, edits);
+    tcp.last_stamp = u32::from_be(stamps.own);
+    edits
 }
 
 #[inline(never)]
@@ -138,7 +154,7 @@ fn options(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 
 /// The most payload that fits the links on both sides, so that neither peer depends on ICMP.
 #[inline(always)]
-fn largest_segment(flow: &Flow, work: &mut Work) -> Option<u32> {
+pub fn largest_segment(flow: &Flow, work: &mut Work) -> Option<u32> {
     let path = maps::path(flow.path)?;
     let to_client = work
         .recent

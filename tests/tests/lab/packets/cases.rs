@@ -11,6 +11,11 @@ use proptest::{
 
 /// The first sequence numbers of client and target. The client's wrap at once.
 pub const FIRST_SEQ: [u32; 2] = [u32::MAX - 20, 7_000_000];
+/// The options of most of Linux's segments, and those of its SYN.
+pub const USUAL_OPTIONS: [&[u8]; 2] = [
+    &[1, 1, 8, 10, 0, 0, 7, 7, 0, 0, 9, 9],
+    &[2, 4, 35, 0, 4, 2, 8, 10, 0, 0, 7, 7, 0, 0, 9, 9, 1, 3, 3, 7],
+];
 /// A payload that fits no link of the lab.
 const OVERSIZE: usize = 1600;
 
@@ -147,20 +152,19 @@ fn segment() -> impl Strategy<Value = Segment> {
         (1..=4_u8).prop_flat_map(move |blocks| sized(5, 2 + 8 * blocks)),
         vec(0..12_u8, 1..6),
     ];
-    (
-        flags,
-        distance(),
-        distance(),
-        any::<u16>(),
-        vec(option, 0..5),
-    )
-        .prop_map(|(flags, seq, ack, window, options)| Segment {
+    let options = prop_oneof![
+        2 => vec(option, 0..5).prop_map(|options| options.concat()),
+        1 => select(&USUAL_OPTIONS[..]).prop_map(<[u8]>::to_vec),
+    ];
+    (flags, distance(), distance(), any::<u16>(), options).prop_map(
+        |(flags, seq, ack, window, options)| Segment {
             flags,
             seq,
             ack,
             window,
-            options: options.concat(),
-        })
+            options,
+        },
+    )
 }
 
 fn shape() -> impl Strategy<Value = Shape> {

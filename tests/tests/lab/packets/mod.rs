@@ -3,6 +3,7 @@
 
 mod cases;
 mod judge;
+mod lookalikes;
 mod reading;
 
 use std::{
