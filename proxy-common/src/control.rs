@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::time::Tick;
+use crate::{flow::Key, time::Tick};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -15,6 +15,8 @@ pub struct Request {
     pub count: u32,
     pub generation: u32,
     pub last_payload: Tick,
+    pub zero: u32,
+    pub key: Key,
 }
 
 impl Request {
@@ -24,4 +26,6 @@ impl Request {
     pub const CUT: u32 = 2;
     /// As [`Self::CUT`], unless the flow has carried payload since `last_payload`.
     pub const CUT_IF_IDLE: u32 = 3;
+    /// Changes nothing. The answer is 1 if `key` is in the index.
+    pub const FIND: u32 = 4;
 }

@@ -6,7 +6,7 @@ use aya_ebpf::programs::TcContext;
 use proxy_common::{control::Request, state::Ending, time::Tick};
 
 use crate::{
-    flow::life,
+    flow::{index, life},
     kernel::{self, Round, Skb},
     maps,
 };
@@ -21,6 +21,9 @@ pub fn serve(skb: Skb) -> bool {
     let Some(request) = skb.header::<Request>(0).map(|request| *request) else {
         return false;
     };
+    if request.operation == Request::FIND {
+        return index::find(&request.key).is_some();
+    }
     let now = kernel::now();
     if request.operation == Request::SWEEP {
         kernel::repeat(

@@ -10,5 +10,5 @@ pub use foreign::Foreign;
 pub use packet::{ACK, Envelope, FIN, Packet, RST, SYN, Segment, repair_header};
 pub(crate) use program::Program;
 pub use program::{count_keys, redescribe};
-pub use running::{Ingress, Sweeper, Verdict, freeze};
+pub use running::{Control, Ingress, Verdict, freeze};
 pub use sockets::{HALF_OPEN_WINDOW, HalfOpener, sequence_numbers};

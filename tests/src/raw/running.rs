@@ -1,6 +1,6 @@
 //! A running gateway's own programs, run by hand on its own maps.
 
-use std::fs;
+use std::{fs, net::SocketAddrV4};
 
 use nix::net::if_::if_nametoindex;
 use serde_json::Value;
@@ -74,12 +74,12 @@ fn mac(netns: &Netns, interface: &str) -> Vec<u8> {
 }
 
 /// The control program, which the gateway itself runs about once a second.
-pub struct Sweeper {
+pub struct Control {
     program: Program,
     slots: u32,
 }
 
-impl Sweeper {
+impl Control {
     pub fn of(proxy: &Proxy) -> Self {
         Self {
             program: Program::held_by(proxy, c"outfall_control"),
@@ -90,10 +90,27 @@ impl Sweeper {
     /// One sweep of the whole table.
     pub fn sweep(&self) {
         const SWEEP: u32 = 1;
-        // A `proxy_common::control::Request`.
-        let request = [0, 0, 0, 0, SWEEP, 0, self.slots, 0, 0].map(u32::to_ne_bytes);
-        let ran = self.program.run(request.as_flattened(), 0);
-        assert_eq!(ran.expect("run the control program").0, 1, "not served");
+        assert!(self.request(SWEEP, &[0; 32]), "not served");
+    }
+
+    /// Whether the index has the key of a datagram between these ends.
+    pub fn knows_datagram(&self, from: SocketAddrV4, to: SocketAddrV4) -> bool {
+        const FIND: u32 = 4;
+        let key = [
+            &from.ip().to_ipv6_mapped().octets()[..],
+            &to.ip().to_ipv6_mapped().octets()[8..],
+            &from.port().to_be_bytes(),
+            &to.port().to_be_bytes(),
+            &[17, 4, 0, 0],
+        ];
+        self.request(FIND, &key.concat())
+    }
+
+    /// Sends a `proxy_common::control::Request`.
+    fn request(&self, operation: u32, key: &[u8]) -> bool {
+        let words = [0, 0, 0, 0, operation, 0, self.slots, 0, 0, 0].map(u32::to_ne_bytes);
+        let ran = self.program.run(&[words.as_flattened(), key].concat(), 0);
+        ran.expect("run the control program").0 == 1
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     hint,
-    net::UdpSocket,
+    net::{SocketAddr, UdpSocket},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
 };
@@ -60,6 +60,24 @@ fn each_flow_of_a_full_table_is_found_and_gives_its_seats_back() {
         close_all(&proxy);
     }
     assert_eq!(proxy.metrics().count("outfall_drops_total", &[]), 0);
+}
+
+#[test]
+fn the_control_program_tells_the_keys_of_a_flow_from_others() {
+    let lab = Lab::new();
+    let server = lab.target.echo(TARGET_PORT);
+    let proxy = lab.start_proxy(lab.config());
+    let socket = lab.client.udp(proxy.at(LISTEN_PORT));
+    echo_datagram(&socket, 0, 8).unwrap();
+    let control = raw::Control::of(&proxy);
+    let knows = |from, to| match (from, to) {
+        (SocketAddr::V4(from), SocketAddr::V4(to)) => control.knows_datagram(from, to),
+        _ => unreachable!("the lab has only IPv4"),
+    };
+
+    assert!(knows(socket.local_addr().unwrap(), proxy.at(LISTEN_PORT)));
+    assert!(knows(lab.target.at(TARGET_PORT), server.peers()[0]));
+    assert!(!knows(lab.target.at(TARGET_PORT + 1), server.peers()[0]));
 }
 
 #[test]

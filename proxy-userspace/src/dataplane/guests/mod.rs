@@ -17,7 +17,7 @@ pub use table::GuestTable;
 use super::{
     Plan,
     error::Error,
-    kernel::{Mirror, Object},
+    kernel::{Control, Mirror, Object},
     paths::Paths,
 };
 use conntrack::{Connection, Tuple};
@@ -32,10 +32,10 @@ pub struct Guests {
 }
 
 impl Guests {
-    pub fn open(object: &Object) -> Result<Self, Error> {
+    pub fn open(object: &Object, control: Control) -> Result<Self, Error> {
         Ok(Self {
             watched: Mirror::new(object.typed("WATCHED")?)?,
-            table: GuestTable::open(object)?,
+            table: GuestTable::open(object, control)?,
             ends: HashSet::new(),
             listen_ports: HashSet::new(),
             has_warned: false,

@@ -6,13 +6,13 @@ use aya::maps::{HashMap, MapData, MapError};
 use aya_obj::generated::BPF_NOEXIST;
 use bytemuck::Pod;
 use proxy_common::{
-    flow::{Handle, Key},
+    flow::Key,
     guest::{Guest, MAX_GUESTS, Move},
 };
 
 use crate::dataplane::{
     error::{Doing, Error},
-    kernel::{self, Object, Raw},
+    kernel::{self, Control, Object, Raw},
     lock,
 };
 
@@ -25,16 +25,16 @@ pub struct GuestTable(Arc<Mutex<Maps>>);
 struct Maps {
     guests: Map<Guest>,
     moved: Map<Move>,
-    index: Map<Handle>,
+    control: Control,
     was_full: bool,
 }
 
 impl GuestTable {
-    pub(super) fn open(object: &Object) -> Result<Self, Error> {
+    pub(super) fn open(object: &Object, control: Control) -> Result<Self, Error> {
         Ok(Self(Arc::new(Mutex::new(Maps {
             guests: object.typed("GUESTS")?,
             moved: object.typed("MOVED")?,
-            index: object.typed("INDEX")?,
+            control,
             was_full: false,
         }))))
     }
@@ -42,7 +42,7 @@ impl GuestTable {
     /// Enters a connection on its own port, unless eBPF knows of the tuple.
     pub(super) fn enter(&self, key: &Key, open: bool) -> Result<(), Error> {
         let mut maps = lock(&self.0);
-        if get(&maps.moved, key).is_some() || get(&maps.index, key).is_some() {
+        if get(&maps.moved, key).is_some() || maps.control.knows(key)? {
             return Ok(());
         }
         let mut guest = Guest::established(key.local_port, kernel::now());

@@ -1,5 +1,6 @@
 //! The eBPF object and its maps.
 
+mod control;
 mod loader;
 mod maps;
 mod object;
@@ -10,6 +11,7 @@ mod window;
 
 use std::time::Duration;
 
+pub use control::Control;
 pub use maps::{AllowRule, Maps, Mirror, Raw};
 use nix::time::{ClockId, clock_gettime};
 pub use object::{Framing, Hook, Log, MapIds, Object, PROGRAM_PREFIX, Size};

@@ -2,13 +2,10 @@
 
 use std::{mem::offset_of, os::fd::AsFd};
 
-use aya::{
-    maps::{Map, MapData, RingBuf},
-    programs::{SchedClassifier, TestRun, TestRunOptions},
-};
+use aya::maps::{Map, MapData, RingBuf};
 use proxy_common::{control::Request, flow::Flow, state::State, tables::Cursors, time::Tick};
 
-use super::{Object, Window, maps::Array};
+use super::{Control, Object, Window, maps::Array};
 use crate::dataplane::error::{Doing, Error};
 
 /// Slots swept in one call, during which that CPU handles no packet.
@@ -19,7 +16,7 @@ pub struct FlowTable {
     slots: Array<Flow>,
     cursors: Array<Cursors>,
     events: MapData,
-    control: SchedClassifier,
+    control: Control,
     capacity: u32,
 }
 
@@ -32,12 +29,16 @@ impl FlowTable {
             slots,
             cursors: Array(object.typed("CURSORS")?),
             events: object.data("EVENTS")?,
-            control: object.load_control()?,
+            control: Control::load(object)?,
         })
     }
 
     pub fn capacity(&self) -> u32 {
         self.capacity
+    }
+
+    pub fn control(&self) -> Control {
+        self.control.clone()
     }
 
     /// The flow log's ring. It must have only one reader.
@@ -74,7 +75,7 @@ impl FlowTable {
     pub fn sweep(&self) -> Result<(), Error> {
         let used = self.used()?;
         for slot in (0..used).step_by(SWEEP_BATCH as usize) {
-            self.request(Request {
+            self.control.request(Request {
                 operation: Request::SWEEP,
                 slot,
                 count: SWEEP_BATCH.min(used - slot),
@@ -94,7 +95,7 @@ impl FlowTable {
     ) -> Result<Option<Flow>, Error> {
         // On a full table the slot is reused at once, so a copy from before is kept.
         let before = self.slots.get(slot)?;
-        let ended = self.request(Request {
+        let ended = self.control.request(Request {
             operation: if idle_since.is_some() {
                 Request::CUT_IF_IDLE
             } else {
@@ -116,18 +117,5 @@ impl FlowTable {
     /// How many slots have ever been used.
     fn used(&self) -> Result<u32, Error> {
         Ok(self.cursors.get(0_u32)?.fresh.min(self.capacity))
-    }
-
-    fn request(&self, request: Request) -> Result<bool, Error> {
-        let options = TestRunOptions {
-            data_in: Some(bytemuck::bytes_of(&request)),
-            ..TestRunOptions::default()
-        };
-        Ok(self
-            .control
-            .test_run(options)
-            .doing("run the control program")?
-            .return_value
-            == 1)
     }
 }

@@ -89,7 +89,7 @@ impl Reconciler {
         };
         let guests = size
             .host_network
-            .then(|| Guests::open(object))
+            .then(|| Guests::open(object, table.control()))
             .transpose()?;
         let flags = flags | guests.as_ref().map_or(0, |_| Settings::GUESTS);
         let paths = Paths::open(&maps, adopted)?;

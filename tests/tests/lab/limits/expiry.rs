@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outfall_tests::{raw::Sweeper, traffic::echo_datagram};
+use outfall_tests::{raw::Control, traffic::echo_datagram};
 
 use super::*;
 
@@ -37,7 +37,7 @@ fn idle_and_busy_flows_keep_their_ports_through_a_thousand_sweeps() {
         sockets.iter().map(source).collect()
     };
     let before = datagram_sources();
-    let sweeper = Sweeper::of(&proxy);
+    let control = Control::of(&proxy);
 
     let (exchanges, done) = (AtomicU64::new(0), AtomicBool::new(false));
     thread::scope(|scope| {
@@ -53,7 +53,7 @@ fn idle_and_busy_flows_keep_their_ports_through_a_thousand_sweeps() {
             while exchanges.load(Relaxed) <= sweep && !busy.is_finished() {
                 thread::sleep(Duration::from_micros(100));
             }
-            sweeper.sweep();
+            control.sweep();
         }
         done.store(true, Relaxed);
     });
@@ -77,13 +77,13 @@ fn one_sweep_by_hand_ends_a_flow_that_is_due_and_spares_one_that_just_spoke() {
             .set("limits.flows", 16)
             .set("timeouts.tcpEstablished", "2s"),
     );
-    let sweeper = Sweeper::of(&proxy);
+    let control = Control::of(&proxy);
     raw::freeze(&proxy);
     let held = hold(&lab.client, proxy.at(LISTEN_PORT), 2);
     thread::sleep(TIMEOUT + TIMEOUT / 2);
 
     held[0].echo(1, 100).unwrap();
-    sweeper.sweep();
+    control.sweep();
 
     held[0].echo(2, 100).unwrap();
     assert_eq!(
