@@ -106,6 +106,8 @@ fn anothers_interface_of_the_same_name_is_left_alone() {
 fn full_five_hundred_pods_come_and_go_under_load() {
     let site = Site::started();
     let pods = Netns::create();
+    // A fast machine opens more connections in this time than the client has ports.
+    site.pod.set_sysctl("ipv4/tcp_max_tw_buckets", "0");
     let load = Load::to(site.lab.front()).start(&site.pod);
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(site.node.process().id().cast_signed()));
     let cpu_time = || Duration::from(clock.and_then(ClockId::now).unwrap());

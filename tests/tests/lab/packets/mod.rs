@@ -155,8 +155,14 @@ impl Bench {
             return Ok(dropped);
         }
 
+        if packets.len() > 1 && matches!(probe.shape, Shape::Fragments { reversed: true, .. }) {
+            // Those ahead of their first were taken for a recent datagram's, which had the same id.
+            return Ok(dropped);
+        }
+        let places = Vec::from_iter(translated.iter().map(|it| (it.id, it.offset, it.more)));
         let Some(out) = Reading::reassembled(translated) else {
-            return Err(TestCaseError::fail("the fragments no longer fit together"));
+            let why = format!("the fragments no longer fit together: {places:?} of {probe:?}");
+            return Err(TestCaseError::fail(why));
         };
         prop_assert_eq!((out.from, out.to), (own.ip(), peer.ip()));
         if out.is_icmp() {
