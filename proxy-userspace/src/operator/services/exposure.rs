@@ -243,8 +243,9 @@ impl<'a> Exposure<'a> {
             let (name, home) = (&group.name, &self.context.settings.namespace);
             let (resource, live) = (self.context.groups.get("", name)?, self.external(name));
             let title = format!("Service {home}/{}", external::name(name));
-            // A node port that was lost may be another's by now.
-            let recall = self.past.failure(&title).is_none();
+            // A node port that was lost may be another's by now. One refusal does not show that: the
+            // API server frees a Service's ports only after it has announced the deletion.
+            let recall = !self.past.is_stuck(&title);
             let ports = entrances::ports(self.world, name, live.as_deref(), recall);
             let desired = external::service(&resource, home, ports);
             let (context, version) = (

@@ -16,6 +16,7 @@ use crate::operator::cache::Error;
 const AT_ONCE: usize = 16;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
+const STUCK_AFTER: u32 = 4;
 
 pub struct Write {
     object: String,
@@ -80,6 +81,14 @@ impl Writes {
             Past::Failed { cause, .. } => cause.as_deref(),
             Past::Done(_) => None,
         }
+    }
+
+    /// Whether an object's writes have been refused for some seconds.
+    pub fn is_stuck(&self, object: &str) -> bool {
+        matches!(
+            self.past.get(object),
+            Some(Past::Failed { times, cause: Some(_), .. }) if *times >= STUCK_AFTER
+        )
     }
 
     /// Works through the queue, and never ends. Dropping the future loses nothing.
