@@ -1,22 +1,43 @@
 //! Which ports flows may take.
 
-use std::{collections::HashSet, fs, ops::RangeInclusive};
+use std::{collections::HashSet, fs, ops::RangeInclusive, sync::Mutex};
 
-use super::Plan;
+use super::{Plan, lock};
 
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 pub const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 const USUAL_EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
+/// Nodes exempt UDP to their tunnels' ports from connection tracking, or filter it. A reply to one
+/// of them would not be translated back by a node that masquerades.
+const TUNNEL_PORTS: [u16; 15] = [
+    4500,   // IPsec through NAT
+    4754,   // GRE in UDP
+    4789,   // VXLAN
+    4790,   // VXLAN-GPE
+    4800,   // Submariner's VXLAN
+    6081,   // Geneve
+    6635,   // MPLS in UDP
+    6783,   // Weave Net
+    6784,   // Weave Net's VXLAN
+    7471,   // STT
+    8285,   // flannel's UDP backend
+    8472,   // VXLAN by Linux's default, as in Cilium and flannel
+    51_820, // WireGuard
+    51_821, // WireGuard for IPv6, in Calico and flannel
+    51_871, // Cilium's WireGuard
+];
 /// With fewer left beside the ephemeral range, sharing it is the lesser evil.
 const FEWEST: usize = 1000;
 
-/// The range from which this namespace's own sockets draw.
+/// The range from which this namespace's own sockets draw, as it could last be read.
 pub fn ephemeral() -> RangeInclusive<u16> {
+    static KNOWN: Mutex<RangeInclusive<u16>> = Mutex::new(USUAL_EPHEMERAL);
+    let mut known = lock(&KNOWN);
     let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
-    match text.split_whitespace().map(str::parse).collect::<Vec<_>>()[..] {
-        [Ok(first), Ok(last)] => first..=last,
-        _ => USUAL_EPHEMERAL,
+    if let [Ok(first), Ok(last)] = text.split_whitespace().map(str::parse).collect::<Vec<_>>()[..] {
+        *known = first..=last;
     }
+    known.clone()
 }
 
 /// The ports, in rising order.
@@ -37,7 +58,7 @@ pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
             .collect();
     }
     let all: Vec<u16> = UNPRIVILEGED
-        .filter(|port| !NODE_PORTS.contains(port))
+        .filter(|port| !NODE_PORTS.contains(port) && !TUNNEL_PORTS.contains(port))
         .filter(free)
         .collect();
     let apart: Vec<u16> = all
@@ -72,15 +93,15 @@ mod tests {
     use crate::model::Port;
 
     #[test]
-    fn the_default_leaves_out_ephemeral_node_and_reserved_ports() {
+    fn the_default_leaves_out_ephemeral_node_tunnel_and_reserved_ports() {
         let plan = Plan {
             reserved_ports: vec![Port::new(9002).unwrap()],
             ..Plan::default()
         };
         let ports = choose(&plan, &USUAL_EPHEMERAL);
-        assert_eq!(ports.len(), (29_999 - 1023) - 1 + (65_535 - 60_999));
+        assert_eq!(ports.len(), (29_999 - 1023) - 1 - 12 + (65_535 - 60_999));
         assert!(
-            [9002, 30_000, 40_000]
+            [4789, 6081, 8472, 9002, 30_000, 40_000]
                 .iter()
                 .all(|port| !ports.contains(port))
         );
@@ -88,7 +109,8 @@ mod tests {
 
     #[test]
     fn an_ephemeral_range_that_covers_everything_is_shared() {
-        assert!(choose(&Plan::default(), &UNPRIVILEGED).contains(&40_000));
+        let ports = choose(&Plan::default(), &UNPRIVILEGED);
+        assert!(ports.contains(&40_000) && !ports.contains(&51_820));
     }
 
     #[test]

@@ -1,13 +1,11 @@
 //! Attachments by TCX.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     io,
     os::fd::{AsFd, BorrowedFd},
     sync::{Mutex, PoisonError},
 };
-
-use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 
 use super::Filter;
 use crate::dataplane::{
@@ -20,26 +18,16 @@ const REMEMBERED: usize = 1024;
 /// must not conclude that it is detached.
 static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
 
-fn programs(link: &Link, hook: Hook) -> io::Result<Vec<ProgramInfo>> {
-    let place = match hook {
-        Hook::Ingress => TcAttachType::Ingress,
-        Hook::Egress => TcAttachType::Egress,
-    };
-    let query = SchedClassifier::query_tcx(&link.name, place);
-    Ok(query.map_err(io::Error::other)?.1)
-}
-
 pub fn list(link: &Link, hook: Hook) -> io::Result<Vec<Filter>> {
-    let mut ids = syscall::attached(link.index, hook)?;
+    let ids = syscall::attached(link.index, hook)?;
     let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
-    if !ids.iter().all(|id| names.contains_key(id)) {
-        if names.len() > REMEMBERED {
-            names.clear();
+    if names.len() > REMEMBERED && !ids.iter().all(|id| names.contains_key(id)) {
+        names.clear();
+    }
+    for &id in &ids {
+        if let Entry::Vacant(unknown) = names.entry(id) {
+            unknown.insert(syscall::program_name(syscall::open_program(id)?.as_fd())?);
         }
-        let programs = programs(link, hook)?;
-        ids = programs.iter().map(ProgramInfo::id).collect();
-        let name = |it: &ProgramInfo| (it.id(), String::from_utf8_lossy(it.name()).into_owned());
-        names.extend(programs.iter().map(name));
     }
     let filter = |id| Filter {
         name: names[&id].clone(),
@@ -58,15 +46,9 @@ pub fn attach_first(link: &Link, hook: Hook, program: BorrowedFd<'_>) -> io::Res
 }
 
 pub fn detach(link: &Link, filter: &Filter) -> io::Result<()> {
-    match programs(link, filter.hook)?
-        .iter()
-        .find(|program| Some(program.id()) == filter.program)
-    {
-        Some(program) => syscall::detach(
-            link.index,
-            filter.hook,
-            program.fd().map_err(io::Error::other)?.as_fd(),
-        ),
+    let attached = syscall::attached(link.index, filter.hook)?;
+    match filter.program.filter(|id| attached.contains(id)) {
+        Some(id) => syscall::detach(link.index, filter.hook, syscall::open_program(id)?.as_fd()),
         None => Ok(()),
     }
 }

@@ -2,20 +2,24 @@
 
 use std::{
     io,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
 use aya_obj::generated::{
-    BPF_F_BEFORE,
+    BPF_F_BEFORE, BPF_OBJ_NAME_LEN,
     bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS},
-    bpf_cmd,
+    bpf_cmd, bpf_prog_info,
 };
 
 use super::Hook;
 
 fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
-    // SAFETY: the kernel takes the fields past the attributes' size as zero. Only a query writes:
-    // within its 64 bytes, and to the list that `attached` points it to, up to the length given.
+    call(command, words).map(drop)
+}
+
+fn call(command: bpf_cmd, words: &mut [u32]) -> io::Result<libc::c_long> {
+    // SAFETY: the kernel takes the fields past the attributes' size as zero. It writes only within
+    // them, and where `attached` and `program_name` point it to, up to the length given.
     let status = unsafe {
         libc::syscall(
             libc::SYS_bpf,
@@ -27,7 +31,7 @@ fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
     if status < 0 {
         Err(io::Error::last_os_error())
     } else {
-        Ok(())
+        Ok(status)
     }
 }
 
@@ -58,6 +62,22 @@ pub fn attached(interface: u32, hook: Hook) -> io::Result<Vec<u32>> {
     bpf(bpf_cmd::BPF_PROG_QUERY, &mut query)?;
     ids.truncate(query[6] as usize);
     Ok(ids)
+}
+
+pub fn open_program(id: u32) -> io::Result<OwnedFd> {
+    let fd = call(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut [id])?;
+    // SAFETY: the command has returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+pub fn program_name(program: BorrowedFd<'_>) -> io::Result<String> {
+    const NAME: usize = std::mem::offset_of!(bpf_prog_info, name);
+    let mut info = [0_u8; NAME + BPF_OBJ_NAME_LEN as usize];
+    let [a, b]: [u32; 2] = bytemuck::cast(info.as_mut_ptr().expose_provenance() as u64);
+    let mut request = [number(program), info.len() as u32, a, b];
+    bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request)?;
+    let name = info[NAME..].iter().take_while(|byte| **byte != 0);
+    Ok(name.copied().map(char::from).collect())
 }
 
 /// Attaches ahead of all others. It makes no link, so the attachment outlives the process.

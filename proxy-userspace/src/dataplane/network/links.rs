@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
+use netlink_packet_core::{DefaultNla, Nla};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
     link::{
-        AfSpecInet, AfSpecUnspec, InetDevConf, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
-        LinkLayerType, LinkMessage,
+        AfSpecInet, AfSpecUnspec, InetDevConf, InfoKind, LinkAttribute, LinkExtentMask, LinkFlags,
+        LinkInfo, LinkLayerType, LinkMessage,
     },
 };
 
@@ -20,6 +21,7 @@ use crate::dataplane::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
+    /// For people: bytes that are not UTF-8 are escaped. Ask the kernel by `index`.
     pub name: String,
     pub mtu: u32,
     pub mac: [u8; 6],
@@ -48,8 +50,11 @@ pub struct LinkAddress {
 
 impl Netlink {
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
+        let mut request = LinkMessage::default();
+        // Only with a mask does the kernel make room for its largest link.
+        request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
         let replies = self
-            .dump(&Message::GetLink(LinkMessage::default()))
+            .dump(&Message::GetLink(request))
             .doing("list interfaces")?;
         let links = replies.into_iter().filter_map(|reply| match reply {
             Message::NewLink(message) => Some(link(message)),
@@ -97,6 +102,9 @@ fn link(message: LinkMessage) -> Link {
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Other(raw) if raw.kind() == libc::IFLA_IFNAME => {
+                link.name = escaped(&raw)
+            }
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().unwrap_or_default(),
             LinkAttribute::Controller(_) => link.ordinary = false,
@@ -111,6 +119,13 @@ fn link(message: LinkMessage) -> Link {
         }
     }
     link
+}
+
+fn escaped(text: &DefaultNla) -> String {
+    let mut bytes = vec![0; text.value_len()];
+    text.emit_value(&mut bytes);
+    bytes.pop_if(|last| *last == 0);
+    bytes.escape_ascii().to_string()
 }
 
 fn ipv4(specs: &[AfSpecUnspec]) -> Option<InetDevConf> {

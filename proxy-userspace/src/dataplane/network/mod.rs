@@ -1,6 +1,7 @@
 //! The namespace's links, addresses, routes and neighbours, through rtnetlink.
 
 mod changes;
+mod decode;
 mod links;
 mod neighbours;
 mod netlink;

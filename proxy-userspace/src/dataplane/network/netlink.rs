@@ -9,11 +9,12 @@ use netlink_packet_core::{
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
+use super::decode::decode;
 use crate::dataplane::error::{Doing, Error};
 
-const HEADER_LEN: usize = 16;
-/// The kernel fills no datagram of a dump beyond 32 kB.
-const BUFFER_LEN: usize = 1 << 16;
+pub(super) const HEADER_LEN: usize = 16;
+/// A datagram has 32 kB, or else one link, with up to 64 kB of alternative names.
+const BUFFER_LEN: usize = 1 << 17;
 
 pub struct Netlink {
     socket: Socket,
@@ -75,8 +76,7 @@ impl Netlink {
                 received => received?,
             };
             for frame in frames(&self.buffer) {
-                let reply =
-                    NetlinkMessage::<Message>::deserialize(frame).map_err(io::Error::other)?;
+                let reply = decode(frame).map_err(io::Error::other)?;
                 if reply.header.sequence_number != self.sequence {
                     continue;
                 }
@@ -85,6 +85,9 @@ impl Netlink {
                     NetlinkPayload::InnerMessage(inner) => replies.push(inner),
                     NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io());
+                    }
+                    NetlinkPayload::Done(done) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
                     }
                     _ => return Ok((replies, interrupted)),
                 }

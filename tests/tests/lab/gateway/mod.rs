@@ -4,9 +4,11 @@ mod callers;
 mod commands;
 mod drain;
 mod exit;
+mod interfaces;
 mod owner;
 mod reload;
 mod routes;
+mod source_ports;
 mod start;
 
 use std::{io::ErrorKind, net::TcpStream, time::Duration};
