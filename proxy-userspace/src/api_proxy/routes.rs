@@ -40,7 +40,7 @@ impl Router for Routes {
 
 impl Routes {
     pub fn new(proxy: Arc<Proxy>) -> Self {
-        let signature = Signature::new(&proxy.pod_ips);
+        let signature = Signature::new(proxy.pod_ips.clone().into());
         Self { proxy, signature }
     }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     config,
     dataplane::{self, Finding, Level, Options, Plan, PlannedService},
-    gateway::{Pod, usable_addresses},
+    gateway::{Pod, usable_address, usable_addresses},
     model::{Target, settings::Config},
     net::dns::Resolver,
 };
@@ -78,11 +78,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn plan(config: Config) -> anyhow::Result<Plan> {
     let resolver = Resolver::system();
-    let own = Pod {
-        ips: Vec::new(),
-        http_port: None,
-    }
-    .own_addresses();
+    let own = Pod::new(&[], ([0; 4], 0).into()).own_addresses();
     let services = stream::iter(config.services).map(async |service| PlannedService {
         addresses: addresses(&service.target, &resolver, &own).await,
         service,
@@ -101,7 +97,7 @@ async fn addresses(
     own: &[IpAddr],
 ) -> Result<Vec<IpAddr>, String> {
     let name = match target {
-        Target::Address(address) => return Ok(vec![*address]),
+        Target::Address(address) => return usable_address(*address, own),
         Target::Name(name) => name.as_str(),
     };
     let found = resolver.addresses(name).await.map_err(|it| it.to_string());

@@ -16,7 +16,6 @@ mod tests;
 
 use std::{
     collections::BTreeMap,
-    net::IpAddr,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -39,7 +38,7 @@ use crate::{
         status::DrainStatus,
         traffic::{Census, Flow},
     },
-    net::dns::Resolver,
+    net::{dns::Resolver, own::OwnAddresses},
 };
 
 /// What a drain needs of the data plane. Calls may block. An error's text goes into the report,
@@ -92,7 +91,7 @@ pub struct Drainer(Arc<Shared>);
 struct Shared {
     table: Arc<dyn FlowTable>,
     prober: Prober,
-    pod_ips: Vec<IpAddr>,
+    pod_ips: OwnAddresses,
     beacons: Beacons,
     /// Outside the lock, since every answer of `/healthz` reads it.
     draining: AtomicBool,
@@ -118,7 +117,8 @@ struct Inner {
 impl Drainer {
     /// `pod_ips` are the addresses that `/healthz` gives in its headers. This call, `begin` and
     /// `observe` need a tokio runtime.
-    pub fn new(table: Arc<dyn FlowTable>, pod_ips: Vec<IpAddr>, plan: Plan) -> Self {
+    pub fn new(table: Arc<dyn FlowTable>, pod_ips: impl Into<OwnAddresses>, plan: Plan) -> Self {
+        let pod_ips = pod_ips.into();
         let shared = Arc::new(Shared {
             table,
             prober: Prober::new(pod_ips.clone(), Resolver::system()),

@@ -40,7 +40,7 @@ impl Shared {
         let Some(cluster) = &inner.cluster else {
             return;
         };
-        let (pod_ips, services) = (self.pod_ips.clone(), Default::default());
+        let (pod_ips, services) = (self.pod_ips.get(), Default::default());
         let brief = watch::Sender::new(Brief { pod_ips, services });
         update(&brief, &inner.plan.resolved(&self.prober));
         let beacons = self.beacons.clone();

@@ -1,11 +1,6 @@
 //! Asks a Service's health URL who is behind it, on a new connection each time.
 
-use std::{
-    collections::HashSet,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, net::SocketAddr, time::Duration};
 
 use hyper::Uri;
 
@@ -22,20 +17,21 @@ use crate::{
     net::{
         dns::{Names, Purpose, Resolver},
         http::{Request, host_and_port},
+        own::OwnAddresses,
     },
 };
 
 #[derive(Clone)]
 pub struct Prober {
-    own: Arc<[IpAddr]>,
+    own: OwnAddresses,
     names: Names,
 }
 
 impl Prober {
     /// `own` are the addresses that this Pod's answers carry.
-    pub fn new(own: Vec<IpAddr>, resolver: Resolver) -> Self {
+    pub fn new(own: impl Into<OwnAddresses>, resolver: Resolver) -> Self {
         let names = Names::new(resolver, Purpose::Probes);
-        let own = own.iter().map(IpAddr::to_canonical).collect();
+        let own = own.into();
         Self { own, names }
     }
 
@@ -52,7 +48,7 @@ impl Prober {
     pub fn families(&self, url: &Uri) -> Vec<Family> {
         let addresses = self.addresses(url).unwrap_or_default();
         let offered = |&family: &Family| addresses.iter().any(|a| Family::of(a.ip()) == family);
-        let ours = |&family: &Family| self.own.iter().any(|&a| Family::of(a) == family);
+        let ours = |&family: &Family| self.own.get().iter().any(|&a| Family::of(a) == family);
         let mut families: Vec<_> = [Family::V4, Family::V6]
             .into_iter()
             .filter(offered)
@@ -76,7 +72,7 @@ impl Prober {
         };
         let request = Request::get(url.clone()).time_limit(time_limit);
         match request.headers_only().send_to(address).await {
-            Ok(response) => headers::read(response.headers(), &self.own),
+            Ok(response) => headers::read(response.headers(), &self.own.get()),
             Err(error) => Answer::Lost(error.to_string()),
         }
     }
@@ -111,14 +107,21 @@ impl Prober {
 
     /// The first address of a listed witness, in a family that this Pod has if there is one.
     fn witness_address(&self, url: &Uri) -> Result<SocketAddr, String> {
-        let foreign = |it: &SocketAddr| self.own.iter().all(|own| own.is_ipv4() != it.is_ipv4());
+        let foreign = |it: &SocketAddr| {
+            self.own
+                .get()
+                .iter()
+                .all(|own| own.is_ipv4() != it.is_ipv4())
+        };
         let first = self.addresses(url)?.into_iter().min_by_key(foreign);
         first.ok_or_else(|| "the name has no address".into())
     }
 
     fn judge(&self, sighting: Sighting) -> Answer {
         match sighting {
-            Sighting::Pod { pod, .. } if self.own.contains(&pod.to_canonical()) => Answer::Here,
+            Sighting::Pod { pod, .. } if self.own.get().contains(&pod.to_canonical()) => {
+                Answer::Here
+            }
             Sighting::Pod { pod, draining } => Answer::Elsewhere { pod, draining },
             Sighting::Lost { error } => Answer::Lost(witness::plain(&error)),
         }
@@ -134,6 +137,8 @@ impl Prober {
 
 #[cfg(test)]
 mod tests {
+    use std::net::IpAddr;
+
     use super::*;
 
     #[tokio::test]
@@ -145,7 +150,7 @@ mod tests {
             "::1 both.test\n127.0.0.1 both.test",
         )
         .unwrap();
-        let families = async |own, url: &str| {
+        let families = async |own: Vec<IpAddr>, url: &str| {
             let prober = Prober::new(own, Resolver::with_files_in(etc.path()));
             prober.names.follow("both.test");
             while prober.names.changes() == 0 {

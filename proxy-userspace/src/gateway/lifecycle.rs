@@ -153,7 +153,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let cannot_listen = |cause| Error::Listen { address, cause };
     let listener = http::bind(address).map_err(cannot_listen)?;
     let bound = listener.local_addr().map_err(cannot_listen)?;
-    pod = Pod::new(&pod.ips, bound);
+    pod = Pod::new(&options.pod_ips, bound);
     if !bound.ip().is_unspecified() && !bound.ip().to_canonical().is_loopback() {
         warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
     }
@@ -162,29 +162,22 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     targets.prepare(&config).await;
     let resolved = targets.resolve(&config, &pod);
     let dataplane = Dataplane::start(ownership, options.dataplane.clone(), resolved.plan.clone())?;
-    if pod.ips.is_empty() {
-        pod.ips = dataplane.default_addresses();
-    }
-    if pod.ips.is_empty() {
+    let dataplane = Arc::new(dataplane);
+    pod.follow(&dataplane);
+    if pod.ips.get().is_empty() {
         warn!("the Pod's address is unknown, so no drain can tell who answers; set --pod-ip");
     }
     info!(
         version = %env!("CARGO_PKG_VERSION"),
         listen = %bound,
-        pod_ips = ?pod.ips,
+        pod_ips = ?pod.ips.get(),
         interfaces = ?dataplane.interfaces(),
         "started"
     );
 
     cluster.follow();
     let edits = cluster.with_config_map(path, &loaded, &config, edits);
-    let gateway = Gateway::new(
-        pod,
-        Arc::new(dataplane),
-        cluster,
-        config,
-        signals.signalled(),
-    );
+    let gateway = Gateway::new(pod, dataplane, cluster, config, signals.signalled());
     let (gateway, origin) = (Arc::new(gateway), path.display().to_string());
     Ok(Started {
         reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,

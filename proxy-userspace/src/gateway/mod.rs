@@ -15,4 +15,4 @@ mod views;
 
 pub use lifecycle::{Error, Options, run};
 pub use pod::Pod;
-pub use targets::usable_addresses;
+pub use targets::{usable_address, usable_addresses};

@@ -1,13 +1,30 @@
 //! The Pod that the gateway runs in, and the configs that do not fit it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Weak},
+    thread,
+    time::{Duration, Instant},
+};
 
-use crate::model::{Port, ServiceName, Target, settings::Config};
+use crate::{
+    dataplane::Dataplane,
+    model::{Port, ServiceName, settings::Config},
+    net::own::OwnAddresses,
+};
 
-/// The Pod's addresses and the gateway's port.
+/// The pause between two looks at the addresses, and more where a look takes long.
+const PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const REST: u32 = 100;
+
+/// The Pod's addresses and the gateway's port. Clones share the addresses.
 #[derive(Clone, Debug)]
 pub struct Pod {
-    pub ips: Vec<IpAddr>,
+    /// Those by which others know the Pod.
+    pub ips: OwnAddresses,
+    /// Those of all its interfaces.
+    assigned: OwnAddresses,
     pub http_port: Option<Port>,
 }
 
@@ -24,55 +41,77 @@ pub enum Misfit {
         name: ServiceName,
         port: Port,
     },
-    #[error(
-        "services[{index}].target: {address} of Service \"{name}\" is this Pod's own address; \
-         write the address of another host"
-    )]
-    OwnTarget {
-        index: usize,
-        name: ServiceName,
-        address: IpAddr,
-    },
 }
 
 impl Pod {
     pub fn new(ips: &[IpAddr], listen: SocketAddr) -> Self {
-        Self {
-            ips: ips.iter().map(IpAddr::to_canonical).collect(),
+        let pod = Self {
+            ips: ips.to_vec().into(),
+            assigned: OwnAddresses::default(),
             http_port: Port::new(listen.port()),
+        };
+        pod.read_assigned();
+        pod
+    }
+
+    /// The Pod's IPs, and whatever else its interfaces have.
+    pub fn own_addresses(&self) -> Vec<IpAddr> {
+        [self.assigned.get(), self.ips.get()].concat()
+    }
+
+    /// Keeps the addresses current for as long as the data plane lasts. A Pod that was given no
+    /// IPs has those of the default route's interface.
+    pub fn follow(&self, dataplane: &Arc<Dataplane>) {
+        let finds_ips = self.ips.get().is_empty();
+        if finds_ips {
+            self.ips.set(&dataplane.default_addresses());
+        }
+        let (pod, dataplane) = (self.clone(), Arc::downgrade(dataplane));
+        thread::spawn(move || pod.keep_current(&dataplane, finds_ips));
+    }
+
+    fn keep_current(&self, dataplane: &Weak<Dataplane>, finds_ips: bool) {
+        let mut pause = PAUSE;
+        loop {
+            thread::sleep(pause);
+            let (began, Some(dataplane)) = (Instant::now(), dataplane.upgrade()) else {
+                return;
+            };
+            if self.read_assigned() && finds_ips {
+                // Between two addresses the last one stands, so that no answer goes unsigned.
+                let ips = dataplane.default_addresses();
+                if !ips.is_empty() && self.ips.set(&ips) {
+                    tracing::info!(pod_ips = ?ips, "the Pod's addresses have changed");
+                }
+            }
+            pause = (REST * began.elapsed()).clamp(PAUSE, LONGEST_PAUSE);
         }
     }
 
-    /// The Pod's IPs, and whatever else its interfaces have now.
-    pub fn own_addresses(&self) -> Vec<IpAddr> {
-        let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    /// False if they cannot be read, which leaves the last ones.
+    fn read_assigned(&self) -> bool {
+        let Ok(interfaces) = nix::ifaddrs::getifaddrs() else {
+            return false;
+        };
         let assigned = interfaces.filter_map(|interface| {
             let address = interface.address?;
             let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
             v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
         });
-        assigned.chain(self.ips.iter().copied()).collect()
+        self.assigned.set(&Vec::from_iter(assigned));
+        true
     }
 
+    /// Only what holds for every replica alike refuses a config. What depends on the node takes
+    /// one Service down.
     pub fn check(&self, config: &Config) -> Result<(), Misfit> {
-        let own = self.own_addresses();
         for (index, service) in config.services.iter().enumerate() {
-            let name = service.name.clone();
-            if let Target::Address(address) = service.target
-                && own.contains(&address)
-            {
-                return Err(Misfit::OwnTarget {
-                    index,
-                    name,
-                    address,
-                });
-            }
             let mut ports = service.ports.iter().map(|it| it.listen_port).enumerate();
             if let Some((port_index, port)) = ports.find(|it| Some(it.1) == self.http_port) {
                 return Err(Misfit::HttpPort {
                     index,
                     port_index,
-                    name,
+                    name: service.name.clone(),
                     port,
                 });
             }

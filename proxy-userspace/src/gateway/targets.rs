@@ -29,8 +29,8 @@ pub struct Targets(Names);
 pub struct Resolved {
     pub plan: Plan,
     pub pending: BTreeSet<ServiceName>,
-    /// [`Names::changes`] and the Pod's addresses at the time, if any target is a name.
-    basis: Option<(u64, Vec<IpAddr>)>,
+    /// [`Names::changes`] and the Pod's addresses at the time.
+    basis: (u64, Vec<IpAddr>),
 }
 
 impl Targets {
@@ -59,10 +59,7 @@ impl Targets {
 
     /// Whether the same config might now give another plan. The cost does not grow with the names.
     pub fn is_outdated(&self, resolved: &Resolved, pod: &Pod) -> bool {
-        let basis = resolved.basis.as_ref();
-        basis.is_some_and(|(changes, own)| {
-            *changes != self.0.changes() || *own != pod.own_addresses()
-        })
+        resolved.basis != (self.0.changes(), pod.own_addresses())
     }
 
     /// The plan by the latest answers.
@@ -71,11 +68,11 @@ impl Targets {
     }
 
     fn resolve_beside(&self, config: &Config, own: &[IpAddr], http_port: Option<Port>) -> Resolved {
-        let basis = names(config).next().map(|_| (self.0.changes(), own.into()));
+        let basis = (self.0.changes(), own.into());
         let (mut pending, mut unanswered) = (BTreeSet::new(), BTreeSet::new());
         let services = config.services.iter().map(|service| {
             let addresses = match &service.target {
-                Target::Address(address) => Ok(vec![*address]),
+                Target::Address(address) => usable_address(*address, own),
                 Target::Name(name) => match self.0.get(name) {
                     Ok(found) => usable_addresses(&found, own),
                     Err(cause) => {
@@ -116,6 +113,14 @@ fn names(config: &Config) -> impl Iterator<Item = &str> {
         Target::Name(name) => Some(name.as_str()),
         Target::Address(_) => None,
     })
+}
+
+/// A target that the config gives as an address. Which are the Pod's own differs between nodes.
+pub fn usable_address(address: IpAddr, own: &[IpAddr]) -> Result<Vec<IpAddr>, String> {
+    if own.contains(&address) {
+        return Err(format!("{address} is this Pod's own address"));
+    }
+    Ok(vec![address])
 }
 
 /// A name's addresses as targets. One that may not be a target discredits the whole answer.

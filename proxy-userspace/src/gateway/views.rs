@@ -50,7 +50,7 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         uptime_seconds: gateway.started.elapsed().as_secs_f64(),
-        pod_ips: gateway.pod.ips.clone(),
+        pod_ips: gateway.pod.ips.get(),
         ready: Probe::Readyz.passes(&facts),
         config: config_status,
         dataplane,

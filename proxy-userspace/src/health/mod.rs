@@ -4,15 +4,16 @@ mod audience;
 mod checks;
 mod words;
 
-use std::net::IpAddr;
-
 pub use audience::Audience;
 pub use checks::{Check, DrainFacts, Facts, Probe, Startup};
 use hyper::{Method, StatusCode, header::HeaderValue};
 
 use crate::{
     evidence::{DRAINING, POD_IPV4, POD_IPV6},
-    net::server::answer::{Answer, Refusal, TEXT, answer},
+    net::{
+        own::OwnAddresses,
+        server::answer::{Answer, Refusal, TEXT, answer},
+    },
 };
 
 /// Answers `/ROUTE` and `/ROUTE/NAME`, and refuses any other path.
@@ -37,26 +38,23 @@ pub fn route(
 }
 
 /// The headers by which a drain's probe tells who has answered it.
-pub struct Signature(Vec<(&'static str, HeaderValue)>);
+pub struct Signature(OwnAddresses);
 
 impl Signature {
-    pub fn new(pod_ips: &[IpAddr]) -> Self {
-        let header = |name, of_family: fn(&IpAddr) -> bool| {
-            let address = pod_ips.iter().copied().find(of_family)?;
-            Some((name, HeaderValue::try_from(address.to_string()).ok()?))
-        };
-        let headers = [
-            header(POD_IPV4, IpAddr::is_ipv4),
-            header(POD_IPV6, IpAddr::is_ipv6),
-        ];
-        Self(headers.into_iter().flatten().collect())
+    pub fn new(pod_ips: OwnAddresses) -> Self {
+        Self(pod_ips)
     }
 
     pub fn sign(&self, result: Result<Answer, Refusal>, is_draining: bool) -> Answer {
         let mut answer = result.unwrap_or_else(Refusal::into_answer);
         let headers = answer.headers_mut();
-        for (name, value) in &self.0 {
-            headers.insert(*name, value.clone());
+        let pod_ips = self.0.get();
+        for (name, is_ipv4) in [(POD_IPV4, true), (POD_IPV6, false)] {
+            if let Some(address) = pod_ips.iter().find(|it| it.is_ipv4() == is_ipv4)
+                && let Ok(value) = HeaderValue::try_from(address.to_string())
+            {
+                headers.insert(name, value);
+            }
         }
         if is_draining {
             headers.insert(DRAINING, HeaderValue::from_static("true"));

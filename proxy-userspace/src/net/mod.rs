@@ -3,6 +3,7 @@
 pub mod dialer;
 pub mod dns;
 pub mod http;
+pub mod own;
 pub mod proxies;
 pub mod server;
 #[cfg(test)]

@@ -45,7 +45,7 @@ impl Routes {
     /// Callers that still wait when `closing` is cancelled are told that the gateway exits.
     pub fn new(gateway: Arc<Gateway>, closing: CancellationToken) -> Self {
         Self {
-            signature: Signature::new(&gateway.pod.ips),
+            signature: Signature::new(gateway.pod.ips.clone()),
             gateway,
             closing,
             loopback: Lane::new(1),

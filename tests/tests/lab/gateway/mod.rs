@@ -1,5 +1,6 @@
 //! The gateway as kubelet, Prometheus and an operator meet it.
 
+mod addresses;
 mod callers;
 mod commands;
 mod drain;

@@ -69,7 +69,6 @@ fn a_bad_edit_keeps_the_last_good_config_and_is_logged_counted_and_shown() {
     let proxy = lab.start_proxy(lab.config());
     let good = proxy.status()["config"].take();
 
-    let own = proxy.address().to_string();
     for (key, value, cause) in [
         ("drain.dedline", Value::from("1m"), "deadline"),
         (
@@ -77,7 +76,6 @@ fn a_bad_edit_keeps_the_last_good_config_and_is_logged_counted_and_shown() {
             HTTP_PORT.into(),
             "HTTP port",
         ),
-        ("services.0.target", own.into(), "own address"),
     ] {
         edit(&proxy, lab.config().set(key, value), "error");
         let shown = proxy.status()["config"].take();

@@ -20,7 +20,6 @@ fn a_bad_config_is_reported_before_missing_privilege_and_that_before_a_taken_por
     let mut proxy = lab.add_proxy();
     let _taken = proxy.listen(HTTP_PORT);
     let with = |key, value: Value| Launch::new(lab.config().set(key, value)).unprivileged();
-    let own = proxy.address().to_string();
     for (launch, code, cause) in [
         (with("drain.dedline", "1m".into()), 2, "config.yaml:"),
         (
@@ -28,7 +27,6 @@ fn a_bad_config_is_reported_before_missing_privilege_and_that_before_a_taken_por
             2,
             "HTTP port",
         ),
-        (with("services.0.target", own.into()), 2, "own address"),
         (Launch::new(lab.config()).env("POD_IPS", "x"), 2, "POD_IPS"),
         (Launch::new(lab.config()).unprivileged(), 1, "CAP_"),
         (Launch::new(lab.config()), 1, "--listen"),
