@@ -17,6 +17,8 @@ use tokio_util::sync::CancellationToken;
 const MOST_SEATS: usize = 256;
 /// After this long without a request, a connection is not a probe on its way.
 const STALE_AFTER: Duration = Duration::from_secs(1);
+/// So many connections from one address are no sign of a flood: a hook, a probe, a person.
+const FEW: usize = 4;
 
 #[derive(Clone)]
 pub struct Seats {
@@ -107,16 +109,26 @@ impl Table {
         (since.elapsed() >= STALE_AFTER).then_some(id)
     }
 
-    /// In a flood every connection is fresh, so the address that holds the most pays: with its
-    /// oldest idle connection, or else with its newest busy one.
+    /// In a flood every connection is fresh. Those that wait for an answer are spared while they
+    /// leave a quarter of the table to newcomers, and on loopback they go last. Then the address
+    /// that holds the most pays: with its oldest idle connection, or its newest busy one.
     fn greediest(&self) -> Option<u64> {
         let mut held = HashMap::<IpAddr, usize>::new();
         for occupant in self.occupants.values() {
             *held.entry(occupant.peer).or_default() += 1;
         }
-        let ranked = self.occupants.iter();
-        let worst =
-            ranked.max_by_key(|(id, it)| (held[&it.peer], it.idle_since.map(Reverse), **id));
+        let is_busy = |it: &Occupant| it.idle_since.is_none();
+        let busy = self.occupants.values().filter(|it| is_busy(it)).count();
+        let busy_pay = 4 * busy > 3 * self.occupants.len();
+        let liable = self
+            .occupants
+            .iter()
+            .filter(|(_, it)| is_busy(it) == busy_pay);
+        let worst = liable.max_by_key(|(id, it)| {
+            let is_local_hook = is_busy(it) && it.peer.is_loopback();
+            let share = held[&it.peer].max(FEW);
+            (!is_local_hook, share, it.idle_since.map(Reverse), **id)
+        });
         worst.map(|(id, _)| *id)
     }
 }
@@ -201,6 +213,25 @@ mod tests {
         let flood: Vec<_> = (0..50).map(|n| seats.admit(peer(n % 25))).collect();
         assert!(!evicted(&hook));
         assert_eq!(flood.iter().filter(|seat| evicted(seat)).count(), 43);
+    }
+
+    #[test]
+    fn several_hooks_from_one_address_outlast_a_crowd_of_addresses_that_idles_or_waits() {
+        for (caller, count) in [(peer(0), FEW), ([127, 0, 0, 1].into(), 8)] {
+            let seats = Seats::new(32);
+            let hooks = Vec::from_iter((0..count).map(|_| seats.admit(caller)));
+            let _waiting = Vec::from_iter(hooks.iter().map(Seat::busy));
+            let _idle = Vec::from_iter((1..100).map(|n| seats.admit(peer(n))));
+            let wait = |n| {
+                let seat = seats.admit(peer(n));
+                seat.set_idle_since(None);
+                seat
+            };
+            let _crowd = Vec::from_iter((100..200).map(wait));
+            let kubelet = seats.admit(peer(200));
+            let _more = Vec::from_iter((201..=255).map(wait));
+            assert!(!hooks.iter().any(evicted) && !evicted(&kubelet));
+        }
     }
 
     #[test]

@@ -61,6 +61,37 @@ fn crowds_that_stall_or_wait_starve_neither_probes_nor_the_hook() {
 }
 
 #[test]
+fn two_hooks_on_loopback_outlast_a_crowd_with_an_address_for_each_connection() {
+    let lab = Lab::new();
+    let _target = lab.target.echo(TARGET_PORT);
+    let [old, new] = lab.start_proxies(lab.config());
+    let held = hold(&lab, &old);
+    lab.balancer.route(&[&new]);
+    lab.client.ip("route add local 198.18.0.0/16 dev lo");
+    let client = lab.client.address();
+    lab.node()
+        .ip(&format!("route add 198.18.0.0/16 via {client}"));
+    let hooks = [(); 2].map(|()| old.begin("GET", "/preshutdown"));
+
+    for text in ["", &get("/preshutdown")] {
+        let call = |n: u16| {
+            let from = ([198, 18, (n / 200) as u8, 1 + (n % 200) as u8], 0).into();
+            let mut stream = lab.client.connect_from(from, old.http_address()).unwrap();
+            // It may have had to give way already.
+            let _ = stream.write_all(text.as_bytes());
+            stream
+        };
+        let _crowd = Vec::from_iter((0..600).map(call));
+        assert_kubelet_is_served(&lab, &old);
+    }
+
+    held.finish().unwrap();
+    for hook in hooks {
+        assert_eq!(report(hook)["outcome"], "safe");
+    }
+}
+
+#[test]
 fn callers_that_never_read_large_answers_starve_nobody_else() {
     let lab = Lab::new();
     let service = |n: u16| lab.service(&format!("{n:0>120}")).tcp(11_000 + n, 1);
