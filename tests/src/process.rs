@@ -128,6 +128,21 @@ impl Process {
         assert_eq!(sent, Ok(()), "cannot send {signal} to {}", self.title);
     }
 
+    /// Lets it open no file or socket while `work` runs.
+    #[track_caller]
+    pub fn without_descriptors(&self, work: impl FnOnce()) {
+        let prlimit = |arguments: &[&str]| {
+            let mut command = Command::new("prlimit");
+            command.arg(format!("--pid={}", self.id())).args(arguments);
+            Self::spawn(command).wait().success()
+        };
+        let usual = prlimit(&["--nofile", "--output=SOFT", "--noheadings"]);
+        // Under a lower limit, `poll` would refuse even descriptors that are open.
+        prlimit(&["--nofile=3:"]);
+        work();
+        prlimit(&[&format!("--nofile={}:", usual.trim())]);
+    }
+
     /// `None` while it runs.
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.child

@@ -117,7 +117,8 @@ impl Follower {
         if Stamp::of(&self.path) != stamp {
             return None;
         }
-        self.still_for = None;
+        // The cause may pass with no change to the file, as a lack of descriptors does.
+        self.still_for = (stamp.is_some() && bytes.is_err()).then_some(0);
         let content = bytes.as_deref().ok().map(digest);
         if content == self.content {
             return None;

@@ -49,7 +49,7 @@ fn ports(plan: &Plan, served: &[IpAddr]) -> Vec<Finding> {
     let ports = steering::listen_ports(plan);
     let refusal = steering::check(&ports).err();
     let mut findings = Vec::from_iter(refusal.map(|error| Finding::failed(CHECK, error, cure)));
-    for port in steering::occupied_ports(served) {
+    for port in steering::occupied_ports(served).unwrap_or_default() {
         if ports.contains(&(Protocol::Tcp, port)) {
             let detail = format!("a process of the node listens on TCP port {port}");
             findings.push(Finding::failed(CHECK, detail, cure));

@@ -84,7 +84,9 @@ impl Reconciler {
     fn find_occupied(&self) -> BTreeSet<u16> {
         let addresses = self.steering.as_ref().map_or(&[][..], Steering::addresses);
         let planned = steering::listen_ports(&self.plan);
-        let mut ports = steering::occupied_ports(addresses);
+        // A failed read must not take a port from the process that listens on it.
+        let mut ports =
+            steering::occupied_ports(addresses).unwrap_or_else(|_| self.occupied.clone());
         ports.retain(|port| planned.contains(&(Protocol::Tcp, *port)));
         ports
     }

@@ -3,24 +3,32 @@
 use std::{
     collections::BTreeSet,
     fs::File,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 const LISTENING: &str = "0A";
 
 /// The ports with a listener that takes connections to one of `addresses`.
-pub fn occupied_ports(addresses: &[IpAddr]) -> BTreeSet<u16> {
-    let tables = ["tcp", "tcp6"].map(|name| File::open(format!("/proc/thread-self/net/{name}")));
-    // Listeners come first, so a busy node's connections are never read.
-    let listeners = tables.into_iter().flatten().flat_map(|table| {
-        let lines = BufReader::new(table).lines().skip(1);
-        lines.map_while(|line| listener(&line.ok()?))
-    });
-    listeners
-        .filter(|(address, _)| address.is_unspecified() || addresses.contains(address))
-        .map(|(_, port)| port)
-        .collect()
+pub fn occupied_ports(addresses: &[IpAddr]) -> io::Result<BTreeSet<u16>> {
+    let mut ports = BTreeSet::new();
+    for name in ["tcp", "tcp6"] {
+        let table = match File::open(format!("/proc/thread-self/net/{name}")) {
+            // A kernel without IPv6.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        for line in BufReader::new(table).lines().skip(1) {
+            // Listeners come first, so a busy node's connections are never read.
+            let Some((address, port)) = listener(&line?) else {
+                break;
+            };
+            if address.is_unspecified() || addresses.contains(&address) {
+                ports.insert(port);
+            }
+        }
+    }
+    Ok(ports)
 }
 
 fn listener(line: &str) -> Option<(IpAddr, u16)> {

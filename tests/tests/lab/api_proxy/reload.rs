@@ -89,3 +89,28 @@ fn a_file_that_cannot_be_used_stops_the_start_and_is_named() {
         "{end:?}"
     );
 }
+
+#[test]
+fn a_grant_and_a_token_that_change_while_descriptors_are_lacking_are_taken_up_afterwards() {
+    let scene = Scene::new(json!({"grants": [{"users": ["alice"], "addGroups": ["granted"]}]}));
+    let proxy = &scene.proxy;
+    let sent = || {
+        assert_eq!(scene.connect().call(PODS, &[]).status, 200);
+        let request = scene.upstream.last();
+        ["impersonate-group", "authorization"].map(|name| request.all(name).join(" "))
+    };
+    assert_eq!(sent()[0], "dev ops granted");
+
+    proxy.process.without_descriptors(|| {
+        let mut config = proxy.config.clone();
+        config["grants"] = Value::Null;
+        proxy.store("config.yaml", &config.to_string());
+        proxy.store("token", "rotated");
+        eventually("both reads fail", || {
+            let log = proxy.process.stderr();
+            log.contains("last good config") && log.contains("tokenFile: cannot read")
+        });
+    });
+
+    eventually("both apply", || sent() == ["dev ops", "Bearer rotated"]);
+}

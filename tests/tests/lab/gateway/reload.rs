@@ -135,3 +135,37 @@ fn an_edit_of_the_table_size_is_reported_as_needing_a_restart() {
     );
     assert_eq!(proxy.metric("outfall_flows_capacity", &[]), Some(1024.0));
 }
+
+#[test]
+fn an_edit_that_could_not_be_read_for_lack_of_descriptors_applies_afterwards() {
+    let lab = Lab::new();
+    let _target = lab.target.echo(TARGET_PORT);
+    let proxy = lab.start_proxy(Config::default());
+
+    proxy.process().without_descriptors(|| {
+        proxy.rewrite_config(lab.config());
+        eventually("the read fails", || {
+            proxy.log().contains("cannot read the file")
+        });
+    });
+
+    eventually_eq("it is applied", 1, || reloads(&proxy, "ok"));
+    hold(&lab, &proxy);
+    assert_eq!(reloads(&proxy, "error"), 1);
+    assert_eq!(proxy.status()["config"]["error"], Value::Null);
+}
+
+#[test]
+fn a_lack_of_descriptors_takes_no_port_from_a_process_of_the_node() {
+    let lab = Lab::new();
+    let mut node = lab.add_proxy();
+    let _server = node.echo(LISTEN_PORT);
+    node.start(Launch::new(lab.config()).flags(&["--host-network"]));
+
+    node.process().without_descriptors(|| {
+        node.ip("link set eth0 mtu 1400");
+        throughout(LONG_ENOUGH, "the process is reached", || {
+            lab.client.try_connect(node.at(LISTEN_PORT)).is_ok()
+        });
+    });
+}
