@@ -3,15 +3,20 @@
 use std::{
     io::{self, Write},
     net::SocketAddr,
+    sync::{Arc, Mutex},
     thread,
-    time::SystemTime,
+    time::{Duration, Instant, SystemTime},
 };
 
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 
+use super::state::lock;
+
 /// How many lines may be due before requests are refused.
 const BACKLOG: usize = 16_384;
+/// A reader that takes no line for this long is stuck, and not just slow.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,43 +48,76 @@ enum Order {
     Confirm(oneshot::Sender<()>),
 }
 
-pub struct Audit(mpsc::Sender<Order>);
+pub struct Audit {
+    orders: mpsc::Sender<Order>,
+    backlog: Arc<Mutex<Backlog>>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    lines: u32,
+    writing_since: Option<Instant>,
+}
 
 /// Room for one line. A request gets it before anything is sent on.
-pub struct Slot(mpsc::OwnedPermit<Order>);
+pub struct Slot {
+    permit: mpsc::OwnedPermit<Order>,
+    backlog: Arc<Mutex<Backlog>>,
+}
 
 impl Audit {
     /// A thread does the writing, so that a slow reader stalls no session and no health check.
     pub fn to_stdout() -> Self {
         let (sender, mut orders) = mpsc::channel(BACKLOG);
+        let audit = Self {
+            orders: sender,
+            backlog: Arc::default(),
+        };
+        let backlog = audit.backlog.clone();
         thread::spawn(move || {
             while let Some(order) = orders.blocking_recv() {
                 match order {
                     Order::Confirm(done) => drop(done.send(())),
                     Order::Write(line) => {
+                        lock(&backlog).writing_since = Some(Instant::now());
                         if let Err(cause) = io::stdout().write_all(&line) {
                             return tracing::error!("cannot write the audit log: {cause}");
                         }
+                        let mut backlog = lock(&backlog);
+                        (backlog.lines, backlog.writing_since) = (backlog.lines - 1, None);
                     }
                 }
             }
         });
-        Self(sender)
+        audit
     }
 
     /// `None` while the log is too far behind, and for good once a write has failed.
     pub fn reserve(&self) -> Option<Slot> {
-        self.0.clone().try_reserve_owned().ok().map(Slot)
+        Some(Slot {
+            permit: self.orders.clone().try_reserve_owned().ok()?,
+            backlog: self.backlog.clone(),
+        })
     }
 
     pub fn has_failed(&self) -> bool {
-        self.0.is_closed()
+        self.orders.is_closed()
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        let since = lock(&self.backlog).writing_since;
+        since.is_some_and(|it| it.elapsed() >= STUCK_AFTER)
+    }
+
+    /// The lines that stdout has not taken.
+    pub fn unwritten(&self) -> u32 {
+        lock(&self.backlog).lines
     }
 
     /// Waits until every line so far is written.
     pub async fn flush(&self) {
         let (done, confirmed) = oneshot::channel();
-        let _ = self.0.send(Order::Confirm(done)).await;
+        let _ = self.orders.send(Order::Confirm(done)).await;
         let _ = confirmed.await;
     }
 }
@@ -89,6 +127,7 @@ impl Slot {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let mut text = serde_json::to_vec(&Timed { time, line }).unwrap_or_default();
         text.push(b'\n');
-        self.0.send(Order::Write(text));
+        lock(&self.backlog).lines += 1;
+        self.permit.send(Order::Write(text));
     }
 }

@@ -58,6 +58,8 @@ pub enum Error {
     Listen(SocketAddr, &'static str, io::Error),
     #[error("cannot handle signals: {0}")]
     Signals(io::Error),
+    #[error("stdout did not take the last {0} lines of the audit log, and they are lost")]
+    Audit(u32),
 }
 
 /// Serves until a signal and a drain end it. It needs a runtime with worker threads.
@@ -89,7 +91,10 @@ pub async fn run(options: Options) -> Result<(), Error> {
     errands.finish().await;
     let _ = timeout(LAST_MOMENTS, proxy.audit.flush()).await;
     last_words::log(&parting);
-    Ok(())
+    match proxy.audit.unwritten() {
+        0 => Ok(()),
+        lines => Err(Error::Audit(lines)),
+    }
 }
 
 async fn start(options: &Options, signals: &Signals) -> Result<Arc<Proxy>, Error> {

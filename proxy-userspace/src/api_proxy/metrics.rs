@@ -69,7 +69,12 @@ pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
     let help = "Edits of the config, by whether they were applied";
     registry.register("config_reloads", help, own.reloads.clone());
     let is_stale = lock(&proxy.config_status).error.is_some();
-    let gauges: [(_, _, i64); 5] = [
+    let gauges: [(_, _, i64); 6] = [
+        (
+            "api_audit_backlog",
+            "Audit lines that stdout has not taken",
+            proxy.audit.unwritten().into(),
+        ),
         (
             "api_connections_active",
             "Open connections",

@@ -47,9 +47,12 @@ impl Routes {
     /// None of them asks the API server: its outage would take all proxies out, and help nobody.
     fn checks(&self, probe: Probe) -> Vec<Check> {
         let mut checks = probe.plain_checks(&self.proxy.facts());
+        let audit = &self.proxy.audit;
+        // A restart would lose the lines that wait, so a stuck reader only sends callers elsewhere.
+        let is_stuck = audit.is_stuck() && matches!(probe, Probe::Readyz | Probe::Servingz);
         checks.push(Check {
             name: "audit",
-            failure: (self.proxy.audit.has_failed()).then(|| "stdout cannot be written".into()),
+            failure: (audit.has_failed() || is_stuck).then(|| "stdout cannot be written".into()),
         });
         checks
     }

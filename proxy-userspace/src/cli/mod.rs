@@ -9,6 +9,7 @@ mod drain;
 mod flows;
 mod group;
 mod kubeconfig;
+mod log;
 mod operator;
 mod output;
 mod pod;
@@ -17,13 +18,9 @@ mod status;
 mod wait;
 mod witness;
 
-use std::{
-    io::{self, IsTerminal, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 use crate::{config, wait::BadInput};
 
@@ -64,6 +61,13 @@ enum Command {
 }
 
 impl Command {
+    fn is_server(&self) -> bool {
+        matches!(
+            self,
+            Self::Run(_) | Self::Witness(_) | Self::Operator(_) | Self::ApiProxy(_)
+        )
+    }
+
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(args) => run::run(args),
@@ -86,34 +90,14 @@ impl Command {
 /// error's chain gives exit status 2, and any other error 1.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    start_logging();
-    cli.command.run().unwrap_or_else(|error| {
-        // With stderr closed too, the status is all that is left to say it.
-        let _ = writeln!(io::stderr(), "error: {error:#}");
+    log::start(cli.command.is_server());
+    let status = cli.command.run().unwrap_or_else(|error| {
+        log::error(&format!("{error:#}"));
         let bad_config = error
             .chain()
             .any(|cause| cause.is::<config::Error>() || cause.is::<BadInput>());
         ExitCode::from(if bad_config { 2 } else { 1 })
-    })
-}
-
-fn start_logging() {
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .with_env_var("OUTFALL_LOG")
-        .from_env_lossy();
-    // kube logs every failed request, where the gateway reports an outage once.
-    let asks_for_kube = std::env::var("OUTFALL_LOG").is_ok_and(|it| it.contains("kube"));
-    let filter = match "kube_client=off".parse() {
-        Ok(quiet) if !asks_for_kube => filter.add_directive(quiet),
-        _ => filter,
-    };
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .with_target(false)
-        // It would report a closed stderr on stderr, with a panic.
-        .log_internal_errors(false)
-        .init();
+    });
+    log::finish();
+    status
 }

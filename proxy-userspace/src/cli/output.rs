@@ -22,7 +22,7 @@ pub fn print(text: &str) -> anyhow::Result<bool> {
 
 /// Ends for bad usage or a bad config.
 pub fn refuse(mistake: &str) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {mistake}");
+    super::log::error(mistake);
     ExitCode::from(2)
 }
 

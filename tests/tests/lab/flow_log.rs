@@ -198,7 +198,7 @@ fn a_successor_logs_what_happened_before_it_and_the_flows_that_its_exit_cuts() {
 }
 
 /// Makes connections that the target refuses. Each is two events.
-fn knock(lab: &Lab, proxy: &Proxy, times: usize) {
+pub fn knock(lab: &Lab, proxy: &Proxy, times: usize) {
     let front = proxy.at(LISTEN_PORT);
     lab.client.run(|| {
         for _ in 0..times {

@@ -5,6 +5,7 @@
 mod api_proxy;
 mod apparatus;
 mod benchmark;
+mod blocked_logs;
 mod clsact;
 mod counting;
 mod crashes;

@@ -1,5 +1,6 @@
 //! The API proxy, before an upstream that records.
 
+mod audit;
 mod callers;
 mod exit;
 mod limits;

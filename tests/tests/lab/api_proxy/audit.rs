@@ -1,0 +1,66 @@
+//! An audit log that nobody reads.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use outfall_tests::{Process, Signal, api::Caller, proxy::Metrics};
+
+use super::*;
+use crate::blocked_logs::Pipe;
+
+fn at(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// A second proxy with the scene's config and these redirections, and a caller of it.
+fn start(scene: &Scene, pipe: &Pipe, redirections: &str) -> (Process, Wire) {
+    let config = scene.proxy.folder().join("config.yaml");
+    let flags = format!("--listen {} --health-listen {}", at(8001), at(8002));
+    let line = format!(
+        "api-proxy --config {} {flags} {redirections}",
+        config.display()
+    );
+    pipe.fill();
+    let process = pipe.run(&scene.netns, &line);
+    eventually("it listens", || scene.netns.try_connect(at(8002)).is_ok());
+    let caller = Caller::new(&scene.proxy.authority.pem(), Some(&scene.alice));
+    (process, caller.connect(&scene.netns, at(8001)))
+}
+
+#[test]
+fn an_exit_that_leaves_lines_unwritten_says_how_many_and_fails() {
+    let (scene, pipe) = (Scene::new(json!({"shutdownDelay": "0s"})), Pipe::new());
+    let (proxy, mut wire) = start(&scene, &pipe, ">pipe");
+    for _ in 0..3 {
+        assert_eq!(wire.call(PODS, &[]).status, 200);
+    }
+    drop(wire);
+
+    proxy.signal(Signal::SIGTERM);
+
+    let end = proxy.wait();
+    assert_eq!(end.status.code(), Some(1));
+    assert!(
+        end.stderr.contains("last 3 lines of the audit log"),
+        "{end:?}"
+    );
+}
+
+#[test]
+fn a_proxy_whose_logs_are_stuck_turns_unready_but_lives_and_loses_no_line() {
+    let (scene, pipe) = (Scene::new(json!({})), Pipe::new());
+    let (_proxy, mut wire) = start(&scene, &pipe, ">pipe 2>&1");
+    let get = |path| scene.netns.http("GET", at(8002), path);
+    let checks = || ["/livez", "/readyz", "/servingz"].map(|path| get(path).status);
+    assert_eq!(wire.call(PODS, &[]).status, 200);
+
+    eventually_eq("it asks to be relieved", [200, 503, 503], checks);
+    let backlog = || Metrics(get("/metrics").body).count("outfall_api_audit_backlog", &[]);
+    assert_eq!(backlog(), 1);
+
+    let mut log = String::new();
+    eventually("the line is written", || {
+        pipe.read_into(&mut log);
+        log.contains(r#""user":"alice""#)
+    });
+    eventually_eq("it is ready", ([200; 3], 0), || (checks(), backlog()));
+}
