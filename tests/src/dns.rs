@@ -28,7 +28,12 @@ pub enum Mood {
     Answering,
     /// SERVFAIL.
     Failing,
+    Refusing,
     Silent,
+    /// As behind a firewall that drops UDP.
+    DeafToUdp,
+    /// Each answer over UDP takes so long.
+    Slow(Duration),
     /// As behind a firewall that drops AAAA questions.
     DeafToIpv6,
 }
@@ -45,6 +50,8 @@ struct Zone {
     names: HashMap<String, Vec<IpAddr>>,
     ttl: u32,
     mood: Mood,
+    /// Moods for the names with these endings.
+    domains: Vec<(String, Mood)>,
     questions: usize,
 }
 
@@ -109,6 +116,12 @@ impl NameServer {
         self.zone.lock().unwrap().mood = mood;
     }
 
+    /// As [`NameServer::set_mood`], for the names in one domain.
+    pub fn set_mood_in(&self, domain: &str, mood: Mood) {
+        let domains = &mut self.zone.lock().unwrap().domains;
+        domains.push((format!(".{domain}"), mood));
+    }
+
     /// How many have come so far, answered or not.
     pub fn questions(&self) -> usize {
         self.zone.lock().unwrap().questions
@@ -118,10 +131,20 @@ impl NameServer {
 fn serve_udp(socket: &UdpSocket, zone: &Weak<Mutex<Zone>>) {
     let mut query = [0; DATAGRAM];
     while let Some(zone) = zone.upgrade() {
-        if let Ok((length, peer)) = socket.recv_from(&mut query)
-            && let Some(reply) = zone.lock().unwrap().reply(&query[..length], DATAGRAM)
-        {
-            let _ = socket.send_to(&reply, peer);
+        let Ok((length, peer)) = socket.recv_from(&mut query) else {
+            continue;
+        };
+        let mut zone = zone.lock().unwrap();
+        match (zone.reply(&query[..length], DATAGRAM), zone.mood) {
+            (Some(reply), Mood::Slow(delay)) => {
+                let socket = socket.try_clone().expect("share a socket");
+                thread::spawn(move || {
+                    thread::sleep(delay);
+                    socket.send_to(&reply, peer)
+                });
+            }
+            (Some(reply), _) => drop(socket.send_to(&reply, peer)),
+            (None, _) => {}
         }
     }
 }
@@ -161,8 +184,12 @@ impl Zone {
             at += 1 + length;
         }
         let (question, kind) = (query.get(HEADER..at + 5)?, query[at + 2]);
-        let known = self.names.get(&labels.join("."));
-        let code = match (self.mood, kind) {
+        let name = labels.join(".");
+        let known = self.names.get(&name);
+        let domain = self.domains.iter().find(|it| name.ends_with(&it.0));
+        let code = match (domain.map_or(self.mood, |it| it.1), kind) {
+            (Mood::DeafToUdp, _) if limit == DATAGRAM => return None,
+            (Mood::Refusing, _) => 5,
             (Mood::Silent, _) | (Mood::DeafToIpv6, AAAA) => return None,
             (Mood::Failing, _) => 2,
             _ => known.map_or(3, |_| 0),

@@ -29,8 +29,8 @@ pub(super) fn target(text: &str) -> Result<Target, Fault> {
             "give the port as `targetPort` under `ports`",
         ));
     }
-    let name = normal_name(text);
-    let last_label = name.rsplit('.').next().unwrap_or_default();
+    let name = text.to_ascii_lowercase();
+    let last_label = without_root(&name).rsplit('.').next().unwrap_or_default();
     if last_label == "localhost" {
         Err(refuse("is a name for loopback", ELSEWHERE))
     } else if !name.is_ascii() {
@@ -139,7 +139,10 @@ fn url(text: &str, cure: &str) -> Result<Uri, Fault> {
     let (Some("http"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
         return Err(refuse("does not begin with http://"));
     };
-    let host = normal_name(authority.host());
+    let host = match without_root(authority.host()) {
+        bare if address(bare).is_some() => bare.to_ascii_lowercase(),
+        _ => authority.host().to_ascii_lowercase(),
+    };
     if address(&host).is_none() && !is_dns_name(&host) {
         return Err(refuse("has no valid host"));
     }
@@ -166,8 +169,9 @@ fn address(text: &str) -> Option<IpAddr> {
     Some(address.to_canonical())
 }
 
-fn normal_name(text: &str) -> String {
-    text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase()
+/// A name keeps its trailing dot, which says that the search list does not apply.
+fn without_root(name: &str) -> &str {
+    name.strip_suffix('.').unwrap_or(name)
 }
 
 fn is_dns_name(name: &str) -> bool {
@@ -179,5 +183,6 @@ fn is_dns_name(name: &str) -> bool {
                 .bytes()
                 .all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
     };
+    let name = without_root(name);
     name.len() <= 253 && name.split('.').all(is_label)
 }

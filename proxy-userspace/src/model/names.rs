@@ -128,7 +128,7 @@ impl fmt::Display for PortRange {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     Address(IpAddr),
-    /// A DNS name in lower case.
+    /// A DNS name in lower case, with its trailing dot if it was given one.
     Name(String),
 }
 

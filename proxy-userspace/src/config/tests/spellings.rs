@@ -116,12 +116,9 @@ fn other_spellings_read_as_the_clean_one() {
         ("5m", "5M"),
         ("5m", "5 minutes"),
         ("30s", "0.5m"),
-        ("dns.corp.example.com", "DNS.Corp.example.com."),
+        ("dns.corp.example.com", "DNS.Corp.example.com"),
         ("192.0.2.10", "::ffff:192.0.2.10"),
-        (
-            "http://orders-db.egress.svc",
-            "HTTP://Orders-DB.egress.svc.",
-        ),
+        ("http://orders-db.egress.svc", "HTTP://Orders-DB.egress.svc"),
         ("20000-29999", "20000 \u{2013} 29999"),
     ] {
         let config = accepted(edited(old, new));

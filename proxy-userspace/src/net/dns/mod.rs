@@ -1,11 +1,13 @@
 //! DNS names, by the Pod's `/etc/hosts` and `/etc/resolv.conf`.
 //!
-//! `servers` asks one question, `search` walks the search list with it, `resolver` reads the two
-//! files, and `names` repeats the lookups as their answers expire.
+//! `server` asks one question, `servers` takes it from one to the next, and `search` walks the search
+//! list with it. `resolver` follows the two files, which `conf` reads, and `names` repeats the lookups as their answers expire.
 
+mod conf;
 mod names;
 mod resolver;
 mod search;
+mod server;
 mod servers;
 #[cfg(test)]
 mod tests;

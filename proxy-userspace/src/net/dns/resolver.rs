@@ -2,25 +2,19 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
-use hickory_resolver::{
-    Hosts,
-    net::NetError,
-    proto::{
-        op::Query,
-        rr::{Name, RecordType},
-    },
-    system_conf::parse_resolv_conf,
-};
+use hickory_resolver::{net::NetError, proto::rr::Name};
 use tokio::time::Instant;
 
 use super::{
     Found, Unresolved,
+    conf::{self, Conf, Hosts},
     search::{candidates, search},
     servers::Servers,
 };
@@ -48,8 +42,7 @@ struct Setup {
 
 struct Dns {
     servers: Servers,
-    search: Vec<Name>,
-    ndots: usize,
+    conf: Conf,
 }
 
 impl Resolver {
@@ -79,61 +72,70 @@ impl Resolver {
         last: Option<&Found>,
     ) -> Result<Found, Unresolved> {
         let name = Name::from_ascii(host).map_err(|it| Unresolved::Failed(it.to_string()))?;
-        let setup = self.setup();
-        let listed = setup.listed(&name);
+        let setup = self.setup().map_err(Unresolved::Failed)?;
+        let listed = setup.listed(host, &name);
         if !listed.is_empty() {
             return Ok(Found::new(listed, FILES_TTL, None));
         }
         let dns = setup.dns.as_ref().map_err(|cause| {
             Unresolved::Failed(format!("{}: {cause}", self.resolv_conf().display()))
         })?;
-        let candidates = candidates(&name, &dns.search, dns.ndots);
-        search(&candidates, last, |name| dns.servers.ask(name)).await
+        let candidates = candidates(&name, &dns.conf);
+        search(&name, &candidates, last, |name| dns.servers.ask(name)).await
     }
 
     fn resolv_conf(&self) -> PathBuf {
         self.etc.join("resolv.conf")
     }
 
-    fn setup(&self) -> Arc<Setup> {
+    /// A file that is missing or forbidden is taken as that. Any other error says nothing about it.
+    fn read(&self) -> Result<Files, String> {
+        let read = |path: PathBuf| match fs::read(&path) {
+            Err(error)
+                if !matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::IsADirectory
+                ) =>
+            {
+                Err(format!("{}: {error}", path.display()))
+            }
+            result => Ok(result.map_err(|it| it.to_string())),
+        };
+        Ok(Files {
+            hosts: read(self.etc.join("hosts"))?.unwrap_or_default(),
+            resolv_conf: read(self.resolv_conf())?,
+        })
+    }
+
+    fn setup(&self) -> Result<Arc<Setup>, String> {
         let mut known = self.setup.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((read, setup)) = &*known
             && read.elapsed() < FILES_TTL
         {
-            return setup.clone();
+            return Ok(setup.clone());
         }
-        let files = Files {
-            hosts: fs::read(self.etc.join("hosts")).unwrap_or_default(),
-            resolv_conf: fs::read(self.resolv_conf()).map_err(|it| it.to_string()),
-        };
+        let files = self.read()?;
         let setup = match known.take() {
             Some((_, setup)) if setup.files == files => setup,
             _ => Arc::new(Setup::new(files)),
         };
         *known = Some((Instant::now(), setup.clone()));
-        setup
+        Ok(setup)
     }
 }
 
 impl Setup {
     fn new(files: Files) -> Self {
-        let mut hosts = Hosts::default();
-        // Text in memory can fail only by not being UTF-8.
-        let _ = hosts.read_hosts_conf(String::from_utf8_lossy(&files.hosts).as_bytes());
+        let hosts = conf::hosts(&files.hosts);
         let text = files.resolv_conf.as_ref().map_err(String::clone);
         let dns = text.and_then(|text| Dns::new(text).map_err(|it| it.to_string()));
         Self { files, hosts, dns }
     }
 
     /// A name in the hosts file is never asked of DNS, in either family.
-    fn listed(&self, name: &Name) -> Vec<IpAddr> {
-        let mut addresses = Vec::new();
-        for kind in [RecordType::A, RecordType::AAAA] {
-            let query = Query::query(name.clone(), kind);
-            if let Some(lookup) = self.hosts.lookup_static_host(&query) {
-                addresses.extend(lookup.answers().iter().filter_map(|it| it.data.ip_addr()));
-            }
-        }
+    fn listed(&self, host: &str, name: &Name) -> Vec<IpAddr> {
+        let listed = self.hosts.get(&host.to_ascii_lowercase());
+        let addresses = listed.cloned().unwrap_or_default();
         if addresses.is_empty() && name.is_localhost() {
             return vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         }
@@ -143,11 +145,8 @@ impl Setup {
 
 impl Dns {
     fn new(resolv_conf: &[u8]) -> Result<Self, NetError> {
-        let (config, options) = parse_resolv_conf(resolv_conf)?;
-        Ok(Self {
-            search: config.search().into(),
-            ndots: options.ndots,
-            servers: Servers::new(&config, options)?,
-        })
+        let conf = Conf::new(resolv_conf);
+        let servers = Servers::new(&conf)?;
+        Ok(Self { servers, conf })
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hickory_resolver::proto::rr::Name;
 
-use super::{Found, Unresolved, servers::Reply};
+use super::{Found, Unresolved, conf::Conf, server::Reply};
 
 /// In between, only the completion that answered is asked. In a Pod that saves three questions
 /// in four.
@@ -16,19 +16,32 @@ pub(super) const SEARCH_EVERY: Duration = Duration::from_secs(60);
 const SHORT_TTL: Duration = Duration::from_secs(5);
 
 /// The complete names that `name` may stand for, in the order of resolv.conf(5).
-pub(super) fn candidates(name: &Name, search: &[Name], ndots: usize) -> Vec<Name> {
+pub(super) fn candidates(name: &Name, conf: &Conf) -> Vec<Name> {
     let mut plain = name.clone();
     plain.set_fqdn(true);
-    let domains = search.iter().filter(|_| !name.is_fqdn());
-    let completed = domains.filter_map(|domain| name.clone().append_domain(domain).ok());
-    let mut names: Vec<_> = completed.filter(|it| *it != plain).collect();
-    let has_enough_dots = usize::from(name.num_labels()) > ndots;
-    names.insert(if has_enough_dots { 0 } else { names.len() }, plain);
+    if name.is_fqdn() {
+        return vec![plain];
+    }
+    let dots = usize::from(name.num_labels()).saturating_sub(1);
+    let complete = |domain| name.clone().append_domain(domain).ok();
+    let first = (dots >= conf.ndots).then(|| plain.clone());
+    let last = (dots > 0 || !conf.no_tld_query || conf.search.is_empty()).then_some(plain);
+    let mut names = Vec::new();
+    for name in first
+        .into_iter()
+        .chain(conf.search.iter().filter_map(complete))
+        .chain(last)
+    {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
     names
 }
 
 /// `last` is the good answer that is in use.
 pub(super) async fn search<F: Future<Output = [Reply; 2]>>(
+    given: &Name,
     candidates: &[Name],
     last: Option<&Found>,
     ask: impl Fn(Name) -> F,
@@ -47,18 +60,24 @@ pub(super) async fn search<F: Future<Output = [Reply; 2]>>(
         }
     }
     let (mut any_exists, mut least_ttl, mut passed_over) = (false, Duration::MAX, None);
+    let mut list_has_ended = false;
     for name in candidates {
+        // The name as it stands has its turn whatever befalls the list.
+        let is_completed = name.num_labels() > given.num_labels();
+        if list_has_ended && is_completed {
+            continue;
+        }
         let is_source = source == Some(name);
         let replies = ask(name.clone()).await;
-        let is_silent = replies.iter().all(|it| matches!(it, Reply::Silence(_)));
+        // With a source to come, the trouble may be this one domain's.
+        let is_dead_end = |it: &Reply| matches!(it, Reply::Silence(_) | Reply::Refusal(_));
+        list_has_ended |= is_completed && source.is_none() && replies.iter().all(is_dead_end);
         match judge(name, replies, last.filter(|_| is_source)) {
             Ok(found) => return Ok(found),
             Err(Unresolved::Denied { exists, ttl }) => {
                 (any_exists, least_ttl) = (any_exists || exists, least_ttl.min(ttl));
             }
             Err(failure) if is_source => return Err(failure),
-            // With a source to come, silence may be this one domain's.
-            Err(failure) if is_silent && source.is_none() => return Err(failure),
             // A broken search domain must not hide the names behind it.
             Err(failure) => passed_over = Some(failure),
         }
@@ -88,7 +107,7 @@ fn judge(name: &Name, replies: [Reply; 2], last: Option<&Found>) -> Result<Found
                 any_exists |= exists;
                 ttl
             }
-            Reply::Error(cause) | Reply::Silence(cause) => {
+            Reply::Error(cause) | Reply::Refusal(cause) | Reply::Silence(cause) => {
                 let old = last.iter().flat_map(|it| &it.addresses);
                 kept.extend(old.copied().filter(|it| it.is_ipv4() == is_v4));
                 failure = Some(cause);

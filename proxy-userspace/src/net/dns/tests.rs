@@ -5,9 +5,10 @@ use hickory_resolver::proto::rr::Name;
 
 use super::{
     Found, Purpose, Resolver, Unresolved,
+    conf::Conf,
     names::Memory,
     search::{SEARCH_EVERY, candidates, search},
-    servers::Reply,
+    server::Reply,
 };
 
 const TTL: Duration = Duration::from_secs(30);
@@ -43,7 +44,9 @@ fn walk(zone: &str, last: Option<&Found>) -> (Result<Found, Unresolved>, usize) 
         ready([reply(pair[0], "192.0.2."), reply(pair[1], "2001:db8::")])
     };
     (
-        search(&names, last, ask).now_or_never().unwrap(),
+        search(&name("db"), &names, last, ask)
+            .now_or_never()
+            .unwrap(),
         asked.take(),
     )
 }
@@ -61,9 +64,9 @@ fn outcome(zone: &str, last: Option<&Found>) -> String {
 
 #[test]
 fn ndots_decides_whether_the_search_list_comes_first() {
-    let search = ["ns.svc", "svc", "."].map(name);
     let order = |text, ndots| {
-        let names = candidates(&name(text), &search, ndots);
+        let conf = format!("search ns.svc svc .\noptions ndots:{ndots}");
+        let names = candidates(&name(text), &Conf::new(conf.as_bytes()));
         Vec::from_iter(names.iter().map(Name::to_string)).join(" ")
     };
     assert_eq!(order("a.b", 2), "a.b.ns.svc. a.b.svc. a.b.");

@@ -1,5 +1,8 @@
 //! Targets that are DNS names.
 
+mod c_library;
+mod servers;
+
 use std::{
     fs,
     io::ErrorKind,
