@@ -37,6 +37,7 @@ use flow_log::FlowLog;
 pub use flow_log::FlowLogOutput;
 use keeper::Keeper;
 use kernel::FlowTable;
+pub use network::assigned_addresses;
 use network::{Changes, Netlink};
 pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};

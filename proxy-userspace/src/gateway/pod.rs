@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    dataplane::Dataplane,
+    dataplane::{self, Dataplane},
     model::{Port, ServiceName, settings::Config},
     net::own::OwnAddresses,
 };
@@ -90,16 +90,8 @@ impl Pod {
 
     /// False if they cannot be read, which leaves the last ones.
     fn read_assigned(&self) -> bool {
-        let Ok(interfaces) = nix::ifaddrs::getifaddrs() else {
-            return false;
-        };
-        let assigned = interfaces.filter_map(|interface| {
-            let address = interface.address?;
-            let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-            v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
-        });
-        self.assigned.set(&Vec::from_iter(assigned));
-        true
+        let assigned = dataplane::assigned_addresses();
+        assigned.map(|it| self.assigned.set(&it)).is_ok()
     }
 
     /// Only what holds for every replica alike refuses a config. What depends on the node takes

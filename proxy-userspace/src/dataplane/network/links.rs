@@ -48,6 +48,13 @@ pub struct LinkAddress {
     pub tentative: bool,
 }
 
+/// The addresses of all interfaces. glibc's `getifaddrs` lists the links too, and never returns
+/// when one of them is too large for its request.
+pub fn assigned_addresses() -> Result<Vec<IpAddr>, Error> {
+    let assigned = Netlink::open()?.addresses()?;
+    Ok(assigned.iter().map(|entry| entry.address).collect())
+}
+
 impl Netlink {
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
         let mut request = LinkMessage::default();

@@ -8,7 +8,7 @@ mod netlink;
 mod routes;
 
 pub use changes::{Change, Changes};
-pub use links::{Link, LinkAddress};
+pub use links::{Link, LinkAddress, assigned_addresses};
 pub use neighbours::Neighbours;
 pub use netlink::{Netlink, family, frames};
 pub use routes::{Destination, NoRoute, Route};

@@ -80,7 +80,7 @@ fn a_hosts_file_that_cannot_be_read_for_a_while_is_not_taken_for_empty() {
 
     proxy.process().without_descriptors(|| {
         eventually("a lookup fails", || {
-            proxy.log().contains("keeping the last good")
+            proxy.log().contains("last good addresses")
         });
     });
 
