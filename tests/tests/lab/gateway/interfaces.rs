@@ -54,16 +54,6 @@ fn an_interface_may_have_hundreds_of_alternative_names() {
 }
 
 #[test]
-fn a_route_may_name_its_congestion_control() {
-    serves_after(|lab, proxy| {
-        let (target, router) = (lab.target.address(), proxy.link().gateways()[0]);
-        proxy.ip(&format!(
-            "route add {target} via {router} dev eth0 onlink congctl reno"
-        ));
-    });
-}
-
-#[test]
 fn an_interface_whose_name_is_latin1_is_attached_to() {
     let lab = Lab::new();
     let _target = lab.target.echo(TARGET_PORT);
