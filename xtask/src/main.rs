@@ -33,7 +33,8 @@ enum Task {
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick (fewer rounds), --drain or --api (that benchmark instead), --json, --plot FILE
+        /// --quick (fewer rounds), --overload, --drain or --api (that benchmark instead),
+        /// --against BINARY (compare with another build), --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },

@@ -85,6 +85,7 @@ impl Lane {
             for (family, bits) in [(Family::V4, 24), (Family::V6, 64)] {
                 let (proxy, own) = (lane.address(family, side, 1), lane.address(family, side, 2));
                 inside += &format!("\naddress add {proxy}/{bits} dev {name}");
+                inside += &format!("\nneighbour add {own} lladdr {far} dev {name}");
                 let nodad = ["", " nodad"][family as usize];
                 outside += &format!("\naddress add {own} dev {outer} noprefixroute{nodad}");
                 // A host talks to the proxy on some lanes and to the far host on others. Both must

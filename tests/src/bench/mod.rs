@@ -10,6 +10,7 @@
 //! whatever else slows the machine hits them alike.
 
 pub mod api;
+pub mod builds;
 mod contestants;
 pub mod drain;
 mod gateway;
@@ -54,6 +55,11 @@ impl Effort {
         rounds: 31,
         idle: Duration::from_secs(10),
         ..Self::FULL
+    };
+    /// A comparison of builds fills six tables.
+    pub const QUICK_COMPARISON: Self = Self {
+        flows: 250_000,
+        ..Self::QUICK
     };
 }
 

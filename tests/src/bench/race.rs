@@ -1,5 +1,7 @@
 //! Runs a workload on all lanes in turn, many times over, and sums the rounds up.
 
+use std::{thread, time::Duration};
+
 use indicatif::ProgressBar;
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -69,6 +71,21 @@ pub const CONNECTION: &str = "new connection";
 /// A name and a unit for each figure of a slice.
 type Measures<'a> = &'a [(&'a str, &'static str)];
 
+/// The figures of one slice, by round.
+pub type Rounds = Vec<Vec<f64>>;
+
+type Workload = fn(&Lab, &Lane, Family) -> Slice;
+
+pub const WORKLOADS: [(Measures, Workload); 4] = [
+    (&[(PACKET, "ns")], workloads::datagrams),
+    (&[(BULK, "Gbit/s")], workloads::bulk),
+    (&[(MEDIAN, "ns"), (TAIL, "ns")], workloads::latency),
+    (&[(CONNECTION, "ns")], workloads::connections),
+];
+
+/// Time for a gateway to cache the next hops of the destinations that it has just seen.
+const WARM_UP: Duration = Duration::from_millis(200);
+
 pub fn all(
     lab: &Lab,
     lanes: &[Lane],
@@ -79,18 +96,14 @@ pub fn all(
     for daemon in lanes.iter().filter_map(|lane| lane.daemon.as_ref()) {
         pin(Pid::from_raw(daemon.id().cast_signed()));
     }
-    let race = |measures: Measures, workload: fn(&Lab, &Lane, Family) -> Slice| {
+    let race = |(measures, workload): (Measures, Workload)| {
         let fit = lanes
             .iter()
             .filter(|lane| measures[0].0 != PACKET || lane.contestant != Contestant::Haproxy);
         let runners = fit.map(|lane| (lane.contestant, workload(lab, lane, family)));
         run(lab, measures, family, runners.collect(), rounds, progress)
     };
-    let mut races = race(&[(PACKET, "ns")], workloads::datagrams);
-    races.extend(race(&[(BULK, "Gbit/s")], workloads::bulk));
-    races.extend(race(&[(MEDIAN, "ns"), (TAIL, "ns")], workloads::latency));
-    races.extend(race(&[(CONNECTION, "ns")], workloads::connections));
-    races
+    WORKLOADS.into_iter().flat_map(race).collect()
 }
 
 /// The first runner must be the wire.
@@ -98,26 +111,15 @@ pub fn run(
     lab: &Lab,
     measures: Measures,
     family: Family,
-    mut runners: Vec<(Contestant, Slice)>,
+    runners: Vec<(Contestant, Slice)>,
     rounds: usize,
     progress: &ProgressBar,
 ) -> Vec<Race> {
     progress.set_message(format!("{}, {}", measures[0].0, family.name()));
-    let mut samples = vec![Vec::new(); runners.len()];
-    lab.client.run(|| {
-        pin(Pid::from_raw(0));
-        let (mut order, mut rng): (Vec<usize>, _) =
-            ((0..runners.len()).collect(), fastrand::Rng::with_seed(1));
-        for _ in 0..rounds {
-            rng.shuffle(&mut order);
-            order
-                .iter()
-                .for_each(|&index| samples[index].push((runners[index].1)()));
-            progress.inc(1);
-        }
-    });
+    let (contestants, slices): (Vec<_>, _) = runners.into_iter().unzip();
+    let samples = interleave(lab, slices, rounds, progress);
     let race = |(figure, &(measure, unit)): (usize, &(&str, &'static str))| {
-        let entry = |((contestant, _), own): (&(Contestant, Slice), &Vec<Vec<f64>>)| Entry {
+        let entry = |(contestant, own): (&Contestant, &Rounds)| Entry {
             contestant: *contestant,
             whole: Spread::of(own.iter().map(|round| round[figure])),
             over_wire: Spread::of(
@@ -130,10 +132,35 @@ pub fn run(
             measure: measure.to_owned(),
             unit,
             family: family.name(),
-            entries: runners.iter().zip(&samples).map(entry).collect(),
+            entries: contestants.iter().zip(&samples).map(entry).collect(),
         }
     };
     measures.iter().enumerate().map(race).collect()
+}
+
+/// Runs each slice once in every round, in a shuffled order. Gives each slice's figures by round.
+pub fn interleave(
+    lab: &Lab,
+    mut slices: Vec<Slice>,
+    rounds: usize,
+    progress: &ProgressBar,
+) -> Vec<Rounds> {
+    let mut samples = vec![Vec::new(); slices.len()];
+    lab.client.run(|| {
+        pin(Pid::from_raw(0));
+        slices.iter_mut().for_each(|slice| drop(slice()));
+        thread::sleep(WARM_UP);
+        let (mut order, mut rng): (Vec<usize>, _) =
+            ((0..slices.len()).collect(), fastrand::Rng::with_seed(1));
+        for _ in 0..rounds {
+            rng.shuffle(&mut order);
+            order
+                .iter()
+                .for_each(|&index| samples[index].push(slices[index]()));
+            progress.inc(1);
+        }
+    });
+    samples
 }
 
 /// Confines a thread to the last core that this process may use.

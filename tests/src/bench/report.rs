@@ -2,7 +2,11 @@
 
 use std::{fmt::Write, fs, thread};
 
-use super::{Contestant, Race, Results, Spread, race::CONNECTION, targets};
+use super::{
+    Contestant, Race, Results, Spread,
+    race::CONNECTION,
+    targets::{self, Target},
+};
 
 pub(super) fn machine() -> String {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
@@ -46,8 +50,12 @@ pub fn markdown(results: &Results) -> String {
         scale.nftables_flows,
         table("one way, IPv4", &scale.races)
     );
-    text += "\n| target | figure | bound | |\n|---|---|---|---|\n";
-    for target in targets::check(results) {
+    text + &verdicts(&targets::check(results))
+}
+
+pub(super) fn verdicts(targets: &[Target]) -> String {
+    let mut text = "\n| target | figure | bound | |\n|---|---|---|---|\n".to_owned();
+    for target in targets {
         let (sign, verdict) = (
             if target.least { "≥" } else { "≤" },
             if target.met { "met" } else { "**missed**" },
@@ -116,7 +124,7 @@ fn difference(Spread { median, low, high }: Spread) -> String {
     )
 }
 
-fn number(value: f64) -> String {
+pub(super) fn number(value: f64) -> String {
     let decimals = if value.abs() >= 20.0 || value == 0.0 {
         0
     } else if value.abs() >= 3.0 {

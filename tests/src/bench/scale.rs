@@ -85,7 +85,7 @@ impl Crowd {
     }
 
     /// Sends on `busy` of the table's `flows`, scattered over it.
-    fn slice(&self, flows: u32, busy: u32) -> Slice {
+    pub fn slice(&self, flows: u32, busy: u32) -> Slice {
         let (crowd, mut turn) = (self.clone(), 0);
         Box::new(move || {
             // Enough for the untimed tenth to touch 1,000 flows.

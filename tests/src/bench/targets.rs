@@ -21,7 +21,7 @@ pub struct Target {
     pub met: bool,
 }
 
-fn under(measure: impl ToString, figure: f64, bound: f64) -> Target {
+pub(super) fn under(measure: impl ToString, figure: f64, bound: f64) -> Target {
     Target {
         measure: measure.to_string(),
         figure,
@@ -31,7 +31,7 @@ fn under(measure: impl ToString, figure: f64, bound: f64) -> Target {
     }
 }
 
-fn over(measure: impl ToString, figure: f64, bound: f64) -> Target {
+pub(super) fn over(measure: impl ToString, figure: f64, bound: f64) -> Target {
     Target {
         least: true,
         met: figure >= bound,

@@ -53,7 +53,7 @@ pub fn datagrams(lab: &Lab, lane: &Lane, family: Family) -> Slice {
     })
 }
 
-fn listen(lab: &Lab, lane: &Lane, family: Family) -> TcpListener {
+pub fn listen(lab: &Lab, lane: &Lane, family: Family) -> TcpListener {
     let listener = lab
         .target
         .run(|| TcpListener::bind(lane.target(family)))
@@ -75,7 +75,7 @@ fn pair(lab: &Lab, lane: &Lane, family: Family) -> (TcpStream, TcpStream) {
     )
 }
 
-fn exchange(client: &TcpStream, target: &TcpStream) {
+pub fn exchange(client: &TcpStream, target: &TcpStream) {
     let mut message = [0; MESSAGE];
     for (mut from, mut to) in [(client, target), (target, client)] {
         from.write_all(&message)

@@ -3,7 +3,11 @@
 use std::{fs, path::PathBuf};
 
 use clap::Parser;
-use outfall_tests::bench::{self, Effort, api, drain, plot, report, targets};
+use outfall_tests::bench::{
+    self, Effort, api,
+    builds::{self, Rows},
+    drain, plot, report, targets,
+};
 
 #[derive(Parser)]
 struct Options {
@@ -16,12 +20,24 @@ struct Options {
     /// Measure the API proxy beside `kubectl proxy`, and nothing else
     #[arg(long, conflicts_with_all = ["quick", "plot", "drain"])]
     api: bool,
+    /// Measure overload and traffic on 1,000 flows, and nothing else
+    #[arg(long, conflicts_with_all = ["plot", "drain", "api"])]
+    overload: bool,
+    /// Measure beside this other build of `outfall`, in place of the usual peers
+    #[arg(long, value_name = "BINARY", value_parser = existing_file)]
+    #[arg(conflicts_with_all = ["plot", "drain", "api"])]
+    against: Option<PathBuf>,
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
     /// Draw the cost over the wire into this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+}
+
+fn existing_file(path: &str) -> Result<PathBuf, String> {
+    let path = fs::canonicalize(path).map_err(|error| error.to_string())?;
+    path.is_file().then_some(path).ok_or("not a file".into())
 }
 
 fn main() {
@@ -40,11 +56,26 @@ fn main() {
             false => print!("{}", drain::markdown(&figures)),
         };
     }
-    let results = bench::run(if options.quick {
-        Effort::QUICK
-    } else {
-        Effort::FULL
-    });
+    let effort = |quick| if options.quick { quick } else { Effort::FULL };
+    if options.overload || options.against.is_some() {
+        let rows = if options.overload {
+            Rows::Overload
+        } else {
+            Rows::All
+        };
+        let comparison = builds::run(
+            effort(Effort::QUICK_COMPARISON),
+            rows,
+            options.against.as_deref(),
+        );
+        let mut all = serde_json::json!(comparison);
+        all["targets"] = serde_json::json!(builds::check(&comparison));
+        return match options.json {
+            true => println!("{all:#}"),
+            false => print!("{}", builds::markdown(&comparison)),
+        };
+    }
+    let results = bench::run(effort(Effort::QUICK));
     if options.json {
         let mut all = serde_json::json!(results);
         all["targets"] = serde_json::json!(targets::check(&results));

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use nix::sys::socket::{setsockopt, sockopt::TcpRepair};
 use socket2::SockRef;
 
 const BLOCK: usize = 64 * 1024;
@@ -61,6 +62,8 @@ pub trait Conversation {
     fn finish(&self) -> io::Result<()>;
     /// Closes with a RST.
     fn reset(self);
+    /// Closes and tells nobody, as when a machine loses power.
+    fn vanish(self);
 }
 
 impl Conversation for TcpStream {
@@ -104,5 +107,9 @@ impl Conversation for TcpStream {
         SockRef::from(&self)
             .set_linger(Some(Duration::ZERO))
             .expect("set SO_LINGER");
+    }
+
+    fn vanish(self) {
+        setsockopt(&self, TcpRepair, &1).expect("set TCP_REPAIR");
     }
 }
