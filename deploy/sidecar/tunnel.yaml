@@ -59,7 +59,7 @@ spec:
           lifecycle:
             preStop:
               exec:
-                command: [/outfall, drain]
+                command: [/outfall, drain, --hook]
           securityContext:
             readOnlyRootFilesystem: true
             capabilities:

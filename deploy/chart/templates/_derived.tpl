@@ -1,4 +1,7 @@
-{{/* drain.deadline in whole seconds, and time to send the last resets and the report. */}}
+{{/*
+drain.deadline in whole seconds, and time for the handover's checks and the report. The resets come
+within the deadline, unless a full table, at 40 µs a flow, needs longer than that.
+*/}}
 {{- define "outfall.gracePeriod" -}}
 {{- $units := dict
   "^(ms|msecs?|millis)$" 0.001
@@ -18,7 +21,8 @@
 {{- if or (le $seconds 0.0) (gt $seconds 2592000.0) -}}
   {{- fail (printf "drain.deadline: %q must be above zero and at most 30 days" .Values.drain.deadline) -}}
 {{- end -}}
-{{- add (ceil $seconds) 15 -}}
+{{- $resets := div (add (mul (int64 .Values.limits.flows) 40) 999999) 1000000 -}}
+{{- max (add (ceil $seconds) 15) (add $resets 5) -}}
 {{- end -}}
 
 {{/*

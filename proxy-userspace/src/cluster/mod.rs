@@ -71,8 +71,17 @@ pub struct Facts {
     pub node_leaving: bool,
     /// The node is cordoned, or otherwise marked for removal.
     pub node_cordoned: bool,
+    /// The node is under pressure or not ready, as when kubelet evicts Pods or shuts down.
+    pub node_stops_pods: bool,
     /// A proxy on another, healthy node is ready. Looked for only while this node sheds.
     pub relief_elsewhere: bool,
+}
+
+impl Facts {
+    /// Whether a stop is likely to be kubelet's own, whose grace period the API does not give.
+    pub fn grace_is_unknown(&self) -> bool {
+        self.node_stops_pods && !self.pod_deleted
+    }
 }
 
 /// A handle to the gateway's view of its cluster. Clones share it.
@@ -120,6 +129,11 @@ impl Cluster {
             }
             None => info!("NODE_NAME is not set, so {}", node::LOSS),
         }
+    }
+
+    /// Whether kubelet runs this process, with or without access to the API.
+    pub fn is_in_pod(&self) -> bool {
+        is_in_pod()
     }
 
     pub fn facts(&self) -> Facts {
@@ -198,9 +212,13 @@ impl Cluster {
     }
 }
 
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
 fn connect(options: &Options) -> Option<Api> {
     let loss = "going on without the Kubernetes API";
-    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
+    if !is_in_pod() {
         if options.config_map.is_some() || options.peer_selector.is_some() {
             warn!("{loss}: KUBERNETES_SERVICE_HOST is not set, so this is no Pod");
         }

@@ -1,4 +1,4 @@
-//! The gateway's own node: whether it is cordoned, or on its way out.
+//! The gateway's own node: whether it is cordoned, on its way out, or stopping its Pods.
 
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -25,11 +25,14 @@ pub async fn follow(api: Api, name: String, facts: watch::Sender<Facts>) {
         }
         let leaving = node.as_ref().map_or(existed, Node::is_leaving);
         let cordoned = node.as_ref().is_some_and(Node::is_cordoned);
+        let stops_pods = node.is_some_and(|node| !node.is_ready() || node.pressure().is_some());
         facts.send_if_modified(|facts| {
-            let changed = (facts.node_leaving, facts.node_cordoned) != (leaving, cordoned);
+            let before = *facts;
+            (facts.node_leaving, facts.node_cordoned) = (leaving, cordoned);
+            facts.node_stops_pods = stops_pods;
+            let changed = *facts != before;
             if changed {
-                info!(cordoned, leaving, "the node has changed");
-                (facts.node_leaving, facts.node_cordoned) = (leaving, cordoned);
+                info!(cordoned, leaving, stops_pods, "the node has changed");
             }
             changed
         });

@@ -19,7 +19,8 @@ use super::{
 };
 
 pub const LOSS: &str = "the Pod's deletion is not seen";
-/// What a drain leaves of the grace period, for the report, the resets and the Event.
+/// What a drain leaves of the grace period, for the report and the Event. It allows for its
+/// resets by itself.
 const MARGIN: Duration = Duration::from_secs(3);
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
 /// How long a change of image explains why kubelet stops the container.

@@ -3,6 +3,7 @@
 //! [`Dataplane`] is the whole interface. Behind it, `reconcile` makes the maps and hooks match
 //! the plan and the network, and `keeper` does so again whenever the network changes.
 
+mod cleanup;
 mod doctor;
 mod error;
 mod flow_log;
@@ -23,6 +24,7 @@ mod services;
 mod source_ports;
 mod steering;
 mod succession;
+mod teardown;
 
 use std::{
     net::IpAddr,
@@ -31,6 +33,7 @@ use std::{
     time::Duration,
 };
 
+pub use cleanup::cleanup;
 pub use doctor::{Finding, Level, diagnose};
 pub use error::Error;
 use flow_log::FlowLog;
@@ -182,26 +185,35 @@ impl Dataplane {
         let mut closed = Vec::new();
         for (index, generation, last_payload, flow) in picked {
             if let Some(slot) = table.cut(index, generation, spare_busy.then_some(last_payload))? {
-                resets.send(&slot, directory.path(slot.path))?;
+                resets.send(&slot, directory.path(slot.path));
                 closed.push(flow);
             }
         }
         Ok(closed)
     }
 
-    /// Refuses new flows, resets every live TCP flow and detaches. Returns how many were reset.
-    pub fn remove(&self) -> Result<usize, Error> {
-        self.shared.change(Reconciler::refuse_new_flows)?;
-        let reset = self.close(|flow| flow.protocol == crate::model::Protocol::Tcp, false);
-        if reset.as_ref().is_ok_and(|flows| !flows.is_empty()) {
+    /// Refuses new flows, and resets every live TCP flow. Returns how many it reset.
+    pub fn reset_all(&self) -> Result<usize, Error> {
+        let refused = self.shared.change(Reconciler::refuse_new_flows);
+        let reset_live = || teardown::reset_all(&self.shared.table, &self.directory());
+        let first = reset_live();
+        if !matches!(first, Ok(0)) {
             thread::sleep(RESET_LINGER);
         }
+        // A SYN that was past the check for refusal may have become a flow behind the first scan.
+        let late = reset_live();
+        refused?;
+        Ok(first? + late?)
+    }
+
+    /// Detaches. Connections that [`Self::reset_all`] has not ended are left without a word.
+    pub fn remove(&self) -> Result<(), Error> {
         self.shared.change(Reconciler::detach)?;
         if self.flow_log.is_some() {
             // UDP flows need no reset, but they are owed their last line.
             self.close(|_| true, false)?;
         }
-        Ok(reset?.len())
+        Ok(())
     }
 
     /// The lines that the flow log lacks. `None` if it is off, or the count cannot be read.
@@ -224,17 +236,4 @@ impl Dataplane {
     fn directory(&self) -> Directory {
         lock(&self.shared.reconciler).directory()
     }
-}
-
-/// Detaches all that Outfall left in this network namespace, and names the interfaces.
-pub fn cleanup() -> Result<Vec<String>, Error> {
-    privileges::require()?;
-    let _ownership = Ownership::take(None)?;
-    let mut netlink = Netlink::open()?;
-    let mut names = hooks::detach_all(&mut netlink)?;
-    let far = steering::End::Far.name().to_owned();
-    if steering::remove(&mut netlink)? && !names.contains(&far) {
-        names.push(far);
-    }
-    Ok(names)
 }

@@ -9,12 +9,14 @@ use std::{
     io,
     net::SocketAddr,
     num::NonZeroU32,
+    thread,
+    time::{Duration, Instant},
 };
 
 use etherparse::PacketBuilder;
 use nix::{
     net::if_::if_nametoindex,
-    sys::socket::{setsockopt, sockopt::SndBufForce},
+    sys::socket::{setsockopt, sockopt},
 };
 use proxy_common::{
     address::Protocol,
@@ -23,24 +25,40 @@ use proxy_common::{
 };
 use socket2::{Domain, Socket, Type};
 
-use super::{
-    error::{Doing, Error},
-    readings::endpoint,
-    steering::End,
-};
+use super::{readings::endpoint, steering::End};
 
 const TTL: u8 = 64;
 /// Holds a burst of resets while a device or a neighbour is slow.
 const SEND_BUFFER: usize = 8 << 20;
+/// How long one RST waits for room in a queue, and how often it tries.
+const PATIENCE: Duration = Duration::from_millis(50);
+const RETRY_AFTER: Duration = Duration::from_micros(200);
+/// A filter that drops packets looks like a full queue, so only this many RSTs wait in vain.
+const MAX_VAIN_WAITS: u32 = 4;
 
-/// Raw sockets, by interface and whether they are IPv4.
+/// A RST that cannot be sent holds up no other. Dropping the sender logs how many there were.
 #[derive(Default)]
-pub struct Resets(HashMap<(u32, bool), Socket>);
+pub struct Resets {
+    /// Raw sockets, by interface and whether they are IPv4.
+    sockets: HashMap<(u32, bool), Socket>,
+    vain_waits: u32,
+    unsent: u64,
+    last_error: Option<(SocketAddr, io::Error)>,
+}
+
+impl Drop for Resets {
+    fn drop(&mut self) {
+        if let Some((to, error)) = &self.last_error {
+            let unsent = self.unsent;
+            tracing::warn!(unsent, "cannot send every RST, such as to {to}: {error}");
+        }
+    }
+}
 
 impl Resets {
-    pub fn send(&mut self, flow: &Flow, path: Option<&Path>) -> Result<(), Error> {
+    pub fn send(&mut self, flow: &Flow, path: Option<&Path>) {
         if flow.protocol != Protocol::TCP {
-            return Ok(());
+            return;
         }
         let (tcp, client, target) = (&flow.tcp, Side::CLIENT.index(), Side::TARGET.index());
         let ends = (
@@ -52,9 +70,9 @@ impl Resets {
             ends,
             [tcp.next[target], tcp.acked[client]],
             tcp.next[client],
-        )?;
+        );
         let Some(path) = path.filter(|path| path.hop.interface != 0) else {
-            return Ok(());
+            return;
         };
         let ends = (
             endpoint(path.source, flow.source_port),
@@ -62,7 +80,7 @@ impl Resets {
         );
         let numbers =
             [tcp.next[client], tcp.acked[target]].map(|seq| seq.wrapping_add(tcp.seq_shift));
-        self.reset(path.hop.interface, ends, numbers, tcp.next[target])
+        self.reset(path.hop.interface, ends, numbers, tcp.next[target]);
     }
 
     fn reset(
@@ -71,19 +89,37 @@ impl Resets {
         (from, to): (SocketAddr, SocketAddr),
         numbers: [u32; 2],
         ack: u32,
-    ) -> Result<(), Error> {
-        let socket = match self.0.entry((interface, to.is_ipv4())) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(open(interface, to).doing("open a raw socket")?),
-        };
+    ) {
         for seq in &numbers[..if numbers[0] == numbers[1] { 1 } else { 2 }] {
-            let packet = segment(from, to, *seq, ack).doing("compose a RST")?;
-            // A peer that misses this one gets another in answer to its next packet.
-            if let Err(error) = socket.send_to(&packet, &SocketAddr::new(to.ip(), 0).into()) {
-                tracing::debug!("cannot send a RST to {to}: {error}");
+            let packet = segment(from, to, *seq, ack);
+            if let Err(error) = packet.and_then(|packet| self.transmit(interface, to, &packet)) {
+                self.unsent += 1;
+                self.last_error = Some((to, error));
             }
         }
-        Ok(())
+    }
+
+    /// Resets come faster than a slow link takes them, and an idle peer never asks for another.
+    fn transmit(&mut self, interface: u32, to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+        let socket = match self.sockets.entry((interface, to.is_ipv4())) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(open(interface, to)?),
+        };
+        let (address, began) = (SocketAddr::new(to.ip(), 0).into(), Instant::now());
+        loop {
+            let Err(error) = socket.send_to(packet, &address) else {
+                return Ok(());
+            };
+            let is_full = matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN));
+            if !is_full || self.vain_waits == MAX_VAIN_WAITS {
+                return Err(error);
+            }
+            if began.elapsed() > PATIENCE {
+                self.vain_waits += 1;
+                return Err(error);
+            }
+            thread::sleep(RETRY_AFTER);
+        }
     }
 }
 
@@ -100,7 +136,12 @@ fn open(interface: u32, to: SocketAddr) -> io::Result<Socket> {
         socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
     }
     // Refused in a user namespace, where the default has to do.
-    let _ = setsockopt(&socket, SndBufForce, &SEND_BUFFER);
+    let _ = setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER);
+    // Without this, a packet that the device's queue has no room for counts as sent.
+    match to {
+        SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
+        SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
+    }
     Ok(socket)
 }
 

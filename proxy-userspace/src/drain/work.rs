@@ -19,6 +19,7 @@ pub(super) struct Scans {
     /// When the scan under way was asked for.
     asked_at: Option<Duration>,
     last: Option<Scan>,
+    live_tcp: u64,
 }
 
 struct Scan {
@@ -53,12 +54,20 @@ impl Scans {
 
     pub fn record(&mut self, now: Duration, census: Result<Census, String>) {
         if let Some(began) = self.asked_at.take() {
+            if let Ok(census) = &census {
+                self.live_tcp = census.values().map(|work| work.live_tcp).sum();
+            }
             self.last = Some(Scan {
                 began,
                 ended: now,
                 census,
             });
         }
+    }
+
+    /// The open connections of all Services, when they were last counted.
+    pub fn live_tcp(&self) -> u64 {
+        self.live_tcp
     }
 
     /// When the last scan that has ended began.

@@ -6,6 +6,7 @@
 mod beacon;
 mod errands;
 pub mod last_words;
+mod notice;
 mod plan;
 mod run;
 pub mod signals;
@@ -25,6 +26,7 @@ use std::{
 
 use beacon::Beacons;
 pub use errands::Errands;
+pub use notice::Hook;
 pub use plan::Plan;
 use run::Current;
 pub use run::Run;
@@ -108,6 +110,10 @@ struct Inner {
     last_report: Option<Report>,
     /// No run goes on past it, whatever its deadline.
     end_by: Option<Instant>,
+    /// What it takes to end one connection at the exit.
+    reset_cost: Duration,
+    /// How many wait, by [`Hook`].
+    hooks: [usize; 2],
     listener: Option<mpsc::Sender<Report>>,
     cluster: Option<Cluster>,
     /// The last drain's survey, which outlasts it to remove its marker.
@@ -133,6 +139,8 @@ impl Drainer {
                 outcomes: Outcome::ALL.map(|outcome| (outcome, 0)).into(),
                 last_report: None,
                 end_by: None,
+                reset_cost: Duration::ZERO,
+                hooks: [0; 2],
                 listener: None,
                 cluster: None,
                 survey_task: None,

@@ -28,6 +28,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
         let began = Instant::now();
         let mut guard = shared.lock();
         let inner = &mut *guard;
+        let reset_window = inner.reset_window();
         let ours = inner.generation == generation;
         let Some(current) = inner.current.as_mut().filter(|_| ours) else {
             return;
@@ -35,6 +36,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
         if let Some(time) = inner.end_by {
             current.cap_deadline(time);
         }
+        (current.machine).allow_for_resets(inner.reset_cost, reset_window);
         if current.now() >= resolved_at + RESOLVE_EVERY {
             current.configure(&inner.plan, &shared.prober);
             resolved_at = current.now();

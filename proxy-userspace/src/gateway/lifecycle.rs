@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -29,7 +29,7 @@ use crate::{
     config::{self, Edits},
     dataplane::{self, Dataplane},
     drainer::{Errands, last_words, signals::Signals},
-    model::{handover::Parting, settings::Config},
+    model::{drain::RESET_COST, handover::Parting, settings::Config},
     net::dns::Resolver,
 };
 
@@ -84,33 +84,34 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(started.listener, routes, closing.clone()));
     tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
+    gateway.drainer.allow_for_resets(RESET_COST);
     let errands = Errands::start(&gateway.drainer, &gateway.cluster);
 
-    let parting = tokio::select! {
-        parting = await_exit(&gateway, &mut signals, options.keep_dataplane) => parting,
+    let exit = tokio::select! {
+        exit = await_exit(&gateway, &mut signals, options.keep_dataplane) => exit,
         Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
     };
-    if let Some(parting) = &parting {
+    if let Some(parting) = &exit.parting {
         last_words::leave(parting, &options.termination_log);
     }
 
-    // The reconciler ends first, so that no edit is applied to a data plane that is going.
     stop_edits.cancel();
-    tasks.join_next().await;
-    let result = if matches!(parting, Some(Parting::HandedOver(_))) {
-        Ok(())
-    } else if options.keep_dataplane {
-        info!("forwarding stays in place for a successor");
-        Ok(())
-    } else {
-        remove(gateway.dataplane.clone()).await
+    // SIGKILL may be near, so the resets wait for nothing.
+    let reset = match exit.keeps_dataplane {
+        true => None,
+        false => Some(blocking(&gateway, Dataplane::reset_all).await?),
     };
-    let dataplane = gateway.dataplane.clone();
-    let _ = task::spawn_blocking(move || dataplane.finish_flow_log()).await;
+    // The reconciler ends first, so that no edit attaches the data plane again.
+    tasks.join_next().await;
+    let result = match reset {
+        Some(reset) => remove(&gateway, reset).await,
+        None => Ok(()),
+    };
+    let _ = blocking(&gateway, Dataplane::finish_flow_log).await;
     closing.cancel();
     tasks.join_next().await;
     errands.finish().await;
-    parting.iter().for_each(last_words::log);
+    exit.parting.iter().for_each(last_words::log);
     result
 }
 
@@ -187,28 +188,61 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     })
 }
 
+struct Exit {
+    parting: Option<Parting>,
+    keeps_dataplane: bool,
+}
+
 /// Waits for a signal, and then for a drain, unless the data plane has an heir.
-async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Option<Parting> {
+async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exit {
+    let Gateway {
+        cluster, drainer, ..
+    } = gateway;
     let signal = signals.next().await;
     info!("got {signal}");
     if keep {
-        // Only a hook can have drained.
-        let drain = gateway.drainer.state();
-        let ended = drain.draining && drain.progress.is_none();
-        return drain.last_report.filter(|_| ended).map(Parting::from);
+        return exit_at_once(gateway).await;
     }
-    if let Some(heir) = gateway.cluster.heir(Asker::Signal).await {
+    if drainer.is_hook_waiting() {
+        warn!("the grace period has ended before the preStop hook: ending the wait");
+        drainer.cap_deadline(Instant::now());
+    } else if let Some(heir) = cluster.heir(Asker::Signal).await {
         // A drain that somebody began ends here, and takes its marker with it.
-        let _ = gateway.drainer.cancel();
-        return Some(Parting::to(heir));
+        let _ = drainer.cancel();
+        return Exit {
+            parting: Some(Parting::to(heir)),
+            keeps_dataplane: true,
+        };
+    } else if cluster.facts().grace_is_unknown() {
+        warn!("kubelet may be evicting the Pod or shutting down: ending the wait");
+        drainer.cap_deadline(Instant::now());
     }
-    gateway.cluster.recheck_pod();
-    Some(gateway.drainer.see_out(signals).await.into())
+    cluster.recheck_pod();
+    Exit {
+        parting: Some(drainer.see_out(signals).await.into()),
+        keeps_dataplane: false,
+    }
 }
 
-async fn remove(dataplane: Arc<Dataplane>) -> Result<(), Error> {
-    let removal = task::spawn_blocking(move || dataplane.remove());
-    match removal.await.map_err(Error::Task)? {
+/// The exit under `--keep-dataplane`.
+async fn exit_at_once(gateway: &Gateway) -> Exit {
+    let keeps_dataplane = !gateway.cluster.network_goes().await;
+    if keeps_dataplane {
+        info!("forwarding stays in place for a successor");
+    } else {
+        info!("the Pod is deleted and its network goes with it, so no successor can come");
+    }
+    // Only a hook can have drained.
+    let drain = gateway.drainer.state();
+    let ended = drain.draining && drain.progress.is_none();
+    Exit {
+        parting: drain.last_report.filter(|_| ended).map(Parting::from),
+        keeps_dataplane,
+    }
+}
+
+async fn remove(gateway: &Gateway, reset: Result<usize, dataplane::Error>) -> Result<(), Error> {
+    match blocking(gateway, Dataplane::remove).await?.and(reset) {
         Ok(0) => info!("removed the data plane"),
         Ok(reset) => warn!(
             reset,
@@ -220,4 +254,13 @@ async fn remove(dataplane: Arc<Dataplane>) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+async fn blocking<T: Send + 'static>(
+    gateway: &Gateway,
+    work: fn(&Dataplane) -> T,
+) -> Result<T, Error> {
+    let dataplane = gateway.dataplane.clone();
+    let done = task::spawn_blocking(move || work(&dataplane));
+    done.await.map_err(Error::Task)
 }

@@ -55,6 +55,12 @@ fn the_grace_period_is_the_deadline_and_fifteen_seconds() {
 }
 
 #[test]
+fn the_grace_period_outlasts_the_resets_of_the_largest_table() {
+    let rendered = render(json!({"limits": {"flows": 1 << 24}}));
+    assert_eq!(rendered.pod()["spec"]["terminationGracePeriodSeconds"], 677);
+}
+
+#[test]
 fn memory_follows_the_table_unless_it_is_given() {
     let memory = |values| {
         let rendered = render(values);

@@ -27,8 +27,9 @@ use crate::model::handover::Heir;
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 /// For a Pod whose grace period is all but over.
 const LEAST_TIME: Duration = Duration::from_secs(1);
-/// kubelet reports a node's shutdown while it stops the Pods, and not before.
-const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
+/// kubelet reports a node's shutdown while it stops the Pods, and not before. The pause also
+/// outlasts the 1 s that a hard eviction gives the hook, so that its SIGTERM finds the hook waiting.
+const SECOND_LOOK_AFTER: Duration = Duration::from_millis(1500);
 /// How long after a hook its SIGTERM needs no second look.
 const HOOK_TO_SIGNAL: Duration = Duration::from_secs(3);
 /// Any workload can pose as a hook, so this far apart are the inquiries that they cause.
@@ -84,6 +85,21 @@ impl Cluster {
         let ended = Instant::now();
         *inquiries.answer() = Some(Answer { began, ended, heir });
         heir
+    }
+
+    /// Whether the Pod is deleted and takes its network namespace with it, so that there can be no
+    /// heir. In any doubt it does not.
+    pub async fn network_goes(&self) -> bool {
+        let (Some(api), Some(name)) = (&self.api, &self.options.pod) else {
+            return false;
+        };
+        // A signal can outrun the watch.
+        let is_deleted = async {
+            let pod = timeout(LEAST_TIME, read::<Pod>(api, name)).await;
+            matches!(pod, Ok(Ok(pod)) if pod.metadata.deletion_timestamp.is_some())
+        };
+        !self.options.host_network
+            && (self.facts().pod_deleted || is_deleted.await || self.facts().pod_deleted)
     }
 
     async fn inquire(&self, api: &Api, name: &str, looked_before: bool) -> Option<Heir> {

@@ -24,7 +24,7 @@ use crate::dataplane::{
 
 /// Visits each slot that was ever used: with its bytes if it holds a key, and not at all if it
 /// changed while they were read.
-fn scan(
+pub(super) fn scan(
     old: &Plane,
     mut visit: impl FnMut(u32, Option<(State, &[u8])>) -> Result<(), Error>,
 ) -> Result<(), Error> {

@@ -8,12 +8,14 @@
 //! - `flows`: the copy of the flow table, while packets change it
 //! - `index`: the new table's index, which is made afresh
 
+mod abandoned;
 mod flows;
 mod index;
 mod layout;
 mod migration;
 mod plane;
 
+pub use abandoned::Abandoned;
 use plane::Plane;
 use tracing::{info, warn};
 

@@ -34,6 +34,8 @@ pub struct Drain {
     pub(super) risk: f64,
     settings: DrainSettings,
     deadline_cap: Duration,
+    reset_cost: Duration,
+    reset_window: Option<Duration>,
     services: BTreeMap<ServiceName, Service>,
     /// Each Service's own `closeIdleAfter`, which its flows keep when it is removed.
     idle_limits: BTreeMap<ServiceName, Option<Duration>>,
@@ -74,6 +76,8 @@ impl Drain {
             risk: bound::RISK,
             settings,
             deadline_cap: Duration::MAX,
+            reset_cost: Duration::ZERO,
+            reset_window: None,
             services: BTreeMap::new(),
             idle_limits: BTreeMap::new(),
             first_row: 1,
@@ -120,6 +124,12 @@ impl Drain {
     /// Brings the deadline forward to `time`, if that is sooner.
     pub fn cap_deadline(&mut self, time: Duration) {
         self.deadline_cap = self.deadline_cap.min(time);
+    }
+
+    /// Brings the deadline forward by `cost` for each open connection, so that the last is reset
+    /// in time. With a `window`, it has come as soon as the resets would take longer than that.
+    pub fn allow_for_resets(&mut self, cost: Duration, window: Option<Duration>) {
+        (self.reset_cost, self.reset_window) = (cost, window);
     }
 
     /// Ends the drain as `cancelled`, unless it has ended.
@@ -245,7 +255,13 @@ impl Drain {
     }
 
     fn deadline(&self) -> Duration {
-        self.settings.deadline.min(self.deadline_cap)
+        let connections = u32::try_from(self.scans.live_tcp()).unwrap_or(u32::MAX);
+        let resets = self.reset_cost * connections;
+        if self.reset_window.is_some_and(|window| resets > window) {
+            return Duration::ZERO;
+        }
+        let end = self.settings.deadline.min(self.deadline_cap);
+        end.saturating_sub(resets)
     }
 
     fn tracks(&self) -> impl Iterator<Item = &Track> {

@@ -29,6 +29,23 @@ fn it_waits_for_routing_then_quiet_then_the_last_connection() {
 }
 
 #[test]
+fn the_deadline_leaves_time_to_reset_the_connections_that_are_still_open() {
+    let world = World::listed_until(0.0, 2).flow(0.0..100.0);
+    let mut world = world.flow(0.0..NEVER).flow(0.0..NEVER);
+    world.drain.allow_for_resets(Duration::from_secs(10), None);
+    ends(&mut world, Deadline, 280.0..280.5, &[Connections]);
+}
+
+#[test]
+fn with_a_window_the_drain_ends_once_the_resets_would_not_fit_it() {
+    let world = World::listed_until(0.0, 2).flow(0.0..NEVER);
+    let mut world = world.flow(0.0..NEVER).flow(5.0..NEVER);
+    let [cost, window] = [1, 2].map(Duration::from_secs);
+    world.drain.allow_for_resets(cost, Some(window));
+    ends(&mut world, Deadline, 5.0..5.5, &[Arrivals, Connections]);
+}
+
+#[test]
 fn a_late_arrival_starts_the_quiet_period_again() {
     ends(
         &mut World::listed_until(0.0, 2).flow(8.0..8.01),

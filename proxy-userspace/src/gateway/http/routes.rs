@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::lane::Lane;
 use crate::{
     cluster::Asker,
-    drainer::{Run, Trigger},
+    drainer::{Hook, Run, Trigger},
     gateway::{metrics::Format, state::Gateway, views},
     health::{self, Audience, Signature},
     model::{handover::Parting, status::FlowQuery},
@@ -140,11 +140,16 @@ impl Routes {
         let Gateway {
             cluster, drainer, ..
         } = &*self.gateway;
-        match call.switch(["observe", "hook"])? {
+        let switch = call.switch(["observe", "hook"])?;
+        let is_hook = switch == Some("hook");
+        let _local = (is_hook && call.audience.is_local()).then(|| drainer.hook_waits(Hook::Local));
+        match switch {
             Some("observe") => return self.report(drainer.observe()).await,
             Some(_) if let Some(answer) = self.hand_over().await => return answer,
             _ => {}
         }
+        // Not before this point, or a workload could turn a handover into resets.
+        let _remote = is_hook.then(|| drainer.hook_waits(Hook::Remote));
         // Any workload can call, so only the API's word makes this a drain. The hook may have
         // outrun that word, and so it observes meanwhile.
         cluster.recheck_pod();
@@ -159,7 +164,8 @@ impl Routes {
     async fn begin_drain(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
         call.require_loopback("POST /drain")?;
         let switch = call.switch(["wait", "hook"])?;
-        if switch == Some("hook")
+        let hook = (switch == Some("hook")).then(|| self.gateway.drainer.hook_waits(Hook::Local));
+        if hook.is_some()
             && let Some(answer) = self.hand_over().await
         {
             return answer;

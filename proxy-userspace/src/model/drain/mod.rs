@@ -4,12 +4,15 @@
 
 mod nodes;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 pub use nodes::{NodeList, NodeTally};
 use serde::{Deserialize, Serialize};
 
 use super::{Family, ServiceName};
+
+/// The time allowed for resetting both ends of one connection at the exit. The chart has it too.
+pub const RESET_COST: Duration = Duration::from_micros(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

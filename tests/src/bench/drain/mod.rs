@@ -15,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use api::ApiServer;
 use serde::Serialize;
 use serde_json::json;
 pub use store::{Requests, Store};

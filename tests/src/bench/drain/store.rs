@@ -115,6 +115,14 @@ impl Store {
         let mut parts = request.path.rsplit('/');
         let name = (request.method == "DELETE").then(|| parts.next()).flatten();
         let (method, resource) = (&*request.method, parts.next().unwrap_or_default());
+        if let ("GET", Some(kind @ ("pods" | "nodes"))) = (method, parts.next()) {
+            let object =
+                (self.state().objects.get(kind)).and_then(|all| all.get(resource).cloned());
+            return match object {
+                Some(object) => answer(to, 200, "", &object),
+                None => answer(to, 404, "", &status(404, "not found").to_string()),
+            };
+        }
         if self.state().forbidden.contains(&(method, resource)) {
             return answer(to, 403, "", &status(403, "forbidden").to_string());
         }

@@ -11,7 +11,10 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
-    model::settings::{DrainSettings, Limits},
+    model::{
+        drain::RESET_COST,
+        settings::{DrainSettings, Limits},
+    },
     operator::{
         api::{GroupType, ProxyClassSpec, ProxyGroup, Raw},
         context::Settings,
@@ -34,8 +37,10 @@ pub const POD_FIELDS: [(&str, &str); 4] = [
 ];
 
 const DEFAULT_HTTP_PORT: u16 = 9002;
-/// After a drain's deadline, for the last resets and the report.
+/// After a drain's deadline, for the handover's checks and the report.
 const LAST_WORDS_SECONDS: u64 = 15;
+/// The least that is left after the resets of a full table, which can outlast the deadline.
+const AFTER_RESETS_SECONDS: u64 = 5;
 const BYTES_PER_FLOW: u64 = 400;
 
 /// All that a group's objects are made from.
@@ -107,7 +112,9 @@ impl Inputs<'_> {
             "kubectl.kubernetes.io/default-container": CONTAINER,
         });
         let config = json!({"name": CONFIG_VOLUME, "configMap": {"name": names::of_group(&name)}});
-        let grace = self.deadline().as_secs_f64().ceil() as u64 + LAST_WORDS_SECONDS;
+        let seconds = |time: Duration| time.as_secs_f64().ceil() as u64;
+        let grace = (seconds(self.deadline()) + LAST_WORDS_SECONDS)
+            .max(seconds(RESET_COST * self.flows()) + AFTER_RESETS_SECONDS);
         let linux = json!({"kubernetes.io/os": "linux"});
         let pod = json!({
             "serviceAccountName": self.settings.service_account,

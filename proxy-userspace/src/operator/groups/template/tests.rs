@@ -73,6 +73,12 @@ fn the_default_pods_are_the_chart_s() {
 }
 
 #[test]
+fn the_largest_table_gets_the_chart_s_grace_period() {
+    let sample = Sample::new(json!({"perNode": true}), json!({"flows": 1 << 24}));
+    assert_in_step(sample, json!({"limits": {"flows": 1 << 24}}));
+}
+
+#[test]
 fn each_setting_of_a_class_does_what_the_chart_s_value_does() {
     let same = json!({
         "httpPort": 9102,
