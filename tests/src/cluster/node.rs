@@ -156,6 +156,7 @@ impl Node {
             "oomScoreAdj": 0,
             "maxOpenFiles": 0,
             "evictionHard": {"memory.available": "1Mi"},
+            "volumeStatsAggPeriod": "5s",
             "imageGCHighThresholdPercent": 100,
             "volumePluginDir": "/run/volume-plugins",
         });

@@ -2,6 +2,7 @@
 
 mod config_map;
 mod deletion;
+mod eviction;
 mod lingering;
 mod nodes;
 mod outages;
