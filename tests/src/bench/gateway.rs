@@ -70,7 +70,7 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
     let (_sinks, idle_flows, full) = (
         scale::sinks(lab),
         effort.flows / 10,
-        effort.flows.min(262_144),
+        effort.flows.min(262_144 - scale::SPARE_SLOTS),
     );
     start(&mut lane, 256);
     let crowd = Crowd::new(lab, &lane, 256, full);

@@ -20,6 +20,8 @@ use crate::{Config, Lab, Service};
 
 /// Services share this many target ports, each of which has its own source ports.
 const TARGET_PORTS: u32 = 64;
+/// The last slots of a table go only to Services that hold few, so a fill stops short of them.
+pub(super) const SPARE_SLOTS: u32 = 512;
 /// A prime, which spreads consecutive packets over the table.
 const STRIDE: u64 = 1_299_709;
 
@@ -126,7 +128,7 @@ pub(super) fn config(lane: &Lane, services: u16) -> Config {
 
 pub(super) fn large_config(lane: &Lane, effort: Effort) -> Config {
     config(lane, effort.services)
-        .set("limits.flows", effort.flows)
+        .set("limits.flows", effort.flows + SPARE_SLOTS)
         .set("drain.quietPeriod", "1h")
 }
 
