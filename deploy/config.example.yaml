@@ -32,4 +32,5 @@ limits:
 timeouts:
   tcpEstablished: 3h
   tcpHandshake: 20s
+  tcpHalfClosed: 2m
   udp: 2m

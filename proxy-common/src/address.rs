@@ -1,6 +1,9 @@
 //! Addresses and ports, in the byte order of the wire.
 
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::{
+    hash::{Hash, Hasher},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -42,6 +45,12 @@ impl Address {
         let prefix = self.0[0] as u64 | (self.0[1] as u64) << 32;
         let host = self.0[2] as u64 | (self.0[3] as u64) << 32;
         prefix.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ host
+    }
+}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.hash(hasher);
     }
 }
 
@@ -154,12 +163,11 @@ impl Macs {
         }
     }
 
+    /// Whether a frame with these addresses goes to the sender of the other.
     #[inline(always)]
-    pub const fn reversed(&self) -> Self {
-        Self {
-            destination: self.source,
-            source: self.destination,
-        }
+    pub const fn answers(&self, other: &Self) -> bool {
+        let ([a, b, c], [x, y, z]) = (self.destination, other.source);
+        (a ^ x) | (b ^ y) | (c ^ z) == 0
     }
 }
 

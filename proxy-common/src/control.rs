@@ -28,4 +28,7 @@ impl Request {
     pub const CUT_IF_IDLE: u32 = 3;
     /// Changes nothing. The answer is 1 if `key` is in the index.
     pub const FIND: u32 = 4;
+    /// Takes the RST that is held under `key` to its flow. If that ends the flow, the answer is one
+    /// more than its slot.
+    pub const APPLY_RESET: u32 = 5;
 }

@@ -5,15 +5,24 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    address::{Address, Family, Macs, Port, Protocol},
-    state::{Phase, State},
-    tables::{Path, PathId, ServiceId, Timeouts},
+    address::{Address, Family, Port, Protocol},
+    health::Backend,
+    next_hop::{CachedHop, RouteKey},
+    state::{Ending, Phase, State},
+    tables::{ListenKey, Path, PathId, ServiceId, Timeouts},
     tcp::Tracker,
     time::{Span, Tick},
 };
 
 /// How long a closed flow keeps its keys when nothing needs them: Linux's TIME_WAIT and a margin.
 pub const LINGER: Span = Span::of(Duration::from_secs(65));
+
+/// A handshake that has taken this long has had its SYN repeated, and is not likely to finish.
+const STALLED: Span = Span::of(Duration::from_secs(3));
+/// How long a late datagram is waited for, unless the flow is a stream. Both are conntrack's values.
+const UDP_EXCHANGE: Span = Span::of(Duration::from_secs(30));
+/// An answered UDP flow that has carried packets for longer than this is a stream.
+const UDP_STREAM: Span = Span::of(Duration::from_secs(2));
 
 /// The peer that sent a packet.
 #[repr(transparent)]
@@ -86,16 +95,6 @@ impl Handle {
     }
 }
 
-/// What the later fragments of a datagram need to know.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Datagram {
-    pub handle: Handle,
-    /// The id that its fragments leave with.
-    pub id: u32,
-    pub seen: Tick,
-}
-
 /// One slot, in two cache lines: the first is only read once the flow is open.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -111,9 +110,12 @@ pub struct Flow {
     pub listen_port: Port,
     pub source_port: Port,
     pub target_port: Port,
-    /// Replies leave the way the client's packets came in.
+    /// Where the client's packets arrive.
     pub client_interface: u32,
-    pub client_macs: Macs,
+    /// By the side that packets go to.
+    pub next_hop: [CachedHop; 2],
+    /// Where its source port stands in the list: see [`crate::room::Crowd`].
+    pub port_group: u32,
 
     /// IP bytes, by the side that sent them.
     pub bytes: [u64; 2],
@@ -161,6 +163,8 @@ impl Flow {
     pub fn has_expired(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
         let limit = if self.protocol == Protocol::UDP {
             timeouts.udp
+        } else if state.has_any(State::ANY_FIN) {
+            timeouts.tcp_half_closed
         } else if state.phase() == Phase::OPEN {
             timeouts.tcp_established
         } else {
@@ -168,7 +172,64 @@ impl Flow {
         };
         now.since(self.last_seen) > limit
     }
+
+    /// How a live flow ends, if it may end early because a new flow of `service` needs its room.
+    #[inline(always)]
+    pub fn early_drop(
+        &self,
+        state: State,
+        service: ServiceId,
+        timeouts: &Timeouts,
+        now: Tick,
+    ) -> Option<Ending> {
+        let is_opening = state.phase() == Phase::OPENING;
+        if self.has_expired(state, timeouts, now) {
+            Some(Ending::EXPIRED)
+        } else if self.protocol == Protocol::UDP {
+            let is_stream = !is_opening && self.last_seen.since(self.created) > UDP_STREAM;
+            (!is_stream && now.since(self.last_seen) > UDP_EXCHANGE).then_some(Ending::EXPIRED)
+        } else {
+            let has_stalled = is_opening && now.since(self.created) > STALLED;
+            (has_stalled && self.service == service).then_some(Ending::DISPLACED)
+        }
+    }
+
+    /// Whether a closed flow must keep its source port, because datagrams for it may still come.
+    /// TCP needs no such wait: a late segment fits no other connection's window.
+    #[inline(always)]
+    pub fn awaits_replies(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
+        self.protocol == Protocol::UDP
+            && state.has_any(State::key(Side::TARGET))
+            && (state.ending() == Ending::CUT || state.ending() == Ending::FINISHED)
+            && now.since(self.last_seen) <= UDP_EXCHANGE.min(timeouts.udp)
+    }
+
+    #[inline(always)]
+    pub const fn backend(&self) -> Backend {
+        Backend::new(self.path, self.target_port, self.protocol)
+    }
+
+    #[inline(always)]
+    pub const fn client_route(&self) -> RouteKey {
+        RouteKey {
+            peer: self.client,
+            local: self.local,
+            interface: self.client_interface,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn listen_key(&self) -> ListenKey {
+        ListenKey {
+            port: self.listen_port,
+            protocol: self.protocol,
+            zero: 0,
+        }
+    }
 }
 
 const _: () = assert!(size_of::<Key>() == 32 && size_of::<Handle>() == 8);
 const _: () = assert!(size_of::<Flow>() == 128);
+
+#[cfg(test)]
+mod tests;

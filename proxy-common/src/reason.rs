@@ -29,11 +29,13 @@ pub enum Reason {
     Kernel,
     /// The client is not allowed, but may be by the time that it asks again.
     Deferred,
+    /// An IPsec policy protects or blocks it.
+    IpsecPolicy,
 }
 
 impl Reason {
     /// The counted reasons and their metric labels.
-    pub const LABELS: [(Self, &'static str); 15] = [
+    pub const LABELS: [(Self, &'static str); 16] = [
         (Self::NoFlow, "no_flow"),
         (Self::FlowEnded, "flow_ended"),
         (Self::TableFull, "table_full"),
@@ -49,5 +51,11 @@ impl Reason {
         (Self::Contention, "contention"),
         (Self::Kernel, "kernel"),
         (Self::Deferred, "deferred"),
+        (Self::IpsecPolicy, "ipsec_policy"),
     ];
+
+    /// The counters that each Service has for them.
+    pub const ROOM: usize = 32;
 }
+
+const _: () = assert!(Reason::LABELS.len() < Reason::ROOM);

@@ -17,9 +17,8 @@ impl Phase {
     pub const FREE: Self = Self(0);
     /// One CPU is filling the slot in.
     pub const CLAIMED: Self = Self(1);
-    /// The handshake is incomplete, or no datagram has come back. It may give way.
+    /// The handshake is incomplete, or no datagram has come back.
     pub const OPENING: Self = Self(2);
-    /// It never gives way.
     pub const OPEN: Self = Self(3);
     /// No longer counted. It keeps its keys for stragglers until they or the slot are needed.
     pub const CLOSED: Self = Self(4);
@@ -31,7 +30,7 @@ impl Phase {
 pub struct Ending(pub u32);
 
 impl Ending {
-    /// Both FINs were acknowledged.
+    /// Both FINs were acknowledged, or a UDP client has moved on to another target.
     pub const FINISHED: Self = Self(0);
     pub const CLIENT_RESET: Self = Self(1);
     pub const TARGET_RESET: Self = Self(2);
@@ -40,7 +39,7 @@ impl Ending {
     /// An ICMP error came back in place of an answer.
     pub const UNREACHABLE: Self = Self(4);
     pub const EXPIRED: Self = Self(5);
-    /// It had not completed its handshake, and gave way to a new flow.
+    /// Its handshake had stalled or its ends had vanished, and it gave way to a new flow.
     pub const DISPLACED: Self = Self(6);
     /// The proxy ended it.
     pub const CUT: Self = Self(7);
@@ -139,6 +138,14 @@ impl State {
     #[must_use]
     pub const fn ended(self, ending: Ending) -> Self {
         self.in_phase(Phase::CLOSED).with((ending.0 & 7) << 3)
+    }
+
+    /// The first state of a new connection that has both of this one's tuples.
+    #[inline(always)]
+    #[must_use]
+    pub const fn reopened(self) -> Self {
+        let progress = Self::ANSWERED | Self::CHALLENGED | Self::ANY_FIN | Self::BOTH_FINS_ACKED;
+        self.without(progress).in_phase(Phase::OPENING)
     }
 
     /// The first state of the slot's next flow.

@@ -5,16 +5,23 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    address::{Address, Family, Macs, Port, Protocol},
+    address::{Address, Family, Port, Protocol},
+    next_hop::Route,
+    reason::Reason,
     time::{Span, Tick},
 };
 
-/// Twice the config's limit, since a removed Service keeps its id while it has flows.
-pub const MAX_SERVICES: u32 = 8192;
+/// Three times the config's limit: an edit adds before it removes, and a removed Service keeps its
+/// id while it has flows.
+pub const MAX_SERVICES: u32 = 3 * 4096;
 /// Twice the config's limit, since an edit adds before it removes.
 pub const MAX_LISTENERS: u32 = 32_768;
-pub const MAX_PATHS: u32 = 16_384;
-pub const MAX_ALLOW_RULES: u32 = 1 << 20;
+/// The target addresses that take new flows. Past that, each Service uses fewer of its own.
+pub const MAX_PATHS_IN_USE: usize = 1 << 15;
+/// About twice as many, since an address keeps its path while it has flows.
+pub const MAX_PATHS: u32 = u16::MAX as u32;
+/// Four times the values that a config may have: an edit adds before it removes, and may be cut short.
+pub const MAX_ALLOW_RULES: u32 = 1 << 22;
 /// The addresses of one Service that clients of one family are spread over.
 pub const MAX_TARGETS: usize = 32;
 /// Loopback has this index in every network namespace.
@@ -33,6 +40,7 @@ pub struct PathId(pub u16);
 pub struct Timeouts {
     pub tcp_established: Span,
     pub tcp_handshake: Span,
+    pub tcp_half_closed: Span,
     pub udp: Span,
 }
 
@@ -40,8 +48,6 @@ pub struct Timeouts {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Settings {
-    /// First in every layout, so that any release can read it.
-    pub layout: u32,
     pub capacity: u32,
     pub timeouts: Timeouts,
     /// When the gateway last vouched for the cached next hops.
@@ -52,6 +58,18 @@ pub struct Settings {
     /// The migrations that this state has been through. Of two planes, the higher has taken over.
     pub epoch: u32,
     pub paused_at: Tick,
+    pub routing: Routing,
+}
+
+/// Which of the kernel's answers are in force.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Routing {
+    /// That of the [next-hop cache](crate::next_hop).
+    pub generation: u32,
+    /// The list in `POLICIES`.
+    pub first_policy: u16,
+    pub policies: u16,
 }
 
 impl Settings {
@@ -65,6 +83,8 @@ impl Settings {
     pub const PAUSED: u32 = 8;
     /// Others share the source addresses, and their tuples are kept in `GUESTS`.
     pub const GUESTS: u32 = 16;
+    /// The predecessor is paused, and the RSTs that it drops are kept in `HELD_RESETS`.
+    pub const HOLDING: u32 = 32;
     /// A pause ends by itself after this long, in case the successor has died.
     pub const LONGEST_PAUSE: Span = Span::of(Duration::from_secs(2));
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.
@@ -97,6 +117,14 @@ pub struct Cursors {
     pub lost_events: u64,
     /// The kernel's last error for a new key, until a sweep has logged it.
     pub index_error: i64,
+    /// The flows that are live. It can dip below zero for an instant.
+    pub live: i32,
+    /// When the hand last went a whole way and found no flow to give way.
+    pub searched_in_vain: Tick,
+    /// Non-zero once `CROWDS` has had an entry.
+    pub has_crowds: u32,
+    /// Counts the datagrams that get a new IP id.
+    pub datagrams: u32,
 }
 
 /// An entry of `SOURCE_PORTS`, which holds one shuffled list across its entries.
@@ -121,14 +149,28 @@ pub struct Listener {
     pub max_connections: u32,
     /// Non-zero if a client needs an entry in `ALLOWED`.
     pub restricted: u16,
-    /// By the client's family, as `paths` is.
+    /// The paths that take new flows. It goes by the client's family, as the next two do.
     pub path_count: [u8; 2],
+    /// The paths after those, which have stopped answering and keep the flows that they have.
+    pub avoided_count: [u8; 2],
     pub paths: [[PathId; MAX_TARGETS]; 2],
+    /// The Service's ports of this protocol.
+    pub ports: u16,
     /// How long a client with no entry in `ALLOWED` is ignored before it is refused.
     pub refuse_after: Span,
+    /// What other Services compete for: see [`crate::room`].
+    pub shares: u32,
 }
 
 impl Listener {
+    pub const SHARES_TABLE: u32 = 1;
+    pub const SHARES_PORTS: u32 = 2;
+
+    /// The paths for the clients of a family, with those that are avoided.
+    pub fn all_paths(&self, family: usize) -> &[PathId] {
+        &self.paths[family][..usize::from(self.path_count[family] + self.avoided_count[family])]
+    }
+
     /// Whether this many established flows are too many.
     #[inline(always)]
     pub const fn refuses(&self, established: u64) -> bool {
@@ -152,41 +194,16 @@ impl AllowKey {
     pub const FIXED_BITS: u32 = 32;
 }
 
-/// How packets leave.
-#[repr(C, align(8))]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Hop {
-    /// Zero while there is no route.
-    pub interface: u32,
-    pub mtu: u32,
-    pub macs: Macs,
-    pub kind: u16,
-    pub neighbour_family: Family,
-    pub zero: u8,
-    pub neighbour: Address,
-}
-
-impl Hop {
-    /// Sent as it is with `macs`, which a device without link addresses ignores.
-    pub const DIRECT: u16 = 0;
-    /// `macs` is a copy of the neighbour table, good while the gateway's lease runs.
-    pub const CACHED: u16 = 1;
-    /// The kernel finds the neighbour's link address.
-    pub const UNRESOLVED: u16 = 2;
-    /// The kernel finds the neighbour too. No path has this kind.
-    pub const BY_ROUTE: u16 = 3;
-}
-
-/// The way to one target address. Only `hop` changes while any slot refers to the path.
+/// The way to one target address. Only `route` changes while any slot refers to the path.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Path {
     pub target: Address,
     pub source: Address,
-    pub hop: Hop,
     /// Zero in an unused entry.
     pub family: Family,
-    pub zero: [u8; 7],
+    pub zero: [u8; 5],
+    pub route: Route,
     /// The name of the only interface that it may use, padded with zeros.
     pub via: [u8; 16],
 }
@@ -224,5 +241,26 @@ pub struct Tally {
     pub refused: u64,
     pub timed_out: u64,
     pub unreachable: u64,
-    pub drops: [u64; 16],
+    pub drops: [u64; Reason::ROOM],
+}
+
+impl Tally {
+    /// The live flows of a protocol.
+    #[inline(always)]
+    pub const fn live(&self, protocol: Protocol) -> u32 {
+        let at = protocol.index();
+        self.opened[at].saturating_sub(self.ended[at]) as u32
+    }
+
+    #[inline(always)]
+    pub const fn all_live(&self) -> u32 {
+        self.live(Protocol::TCP) + self.live(Protocol::UDP)
+    }
+
+    /// The TCP handshakes under way. Unanswered UDP flows may add to that.
+    #[inline(always)]
+    pub fn handshakes(&self) -> u32 {
+        let opening = self.all_live().saturating_sub(self.established as u32);
+        opening.min(self.live(Protocol::TCP))
+    }
 }

@@ -16,7 +16,7 @@ pub const ACK: u8 = 0x10;
 
 /// A segment, in host byte order and in the client's own sequence space.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Segment {
     pub seq: u32,
     pub ack: u32,
@@ -107,6 +107,20 @@ const fn within(value: u32, low: u32, high: u32) -> bool {
 #[inline(always)]
 const fn after(value: u32, other: u32) -> bool {
     (value.wrapping_sub(other) as i32) > 0
+}
+
+/// Whether a SYN on an answered flow is another connection's, and no late copy of the flow's own.
+#[inline(always)]
+pub fn is_another_connection(flow: &Flow, syn: &Segment) -> bool {
+    let (next, sent) = (flow.tcp.next[0], flow.bytes[0].min(1 << 20) as u32);
+    !within(syn.seq, next.wrapping_sub(sent), next.wrapping_sub(1))
+}
+
+/// Whether the target's segment accepts this SYN.
+#[inline(always)]
+pub fn accepts(answer: &Segment, syn: &Segment) -> bool {
+    answer.flags & (SYN | ACK | RST) == SYN | ACK
+        && within(answer.ack, syn.seq.wrapping_add(1), syn.end())
 }
 
 /// Takes in a segment of a live flow, and returns the state that follows.

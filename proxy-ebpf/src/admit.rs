@@ -6,6 +6,7 @@ use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
     flow::Flow,
     reason::Reason,
+    room,
     state::{Phase, State},
     tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
     tcp::Tracker,
@@ -13,9 +14,9 @@ use proxy_common::{
 };
 
 use crate::{
-    flow::{index, log, ports, prefetch, slots},
+    flow::{health, index, log, ports, prefetch, slots},
     kernel::{self, Skb},
-    maps,
+    maps, next_hop,
     packet::{Packet, usual},
     work::{Step, Work},
 };
@@ -54,10 +55,9 @@ pub fn admit(skb: Skb, work: &mut Work, foreseen: Option<&Listener>) -> Step {
     if !work.packet.may_open() {
         return Err(Reason::NoFlow);
     }
-    if listener.restricted != 0 && !is_allowed(work) {
-        return Err(turn_away(work, listener));
-    }
+    welcome(work, listener)?;
     let path = choose_path(work, listener)?;
+    check_room(work, listener, path)?;
 
     slots::claim(work)?;
     let flow = maps::flow(work.handle.slot).ok_or(Reason::Kernel)?;
@@ -74,6 +74,57 @@ pub fn admit(skb: Skb, work: &mut Work, foreseen: Option<&Listener>) -> Step {
         }
         // Another CPU opened this very flow meanwhile.
         work.handle = index::find(&work.packet.key).ok_or(reason)?;
+    }
+    Ok(())
+}
+
+/// Whether the packet's sender may have a new connection. It notes the arrival of one that is
+/// allowed, which a drain must know of even if it is then refused.
+#[inline(always)]
+pub fn welcome(work: &Work, listener: &Listener) -> Step {
+    if listener.restricted != 0 && !is_allowed(work) {
+        return Err(turn_away(work, listener));
+    }
+    let (Some(tally), Some(settings)) = (maps::tally(work.service), maps::settings()) else {
+        return Err(Reason::Kernel);
+    };
+    tally.last_arrival = work.recent.nanos();
+    if settings.flags & Settings::EXITING != 0 {
+        return Err(Reason::Exiting);
+    }
+    Ok(())
+}
+
+/// Whether the Service, and this client, may have a slot and a port: see `proxy_common::room`.
+#[inline(never)]
+fn check_room(work: &mut Work, listener: &Listener, path: PathId) -> Step {
+    let (Some(tally), Some(settings), Some(path)) = (
+        maps::tally(work.service),
+        maps::settings(),
+        maps::path(path),
+    ) else {
+        return Err(Reason::Kernel);
+    };
+    let key = &work.packet.key;
+    let pools = u32::from(listener.path_count[key.family.index()]) * u32::from(listener.ports);
+    let held = tally.live(key.protocol) / pools.max(1);
+    ports::prepare((listener, path), held, settings, work)?;
+    let slots = slots::left(listener);
+    let ports = (work.search.share.in_turn.saturating_sub(held)).saturating_mul(pools);
+    if work.packet.is_tcp()
+        && room::is_backlog_full(tally.handshakes(), slots.min(ports))
+        && !health::is_proven(&work.packet.key.remote)
+    {
+        return slots::make_room(listener, work).map_err(|_| {
+            if slots < ports {
+                Reason::TableFull
+            } else {
+                Reason::PortsExhausted
+            }
+        });
+    }
+    if slots == 0 {
+        return slots::make_room(listener, work);
     }
     Ok(())
 }
@@ -119,16 +170,9 @@ fn turn_away(work: &Work, listener: &Listener) -> Reason {
     Reason::Deferred
 }
 
-/// Notes the arrival, which a drain must know of even if it is refused, and picks a target.
 #[inline(always)]
 fn choose_path(work: &Work, listener: &Listener) -> Result<PathId, Reason> {
-    let (Some(tally), Some(settings)) = (maps::tally(work.service), maps::settings()) else {
-        return Err(Reason::Kernel);
-    };
-    tally.last_arrival = work.recent.nanos();
-    if settings.flags & Settings::EXITING != 0 {
-        return Err(Reason::Exiting);
-    }
+    let tally = maps::tally(work.service).ok_or(Reason::Kernel)?;
     if work.packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }
@@ -154,7 +198,7 @@ fn describe(flow: &mut Flow, skb: Skb, work: &Work, listener: &Listener, path: P
     (flow.protocol, flow.family) = (key.protocol, key.family);
     (flow.client, flow.client_port) = (key.remote, key.remote_port);
     (flow.local, flow.listen_port) = (packet.destination, key.local_port);
-    (flow.client_interface, flow.client_macs) = (skb.interface(), packet.return_macs);
+    (flow.client_interface, flow.next_hop) = (skb.interface(), Default::default());
     (flow.bytes, flow.tcp) = ([0; 2], Tracker::default());
     (flow.created, flow.last_seen, flow.last_payload) = (work.now, work.now, work.now);
 }
@@ -166,6 +210,7 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
     else {
         return Err(Reason::Kernel);
     };
+    next_hop::prime(flow, maps::settings().ok_or(Reason::Kernel)?, work);
     let mut flags = work.search.flags | State::BOTH_KEYS;
     if work.search.inherited != 0 && work.packet.is_tcp() {
         let (seq, stamp) = (work.packet.segment.seq, first_stamp(skb, work));
@@ -184,13 +229,14 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
         return Err(Reason::Kernel);
     }
     kernel::add(&mut tally.opened[flow.protocol.index()], 1);
-    let state = kernel::load(&flow.state);
-    kernel::swap(
-        &mut flow.state,
-        state,
-        state.in_phase(Phase::OPENING).with(flags),
-    );
-    log::record(flow);
+    if let Some(cursors) = maps::cursors() {
+        kernel::add(&mut cursors.live, 1);
+    }
+    health::attempt(flow, work.now);
+    let claimed = kernel::load(&flow.state);
+    let state = claimed.in_phase(Phase::OPENING).with(flags);
+    kernel::swap(&mut flow.state, claimed, state);
+    log::record(flow, state);
     Ok(())
 }
 

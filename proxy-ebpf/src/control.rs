@@ -3,7 +3,13 @@
 use core::mem;
 
 use aya_ebpf::programs::TcContext;
-use proxy_common::{control::Request, state::Ending, time::Tick};
+use proxy_common::{
+    control::Request,
+    flow::{Key, Side},
+    state::Ending,
+    tcp,
+    time::Tick,
+};
 
 use crate::{
     flow::{index, life},
@@ -17,14 +23,17 @@ struct Sweep {
 }
 
 #[inline(always)]
-pub fn serve(skb: Skb) -> bool {
+pub fn serve(skb: Skb) -> u32 {
     let Some(request) = skb.header::<Request>(0).map(|request| *request) else {
-        return false;
+        return 0;
     };
     if request.operation == Request::FIND {
-        return index::find(&request.key).is_some();
+        return index::find(&request.key).is_some().into();
     }
     let now = kernel::now();
+    if request.operation == Request::APPLY_RESET {
+        return apply_reset(&request.key, now).map_or(0, |slot| slot + 1);
+    }
     if request.operation == Request::SWEEP {
         kernel::repeat(
             request.count,
@@ -35,10 +44,26 @@ pub fn serve(skb: Skb) -> bool {
             sweep,
         );
         report(skb);
-        return true;
+        return 1;
     }
     // A packet may change the state between the look and the swap.
-    (0..3).any(|_| cut(&request, now))
+    (0..3).any(|_| cut(&request, now)).into()
+}
+
+/// The slot of the flow that the RST has ended.
+#[inline(never)]
+fn apply_reset(key: &Key, now: Tick) -> Option<u32> {
+    let (handle, mut segment) = (index::find(key)?, *maps::held_reset(key)?);
+    let flow = maps::flow(handle.slot)?;
+    let state = kernel::load(&flow.state);
+    if !state.is_live() || state.generation() != handle.generation {
+        return None;
+    }
+    if handle.side == Side::TARGET {
+        segment.ack = segment.ack.wrapping_sub(flow.tcp.seq_shift);
+    }
+    let next = tcp::track(flow, state, handle.side, &segment, now);
+    (!next.is_live() && life::advance(flow, handle.slot, state, next, now)).then_some(handle.slot)
 }
 
 /// The forwarding programs log nothing themselves. A log call has a loop that can make the verifier

@@ -12,7 +12,7 @@ use crate::{
     flow::{self, fragments},
     guests,
     kernel::{self, Skb},
-    maps,
+    maps, next_hop,
     packet::{self, Packet, icmp::Complaint, parse, reply, split},
     pause, relay,
     work::{Step, Work},
@@ -45,7 +45,7 @@ pub fn outfall_out_ip(ctx: TcContext) -> i32 {
 /// Never attached: the gateway runs it by hand.
 #[classifier]
 pub fn outfall_control(ctx: TcContext) -> i32 {
-    control::serve(Skb::new(&ctx)).into()
+    control::serve(Skb::new(&ctx)).cast_signed()
 }
 
 #[inline(always)]
@@ -53,17 +53,24 @@ fn ingress(skb: Skb, link_len: u32) -> i32 {
     let (Some(work), Some(settings)) = (maps::work(), maps::settings()) else {
         return TC_ACT_UNSPEC;
     };
+    work.packet.l3 = link_len;
     if settings.flags & Settings::DORMANT != 0 {
+        if settings.flags & Settings::HOLDING != 0 {
+            pause::hold_reset(skb, work);
+        }
         return TC_ACT_UNSPEC;
     }
-    work.packet.l3 = link_len;
-    if skb.mark() == split::CLONE {
+    let mark = skb.mark();
+    if mark == split::CLONE {
         return sent(skb, settings, split::resume(skb, work));
     }
     if guests::arrive::is_settled(skb) {
         return TC_ACT_UNSPEC;
     }
     work.now = work.recent.now();
+    if mark == fragments::REPLAY && fragments::restore(skb, work).is_err() {
+        return TC_ACT_SHOT;
+    }
     if let Some(step) = express(skb, settings, work, false) {
         return sent(
             skb,
@@ -115,7 +122,7 @@ fn forward(skb: Skb, settings: &Settings, work: &mut Work) -> Step {
     parse::transport(skb, &mut work.packet)?;
     let foreseen = admit::foresee(settings, work);
     if work.packet.is(Packet::LATER) {
-        fragments::recall(work)?;
+        fragments::recall(skb, work)?;
     } else if !flow::find(work) {
         if guests::are_expected() && guests::arrive::packet(skb, work) {
             return Err(Reason::NotOurs);
@@ -133,18 +140,19 @@ fn forward(skb: Skb, settings: &Settings, work: &mut Work) -> Step {
 
 #[inline(always)]
 fn stop(skb: Skb, settings: &Settings, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
-    if work.packet.shape & Packet::FRAGMENT == Packet::MORE {
-        fragments::forget(work);
+    if work.packet.shape & Packet::FRAGMENT == Packet::MORE && !is_error {
+        fragments::disown(work);
     }
     let complaint = match reason {
         Reason::NotOurs => return TC_ACT_UNSPEC,
         // A route may come back, and the connection with it.
-        Reason::NoRoute if !work.packet.may_open() => None,
+        Reason::NoRoute | Reason::IpsecPolicy if !work.packet.may_open() => None,
         Reason::NoFlow
         | Reason::FlowEnded
         | Reason::TableFull
         | Reason::PortsExhausted
         | Reason::NoRoute
+        | Reason::IpsecPolicy
         | Reason::NotAllowed
         | Reason::MaxConnections
         | Reason::Exiting => Some(Complaint::REFUSAL),
@@ -162,13 +170,17 @@ fn stop(skb: Skb, settings: &Settings, work: &mut Work, reason: Reason, is_error
         return TC_ACT_SHOT;
     };
     work.message.complaint = complaint;
+    next_hop::to_sender(skb, settings, work);
     sent(skb, settings, reply::answer(skb, work))
 }
 
 #[inline(always)]
 fn count_drop(work: &Work, reason: Reason) {
     if let Some(tally) = maps::tally(work.service) {
-        kernel::add(&mut tally.drops[kernel::opaque(reason as usize) & 15], 1);
+        kernel::add(
+            &mut tally.drops[kernel::opaque(reason as usize) % Reason::ROOM],
+            1,
+        );
     }
 }
 

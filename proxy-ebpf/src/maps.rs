@@ -7,21 +7,26 @@ use aya_ebpf::{
 };
 use proxy_common::{
     address::{Address, Port},
-    flow::{Datagram, Flow, Handle, Key},
+    flow::{Flow, Handle, Key},
+    fragment::{Datagram, Piece},
     guest::{Ends, Guest, Move},
+    health::{ANSWER_RECORDS, Answers, Backend},
     index::{Bucket, Salt},
+    ipsec::{MAX_POLICIES, Policy},
+    next_hop::{Hop, HopId, MAX_CLIENT_ROUTES, MAX_HOPS, Route, RouteKey},
+    room::{Crowd, PortPool},
     tables::{
         AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
         MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
         Settings, Tally, Traffic,
     },
+    tcp::Segment,
     time::Tick,
 };
 
-use crate::{kernel, work::Work};
+use crate::{kernel, relay::reopen::PendingSyn, work::Work};
 
-/// Stands in for an MTU that is not known.
-pub const ANY_MTU: u32 = 1 << 16;
+pub const PROVEN_CLIENTS: u32 = 1 << 14;
 
 #[map]
 static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -38,6 +43,30 @@ pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
 /// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
 #[map]
 pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(2048, 0);
+/// Fragments that came before their first.
+#[map]
+pub static EARLY: LruHashMap<Key, Piece> = LruHashMap::with_max_entries(1024, 0);
+/// The pools of source ports that have run short. Losing one only costs a search.
+#[map]
+pub static CROWDS: LruHashMap<PortPool, Crowd> = LruHashMap::with_max_entries(512, 0);
+/// Never written. A new entry of `CROWDS` is too large to be made on the stack.
+#[map]
+static BLANK_CROWD: Array<Crowd> = Array::with_max_entries(1, 0);
+/// The clients that have completed a handshake, as far as their hashes differ.
+#[map]
+static PROVEN: Array<u32> = Array::with_max_entries(PROVEN_CLIENTS, 0);
+/// SYNs that came on the tuples of live flows, by slot.
+#[map]
+pub static REOPENING: LruHashMap<u32, PendingSyn> = LruHashMap::with_max_entries(1024, 0);
+/// RSTs that came while the predecessor was paused.
+#[map]
+pub static HELD_RESETS: HashMap<Key, Segment> =
+    HashMap::with_max_entries(1 << 15, BPF_F_NO_PREALLOC);
+#[map]
+static ANSWERS: Array<Answers> = Array::with_max_entries(ANSWER_RECORDS, 0);
+/// Backends that leave flows unanswered, until the gateway has taken note.
+#[map]
+pub static SUSPECTS: LruHashMap<Backend, u8> = LruHashMap::with_max_entries(1024, 0);
 /// When each attempt of a client outside `allowFrom` began. Losing one only delays its refusal.
 #[map]
 pub static STRANGERS: LruHashMap<Key, Tick> = LruHashMap::with_max_entries(1024, 0);
@@ -60,13 +89,23 @@ static LISTENERS: HashMap<ListenKey, Listener> =
 pub static ALLOWED: LpmTrie<AllowKey, u8> =
     LpmTrie::with_max_entries(MAX_ALLOW_RULES, BPF_F_NO_PREALLOC);
 #[map]
-static PATHS: Array<Path> = Array::with_max_entries(MAX_PATHS, 0);
+static PATHS: Array<Path> = Array::with_max_entries(MAX_PATHS, BPF_F_MMAPABLE);
+#[map]
+static HOPS: Array<Hop> = Array::with_max_entries(MAX_HOPS, BPF_F_MMAPABLE);
+#[map]
+static CLIENT_ROUTES: HashMap<RouteKey, Route> =
+    HashMap::with_max_entries(MAX_CLIENT_ROUTES, BPF_F_NO_PREALLOC);
+/// Asks the gateway for entries of `CLIENT_ROUTES`. What finds no room is asked by the next packet.
+#[map]
+pub static ROUTE_MISSES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+#[map]
+static POLICIES: Array<Policy> = Array::with_max_entries(2 * MAX_POLICIES, 0);
 /// The namespace's own addresses.
 #[map]
 pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
-/// Each interface's MTU, by index.
+/// By interface, the hop to a client there whose route is not cached.
 #[map]
-static MTUS: HashMap<u32, u32> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+static LINKS: HashMap<u32, Hop> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
 #[map]
 static NAMES: HashMap<ServiceId, Name> = HashMap::with_max_entries(MAX_SERVICES, BPF_F_NO_PREALLOC);
 #[map]
@@ -118,8 +157,43 @@ pub fn spilled(key: &Key) -> Option<Handle> {
 }
 
 #[inline(always)]
-pub fn datagram(key: &Key) -> Option<Datagram> {
-    entry(DATAGRAMS.get_ptr_mut(key)).map(|datagram| *datagram)
+pub fn datagram(key: &Key) -> Option<&'static mut Datagram> {
+    entry(DATAGRAMS.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn early(key: &Key) -> Option<&'static Piece> {
+    entry(EARLY.get_ptr_mut(key)).map(|piece| &*piece)
+}
+
+#[inline(always)]
+pub fn crowd(pool: &PortPool) -> Option<&'static mut Crowd> {
+    entry(CROWDS.get_ptr_mut(pool))
+}
+
+#[inline(always)]
+pub fn blank_crowd() -> Option<&'static Crowd> {
+    BLANK_CROWD.get(0)
+}
+
+#[inline(always)]
+pub fn proven(place: u32) -> Option<&'static mut u32> {
+    entry(PROVEN.get_ptr_mut(place))
+}
+
+#[inline(always)]
+pub fn pending_syn(slot: u32) -> Option<&'static PendingSyn> {
+    entry(REOPENING.get_ptr_mut(slot)).map(|pending| &*pending)
+}
+
+#[inline(always)]
+pub fn held_reset(key: &Key) -> Option<&'static Segment> {
+    entry(HELD_RESETS.get_ptr_mut(key)).map(|segment| &*segment)
+}
+
+#[inline(always)]
+pub fn answers(record: u32) -> Option<&'static mut Answers> {
+    entry(ANSWERS.get_ptr_mut(record))
 }
 
 #[inline(always)]
@@ -164,8 +238,23 @@ pub fn path(id: PathId) -> Option<&'static Path> {
 }
 
 #[inline(always)]
-pub fn mtu(interface: u32) -> u32 {
-    entry(MTUS.get_ptr_mut(interface)).map_or(ANY_MTU, |mtu| *mtu)
+pub fn hop(id: HopId) -> Option<&'static Hop> {
+    HOPS.get(id.0.into())
+}
+
+#[inline(always)]
+pub fn client_route(key: &RouteKey) -> Option<&'static Route> {
+    entry(CLIENT_ROUTES.get_ptr_mut(key)).map(|route| &*route)
+}
+
+#[inline(always)]
+pub fn link(interface: u32) -> Option<&'static Hop> {
+    entry(LINKS.get_ptr_mut(interface)).map(|hop| &*hop)
+}
+
+#[inline(always)]
+pub fn policy(number: u32) -> Option<&'static Policy> {
+    POLICIES.get(number)
 }
 
 #[inline(always)]

@@ -36,7 +36,8 @@ impl Recent {
     #[inline(always)]
     pub fn mtu(&mut self, interface: u32) -> u32 {
         if interface != self.interface {
-            (self.interface, self.mtu) = (interface, maps::mtu(interface));
+            let mtu = maps::link(interface).map_or(0, |hop| hop.mtu);
+            (self.interface, self.mtu) = (interface, mtu);
         }
         self.mtu
     }

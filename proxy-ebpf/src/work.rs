@@ -3,24 +3,21 @@
 //! It lives in a per-CPU map and not on the stack, which has only 512 bytes. The verifier also
 //! tracks no values in a map, so it checks each step once and not once for each way to reach it.
 
-use proxy_common::{
-    address::Port,
-    flow::{Handle, Key},
-    reason::Reason,
-    tables::{Hop, ServiceId},
-    tcp::Legacy,
-    time::Tick,
-};
+use proxy_common::{flow::Handle, next_hop::Hop, reason::Reason, tables::ServiceId, time::Tick};
 
-use crate::packet::{
-    Packet,
-    checksum::Adder,
-    envelope::Envelope,
-    icmp::{Message, Quoted},
-    options::Options,
-    rewrite::Translation,
+use crate::{
+    flow::{fragments, ports::PortSearch},
+    next_hop::Lookup,
+    packet::{
+        Packet,
+        checksum::Adder,
+        envelope::Envelope,
+        icmp::{Message, Quoted},
+        options::Options,
+        rewrite::Translation,
+    },
+    recent::Recent,
 };
-use crate::recent::Recent;
 
 /// The result of a step: go on, or stop for a reason.
 pub type Step = Result<(), Reason>;
@@ -39,25 +36,12 @@ pub struct Work {
     pub fragment_id: u32,
     pub options: Options,
     pub search: PortSearch,
+    pub lookup: Lookup,
     pub envelope: Envelope,
     pub message: Message,
     pub quoted: Quoted,
     pub adder: Adder,
     /// For [`crate::kernel::fence`].
     pub fence: u32,
-}
-
-/// A search for a source port.
-#[repr(C)]
-pub struct PortSearch {
-    pub key: Key,
-    pub start: u32,
-    pub found: u32,
-    /// State flags for the new flow.
-    pub flags: u32,
-    /// Non-zero if the target may still hold the port's last connection in TIME_WAIT.
-    pub inherited: u32,
-    pub legacy: Legacy,
-    /// The port on which this client's RST has just ended a TIME_WAIT of the target's, or zero.
-    pub cleared: Port,
+    pub fragments: fragments::Scratch,
 }

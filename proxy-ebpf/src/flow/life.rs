@@ -3,11 +3,12 @@
 use proxy_common::{
     address::Protocol,
     flow::{Flow, Handle, LINGER, Side},
+    next_hop::CachedHop,
     state::{Ending, Phase, State},
     time::Tick,
 };
 
-use super::index;
+use super::{crowds, health, index, log};
 use crate::{kernel, maps};
 
 /// Moves a live flow from `old` to `new`, unless another CPU changed it first.
@@ -37,10 +38,19 @@ fn change_phase(flow: &mut Flow, slot: u32, old: State, new: State, now: Tick) -
         kernel::add(&mut tally.established, step);
     }
     if new.phase() != Phase::CLOSED {
+        if protocol == Protocol::TCP {
+            health::prove(&flow.client);
+        }
         return true;
     }
     flow.last_seen = now;
-    super::log::record(flow);
+    log::record(flow, new);
+    if let Some(cursors) = maps::cursors() {
+        kernel::add(&mut cursors.live, -1);
+        if cursors.has_crowds != 0 {
+            crowds::note_closed(flow);
+        }
+    }
     kernel::add(&mut tally.ended[protocol.index()], 1);
     let ending = new.ending();
     if ending == Ending::REFUSED {
@@ -64,7 +74,35 @@ pub fn end(flow: &mut Flow, slot: u32, state: State, ending: Ending, now: Tick) 
     state.is_live() && change_phase(flow, slot, state, state.ended(ending), now)
 }
 
-/// Frees the key that led to `handle`, of a flow that is closed or has seen both FINs.
+/// Ends a TCP flow whose ends have vanished, and counts a new one with the same keys in its place.
+#[inline(never)]
+pub fn reopen(flow: &mut Flow, handle: &Handle, now: Tick) -> bool {
+    let (old, Some(tally)) = (kernel::load(&flow.state), maps::tally(flow.service)) else {
+        return false;
+    };
+    let is_same = old.is_live() && old.generation() == handle.generation;
+    if !is_same || !kernel::swap(&mut flow.state, old, old.reopened()) {
+        return false;
+    }
+    if old.phase() == Phase::OPEN {
+        kernel::add(&mut tally.established, u64::MAX);
+    }
+    log::record(flow, old.ended(Ending::DISPLACED));
+    (flow.created, flow.last_payload, flow.bytes) = (now, now, [0; 2]);
+    kernel::add(&mut tally.opened[Protocol::TCP.index()], 1);
+    kernel::add(&mut tally.ended[Protocol::TCP.index()], 1);
+    log::record(flow, old.reopened());
+    true
+}
+
+/// Whether a closed flow must keep its target's key, and so its slot, for a while yet.
+#[inline(always)]
+pub fn awaits_replies(flow: &Flow, now: Tick) -> bool {
+    let state = kernel::load(&flow.state);
+    maps::settings().is_some_and(|settings| flow.awaits_replies(state, &settings.timeouts, now))
+}
+
+/// Frees the key that led to `handle`, of a flow that is closed or may be taken for finished.
 #[inline(never)]
 pub fn retire(handle: &Handle, now: Tick) {
     let Some(flow) = maps::flow(handle.slot) else {
@@ -121,6 +159,12 @@ pub fn age(slot: u32, now: Tick) {
     if state.is_live() {
         if flow.has_expired(state, &settings.timeouts, now) {
             end(flow, slot, state, Ending::EXPIRED, now);
+        }
+        // Before its generation can come round again.
+        for hop in &mut flow.next_hop {
+            if !hop.is_of(settings.routing.generation) {
+                *hop = CachedHop::new(hop.id(), 0);
+            }
         }
     } else if state.has_any(State::BOTH_KEYS) && now.since(flow.last_seen) > LINGER {
         let handle = Handle {

@@ -9,6 +9,7 @@ use proxy_common::{
     guest::{Guest, Move},
     reason::Reason,
     state::{Phase, State},
+    time::Tick,
 };
 
 use crate::{
@@ -87,7 +88,7 @@ extern "C" fn attempt(round: u32, (skb, work): &mut (Skb, &mut Work)) -> Round {
 #[inline(never)]
 fn occupy(work: &mut Work) -> u32 {
     let key = &work.search.key;
-    if !vacate(key) {
+    if !vacate(key, work.now) {
         return NOT_FOUND;
     }
     let guest = Guest {
@@ -116,12 +117,13 @@ fn occupy(work: &mut Work) -> u32 {
 
 /// Whether no flow has the tuple, or one that has closed could be moved out.
 #[inline(always)]
-fn vacate(key: &Key) -> bool {
+fn vacate(key: &Key, now: Tick) -> bool {
     let Some(holder) = index::find(key) else {
         return true;
     };
     maps::flow(holder.slot).is_some_and(|flow| {
         kernel::load(&flow.state).phase() == Phase::CLOSED
+            && !life::awaits_replies(flow, now)
             && life::release(flow, &holder, State::BOTH_KEYS)
     })
 }

@@ -5,7 +5,7 @@ mod socket;
 
 use core::{
     arch::asm,
-    intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd},
+    intrinsics::{AtomicOrdering::SeqCst, atomic_and, atomic_cxchg, atomic_or, atomic_xadd},
     ptr,
 };
 
@@ -50,6 +50,18 @@ pub fn random() -> u32 {
 pub fn add<T: Copy>(counter: &mut T, amount: T) -> T {
     // SAFETY: a reference is valid and aligned, and the intrinsic compiles only for integers.
     unsafe { atomic_xadd::<T, T, { SeqCst }>(counter, amount) }
+}
+
+#[inline(always)]
+pub fn set_bits(word: &mut u64, bits: u64) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_or::<u64, u64, { SeqCst }>(word, bits) };
+}
+
+#[inline(always)]
+pub fn keep_bits(word: &mut u64, bits: u64) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_and::<u64, u64, { SeqCst }>(word, bits) };
 }
 
 /// Reads a word that other CPUs write.

@@ -64,7 +64,7 @@ impl Skb {
 
     fields!(len: len, ethertype: protocol, kind: pkt_type, interface: ifindex);
     fields!(has_vlan_tag: vlan_present, segment_size: gso_size, mark: mark);
-    fields!(tc_index: tc_index);
+    fields!(tc_index: tc_index, vlan_tag: vlan_tci);
 
     /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
     #[inline(always)]
@@ -249,6 +249,12 @@ impl Skb {
     pub fn clone_to_ingress(self) -> Step {
         // SAFETY: the pointer is the program's context.
         done(unsafe { helpers::bpf_clone_redirect(self.0, self.interface(), BPF_F_INGRESS.into()) })
+    }
+
+    #[inline(always)]
+    pub fn remove_vlan_tag(self) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_vlan_pop(self.0) })
     }
 
     #[inline(always)]

@@ -31,8 +31,8 @@ pub struct Packet {
     pub destination: Address,
     /// For UDP only `payload` is set.
     pub segment: Segment,
-    /// The Ethernet addresses that a reply would have.
-    pub return_macs: Macs,
+    /// Zero on a device without link addresses.
+    pub macs: Macs,
     /// The offsets of the IP header, of what follows all IP headers, and of the payload.
     pub l3: u32,
     pub l4: u32,

@@ -18,26 +18,27 @@ use crate::{
 };
 
 const PACKET_HOST: u32 = 0;
+const VLAN_ID: u32 = 0xfff;
 const MAX_EXTENSIONS: u32 = 6;
 /// Keeps every header within the reach of [`Skb::header`].
 const MAX_L4: u32 = 896;
 
-/// A tagged frame comes by again on its VLAN's own device.
 #[inline(always)]
-pub fn is_for_this_host(skb: Skb) -> bool {
+pub fn is_untagged_for_this_host(skb: Skb) -> bool {
     skb.kind() == PACKET_HOST && skb.has_vlan_tag() == 0
 }
 
 /// Reads the link header. `packet.l3` must be set.
 #[inline(always)]
 pub fn link(skb: Skb, packet: &mut Packet) -> Step {
-    if !is_for_this_host(skb) {
+    // A frame comes by again on its VLAN's own device, unless its tag only gives a priority.
+    if skb.kind() != PACKET_HOST || (skb.has_vlan_tag() != 0 && skb.vlan_tag() & VLAN_ID != 0) {
         return Err(NotOurs);
     }
-    packet.return_macs = if packet.l3 == 0 {
+    packet.macs = if packet.l3 == 0 {
         Macs::default()
     } else {
-        skb.header::<Ethernet>(0).ok_or(NotOurs)?.macs.reversed()
+        skb.header::<Ethernet>(0).ok_or(NotOurs)?.macs
     };
     Ok(())
 }

@@ -65,16 +65,6 @@ impl<I: Ip> Plain<I> {
         self.tcp.ports.word() == bytemuck::must_cast(ports)
     }
 
-    /// Whether a reply with these link addresses would go back the way that the frame came.
-    #[inline(always)]
-    pub fn is_answered_by(&self, reply: Macs) -> bool {
-        let ([a, b, c], [x, y, z]): (_, [u32; 3]) = (*self.macs, bytemuck::must_cast(reply));
-        let join = |first: u32, second: u32| {
-            (u32::from_le(first) >> 16 | u32::from_le(second) << 16).to_le()
-        };
-        (join(b, c) ^ x) | (join(c, a) ^ y) | (join(a, b) ^ z) == 0
-    }
-
     #[inline(always)]
     pub fn set_macs(&mut self, macs: Macs) {
         *self.macs = bytemuck::must_cast(macs);

@@ -3,7 +3,6 @@
 use proxy_common::{
     address::Protocol,
     reason::Reason,
-    tables::Hop,
     tcp::{ACK, RST},
 };
 
@@ -19,11 +18,12 @@ use crate::{
     work::{Step, Work},
 };
 
-/// Sends `work.message.complaint`, or for a refusal of TCP a RST.
+/// Sends `work.message.complaint` by `work.hop`, or for a refusal of TCP a RST.
 #[inline(never)]
 pub fn answer(skb: Skb, work: &mut Work) -> Step {
     let (packet, envelope, message) = (&work.packet, &mut work.envelope, &mut work.message);
-    if packet.is(Packet::LATER) || (packet.is_tcp() && packet.segment.has(RST)) {
+    let is_reset = packet.is_tcp() && packet.segment.has(RST);
+    if packet.is(Packet::LATER) || is_reset || work.hop.interface == 0 {
         return Err(Reason::NotOurs);
     }
     envelope.address(packet.key.family, &packet.destination, &packet.key.remote);
@@ -35,8 +35,6 @@ pub fn answer(skb: Skb, work: &mut Work) -> Step {
         skb.load(packet.l3, &mut message.quote, quoted)?;
         message.write(skb, packet, envelope, quoted)?;
     }
-    (work.hop.interface, work.hop.kind) = (skb.interface(), Hop::DIRECT);
-    work.hop.macs = packet.return_macs;
     send(skb, packet, packet.key.family, &work.hop)
 }
 

@@ -1,10 +1,6 @@
 //! Hands a finished packet to its next hop.
 
-use proxy_common::{
-    address::Family,
-    reason::Reason::Malformed,
-    tables::{Hop, LOOPBACK},
-};
+use proxy_common::{address::Family, next_hop::Hop, reason::Reason::Malformed, tables::LOOPBACK};
 
 use super::{
     ETHERNET_LEN, Packet,
@@ -14,6 +10,9 @@ use crate::{kernel::Skb, work::Step};
 
 #[inline(always)]
 pub fn send(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
+    if skb.has_vlan_tag() != 0 {
+        skb.remove_vlan_tag()?;
+    }
     // The kernel takes the header off again for a device that has none.
     if packet.l3 == 0 {
         skb.add_link_header(ETHERNET_LEN)?;

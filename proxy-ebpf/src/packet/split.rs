@@ -5,8 +5,8 @@
 
 use proxy_common::{
     address::Macs,
+    next_hop::Hop,
     reason::Reason::{self, Malformed},
-    tables::Hop,
 };
 
 use super::{
@@ -74,7 +74,7 @@ pub fn resume(skb: Skb, work: &mut Work) -> Step {
     envelope.shape |= Packet::DIVISIBLE;
     skb.adjust_after_header(-(sent as i32))?;
     envelope.write(skb, work.packet.l3)?;
-    let kind = if note.kind == Hop::UNRESOLVED {
+    let kind = if note.kind == Hop::UNRESOLVED || note.kind == Hop::BY_ROUTE {
         Hop::BY_ROUTE
     } else {
         Hop::DIRECT

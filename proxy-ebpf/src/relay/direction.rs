@@ -2,72 +2,52 @@
 
 use proxy_common::{
     flow::{Flow, Side},
+    next_hop::CachedHop,
     reason::Reason,
-    tables::{Hop, LOOPBACK},
+    tables::{LOOPBACK, Path},
 };
 
 use crate::{
     kernel::Skb,
-    maps,
+    maps, next_hop,
+    packet::rewrite::Translation,
     work::{Step, Work},
 };
 
-/// A packet up to this size fits any link, also in another family, so no MTU is looked up.
-const ALWAYS_FITS: u32 = 512;
-
 #[inline(always)]
-pub fn address(skb: Skb, flow: &Flow, work: &mut Work) -> Step {
-    if work.handle.side == Side::CLIENT {
-        to_target(flow, work)
-    } else {
-        to_client(skb, flow, work);
-        Ok(())
-    }
-}
-
-#[inline(always)]
-fn to_target(flow: &Flow, work: &mut Work) -> Step {
+pub fn address(flow: &mut Flow, work: &mut Work) -> Step {
     let (Some(path), Some(settings)) = (maps::path(flow.path), maps::settings()) else {
         return Err(Reason::Kernel);
     };
-    let to = &mut work.translation;
-    (to.source, to.source_port) = (path.source, flow.source_port);
-    (to.destination, to.destination_port) = (path.target, flow.target_port);
-    (to.seq_shift, to.ack_shift, to.family) = (flow.tcp.seq_shift, 0, path.family);
-    work.hop = path.hop;
-    if work.hop.kind == Hop::CACHED && !settings.vouches(work.now) {
-        work.hop.kind = Hop::UNRESOLVED;
+    if work.handle.side == Side::CLIENT {
+        to_target(flow, path, &mut work.translation);
+    } else {
+        to_client(flow, &mut work.translation);
     }
+    next_hop::towards(flow, work.handle.side.other(), settings, work);
     Ok(())
 }
 
 #[inline(always)]
-fn to_client(skb: Skb, flow: &Flow, work: &mut Work) {
-    let to = &mut work.translation;
+fn to_target(flow: &Flow, path: &Path, to: &mut Translation) {
+    (to.source, to.source_port) = (path.source, flow.source_port);
+    (to.destination, to.destination_port) = (path.target, flow.target_port);
+    (to.seq_shift, to.ack_shift, to.family) = (flow.tcp.seq_shift, 0, path.family);
+}
+
+#[inline(always)]
+fn to_client(flow: &Flow, to: &mut Translation) {
     (to.source, to.source_port) = (flow.local, flow.listen_port);
     (to.destination, to.destination_port) = (flow.client, flow.client_port);
     (to.seq_shift, to.ack_shift, to.family) = (0, flow.tcp.seq_shift.wrapping_neg(), flow.family);
-    let hop = &mut work.hop;
-    (hop.interface, hop.macs, hop.kind) = (flow.client_interface, flow.client_macs, Hop::DIRECT);
-    work.hop.mtu = client_mtu(skb, flow, work);
 }
 
-#[inline(always)]
-pub fn client_mtu(skb: Skb, flow: &Flow, work: &mut Work) -> u32 {
-    if skb.len() > ALWAYS_FITS {
-        work.recent.mtu(flow.client_interface)
-    } else {
-        maps::ANY_MTU
-    }
-}
-
-/// Replies go back the way that the client's last packet came.
+/// Notes the interface that the client's packets come by. Replies to a client on the node itself
+/// must go back through it.
 #[inline(always)]
 pub fn follow_client(skb: Skb, flow: &mut Flow, work: &Work) -> Step {
-    let (interface, macs) = (skb.interface(), &work.packet.return_macs);
-    if work.handle.side != Side::CLIENT
-        || (interface == flow.client_interface && *macs == flow.client_macs)
-    {
+    let interface = skb.interface();
+    if work.handle.side != Side::CLIENT || interface == flow.client_interface {
         return Ok(());
     }
     if interface == LOOPBACK
@@ -76,6 +56,7 @@ pub fn follow_client(skb: Skb, flow: &mut Flow, work: &Work) -> Step {
     {
         return Err(Reason::NotOurs);
     }
-    (flow.client_interface, flow.client_macs) = (interface, *macs);
+    flow.client_interface = interface;
+    flow.next_hop[Side::CLIENT.index()] = CachedHop::default();
     Ok(())
 }

@@ -39,7 +39,7 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
     };
     work.handle = handle;
     let flow = maps::flow(work.handle.slot).ok_or(Reason::NotOurs)?;
-    let state = super::address(skb, flow, work)?;
+    let state = super::address(flow, work)?;
     if !state.is_live() {
         return Err(if guests::is_moved(&work.packet.key) {
             Reason::FlowEnded
@@ -58,7 +58,7 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
     }
     conclude(flow, work);
     if work.hop.interface == 0 {
-        return Err(Reason::NoRoute);
+        return Err(super::stranded(flow, work));
     }
     pass_on(skb, work)
 }

@@ -9,17 +9,18 @@ use proxy_common::{
     address::Protocol,
     checksum::Sum,
     flow::{Flow, Handle, Side},
+    next_hop::Hop,
     reason::Reason,
     state::{Phase, State},
-    tables::{Hop, LOOPBACK, Path, Settings},
+    tables::{LOOPBACK, Path, Settings},
     tcp::{ACK, RST, SYN},
 };
 
-use super::{count, direction, track};
+use super::{count, track};
 use crate::{
     flow::index,
     kernel::{self, Skb},
-    maps,
+    maps, next_hop,
     packet::{
         ETHERNET_LEN,
         headers::{ETHERTYPE_V4, ETHERTYPE_V6, Ipv4, Ipv6, Tcp, Udp},
@@ -44,7 +45,7 @@ macro_rules! require {
 /// `work` must have the time.
 #[inline(never)]
 pub fn relay(skb: Skb, settings: &Settings, work: &mut Work, admitted: bool) -> Option<Step> {
-    require!(parse::is_for_this_host(skb));
+    require!(parse::is_untagged_for_this_host(skb));
     let (flow, rewritten) = match skb.ethertype() as u16 {
         ETHERTYPE_V4 => translate::<Ipv4>(skb, settings, work, admitted)?,
         ETHERTYPE_V6 => translate::<Ipv6>(skb, settings, work, admitted)?,
@@ -76,17 +77,18 @@ fn translate<I: Ip>(
         flow.family == I::FAMILY,
         path.family == I::FAMILY
     );
-    route(skb, &frame, (flow, path), settings, work)?;
+    let hop = route(skb, &frame, (flow, path), settings, work)?;
     measure(skb, &frame, work)?;
 
     let is_unfinished = is_tcp && work.packet.segment.payload == 0 && frame.is_unfinished();
     let mut fields = Sum::ZERO;
     if is_tcp && track::needs_options(&work.packet.segment, state) {
+        require!(!(work.packet.segment.has(SYN) && state.has_any(State::ANSWERED)));
         fields = edit_segment(&mut frame, flow, work)?;
     }
+    frame.set_macs(hop.macs);
     let addresses;
     if side == Side::CLIENT {
-        frame.set_macs(path.hop.macs);
         fields = renumber(
             &mut frame.tcp.ports,
             [flow.source_port, flow.target_port],
@@ -94,7 +96,6 @@ fn translate<I: Ip>(
         );
         addresses = frame.ip.readdress(skb, &path.source, &path.target);
     } else {
-        frame.set_macs(flow.client_macs);
         fields = renumber(
             &mut frame.tcp.ports,
             [flow.listen_port, flow.client_port],
@@ -135,26 +136,23 @@ fn route<I: Ip>(
     (flow, path): (&Flow, &Path),
     settings: &Settings,
     work: &mut Work,
-) -> Option<()> {
+) -> Option<&'static Hop> {
     if work.handle.side == Side::CLIENT {
-        let hop = &path.hop;
         require!(
             frame.has_ports([flow.client_port, flow.listen_port]),
             frame.ip.is_between(&flow.client, &flow.local),
-            skb.interface() == flow.client_interface,
-            frame.is_answered_by(flow.client_macs),
-            (hop.kind == Hop::CACHED && settings.vouches(work.now)) || hop.kind == Hop::DIRECT
+            skb.interface() == flow.client_interface
         );
-        (work.hop.interface, work.hop.mtu) = (hop.interface, hop.mtu);
     } else {
         require!(
             frame.has_ports([flow.target_port, flow.source_port]),
             frame.ip.is_between(&path.target, &path.source)
         );
-        work.hop.interface = flow.client_interface;
-        work.hop.mtu = direction::client_mtu(skb, flow, work);
     }
-    Some(())
+    let hop = next_hop::cached(flow, work.handle.side.other(), settings)?;
+    require!((hop.kind == Hop::CACHED && settings.vouches(work.now)) || hop.kind == Hop::DIRECT);
+    (work.hop.interface, work.hop.mtu) = (hop.interface, hop.mtu);
+    Some(hop)
 }
 
 /// `None` unless the lengths add up and the next hop takes the packet. It leaves in `work` what

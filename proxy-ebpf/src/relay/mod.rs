@@ -3,17 +3,20 @@
 mod direction;
 pub mod errors;
 pub mod express;
+pub mod reopen;
 mod reshape;
 mod track;
 
 use proxy_common::{
     address::Family,
-    flow::Flow,
+    flow::{Flow, Side},
+    next_hop::Hop,
     reason::Reason,
-    state::{Phase, State},
+    state::{Ending, Phase, State},
 };
 
 use crate::{
+    flow::life,
     guests,
     kernel::{self, Skb},
     maps,
@@ -27,9 +30,12 @@ const LONGEST_V4_PAYLOAD: u32 = 65_535 - 20;
 pub fn relay(skb: Skb, work: &mut Work) -> Step {
     let flow = maps::flow(work.handle.slot).ok_or(Reason::NotOurs)?;
     direction::follow_client(skb, flow, work)?;
-    let state = address(skb, flow, work)?;
+    let state = address(flow, work)?;
     if state.phase() == Phase::CLOSED {
         straggler(skb, work, state)?;
+    }
+    if work.hop.interface == 0 {
+        return Err(stranded(flow, work));
     }
     fits(skb, work)?;
     count(skb, flow, work);
@@ -49,9 +55,9 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
 
 /// Fills in the translation and the hop, and returns the flow's state.
 #[inline(always)]
-fn address(skb: Skb, flow: &Flow, work: &mut Work) -> Result<State, Reason> {
+fn address(flow: &mut Flow, work: &mut Work) -> Result<State, Reason> {
     work.service = flow.service;
-    direction::address(skb, flow, work)?;
+    direction::address(flow, work)?;
     // Read after the addresses: an unchanged generation proves that they were this flow's.
     let state = kernel::load(&flow.state);
     if state.generation() != work.handle.generation {
@@ -73,13 +79,23 @@ fn straggler(skb: Skb, work: &Work, state: State) -> Step {
     }
 }
 
+/// Why a packet has no hop. A flow that IPsec forbids from its start is ended.
+#[inline(never)]
+fn stranded(flow: &mut Flow, work: &Work) -> Reason {
+    if work.hop.kind != Hop::PROTECTED {
+        return Reason::NoRoute;
+    }
+    let state = kernel::load(&flow.state);
+    if flow.bytes[Side::CLIENT.index()] == 0 {
+        life::end(flow, work.handle.slot, state, Ending::UNREACHABLE, work.now);
+    }
+    Reason::IpsecPolicy
+}
+
 /// The checks of a router, which a redirect skips.
 #[inline(always)]
 fn fits(skb: Skb, work: &mut Work) -> Step {
     let packet = &work.packet;
-    if work.hop.interface == 0 {
-        return Err(Reason::NoRoute);
-    }
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }

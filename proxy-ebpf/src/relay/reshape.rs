@@ -3,7 +3,7 @@
 
 use crate::{
     flow::fragments,
-    kernel::{self, Skb},
+    kernel::Skb,
     packet::{Packet, rewrite, send::send, split},
     work::{Step, Work},
 };
@@ -27,17 +27,19 @@ pub fn reshape(skb: Skb, work: &mut Work) -> Step {
 
 #[inline(never)]
 fn transport(skb: Skb, work: &mut Work) -> Step {
-    // Many senders share the proxy's address, and their own ids could clash.
-    work.fragment_id = kernel::random();
+    if work.packet.is(Packet::DIVISIBLE) {
+        work.fragment_id = fragments::new_id(&work.translation.destination);
+    }
+    if work.packet.is(Packet::MORE) {
+        fragments::remember(skb, work)?;
+    }
     let (packet, to) = (&work.packet, &work.translation);
     if !packet.is_tcp() && to.family != packet.key.family {
         // Segmenting a list of datagrams whose headers have changed size can crash the kernel.
         skb.flatten()?;
         work.adder.supply(skb, packet)?;
     }
-    if packet.is(Packet::MORE) {
-        fragments::remember(work)?;
-    } else if work.split != 0 {
+    if work.split != 0 && !packet.is(Packet::MORE) {
         work.adder.finish(skb, packet)?;
     }
     rewrite::transport(skb, packet, to, rewrite::address_change(packet, to))

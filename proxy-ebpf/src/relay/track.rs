@@ -1,18 +1,19 @@
 //! What a packet says about its flow.
 
 use proxy_common::{
+    address::Family,
     checksum::Sum,
     flow::{Flow, Side},
     reason::Reason,
     state::{Ending, Phase, State},
-    tables::ListenKey,
     tcp::{self, ACK, FIN, SYN, Segment, Tracker},
 };
 
+use super::reopen;
 use crate::{
-    flow::life,
+    flow::{health, life},
     kernel::{self, Skb},
-    maps,
+    maps, next_hop,
     packet::{
         Packet,
         rewrite::shift,
@@ -42,6 +43,7 @@ pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 pub fn datagram(flow: &mut Flow, work: &Work, state: State) {
     flow.last_payload = work.now;
     if state.phase() == Phase::OPENING && work.handle.side == Side::TARGET {
+        health::answered(flow, work.now);
         life::advance(
             flow,
             work.handle.slot,
@@ -68,6 +70,9 @@ fn segment(skb: Skb, flow: &mut Flow, work: &mut Work, state: State) -> Step {
     }
     let segment = &mut work.packet.segment;
     segment.ack = segment.ack.wrapping_add(work.translation.ack_shift);
+    if segment.has(SYN) && state.is_live() && state.has_any(State::ANSWERED) {
+        reopen::observe(flow, work)?;
+    }
     follow(flow, work)
 }
 
@@ -99,7 +104,13 @@ fn step(flow: &mut Flow, work: &Work) -> bool {
         &work.packet.segment,
         work.now,
     );
-    next == state || life::advance(flow, work.handle.slot, state, next, work.now)
+    if next == state {
+        return true;
+    }
+    if (next.0 ^ state.0) & State::ANSWERED != 0 {
+        health::answered(flow, work.now);
+    }
+    life::advance(flow, work.handle.slot, state, next, work.now)
 }
 
 /// As [`options`], with no call into the kernel. False if they are not the usual ones.
@@ -156,15 +167,14 @@ fn options(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 #[inline(always)]
 pub fn largest_segment(flow: &Flow, work: &mut Work) -> Option<u32> {
     let path = maps::path(flow.path)?;
-    let to_client = work
-        .recent
-        .mtu(flow.client_interface)
-        .saturating_sub(flow.family.header_len());
-    let to_target = path
-        .hop
-        .mtu
-        .checked_sub(path.family.header_len())
-        .unwrap_or(to_client);
+    let mut room = |to, family: Family| {
+        let mtu = next_hop::mtu(flow, to, work);
+        mtu.checked_sub(family.header_len()).unwrap_or(u32::MAX)
+    };
+    let (to_client, to_target) = (
+        room(Side::CLIENT, flow.family),
+        room(Side::TARGET, path.family),
+    );
     Some(to_client.min(to_target).saturating_sub(20))
 }
 
@@ -172,11 +182,7 @@ pub fn largest_segment(flow: &Flow, work: &mut Work) -> Option<u32> {
 /// that do are ended before the target sees them complete.
 #[inline(never)]
 fn keep_limit(flow: &mut Flow, work: &Work) -> Step {
-    let key = ListenKey {
-        port: flow.listen_port,
-        protocol: flow.protocol,
-        zero: 0,
-    };
+    let key = flow.listen_key();
     let (Some(listener), Some(tally)) = (maps::listener(&key), maps::tally(flow.service)) else {
         return Ok(());
     };

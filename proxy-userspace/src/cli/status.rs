@@ -144,6 +144,11 @@ fn status_text(status: &Status) -> String {
                 .iter()
                 .map(|detail| format!("{}: {detail}", service.name)),
         );
+        let down = service.down_addresses.iter();
+        let down = down.filter(|down| service.detail.as_ref() != Some(&down.reason));
+        lines.extend(
+            down.map(|it| format!("{}: {} is down: {}", service.name, it.address, it.reason)),
+        );
     }
     lines.join("\n")
 }

@@ -295,12 +295,13 @@ fn limits(value: &Cursor<'_>, taken: &Taken) -> Result<Limits, Fault> {
 }
 
 fn timeouts(value: &Cursor<'_>) -> Result<Timeouts, Fault> {
-    let fields = value.fields(&["tcpEstablished", "tcpHandshake", "udp"])?;
+    let fields = value.fields(&["tcpEstablished", "tcpHandshake", "tcpHalfClosed", "udp"])?;
     let default = Timeouts::default();
     let time = |key| fields.read(key, values::positive_duration);
     Ok(Timeouts {
         tcp_established: time("tcpEstablished")?.unwrap_or(default.tcp_established),
         tcp_handshake: time("tcpHandshake")?.unwrap_or(default.tcp_handshake),
+        tcp_half_closed: time("tcpHalfClosed")?.unwrap_or(default.tcp_half_closed),
         udp: time("udp")?.unwrap_or(default.udp),
     })
 }

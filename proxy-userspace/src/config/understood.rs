@@ -103,6 +103,10 @@ mapping!(Limits, |limits| {
 mapping!(Timeouts, |timeouts| {
     "tcpEstablished": Some(time(timeouts.tcp_established)),
     "tcpHandshake": Some(time(timeouts.tcp_handshake)),
+    // Left out at its default, so that a file without it has the same hash in every release.
+    "tcpHalfClosed": Some(timeouts.tcp_half_closed)
+        .filter(|timeout| *timeout != Timeouts::default().tcp_half_closed)
+        .map(time),
     "udp": Some(time(timeouts.udp)),
 });
 

@@ -16,6 +16,8 @@ pub enum Error {
     Unreadable(String),
     #[error("on the host's network, {0}")]
     HostNetwork(String),
+    #[error("{0}")]
+    Limit(&'static str),
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
 }

@@ -85,6 +85,14 @@ impl<K: Clone + Eq + Hash> Ids<K> {
         freed
     }
 
+    pub fn has(&self, key: &K) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&K, u16)> {
         self.entries.iter().map(|(key, entry)| (key, entry.id))
     }

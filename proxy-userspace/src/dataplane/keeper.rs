@@ -16,8 +16,8 @@ use super::{
     guests::{GuestTable, Guests},
     kernel::Log,
     network::{Change, Changes},
-    readings::Usage,
     reconcile::Reconciler,
+    routing::Misses,
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -30,18 +30,23 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn spawn(shared: Arc<Shared>, changes: Changes, log: Log) -> Result<Self, Error> {
+    pub fn spawn(
+        shared: Arc<Shared>,
+        changes: Changes,
+        misses: Misses,
+        log: Log,
+    ) -> Result<Self, Error> {
         let action = "start the data plane's thread";
         let (ended, alive) = io::pipe().doing(action)?;
         let thread = thread::Builder::new().name("dataplane".into());
         thread
-            .spawn(move || keep(&shared, &changes, log, &ended))
+            .spawn(move || keep(&shared, &changes, misses, log, &ended))
             .doing(action)?;
         Ok(Self { _alive: alive })
     }
 }
 
-fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
+fn keep(shared: &Shared, changes: &Changes, mut misses: Misses, mut log: Log, ended: &PipeReader) {
     let [mut heartbeat, mut hooks, mut sweep, mut survey] = [(); 4].map(|()| Chore::default());
     let guests = super::lock(&shared.reconciler)
         .guests
@@ -49,33 +54,40 @@ fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
         .map(Guests::table);
     let mut guest_sweep = Chore::default();
     let mut sockets = Chore::default();
-    let mut pending = Change::Nothing;
+    let mut targets = Chore::default();
+    let mut pending = Change::default();
+    // When the events that have come in are to be read.
+    let mut settled: Option<Instant> = None;
     loop {
-        let mut waits =
-            [ended.as_fd(), changes.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = poll(
-            &mut waits,
-            PollTimeout::try_from(TICK).unwrap_or(PollTimeout::MAX),
-        );
+        let events = changes.descriptors().filter(|_| settled.is_none());
+        let descriptors = [ended.as_fd(), misses.as_fd()].into_iter().chain(events);
+        let mut waits = Vec::from_iter(descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        let wait = settled.map_or(TICK, |at| at.saturating_duration_since(Instant::now()));
+        let timeout = PollTimeout::try_from(wait + Duration::from_millis(1));
+        let _ = poll(&mut waits, timeout.unwrap_or(PollTimeout::MAX));
         if waits[0].any() == Some(true) {
             return;
         }
-        if waits[1].any() == Some(true) {
-            thread::sleep(SETTLE);
+        if waits[2..].iter().any(|wait| wait.any() == Some(true)) {
+            settled = Some(Instant::now() + SETTLE);
         }
-        pending = pending.max(changes.take());
-        let followed = match pending {
-            Change::Nothing => Ok(()),
-            Change::Neighbours => shared.change(Reconciler::follow_neighbours),
-            Change::Everything => shared.change(Reconciler::follow_network),
+        serve(shared, &mut misses);
+        if settled.take_if(|at| *at <= Instant::now()).is_some() {
+            changes.take(&mut pending);
+        }
+        let followed = if pending.is_empty() {
+            Ok(())
+        } else {
+            shared.change(|reconciler| reconciler.follow(&pending))
         };
         match followed {
             Ok(()) => {
-                pending = Change::Nothing;
+                pending = Change::default();
                 heartbeat.each(TICK, || shared.change(Reconciler::heartbeat));
             }
             Err(error) => tracing::warn!("{error}; trying again"),
         }
+        targets.each(TICK / 2, || shared.change(Reconciler::follow_targets));
         // The kernel announces no change to a hook.
         hooks.thrifty(|| {
             shared.change(Reconciler::attach);
@@ -84,13 +96,23 @@ fn keep(shared: &Shared, changes: &Changes, mut log: Log, ended: &PipeReader) {
         sockets.thrifty(|| shared.change(Reconciler::follow_sockets));
         sweep.thrifty(|| shared.table.sweep());
         guest_sweep.thrifty(|| guests.iter().try_for_each(GuestTable::sweep));
-        survey.thrifty(|| {
-            let began = Instant::now();
-            let usage = Usage::survey(&shared.table)?;
-            shared.change(|reconciler| reconciler.absorb(usage, began))
-        });
+        survey.thrifty(|| shared.survey());
         log.flush();
     }
+}
+
+/// Looks up the routes that the programs have missed. A flood from made-up addresses asks for one
+/// with each packet, so a rest follows that keeps this to a fifth of a core.
+fn serve(shared: &Shared, misses: &mut Misses) {
+    let before = cpu_time();
+    let keys = misses.take();
+    if keys.is_empty() {
+        return;
+    }
+    if let Err(error) = shared.change(|reconciler| reconciler.add_clients(&keys)) {
+        tracing::warn!("{error}");
+    }
+    thread::sleep(4 * cpu_time().saturating_sub(before));
 }
 
 /// Work that comes round again.

@@ -13,13 +13,14 @@ mod ids;
 mod keeper;
 mod kernel;
 mod network;
+mod outliers;
 mod owner;
-mod paths;
 mod plan;
 mod privileges;
 mod readings;
 mod reconcile;
 mod resets;
+mod routing;
 mod services;
 mod source_ports;
 mod steering;
@@ -30,7 +31,7 @@ use std::{
     net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub use cleanup::cleanup;
@@ -45,7 +46,7 @@ use network::{Changes, Netlink};
 pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
 pub use privileges::require as check_privilege;
-use readings::Directory;
+use readings::{Directory, Usage};
 use reconcile::{Attachment, Reconciler};
 use resets::Resets;
 
@@ -81,6 +82,26 @@ impl Shared {
         *lock(&self.attachment) = reconciler.attachment();
         result
     }
+
+    /// Scans the table, and frees the ids and routes that nothing uses.
+    fn survey(&self) -> Result<(), Error> {
+        if lock(&self.reconciler).router.are_clients_due_for_eviction() {
+            let in_use = routing::clients_in_use(&self.table)?;
+            self.change(|reconciler| reconciler.evict_clients(&in_use))?;
+        }
+        let began = Instant::now();
+        let usage = Usage::survey(&self.table)?;
+        self.change(|reconciler| reconciler.absorb(usage, began))
+    }
+
+    /// Passes on the RSTs that a migration's pause has held back.
+    fn pass_on_held_resets(&self) -> Result<(), Error> {
+        let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
+        for flow in self.table.apply_held_resets()? {
+            resets.send(&flow, directory.path(flow.path));
+        }
+        Ok(())
+    }
 }
 
 impl Dataplane {
@@ -93,7 +114,7 @@ impl Dataplane {
         // Subscribed first, so that no change falls between the first look and the first event.
         let changes = Changes::subscribe()?;
         let output = options.flow_log.clone();
-        let (reconciler, table, log) = Reconciler::start(options, plan)?;
+        let (reconciler, table, log, misses) = Reconciler::start(options, plan)?;
         let shared = Arc::new(Shared {
             attachment: Mutex::new(reconciler.attachment()),
             reconciler: Mutex::new(reconciler),
@@ -103,7 +124,8 @@ impl Dataplane {
             Some(output) => Some(FlowLog::start(Arc::clone(&shared), output)?),
             None => flow_log::discard(&shared).map(|()| None)?,
         };
-        let keeper = Keeper::spawn(Arc::clone(&shared), changes, log)?;
+        shared.pass_on_held_resets()?;
+        let keeper = Keeper::spawn(Arc::clone(&shared), changes, misses, log)?;
         Ok(Self {
             shared,
             flow_log,
@@ -113,6 +135,11 @@ impl Dataplane {
     }
 
     pub fn apply(&self, plan: Plan) -> Result<(), Error> {
+        if !lock(&self.shared.reconciler).has_ids_for(&plan) {
+            // The ids of Services that the last edit removed may be free by then.
+            thread::sleep(reconcile::GRACE);
+            self.shared.survey()?;
+        }
         self.shared.change(|reconciler| reconciler.apply(plan))
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -19,10 +19,15 @@ use super::{
     error::Error,
     kernel::{self, FlowTable},
     reconcile::Reconciler,
+    services::{self, Placement},
 };
 use crate::model::{
     Protocol, ServiceName,
-    traffic::{ByDirection, ByProtocol, Census, Condition, Flow, FlowState, ServiceReading, Work},
+    settings::Service,
+    traffic::{
+        ByDirection, ByProtocol, Census, Condition, DownAddress, Flow, FlowState, ServiceReading,
+        Work,
+    },
 };
 
 impl Reconciler {
@@ -32,11 +37,8 @@ impl Reconciler {
         for (planned, placement) in self.plan.services.iter().zip(&self.placements) {
             let mut reading = self.reading(&planned.service.name, placement.id)?;
             reading.condition = placement.condition.clone();
-            reading.targets = placement
-                .targets
-                .iter()
-                .map(|(address, _)| *address)
-                .collect();
+            (reading.targets, reading.down_addresses) =
+                self.addresses_of(&planned.service, placement);
             readings.push(reading);
         }
         let placed: HashSet<ServiceId> = self
@@ -59,6 +61,25 @@ impl Reconciler {
         Ok(readings)
     }
 
+    /// The addresses that new flows go to, and those that are down for some port or for all.
+    fn addresses_of(
+        &self,
+        service: &Service,
+        placement: &Placement,
+    ) -> (Vec<IpAddr>, Vec<DownAddress>) {
+        let (mut up, mut down) = (Vec::new(), placement.unusable.clone());
+        for &(address, path) in &placement.targets {
+            let fault = |mapping| self.outliers.fault(&services::backend(path, mapping));
+            if let Some(reason) = service.ports.iter().find_map(fault) {
+                let reason = reason.to_owned();
+                down.push(DownAddress { address, reason });
+            } else if down.iter().all(|other| other.address != address) {
+                up.push(address);
+            }
+        }
+        (up, down)
+    }
+
     fn reading(&self, name: &ServiceName, id: Option<ServiceId>) -> Result<ServiceReading, Error> {
         let (tally, traffic) = match id {
             Some(id) => (self.maps.tallies.get(id.0)?, self.maps.traffic(id)?),
@@ -76,6 +97,7 @@ impl Reconciler {
             name: name.clone(),
             condition: Condition::Removed,
             targets: Vec::new(),
+            down_addresses: Vec::new(),
             active: by_protocol(
                 [0, 1].map(|index| tally.opened[index].saturating_sub(tally.ended[index])),
             ),
@@ -121,7 +143,7 @@ impl Reconciler {
                 .all()
                 .map(|(name, id)| (id, name.clone()))
                 .collect(),
-            paths: self.paths.all().clone(),
+            paths: self.router.paths.all().clone(),
         }
     }
 }

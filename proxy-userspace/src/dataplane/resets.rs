@@ -25,7 +25,7 @@ use proxy_common::{
 };
 use socket2::{Domain, Socket, Type};
 
-use super::{readings::endpoint, steering::End};
+use super::{readings::endpoint, routing::Exits, steering::End};
 
 const TTL: u8 = 64;
 /// Holds a burst of resets while a device or a neighbour is slow.
@@ -41,6 +41,7 @@ const MAX_VAIN_WAITS: u32 = 4;
 pub struct Resets {
     /// Raw sockets, by interface and whether they are IPv4.
     sockets: HashMap<(u32, bool), Socket>,
+    exits: Exits,
     vain_waits: u32,
     unsent: u64,
     last_error: Option<(SocketAddr, io::Error)>,
@@ -65,13 +66,16 @@ impl Resets {
             endpoint(flow.local, flow.listen_port),
             endpoint(flow.client, flow.client_port),
         );
+        let interface = self.exits.towards_client(flow);
         self.reset(
-            flow.client_interface,
+            interface,
             ends,
             [tcp.next[target], tcp.acked[client]],
             tcp.next[client],
         );
-        let Some(path) = path.filter(|path| path.hop.interface != 0) else {
+        let Some((path, interface)) =
+            path.and_then(|path| Some((path, self.exits.towards_target(path)?)))
+        else {
             return;
         };
         let ends = (
@@ -80,7 +84,7 @@ impl Resets {
         );
         let numbers =
             [tcp.next[client], tcp.acked[target]].map(|seq| seq.wrapping_add(tcp.seq_shift));
-        self.reset(path.hop.interface, ends, numbers, tcp.next[target]);
+        self.reset(interface, ends, numbers, tcp.next[target]);
     }
 
     fn reset(

@@ -9,6 +9,7 @@ use std::{
 use bytemuck::Zeroable;
 use proxy_common::{
     address::{self, Family},
+    health::Backend,
     tables::{ListenKey, Listener, MAX_SERVICES, MAX_TARGETS, Name, PathId, ServiceId},
     time::Span,
 };
@@ -17,12 +18,16 @@ use super::{
     error::Error,
     ids::Ids,
     kernel::{AllowRule, Maps},
+    outliers::Outliers,
 };
 use crate::model::{
     Port, Protocol, ServiceName,
     settings::{PortMapping, Service},
-    traffic::Condition,
+    traffic::{Condition, DownAddress},
 };
+
+pub const TOO_MANY_REMOVED: &str =
+    "the removed Services that still have flows are over the limit of 4,096";
 
 /// Where a Service of the plan stands.
 pub struct Placement {
@@ -30,6 +35,8 @@ pub struct Placement {
     pub id: Option<ServiceId>,
     pub condition: Condition,
     pub targets: Vec<(IpAddr, PathId)>,
+    /// The addresses that cannot be used, and why.
+    pub unusable: Vec<DownAddress>,
     /// The TCP listen ports that are left to the node's own processes.
     pub yielded: Vec<Port>,
 }
@@ -63,6 +70,12 @@ impl Services {
         self.ids.iter().map(|(name, id)| (name, ServiceId(id)))
     }
 
+    /// Whether there is an id for each of these Services.
+    pub fn have_room_for<'a>(&self, names: impl Iterator<Item = &'a ServiceName>) -> bool {
+        let new = names.filter(|name| !self.ids.has(name)).count();
+        self.ids.len() + new <= MAX_SERVICES as usize
+    }
+
     pub fn assign(
         &mut self,
         maps: &mut Maps,
@@ -81,17 +94,19 @@ impl Services {
         Ok(self.ids.assign(name, prepare)?.map(ServiceId))
     }
 
-    /// Makes these the only Services that take new flows.
+    /// Makes these the only Services that take new flows. True if a listener has changed.
     pub fn publish<'a>(
         &mut self,
         maps: &mut Maps,
-        placed: impl Iterator<Item = (&'a Service, &'a Placement)>,
-    ) -> Result<(), Error> {
+        placed: impl Iterator<Item = (&'a Service, &'a Placement)> + Clone,
+        outliers: &Outliers,
+    ) -> Result<bool, Error> {
+        let rivals = Rivals::among(placed.clone());
         let (mut listeners, mut rules, mut ids) = (HashMap::new(), HashSet::new(), HashSet::new());
         for (service, placement) in placed {
             let Some(id) = placement.id else { continue };
             ids.insert(id.0);
-            listeners.extend(self::listeners(service, id, placement));
+            listeners.extend(self::listeners(service, id, placement, &rivals, outliers));
             rules.extend(
                 service
                     .allow_from
@@ -107,13 +122,14 @@ impl Services {
                 self.rules.insert(*rule);
             }
         }
+        let has_changed = (listeners.iter()).any(|(key, new)| maps.listeners.get(key) != Some(new));
         maps.listeners.sync(&listeners)?;
         for rule in &self.rules - &rules {
             maps.disallow(&rule)?;
             self.rules.remove(&rule);
         }
         self.ids.retire(Instant::now(), |id| ids.contains(&id));
-        Ok(())
+        Ok(has_changed)
     }
 
     /// Frees the ids that were retired before `cutoff` and that no slot refers to.
@@ -129,38 +145,100 @@ impl Services {
     }
 }
 
+/// A target's address, port and protocol.
+type Endpoint = (IpAddr, Port, Protocol);
+
+/// What Services compete for.
+struct Rivals {
+    services: usize,
+    /// The endpoints that more than one Service leads to.
+    shared: HashSet<Endpoint>,
+}
+
+impl Rivals {
+    fn among<'a>(placed: impl Iterator<Item = (&'a Service, &'a Placement)>) -> Self {
+        let (mut services, mut shared, mut users) = (0, HashSet::new(), HashMap::new());
+        for (service, placement) in placed {
+            services += 1;
+            for endpoint in service.ports.iter().flat_map(|it| endpoints(it, placement)) {
+                if *users.entry(endpoint).or_insert(services) != services {
+                    shared.insert(endpoint);
+                }
+            }
+        }
+        Self { services, shared }
+    }
+
+    fn shares(&self, mapping: &PortMapping, placement: &Placement) -> u32 {
+        let shares_ports = endpoints(mapping, placement).any(|it| self.shared.contains(&it));
+        (u32::from(self.services > 1) * Listener::SHARES_TABLE)
+            | (u32::from(shares_ports) * Listener::SHARES_PORTS)
+    }
+}
+
+fn endpoints(mapping: &PortMapping, placement: &Placement) -> impl Iterator<Item = Endpoint> {
+    (placement.targets.iter()).map(|(address, _)| (*address, mapping.target_port, mapping.protocol))
+}
+
 fn listeners(
     service: &Service,
     id: ServiceId,
     placement: &Placement,
+    rivals: &Rivals,
+    outliers: &Outliers,
 ) -> impl Iterator<Item = (ListenKey, Listener)> {
-    let targets = &placement.targets;
-    let mut shared = Listener {
-        service: id,
-        restricted: service.allow_from.is_some().into(),
-        max_connections: service.max_connections.map_or(0, u32::from),
-        refuse_after: service.refuse_after.map_or(Span(0), Span::of),
-        ..Listener::default()
-    };
-    for family in [Family::V4, Family::V6] {
-        // Only with no target of its own family is a client translated to the other.
-        let is_own = |address: &IpAddr| Family::of(*address) == family;
-        let has_own = targets.iter().any(|(address, _)| is_own(address));
-        let paths = targets
-            .iter()
-            .filter(|(address, _)| is_own(address) == has_own);
-        for (position, (_, path)) in paths.take(MAX_TARGETS).enumerate() {
-            shared.paths[family.index()][position] = *path;
-            shared.path_count[family.index()] += 1;
-        }
-    }
+    let tcp = service
+        .ports
+        .iter()
+        .filter(|it| it.protocol == Protocol::Tcp);
+    let tcp_ports = tcp.count();
     let served = service.ports.iter().filter(|mapping| {
         mapping.protocol != Protocol::Tcp || !placement.yielded.contains(&mapping.listen_port)
     });
     served.map(move |mapping| {
-        shared.target_port = address::Port::new(mapping.target_port.get());
-        (listen_key(mapping), shared)
+        let mut listener = Listener {
+            service: id,
+            target_port: address::Port::new(mapping.target_port.get()),
+            restricted: service.allow_from.is_some().into(),
+            max_connections: service.max_connections.map_or(0, u32::from),
+            refuse_after: service.refuse_after.map_or(Span(0), Span::of),
+            ports: match mapping.protocol {
+                Protocol::Tcp => tcp_ports,
+                Protocol::Udp => service.ports.len() - tcp_ports,
+            } as u16,
+            shares: rivals.shares(mapping, placement),
+            ..Listener::default()
+        };
+        for family in [Family::V4, Family::V6] {
+            let (answering, avoided): (Vec<PathId>, Vec<PathId>) = paths_for(family, placement)
+                .partition(|path| outliers.fault(&backend(*path, mapping)).is_none());
+            let at = family.index();
+            (listener.paths[at]
+                .iter_mut()
+                .zip(answering.iter().chain(&avoided)))
+            .for_each(|(place, path)| *place = *path);
+            // With no address left, any is worth a try.
+            (listener.path_count[at], listener.avoided_count[at]) = match answering.len() {
+                0 => (avoided.len() as u8, 0),
+                count => (count as u8, avoided.len() as u8),
+            };
+        }
+        (listen_key(mapping), listener)
     })
+}
+
+/// Only with no target of its own family is a client translated to the other.
+fn paths_for(family: Family, placement: &Placement) -> impl Iterator<Item = PathId> {
+    let is_own = move |address: &IpAddr| Family::of(*address) == family;
+    let has_own = placement.targets.iter().any(|(address, _)| is_own(address));
+    let targets = placement.targets.iter();
+    let chosen = targets.filter(move |(address, _)| is_own(address) == has_own);
+    chosen.map(|(_, path)| *path).take(MAX_TARGETS)
+}
+
+pub fn backend(path: PathId, mapping: &PortMapping) -> Backend {
+    let port = address::Port::new(mapping.target_port.get());
+    Backend::new(path, port, listen_key(mapping).protocol)
 }
 
 pub fn listen_key(mapping: &PortMapping) -> ListenKey {

@@ -195,6 +195,20 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
             family.encode_family(&labels)?.encode_gauge(&live)?;
         }
     }
+    let help = "The addresses of the Service's target, by whether new flows go to them.";
+    let mut family = gauges(out, "outfall_target_addresses", help)?;
+    for reading in readings
+        .iter()
+        .filter(|it| it.condition != Condition::Removed)
+    {
+        let (up, down) = (reading.targets.len(), reading.down_addresses.len());
+        for (state, count) in [("up", up), ("down", down)] {
+            let labels = [("service", reading.name.as_str()), ("state", state)];
+            family
+                .encode_family(&labels)?
+                .encode_gauge(&(count as u64))?;
+        }
+    }
     let help = "Live flows of all Services.";
     gauge(out, "outfall_flows", help, live_flows(readings))?;
 

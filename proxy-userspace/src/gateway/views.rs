@@ -96,6 +96,11 @@ fn service(
         },
         target: settings.filter(|_| local).map(|it| it.target.to_string()),
         addresses: if local { reading.targets } else { Vec::new() },
+        down_addresses: if local {
+            reading.down_addresses
+        } else {
+            Vec::new()
+        },
         ports: ports.collect(),
         active: reading.active,
         opened: reading.opened,

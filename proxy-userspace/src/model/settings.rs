@@ -126,6 +126,7 @@ impl Default for Limits {
 pub struct Timeouts {
     pub tcp_established: Duration,
     pub tcp_handshake: Duration,
+    pub tcp_half_closed: Duration,
     pub udp: Duration,
 }
 
@@ -134,6 +135,7 @@ impl Default for Timeouts {
         Self {
             tcp_established: Duration::from_secs(3 * 3600),
             tcp_handshake: Duration::from_secs(20),
+            tcp_half_closed: Duration::from_secs(120),
             udp: Duration::from_secs(120),
         }
     }

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Port, Protocol, ServiceName,
     drain::{Progress, Report},
-    traffic::{ByDirection, ByProtocol, Flow, FlowState},
+    traffic::{ByDirection, ByProtocol, DownAddress, Flow, FlowState},
 };
 
 /// Why a request was refused or failed.
@@ -117,6 +117,9 @@ pub struct ServiceStatus {
     /// Where new flows go. Loopback only.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpAddr>,
+    /// The addresses that new flows avoid while there is another. Loopback only.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub down_addresses: Vec<DownAddress>,
     pub ports: Vec<PortStatus>,
     pub active: ByProtocol,
     pub opened: ByProtocol,

@@ -36,6 +36,13 @@ pub enum Condition {
     Removed,
 }
 
+/// An address of a target that has stopped answering, or cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DownAddress {
+    pub address: IpAddr,
+    pub reason: String,
+}
+
 /// One Service's state and counters. Totals outlive the process.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceReading {
@@ -43,6 +50,7 @@ pub struct ServiceReading {
     pub condition: Condition,
     /// The addresses that new flows go to.
     pub targets: Vec<IpAddr>,
+    pub down_addresses: Vec<DownAddress>,
     pub active: ByProtocol,
     pub opened: ByProtocol,
     pub expired: ByProtocol,

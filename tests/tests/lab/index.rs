@@ -12,16 +12,29 @@ use outfall_tests::{traffic::echo_datagram, *};
 
 const FLOWS: u32 = 512;
 
+fn config(lab: &Lab) -> Config {
+    lab.config().set("limits.flows", FLOWS)
+}
+
 fn start(lab: &Lab) -> Proxy {
-    let proxy = lab.start_proxy(lab.config().set("limits.flows", FLOWS));
+    let proxy = lab.start_proxy(config(lab));
     // This resolves the neighbours, whose queues a burst would overflow.
     echo_datagram(&lab.client.udp(proxy.at(LISTEN_PORT)), 0, 8).unwrap();
-    close_all(&proxy);
+    expire_all(lab, &proxy);
     proxy
 }
 
-fn close_all(proxy: &Proxy) {
-    proxy.cli(&["flows", "--close", "--all"]).success();
+/// A UDP flow that was closed by hand would keep its slot for late replies.
+fn expire_all(lab: &Lab, proxy: &Proxy) {
+    let reload = |config: Config| {
+        let reloads = || proxy.metrics().count("outfall_config_reloads_total", &[]);
+        let earlier = reloads();
+        proxy.rewrite_config(config);
+        eventually("the edit is applied", || reloads() > earlier);
+    };
+    reload(config(lab).set("timeouts.udp", "10ms"));
+    eventually_eq("every flow has expired", 0, || live(proxy));
+    reload(config(lab));
 }
 
 /// One for each slot, on ports that no other round uses.
@@ -57,7 +70,7 @@ fn each_flow_of_a_full_table_is_found_and_gives_its_seats_back() {
         // About an eighth of the keys. Were seats not given back, it would soon be all.
         let spilled = spilled(&proxy);
         assert!((1..FLOWS / 2).contains(&spilled), "{spilled} are spilled");
-        close_all(&proxy);
+        expire_all(&lab, &proxy);
     }
     assert_eq!(proxy.metrics().count("outfall_drops_total", &[]), 0);
 }
@@ -109,6 +122,6 @@ fn two_cpus_that_open_one_flow_at_once_open_it_once() {
         let peers = BTreeSet::from_iter(server.peers().split_off(earlier));
         let count = sockets.len();
         assert_eq!((peers.len(), live(&proxy)), (count, count as u64));
-        close_all(&proxy);
+        expire_all(&lab, &proxy);
     }
 }

@@ -40,8 +40,8 @@ fn an_unknown_key_suggests_the_nearest() {
         (
             "  udp",
             "  zzz",
-            "f:35: timeouts.zzz:",
-            "tcpEstablished, tcpHandshake, udp",
+            "f:36: timeouts.zzz:",
+            "tcpEstablished, tcpHandshake, tcpHalfClosed, udp",
         ),
         (
             "targetPort: 53}",
@@ -154,7 +154,7 @@ fn an_ambiguous_or_impossible_value_is_refused() {
     );
     check_value(
         "udp: 2m",
-        "f:35: timeouts.udp:",
+        "f:36: timeouts.udp:",
         &[
             ("udp: 120", "no unit"),
             ("udp: 0s", "zero"),
@@ -227,7 +227,7 @@ fn broken_text_is_explained() {
     ]);
     assert!(refused("# nothing\n").contains("empty"));
     let latin1 = [EXAMPLE.as_bytes(), b"# caf\xe9"].concat();
-    assert!(refused(latin1).starts_with("f:36: this line is not UTF-8"));
+    assert!(refused(latin1).starts_with("f:37: this line is not UTF-8"));
 }
 
 #[test]

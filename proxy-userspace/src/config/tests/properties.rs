@@ -89,6 +89,7 @@ prop_compose! {
             timeouts: Timeouts {
                 tcp_established: times[3],
                 tcp_handshake: times[4],
+                tcp_half_closed: times[0],
                 udp: times[5],
             },
         }

@@ -21,7 +21,7 @@ services:
 drain: {deadline: 4s, quietPeriod: 5s, giveUpAfter: 6s, closeIdleAfter: 7s,
   witnesses: ['http://Node-A', 'http://[fd00::1]:15/']}
 limits: {flows: 88, sourcePorts: 9-10}
-timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
+timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}",
     );
     let seconds = Duration::from_secs;
     let expected = Config {
@@ -65,6 +65,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, udp: 13s}",
         timeouts: Timeouts {
             tcp_established: seconds(11),
             tcp_handshake: seconds(12),
+            tcp_half_closed: seconds(14),
             udp: seconds(13),
         },
     };

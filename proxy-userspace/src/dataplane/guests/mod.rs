@@ -18,7 +18,7 @@ use super::{
     Plan,
     error::Error,
     kernel::{Control, Mirror, Object},
-    paths::Paths,
+    routing::Paths,
 };
 use conntrack::{Connection, Tuple};
 

@@ -26,11 +26,15 @@ impl Control {
     }
 
     pub(super) fn request(&self, request: Request) -> Result<bool, Error> {
+        Ok(self.answer(request)? == 1)
+    }
+
+    pub(super) fn answer(&self, request: Request) -> Result<u32, Error> {
         let options = TestRunOptions {
             data_in: Some(bytemuck::bytes_of(&request)),
             ..TestRunOptions::default()
         };
         let run = self.0.test_run(options).doing("run the control program")?;
-        Ok(run.return_value == 1)
+        Ok(run.return_value)
     }
 }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use proxy_common::{
     address::{Family, Port},
     tables::{
-        AllowKey, ListenKey, Listener, Name, PORTS_PER_BLOCK, Path, PortBlock, ServiceId, Settings,
+        AllowKey, ListenKey, Listener, Name, PORTS_PER_BLOCK, PortBlock, ServiceId, Settings,
         Tally, Traffic,
     },
 };
@@ -26,11 +26,9 @@ unsafe impl<T: Pod> aya::Pod for Raw<T> {}
 pub struct Maps {
     pub settings: Array<Settings>,
     source_ports: Array<PortBlock>,
-    pub paths: Array<Path>,
     pub tallies: Array<Tally>,
     pub listeners: Mirror<ListenKey, Listener>,
     pub locals: Mirror<[u32; 4], u8>,
-    pub mtus: Mirror<u32, u32>,
     names: maps::HashMap<MapData, u16, Raw<Name>>,
     traffic: PerCpuArray<MapData, Raw<Traffic>>,
     allowed: LpmTrie<MapData, Raw<AllowKey>, u8>,
@@ -44,12 +42,10 @@ impl Maps {
         Ok(Self {
             settings: Array(object.typed("SETTINGS")?),
             source_ports: Array(object.typed("SOURCE_PORTS")?),
-            paths: Array(object.typed("PATHS")?),
             names: object.typed("NAMES")?,
             tallies: Array(object.typed("TALLIES")?),
             listeners: Mirror::new(object.typed("LISTENERS")?)?,
             locals: Mirror::new(object.typed("LOCALS")?)?,
-            mtus: Mirror::new(object.typed("MTUS")?)?,
             traffic: object.typed("TRAFFIC")?,
             allowed: object.typed("ALLOWED")?,
         })
@@ -207,26 +203,47 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
         self.copy.values()
     }
 
-    /// Makes the map hold exactly `wanted`. It adds before it removes, and each write is atomic.
+    pub fn keys(&self) -> impl Iterator<Item = &K> {
+        self.copy.keys()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.copy.iter()
+    }
+
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.copy.get(key)
+    }
+
+    pub fn len(&self) -> usize {
+        self.copy.len()
+    }
+
+    /// Writes one entry, atomically. True if it was not so before.
+    pub fn set(&mut self, key: &K, value: &V) -> Result<bool, Error> {
+        let differs = self.copy.get(key) != Some(value);
+        if differs {
+            (self.map.insert(Raw(*key), Raw(*value), 0)).doing("write a map")?;
+            self.copy.insert(*key, *value);
+        }
+        Ok(differs)
+    }
+
+    /// True if any entry was removed.
+    pub fn retain(&mut self, is_wanted: impl Fn(&K) -> bool) -> Result<bool, Error> {
+        let stale: Vec<K> = self.keys().filter(|key| !is_wanted(key)).copied().collect();
+        for key in &stale {
+            self.map.remove(&Raw(*key)).doing("delete from a map")?;
+            self.copy.remove(key);
+        }
+        Ok(!stale.is_empty())
+    }
+
+    /// Makes the map hold exactly `wanted`. It adds before it removes.
     pub fn sync(&mut self, wanted: &HashMap<K, V>) -> Result<(), Error> {
         for (key, value) in wanted {
-            if self.copy.get(key) != Some(value) {
-                self.map
-                    .insert(Raw(*key), Raw(*value), 0)
-                    .doing("write a map")?;
-                self.copy.insert(*key, *value);
-            }
+            self.set(key, value)?;
         }
-        let stale: Vec<K> = self
-            .copy
-            .keys()
-            .filter(|key| !wanted.contains_key(key))
-            .copied()
-            .collect();
-        for key in stale {
-            self.map.remove(&Raw(key)).doing("delete from a map")?;
-            self.copy.remove(&key);
-        }
-        Ok(())
+        self.retain(|key| wanted.contains_key(key)).map(drop)
     }
 }

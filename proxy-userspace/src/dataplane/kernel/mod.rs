@@ -12,7 +12,7 @@ mod window;
 use std::time::Duration;
 
 pub use control::Control;
-pub use maps::{AllowRule, Maps, Mirror, Raw};
+pub use maps::{AllowRule, Array, Maps, Mirror, Raw};
 use nix::time::{ClockId, clock_gettime};
 pub use object::{Framing, Hook, Log, MapIds, Object, PROGRAM_PREFIX, Size};
 use proxy_common::time::Tick;

@@ -11,13 +11,14 @@ use aya::{
     maps::{Map, MapData},
     programs::{ProgramError, ProgramFd, SchedClassifier},
 };
+use bytemuck::Pod;
 use proxy_common::{
     guest::{MAX_GUESTS, MAX_MOVED},
     index,
     tables::MAX_PATHS,
 };
 
-use super::{loader, syscall};
+use super::{Array, Window, loader, syscall};
 use crate::dataplane::error::{Doing, Error, absent};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/outfall.bpf.o"));
@@ -42,7 +43,18 @@ const STATE: &[&str] = &[
     "ALLOWED",
     "PATHS",
     "LOCALS",
-    "MTUS",
+    "LINKS",
+    "HOPS",
+    "CLIENT_ROUTES",
+    "ROUTE_MISSES",
+    "POLICIES",
+    "EARLY",
+    "CROWDS",
+    "PROVEN",
+    "ANSWERS",
+    "SUSPECTS",
+    "REOPENING",
+    "HELD_RESETS",
     "NAMES",
     "TALLIES",
     "TRAFFIC",
@@ -168,6 +180,25 @@ impl Object {
         Map::from_map_data(self.data(name)?)
             .and_then(T::try_from)
             .doing(&format!("open the map {name}"))
+    }
+
+    pub fn array<T: Pod>(&self, name: &str) -> Result<Array<T>, Error> {
+        self.typed(name).map(Array)
+    }
+
+    /// The entries in use of an array that can be mapped, with their indexes.
+    pub fn entries<T: Pod>(
+        &self,
+        name: &str,
+        is_used: impl Fn(&T) -> bool,
+    ) -> Result<Vec<(u16, T)>, Error> {
+        let (map, count) = (self.data(name)?, self.array::<T>(name)?.0.len());
+        let mut used = Vec::new();
+        Window::each(map.fd().as_fd(), size_of::<T>(), count, |index, record| {
+            used.extend(Some((index as u16, record.read(0))).filter(|(_, entry)| is_used(entry)));
+            Ok(())
+        })?;
+        Ok(used)
     }
 
     /// Loads a new copy of a forwarding program, which holds all the state. Returns its id too.

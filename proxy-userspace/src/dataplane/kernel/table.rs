@@ -2,10 +2,17 @@
 
 use std::{mem::offset_of, os::fd::AsFd};
 
-use aya::maps::{Map, MapData, RingBuf};
-use proxy_common::{control::Request, flow::Flow, state::State, tables::Cursors, time::Tick};
+use aya::maps::{HashMap, Map, MapData, RingBuf};
+use proxy_common::{
+    control::Request,
+    flow::{Flow, Key},
+    state::State,
+    tables::Cursors,
+    tcp::Segment,
+    time::Tick,
+};
 
-use super::{Control, Object, Window, maps::Array};
+use super::{Control, Object, Raw, Window, maps::Array};
 use crate::dataplane::error::{Doing, Error};
 
 /// Slots swept in one call, during which that CPU handles no packet.
@@ -16,6 +23,7 @@ pub struct FlowTable {
     slots: Array<Flow>,
     cursors: Array<Cursors>,
     events: MapData,
+    held_resets: MapData,
     control: Control,
     capacity: u32,
 }
@@ -29,6 +37,7 @@ impl FlowTable {
             slots,
             cursors: Array(object.typed("CURSORS")?),
             events: object.data("EVENTS")?,
+            held_resets: object.data("HELD_RESETS")?,
             control: Control::load(object)?,
         })
     }
@@ -112,6 +121,28 @@ impl FlowTable {
         } else {
             before
         }))
+    }
+
+    /// Ends the flows whose RST came during a migration's pause, and returns them.
+    pub fn apply_held_resets(&self) -> Result<Vec<Flow>, Error> {
+        let action = "read the held RSTs";
+        let copy = MapData::from_id(self.held_resets.info().doing(action)?.id());
+        let mut held: HashMap<_, Raw<Key>, Raw<Segment>> =
+            Map::HashMap(copy.doing(action)?).try_into().doing(action)?;
+        let mut ended = Vec::new();
+        for key in held.keys().collect::<Result<Vec<_>, _>>().doing(action)? {
+            let answer = self.control.answer(Request {
+                operation: Request::APPLY_RESET,
+                key: key.0,
+                ..Request::default()
+            })?;
+            if let Some(slot) = answer.checked_sub(1) {
+                // On a full table the slot may be another flow's by now.
+                ended.extend(Some(self.slots.get(slot)?).filter(|flow| !flow.state.is_live()));
+            }
+            held.remove(&key).doing(action)?;
+        }
+        Ok(ended)
     }
 
     /// How many slots have ever been used.

@@ -6,9 +6,10 @@ mod links;
 mod neighbours;
 mod netlink;
 mod routes;
+pub mod xfrm;
 
 pub use changes::{Change, Changes};
 pub use links::{Link, LinkAddress, assigned_addresses};
 pub use neighbours::Neighbours;
 pub use netlink::{Netlink, family, frames};
-pub use routes::{Destination, NoRoute, Route};
+pub use routes::{Destination, NextHop, NoRoute, Route};

@@ -1,10 +1,16 @@
 //! Asks the kernel how it would reach an address.
 
-use std::net::IpAddr;
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
-    route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
+        RouteType, RouteVia,
+    },
 };
 
 use super::{Link, LinkAddress, Netlink, netlink::family};
@@ -46,11 +52,20 @@ impl Destination {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
+    /// That of the first next hop.
     pub link: Link,
     pub source: IpAddr,
-    /// The gateway, or the target itself.
+    /// Several if the kernel spreads flows over a multipath route.
+    pub next_hops: Vec<NextHop>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub interface: u32,
+    /// The gateway, or the destination itself.
     pub neighbour: IpAddr,
     pub mtu: u32,
+    pub weight: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,67 +85,101 @@ pub enum NoRoute {
 }
 
 impl Netlink {
+    /// The route to a target.
     pub fn route(&mut self, to: &Destination, links: &[Link]) -> Result<Route, NoRoute> {
-        let (target, via) = (to.target, to.via.as_deref());
-        let mut request = RouteMessage::default();
-        request.header.address_family = family(target);
-        request.header.destination_prefix_length = if target.is_ipv4() { 32 } else { 128 };
-        request
-            .attributes
-            .push(RouteAttribute::Destination(target.into()));
-        if let Some(source) = to.from {
-            request.header.source_prefix_length = request.header.destination_prefix_length;
-            request
-                .attributes
-                .push(RouteAttribute::Source(source.into()));
-        }
-        if let Some(name) = via {
-            let link = links.iter().find(|link| link.name == name && link.running);
-            let link = link.ok_or_else(|| NoRoute::Interface(name.to_owned()))?;
-            request.attributes.push(RouteAttribute::Oif(link.index));
-        }
-        let refused = |cause: &str| NoRoute::Refused(target, cause.to_owned());
-        let reply = match self
-            .request(Message::GetRoute(request), 0)
-            .map(|mut replies| replies.pop())
-        {
-            Ok(Some(Message::NewRoute(reply))) => reply,
-            Ok(_) => return Err(refused("the kernel gave no answer")),
-            Err(error) => return Err(refused(&error.to_string())),
+        let named = |name: &String| {
+            let link = links.iter().find(|link| link.name == *name && link.running);
+            link.ok_or_else(|| NoRoute::Interface(name.clone()))
         };
-        match reply.header.kind {
-            RouteType::Unicast => {}
-            RouteType::Local => return Err(NoRoute::Own(target)),
-            _ => return Err(refused("it is not a unicast address")),
+        let via = to.via.as_ref().map(named).transpose()?;
+        let route = self.look_up(to.target, to.from, via, links)?;
+        if !is_routable(route.source) {
+            return Err(NoRoute::Source(to.target));
         }
+        Ok(route)
+    }
 
-        let (mut link, mut source, mut neighbour, mut mtu) = (None, None, target, u32::MAX);
-        for attribute in reply.attributes {
+    /// The route to any address. Its source is unspecified if the kernel has none to offer.
+    pub fn look_up(
+        &mut self,
+        to: IpAddr,
+        from: Option<IpAddr>,
+        via: Option<&Link>,
+        links: &[Link],
+    ) -> Result<Route, NoRoute> {
+        let mut request = RouteMessage::default();
+        request.header.address_family = family(to);
+        request.header.destination_prefix_length = if to.is_ipv4() { 32 } else { 128 };
+        (request.attributes).push(RouteAttribute::Destination(to.into()));
+        if let Some(source) = from {
+            request.header.source_prefix_length = request.header.destination_prefix_length;
+            (request.attributes).push(RouteAttribute::Source(source.into()));
+        }
+        (request.attributes).extend(via.map(|link| RouteAttribute::Oif(link.index)));
+        let reply = self.get_route(to, request.clone())?;
+
+        let refused = |cause: &str| NoRoute::Refused(to, cause.to_owned());
+        let (mut interface, mut source, mut mtu) = (0, from, u32::MAX);
+        for attribute in &reply.attributes {
             match attribute {
-                RouteAttribute::Oif(index) => link = links.iter().find(|link| link.index == index),
-                RouteAttribute::PrefSource(address) => source = ip(&address),
-                RouteAttribute::Gateway(address) => neighbour = ip(&address).unwrap_or(target),
-                RouteAttribute::Via(RouteVia::Inet6(address)) => neighbour = address.into(),
-                RouteAttribute::Metrics(metrics) => mtu = route_mtu(&metrics),
+                RouteAttribute::Oif(index) => interface = *index,
+                RouteAttribute::PrefSource(address) => source = source.or(ip(address)),
+                RouteAttribute::Metrics(metrics) => mtu = route_mtu(metrics),
                 _ => {}
             }
         }
-        let link = link.ok_or_else(|| refused("its interface has gone"))?;
-        if via.is_some_and(|name| name != link.name) {
-            return Err(refused("the route leaves by another interface than `via`"));
+        let mut ways = Vec::new();
+        if via.is_none() && hashes_ports(to) {
+            request.header.flags = RouteFlags::FibMatch;
+            ways = multipath(self.get_route(to, request)?);
+            ways.retain(|way| links.iter().any(|link| link.index == way.0 && link.running));
         }
-        if !link.running {
-            return Err(NoRoute::Interface(link.name.clone()));
+        if ways.is_empty() {
+            ways.push((interface, 1, reply.attributes));
         }
-        let source = (to.from.or(source))
-            .filter(|source| is_routable(*source))
-            .ok_or(NoRoute::Source(target))?;
+
+        let (mut first, mut next_hops) = (None, Vec::new());
+        for (interface, weight, attributes) in ways {
+            let link = links.iter().find(|link| link.index == interface);
+            let link = link.ok_or_else(|| refused("its interface has gone"))?;
+            if via.is_some_and(|via| via.index != link.index) {
+                return Err(refused("the route leaves by another interface than `via`"));
+            } else if !link.running {
+                return Err(NoRoute::Interface(link.name.clone()));
+            } else if attributes
+                .iter()
+                .any(|it| matches!(it, RouteAttribute::EncapType(_)))
+            {
+                return Err(refused(
+                    "the route has an `encap`, which Outfall cannot apply",
+                ));
+            }
+            first.get_or_insert(link);
+            next_hops.push(NextHop {
+                interface,
+                neighbour: gateway(&attributes).unwrap_or(to),
+                mtu: mtu.min(link.mtu),
+                weight,
+            });
+        }
         Ok(Route {
-            link: link.clone(),
-            source,
-            neighbour,
-            mtu: mtu.min(link.mtu),
+            link: first.ok_or_else(|| refused("it has no next hop"))?.clone(),
+            source: source.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
+            next_hops,
         })
+    }
+
+    fn get_route(&mut self, to: IpAddr, request: RouteMessage) -> Result<RouteMessage, NoRoute> {
+        let refused = |cause: &str| NoRoute::Refused(to, cause.to_owned());
+        let replies = self.request(Message::GetRoute(request), 0);
+        match replies.map_err(|error| refused(&error.to_string()))?.pop() {
+            Some(Message::NewRoute(reply)) => match reply.header.kind {
+                RouteType::Unicast => Ok(reply),
+                RouteType::Local => Err(NoRoute::Own(to)),
+                _ => Err(refused("it is not a unicast address")),
+            },
+            _ => Err(refused("the kernel gave no answer")),
+        }
     }
 
     /// The global addresses of the default route's interface, or of all if there is no such route.
@@ -147,6 +196,36 @@ impl Netlink {
             .filter(|entry| entry.global && interface.is_none_or(|index| index == entry.interface));
         Ok(chosen.map(|entry| entry.address).collect())
     }
+}
+
+/// Whether the kernel spreads the flows to one address over the next hops of a multipath route.
+fn hashes_ports(to: IpAddr) -> bool {
+    let family = if to.is_ipv4() { "ipv4" } else { "ipv6" };
+    let policy = fs::read_to_string(format!("/proc/sys/net/{family}/fib_multipath_hash_policy"));
+    // Policies 0 and 2 go by the addresses alone.
+    policy.is_ok_and(|policy| matches!(policy.trim(), "1" | "3"))
+}
+
+/// The interface, weight and attributes of each live next hop, if the route has several.
+fn multipath(route: RouteMessage) -> Vec<(u32, u32, Vec<RouteAttribute>)> {
+    let hops = route
+        .attributes
+        .into_iter()
+        .flat_map(|attribute| match attribute {
+            RouteAttribute::MultiPath(hops) => hops,
+            _ => Vec::new(),
+        });
+    hops.filter(|hop| !hop.flags.contains(RouteNextHopFlags::Dead))
+        .map(|hop| (hop.interface_index, u32::from(hop.hops) + 1, hop.attributes))
+        .collect()
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    })
 }
 
 fn default_interface(route: &RouteMessage) -> Option<u32> {

@@ -11,8 +11,8 @@ use std::{
 };
 
 use proxy_common::{
-    LAYOUT_VERSION,
     address::Address,
+    next_hop::RouteKey,
     tables::{ServiceId, Settings, Timeouts},
     time::Span,
 };
@@ -23,17 +23,18 @@ use super::{
     guests::Guests,
     hooks::{self, Hooks},
     kernel::{self, FlowTable, Log, Maps, Size},
-    network::{Link, LinkAddress, Netlink},
-    paths::Paths,
+    network::{Change, Link, LinkAddress, Netlink},
+    outliers::Outliers,
     readings::Usage,
-    services::{Placement, Services},
+    routing::{Misses, Router},
+    services::{self, Placement, Services},
     source_ports,
     steering::{self, Steering},
     succession,
 };
 
 /// A packet that read a listener just before its removal has opened its flow within this time.
-const GRACE: Duration = Duration::from_secs(1);
+pub const GRACE: Duration = Duration::from_secs(1);
 
 /// Where the programs are attached, and what is wrong with that.
 #[derive(Clone, Debug, Default)]
@@ -49,7 +50,8 @@ pub struct Reconciler {
     pub(super) placements: Vec<Placement>,
     pub(super) maps: Maps,
     pub(super) services: Services,
-    pub(super) paths: Paths,
+    pub(super) router: Router,
+    pub(super) outliers: Outliers,
     pub(super) ports: Vec<u16>,
     /// The most ports that each Service holds towards one target, as of the last survey.
     pub(super) ports_used: HashMap<ServiceId, u32>,
@@ -73,13 +75,13 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn start(options: Options, plan: Plan) -> Result<(Self, FlowTable, Log), Error> {
+    pub fn start(options: Options, plan: Plan) -> Result<(Self, FlowTable, Log, Misses), Error> {
         let mut netlink = Netlink::open()?;
         let size = Size {
             flows: plan.limits.flows,
             host_network: options.host_network,
         };
-        let (mut hooks, adopted) = succession::take_over(&mut netlink, size)?;
+        let mut hooks = succession::take_over(&mut netlink, size)?;
         let object = hooks.object();
         let (table, log, maps) = (FlowTable::open(object)?, object.log()?, Maps::open(object)?);
         let flags = if options.flow_log.is_some() {
@@ -92,19 +94,19 @@ impl Reconciler {
             .then(|| Guests::open(object, table.control()))
             .transpose()?;
         let flags = flags | guests.as_ref().map_or(0, |_| Settings::GUESTS);
-        let paths = Paths::open(&maps, adopted)?;
+        let (router, misses) = (Router::open(object, &maps)?, Misses::open(object)?);
         let mut reconciler = Self {
             options,
             plan,
             placements: Vec::new(),
             services: Services::open(&maps)?,
-            inherited: paths.targets(&maps),
-            paths,
+            inherited: router.paths.targets(&maps),
+            router,
+            outliers: Outliers::open(object)?,
             ports: maps.source_ports()?,
             ports_used: HashMap::new(),
             guests,
             settings: Settings {
-                layout: LAYOUT_VERSION,
                 flags,
                 capacity: table.capacity(),
                 epoch: maps.settings.get(0_u32)?.epoch,
@@ -125,7 +127,7 @@ impl Reconciler {
         reconciler.hooks.iter_mut().try_for_each(Hooks::preload)?;
         reconciler.prepare_egress()?;
         reconciler.follow_network()?;
-        Ok((reconciler, table, log))
+        Ok((reconciler, table, log, misses))
     }
 
     pub fn attachment(&self) -> Attachment {
@@ -135,7 +137,15 @@ impl Reconciler {
         attachment
     }
 
+    pub fn has_ids_for(&self, plan: &Plan) -> bool {
+        let names = plan.services.iter().map(|planned| &planned.service.name);
+        self.services.have_room_for(names)
+    }
+
     pub fn apply(&mut self, plan: Plan) -> Result<(), Error> {
+        if !self.has_ids_for(&plan) {
+            return Err(Error::Limit(services::TOO_MANY_REMOVED));
+        }
         let previous = std::mem::replace(&mut self.plan, plan);
         let applied = self.write_limits().and_then(|()| self.write_services());
         if applied.is_err() {
@@ -146,7 +156,24 @@ impl Reconciler {
         applied
     }
 
-    /// Reads links, addresses and routes again.
+    /// Reads again as much as the change may have touched.
+    pub fn follow(&mut self, change: &Change) -> Result<(), Error> {
+        let is_inside =
+            |own: &LinkAddress| change.routes.iter().any(|it| it.contains(&own.address));
+        if change.everything
+            || self.router.paths.lead_into(&change.routes)
+            || (self.steering.is_some() && self.addresses.iter().any(is_inside))
+        {
+            return self.follow_network();
+        }
+        if change.neighbours {
+            self.router.follow_neighbours(&mut self.netlink)?;
+        }
+        (self.router).route_clients(&mut self.netlink, &self.links, Some(&change.routes))?;
+        self.heartbeat()
+    }
+
+    /// Reads links, addresses, routes and IPsec policies again.
     pub fn follow_network(&mut self) -> Result<(), Error> {
         self.read_links()?;
         self.seen.extend(
@@ -163,29 +190,41 @@ impl Reconciler {
         };
         self.seen
             .retain(|name| self.links.iter().any(|link| link.name == *name) || is_via(name));
-        self.maps.mtus.sync(
-            &self
-                .links
-                .iter()
-                .map(|link| (link.index, link.mtu))
-                .collect(),
-        )?;
         let served = self.served_addresses().map(|it| (Address::from(it).0, 1));
         self.maps.locals.sync(&served.collect())?;
-        self.paths.forget_routes();
+        self.router.follow_network(&mut self.netlink, &self.links)?;
+        self.heartbeat()?;
         // Hooks first: a reply by an interface without one would meet the stack, and a RST.
         self.attach();
         self.write_services()
     }
 
-    pub fn follow_neighbours(&mut self) -> Result<(), Error> {
-        self.paths
-            .refresh(&mut self.maps, &mut self.netlink, &self.links)
+    pub fn add_clients(&mut self, keys: &HashSet<RouteKey>) -> Result<(), Error> {
+        self.router
+            .add_clients(&mut self.netlink, &self.links, keys)
+    }
+
+    pub fn evict_clients(&mut self, in_use: &HashSet<RouteKey>) -> Result<(), Error> {
+        self.router.evict_clients(in_use)?;
+        self.write_settings()
+    }
+
+    /// Steers new flows away from target addresses that have stopped answering, and back again.
+    pub fn follow_targets(&mut self) -> Result<(), Error> {
+        if self.outliers.tend(self.router.paths.all())? {
+            self.write_services()?;
+        }
+        Ok(())
     }
 
     /// Vouches for the cached next hops.
     pub fn heartbeat(&mut self) -> Result<(), Error> {
         self.settings.heartbeat = kernel::now();
+        self.write_settings()
+    }
+
+    fn write_settings(&mut self) -> Result<(), Error> {
+        self.settings.routing = self.router.routing();
         self.maps.settings.set(0_u32, &self.settings)
     }
 
@@ -209,7 +248,7 @@ impl Reconciler {
 
     /// Takes in a survey of the table that began at `began`, and frees what nothing uses.
     pub fn absorb(&mut self, usage: Usage, began: Instant) -> Result<(), Error> {
-        self.ports_used = usage.busiest(self.paths.all());
+        self.ports_used = usage.busiest(self.router.paths.all());
         let Some(cutoff) = began.checked_sub(GRACE) else {
             return Ok(());
         };
@@ -217,7 +256,7 @@ impl Reconciler {
         let freed_ids = self
             .services
             .collect(&mut self.maps, cutoff, &usage.services)?;
-        let freed_paths = self.paths.collect(&mut self.maps, cutoff, &usage.paths)?;
+        let freed_paths = self.router.collect(cutoff, &usage.paths)?;
         if freed_ids || freed_paths {
             self.write_services()
         } else {
@@ -283,6 +322,7 @@ impl Reconciler {
         self.settings.timeouts = Timeouts {
             tcp_established: Span::of(timeouts.tcp_established),
             tcp_handshake: Span::of(timeouts.tcp_handshake),
+            tcp_half_closed: Span::of(timeouts.tcp_half_closed.min(timeouts.tcp_established)),
             udp: Span::of(timeouts.udp),
         };
         self.heartbeat()
@@ -291,18 +331,30 @@ impl Reconciler {
     fn write_services(&mut self) -> Result<(), Error> {
         self.check_ports()?;
         let planned = std::mem::take(&mut self.plan.services);
-        let placements: Result<Vec<Placement>, Error> =
-            planned.iter().map(|service| self.place(service)).collect();
+        let most = place::addresses_each(&planned);
+        let placements: Result<Vec<Placement>, Error> = planned
+            .iter()
+            .map(|service| self.place(service, most))
+            .collect();
         self.plan.services = planned;
         let placements = placements?;
-        self.follow_neighbours()?;
+        self.router.route_paths(&mut self.netlink, &self.links)?;
         if let Some(guests) = &mut self.guests {
-            guests.watch(&self.paths, &self.plan)?;
+            guests.watch(&self.router.paths, &self.plan)?;
         }
         let services = self.plan.services.iter().map(|planned| &planned.service);
-        self.services
-            .publish(&mut self.maps, services.zip(&placements))?;
-        self.paths.retire(
+        let placed = services.zip(&placements);
+        let published = self
+            .services
+            .publish(&mut self.maps, placed, &self.outliers);
+        // That also has each UDP flow see whether its target is still the Service's.
+        if !matches!(published, Ok(false)) {
+            self.router.void();
+        }
+        self.write_settings()?;
+        published?;
+        self.outliers.follow(self.maps.listeners.iter());
+        self.router.paths.retire(
             &placements
                 .iter()
                 .flat_map(|placed| &placed.targets)

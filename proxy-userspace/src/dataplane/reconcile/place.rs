@@ -1,25 +1,30 @@
 //! Gives a Service an id, and a path to each address that can be reached.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use proxy_common::tables::{MAX_TARGETS, PathId};
+use proxy_common::tables::{MAX_PATHS, MAX_PATHS_IN_USE, MAX_TARGETS, PathId};
 
 use super::Reconciler;
 use crate::{
     dataplane::{
         Error, PlannedService,
         network::{Destination, NoRoute},
-        services::Placement,
+        services::{Placement, TOO_MANY_REMOVED, listen_key},
     },
     model::{
         Family, Protocol,
         settings::{Service, TARGET_NOT_ALLOWED},
-        traffic::Condition,
+        traffic::{Condition, DownAddress},
     },
 };
 
 impl Reconciler {
-    pub(super) fn place(&mut self, planned: &PlannedService) -> Result<Placement, Error> {
+    /// It uses up to `most` addresses of each family.
+    pub(super) fn place(
+        &mut self,
+        planned: &PlannedService,
+        most: usize,
+    ) -> Result<Placement, Error> {
         let service = &planned.service;
         let id = self.services.assign(&mut self.maps, &service.name)?;
         let tcp = service
@@ -32,10 +37,11 @@ impl Reconciler {
             id,
             condition: Condition::Down(cause.into()),
             targets: Vec::new(),
+            unusable: Vec::new(),
             yielded: yielded.clone(),
         };
         let Some(id) = id else {
-            return Ok(down("too many removed Services still have flows"));
+            return Ok(down(TOO_MANY_REMOVED));
         };
         if !self.plan.unanswered.contains(&service.name) {
             self.inherited.remove(&id);
@@ -57,17 +63,32 @@ impl Reconciler {
         }
 
         let mut placement = down("the target has no address");
+        let mut protected = Vec::new();
         for address in addresses {
             let siblings = placement
                 .targets
                 .iter()
                 .filter(|(other, _)| Family::of(*other) == Family::of(address));
-            if siblings.count() < MAX_TARGETS {
-                match self.path_to(service, address) {
-                    Ok(path) => placement.targets.push((address, path)),
-                    Err(condition) => placement.condition = condition,
-                }
+            if siblings.count() >= most {
+                continue;
             }
+            let reason = match self.path_to(service, address) {
+                Ok(path) if self.is_protected(service, path) => {
+                    protected.push((address, path));
+                    format!("an IPsec policy covers {address}, and Outfall cannot encrypt")
+                }
+                Ok(path) => {
+                    placement.targets.push((address, path));
+                    continue;
+                }
+                Err(Condition::Down(cause)) => cause,
+                Err(condition) => {
+                    placement.condition = condition;
+                    continue;
+                }
+            };
+            placement.condition = Condition::Down(reason.clone());
+            placement.unusable.push(DownAddress { address, reason });
         }
         if let Some(port) = yielded.first() {
             let cause = format!("a process of the node listens on TCP port {port}");
@@ -75,13 +96,27 @@ impl Reconciler {
         } else if !placement.targets.is_empty() {
             placement.condition = Condition::Up;
         }
+        if placement.targets.is_empty() {
+            // The programs then count each refusal under its true reason.
+            placement.targets = protected;
+        }
         Ok(placement)
+    }
+
+    /// Whether IPsec forbids every port of the Service on this path.
+    fn is_protected(&self, service: &Service, path: PathId) -> bool {
+        let path = &self.router.paths.all()[&path];
+        let source = SocketAddr::new(path.source.into(), 0);
+        service.ports.iter().all(|mapping| {
+            let target = SocketAddr::new(path.target.into(), mapping.target_port.get());
+            (self.router.policies).protect(source, target, listen_key(mapping).protocol)
+        })
     }
 
     fn path_to(&mut self, service: &Service, address: IpAddr) -> Result<PathId, Condition> {
         let to = Destination::of(service, address, &self.addresses)
             .map_err(|cause| Condition::Down(cause.to_string()))?;
-        let source = match self.paths.route(&mut self.netlink, &self.links, &to) {
+        let source = match self.router.paths.route(&mut self.netlink, &self.links, &to) {
             Ok(route) if self.options.covers(&route.link) => route.source,
             Ok(route) => {
                 let name = &route.link.name;
@@ -94,7 +129,26 @@ impl Reconciler {
             }
             Err(cause) => return Err(Condition::Down(cause.to_string())),
         };
-        let path = self.paths.assign(&to, source);
-        path.ok_or_else(|| Condition::Down("too many target addresses are in use".into()))
+        let path = self.router.paths.assign(&to, source);
+        path.ok_or_else(|| {
+            let cause = format!("flows and Services use the limit of {MAX_PATHS} target addresses");
+            Condition::Down(cause)
+        })
     }
+}
+
+/// How many addresses of a family each Service may use, for all of them to fit.
+pub(super) fn addresses_each(services: &[PlannedService]) -> usize {
+    let lists = services.iter().flat_map(|planned| &planned.addresses);
+    let counts: Vec<usize> = lists
+        .flat_map(|list| {
+            let ipv4 = list.iter().filter(|address| address.is_ipv4()).count();
+            [ipv4, list.len() - ipv4]
+        })
+        .collect();
+    let total = |most: usize| counts.iter().map(|count| most.min(*count)).sum::<usize>();
+    let mut choices = (1..=MAX_TARGETS).rev();
+    choices
+        .find(|most| total(*most) <= MAX_PATHS_IN_USE)
+        .unwrap_or(1)
 }

@@ -4,7 +4,7 @@
 //! and its queue of closed slots are made anew, so their forms are free to change.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::{BuildHasher, RandomState},
     io,
 };
@@ -12,6 +12,7 @@ use std::{
 use bytemuck::{bytes_of, bytes_of_mut, pod_read_unaligned};
 use proxy_common::{
     flow::{Flow, Handle, Key, Side},
+    next_hop::RouteKey,
     state::{Ending, Phase, State},
     tables::{Cursors, Path, PathId},
 };
@@ -78,6 +79,8 @@ pub struct Copier<'a> {
     closed: RawMap,
     path_map: RawMap,
     paths: HashMap<PathId, Path>,
+    live: i32,
+    clients: HashSet<RouteKey>,
 }
 
 impl<'a> Copier<'a> {
@@ -94,12 +97,24 @@ impl<'a> Copier<'a> {
             closed: RawMap::open(new, "CLOSED")?,
             path_map: RawMap::open(new, "PATHS")?,
             paths: HashMap::new(),
+            live: 0,
+            clients: HashSet::new(),
         })
     }
 
     /// How many of the new slots have been used.
     pub fn used(&self) -> u32 {
         self.origins.len() as u32
+    }
+
+    /// How many of the copies are live.
+    pub fn live(&self) -> i32 {
+        self.live
+    }
+
+    /// The routes that the copies need.
+    pub fn clients(&self) -> &HashSet<RouteKey> {
+        &self.clients
     }
 
     /// Returns how many slots had changed. A round during a pause leaves an exact copy.
@@ -172,6 +187,7 @@ impl<'a> Copier<'a> {
             return Ok(false);
         };
         self.seen[origin as usize].copy = Some(slot);
+        (self.clients).extend(flow.state.is_live().then(|| flow.client_route()));
         let state = flow.state.in_phase(Phase::OPENING);
         // As if it had been live with no key, so that it gets its keys and, if closed, is queued.
         let before = Flow {
@@ -184,6 +200,8 @@ impl<'a> Copier<'a> {
     /// Writes a slot, and makes the index and the queue follow.
     fn write(&mut self, slot: u32, before: &Flow, after: &Flow) -> Result<(), Error> {
         self.flows.set(&slot.to_ne_bytes(), bytes_of(after))?;
+        let is_live = |flow: &Flow| flow.state.is_live() && flow.state.has_any(State::BOTH_KEYS);
+        self.live += i32::from(is_live(after)) - i32::from(is_live(before));
         for side in [Side::CLIENT, Side::TARGET] {
             let [had, has] = [before, after].map(|flow| flow.state.has_any(State::key(side)));
             if had == has {

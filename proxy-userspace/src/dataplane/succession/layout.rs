@@ -33,7 +33,8 @@ pub struct Layout {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record(BTreeMap<String, (usize, usize)>);
 
-/// Lists fields of a struct. Those that are always zero are left out.
+/// Lists the fields of a struct that a migration carries over. It leaves out those that are always
+/// zero, and caches, which start empty.
 macro_rules! record {
     ($type:ty: $($($part:ident).+),+) => {
         Record(BTreeMap::from([$((
@@ -61,15 +62,14 @@ struct Prefix {
 pub fn ours() -> Layout {
     let index = plain::<u32>;
     let flow = record!(Flow: state, service, path, client, local, client_port, listen_port,
-        source_port, target_port, client_interface, client_macs, bytes, tcp.next, tcp.acked,
+        source_port, target_port, client_interface, bytes, tcp.next, tcp.acked,
         tcp.window, tcp.seq_shift, tcp.stamp_shift, tcp.last_stamp, window_scale, protocol, family,
         last_payload, last_seen, created);
-    let settings = record!(Settings: layout, capacity, timeouts.tcp_established,
-        timeouts.tcp_handshake, timeouts.udp, heartbeat, flags, source_ports, epoch, paused_at);
+    let settings = record!(Settings: capacity, timeouts.tcp_established, timeouts.tcp_handshake,
+        timeouts.tcp_half_closed, timeouts.udp, heartbeat, flags, source_ports, epoch, paused_at);
     let listener = record!(Listener: service, target_port, max_connections, restricted,
-        path_count, paths, refuse_after);
-    let path = record!(Path: target, source, hop.interface, hop.mtu, hop.macs, hop.kind,
-        hop.neighbour_family, hop.neighbour, family, via);
+        path_count, avoided_count, paths, ports, refuse_after, shares);
+    let path = record!(Path: target, source, family, via);
     let tally = record!(Tally: ended, opened, established, last_arrival, port_cursor, expired,
         refused, timed_out, unreachable, drops);
     let prefix = record!(Prefix: bits, of.service, of.family, of.client);
@@ -80,7 +80,7 @@ pub fn ours() -> Layout {
         (
             "CURSORS",
             index(),
-            record!(Cursors: fresh, hand, lost_events, index_error),
+            record!(Cursors: fresh, hand, lost_events, index_error, datagrams),
         ),
         ("SETTINGS", index(), settings),
         ("SOURCE_PORTS", index(), plain::<PortBlock>()),
@@ -88,7 +88,6 @@ pub fn ours() -> Layout {
         ("ALLOWED", prefix, plain::<u8>()),
         ("PATHS", index(), path),
         ("LOCALS", plain::<Address>(), plain::<u8>()),
-        ("MTUS", index(), plain::<u32>()),
         ("NAMES", plain::<ServiceId>(), record!(Name: len, bytes)),
         ("TALLIES", index(), tally),
         ("TRAFFIC", index(), record!(Traffic: packets, bytes)),
@@ -131,6 +130,9 @@ impl Record {
     }
 }
 
+/// An array that keeps its entries in place when its length changes.
+const GROWING: &str = "drops";
+
 /// Turns a record of one layout into one of another. A field that the first lacks stays as it is.
 pub struct Conversion(Vec<(Range<usize>, usize)>);
 
@@ -142,9 +144,10 @@ impl Conversion {
             match from.0.get(name) {
                 None => {}
                 Some(&(offset, old_len))
-                    if old_len == len && offset.saturating_add(len) <= size =>
+                    if (old_len == len || name == GROWING)
+                        && offset.saturating_add(old_len) <= size =>
                 {
-                    moves.push((offset..offset + len, place));
+                    moves.push((offset..offset + old_len.min(len), place));
                 }
                 Some(_) => {
                     let cause = io::Error::other("it has another size");
@@ -192,20 +195,38 @@ mod tests {
     }
 
     #[test]
-    fn every_released_layout_converts_to_this_one() {
+    fn every_released_field_is_carried_over_or_listed_as_dropped() {
+        // The next-hop cache is filled from the kernel, and `LAYOUT` has the version.
+        let dropped = [
+            "FLOWS.client_macs",
+            "MTUS.",
+            "PATHS.hop.",
+            "SETTINGS.layout",
+        ];
         let released = concat!(
             env!("CARGO_MANIFEST_DIR"),
             "/src/dataplane/succession/layouts"
         );
         let files: Vec<_> = std::fs::read_dir(released).unwrap().collect();
-        assert!(!files.is_empty());
+        assert!(files.len() > 1);
+        let ours = ours();
         for file in files {
             let text = std::fs::read(file.unwrap().path()).unwrap();
             let old: Layout = serde_json::from_slice(&text).unwrap();
-            for (name, (key, value)) in &ours().maps {
-                if let Some((old_key, old_value)) = old.maps.get(name) {
+            for (map, (old_key, old_value)) in &old.maps {
+                if let Some((key, value)) = ours.maps.get(map) {
+                    assert!(old_key.0.keys().eq(key.0.keys()), "the key of {map}");
                     Conversion::new(old_key, usize::MAX, key).unwrap();
                     Conversion::new(old_value, usize::MAX, value).unwrap();
+                }
+                for field in old_value.0.keys() {
+                    let name = format!("{map}.{field}");
+                    let is_kept = ours
+                        .maps
+                        .get(map)
+                        .is_some_and(|it| it.1.0.contains_key(field));
+                    let is_dropped = dropped.iter().any(|start| name.starts_with(start));
+                    assert!(is_kept != is_dropped, "{name} of layout {}", old.version);
                 }
             }
         }
@@ -215,18 +236,18 @@ mod tests {
     fn no_field_is_missing_from_the_description() {
         let layout = ours();
         let described = |map: &str| layout.maps[map].1.0.values().map(|it| it.1).sum::<usize>();
-        for (map, size) in [
-            ("FLOWS", size_of::<Flow>()),
-            ("CURSORS", size_of::<Cursors>()),
-            ("SETTINGS", size_of::<Settings>()),
-            ("LISTENERS", size_of::<Listener>()),
-            // Less the bytes that are always zero.
-            ("PATHS", size_of::<Path>() - 8),
-            ("TALLIES", size_of::<Tally>()),
-            ("TRAFFIC", size_of::<Traffic>()),
-            ("GUESTS", size_of::<Guest>()),
+        // With the bytes of each that are always zero, or start afresh.
+        for (map, size, left_out) in [
+            ("FLOWS", size_of::<Flow>(), 12),
+            ("CURSORS", size_of::<Cursors>(), 12),
+            ("SETTINGS", size_of::<Settings>(), 8),
+            ("LISTENERS", size_of::<Listener>(), 0),
+            ("PATHS", size_of::<Path>(), 23),
+            ("TALLIES", size_of::<Tally>(), 0),
+            ("TRAFFIC", size_of::<Traffic>(), 0),
+            ("GUESTS", size_of::<Guest>(), 0),
         ] {
-            assert_eq!(described(map), size, "{map}");
+            assert_eq!(described(map) + left_out, size, "{map}");
         }
     }
 

@@ -2,7 +2,8 @@
 //!
 //! 1. The new programs go in ahead of the old, dormant.
 //! 2. The tables are copied, and the flows again and again until few change between two rounds.
-//! 3. The old plane is paused, and what has changed is copied.
+//!    The next-hop cache is filled afresh.
+//! 3. The old plane is paused, and what has changed is copied. The new programs hold each RST.
 //! 4. One write wakes the new plane, on all interfaces at once.
 //!
 //! A process that dies before the last step leaves the old plane, whose pause ends by itself.
@@ -14,8 +15,8 @@ use std::{
 };
 
 use proxy_common::{
-    LAYOUT_VERSION,
     tables::{Cursors, Settings},
+    time::Span,
 };
 
 use super::{
@@ -26,18 +27,18 @@ use super::{
 use crate::dataplane::{
     error::{Doing, Error},
     hooks::{self, Hooks},
-    kernel::{MapIds, RawMap, Size},
+    kernel::{MapIds, Maps, RawMap, Size},
     network::Netlink,
+    routing::Router,
 };
 
 /// Only a gateway writes these, so one copy is enough.
-const STILL: [&str; 7] = [
+const STILL: [&str; 6] = [
     "SOURCE_PORTS",
     "PATHS",
     "LISTENERS",
     "ALLOWED",
     "LOCALS",
-    "MTUS",
     "NAMES",
 ];
 /// By Service id.
@@ -53,19 +54,21 @@ const FIRST: [u8; 4] = 0_u32.to_ne_bytes();
 pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) -> Result<(), Error> {
     let new = hooks.object().maps().clone();
     let inherited: Settings = old.single("SETTINGS")?;
-    let awake = Settings {
-        layout: LAYOUT_VERSION,
+    let mut awake = Settings {
         capacity: RawMap::open(&new, "FLOWS")?.entries,
         flags: inherited.flags & !Settings::PAUSED,
         epoch: inherited.epoch + 1,
         ..inherited
     };
-    let dormant = Settings {
-        flags: awake.flags | Settings::DORMANT,
-        ..awake
-    };
+    if awake.timeouts.tcp_half_closed == Span(0) {
+        awake.timeouts.tcp_half_closed = awake.timeouts.tcp_established;
+    }
     let settings = RawMap::open(&new, "SETTINGS")?;
-    settings.set(&FIRST, bytemuck::bytes_of(&dormant))?;
+    let set = |base: &Settings, flags: u32| {
+        let flags = base.flags | flags;
+        settings.set(&FIRST, bytemuck::bytes_of(&Settings { flags, ..*base }))
+    };
+    set(&awake, Settings::DORMANT)?;
     for link in &old.links {
         match hooks.lead(netlink, link) {
             Err(error) if hooks::exists(netlink, link) => return Err(error),
@@ -75,6 +78,11 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
     for name in STILL {
         copy(old, &new, name, None)?;
     }
+    let object = hooks.object();
+    let mut router = Router::open(object, &Maps::open(object)?)?;
+    let links = netlink.links()?;
+    router.follow_network(netlink, &links)?;
+    awake.routing = router.routing();
     let services = RawMap::open(&new, "NAMES")?.keys()?;
     let id = |key: &Vec<u8>| u32::from(bytemuck::pod_read_unaligned::<u16>(key));
     let services: Vec<_> = services
@@ -89,6 +97,8 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
                 break;
             }
         }
+        router.add_clients(netlink, &links, flows.clients())?;
+        set(&awake, Settings::DORMANT | Settings::HOLDING)?;
         let began = Instant::now();
         let copied = old.set_paused(true).and_then(|()| {
             tracing::info!("pausing for the last changes");
@@ -99,6 +109,7 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
             }
             let cursors = Cursors {
                 fresh: flows.used(),
+                live: flows.live(),
                 ..old.single("CURSORS")?
             };
             RawMap::open(&new, "CURSORS")?.set(&FIRST, bytemuck::bytes_of(&cursors))?;
@@ -106,7 +117,7 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
         });
         // Once the pause has run out, the copy is stale.
         if copied.is_ok() && began.elapsed() < Settings::LONGEST_PAUSE.duration() * 3 / 4 {
-            settings.set(&FIRST, bytemuck::bytes_of(&awake))?;
+            set(&awake, 0)?;
             tracing::info!(
                 from_layout = old.layout.version,
                 from_capacity = inherited.capacity,

@@ -6,6 +6,7 @@
 //! - `plane`: finds the planes that are here, and which of them forwards
 //! - `migration`: the steps, in an order that leaves one working plane wherever the process dies
 //! - `flows`: the copy of the flow table, while packets change it
+//! - `abandoned`: reads a plane that is removed and not taken over
 //! - `index`: the new table's index, which is made afresh
 
 mod abandoned;
@@ -26,10 +27,10 @@ use super::{
     network::Netlink,
 };
 
-/// Gives hooks for the maps that forward from now on, and whether those hold a predecessor's state.
-pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<(Hooks, bool), Error> {
+/// Gives hooks for the maps that forward from now on.
+pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<Hooks, Error> {
     let Some(old) = Plane::find(netlink)? else {
-        return Ok((Hooks::new(create(wanted)?), false));
+        return Ok(Hooks::new(create(wanted)?));
     };
     let is_ours = old.layout == layout::ours();
     let mut size = wanted;
@@ -43,7 +44,7 @@ pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<(Hooks, bool), E
     }
     if !(is_ours && old.has_size(size)) {
         match migrate(netlink, &old, size) {
-            Ok(hooks) => return Ok((hooks, true)),
+            Ok(hooks) => return Ok(hooks),
             Err(cause) if is_ours => warn!("the table keeps its size: {cause}"),
             Err(cause) => return Err(Error::Unreadable(cause.to_string())),
         }
@@ -52,7 +53,7 @@ pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<(Hooks, bool), E
         capacity = old.capacity()?,
         "adopted the data plane that was here"
     );
-    Ok((Hooks::new(Object::adopt(&old.maps)?), true))
+    Ok(Hooks::new(Object::adopt(&old.maps)?))
 }
 
 fn create(size: Size) -> Result<Object, Error> {

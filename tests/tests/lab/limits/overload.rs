@@ -84,17 +84,23 @@ fn overload(short: u64, syns: Syns) {
     let tally = load.join();
 
     assert_eq!((tally.completed, tally.lost), (short, 0), "{tally:?}");
-    assert!(fullest > TABLE * 9 / 10, "the table held only {fullest}");
-    let opened = proxy.metrics().count("outfall_connections_total", &[]);
-    assert!(
-        opened >= HELD + short * (1 + SYNS_PER_CONNECTION),
-        "only {opened} flows"
+    // The last eighth is kept for clients that complete their handshakes.
+    assert!(fullest > TABLE * 13 / 16, "the table held only {fullest}");
+    eventually_eq(
+        "each SYN has opened a flow or been refused",
+        HELD + short * (1 + SYNS_PER_CONNECTION),
+        || {
+            let count = |name| proxy.metrics().count(name, &[]);
+            count("outfall_connections_total") + count("outfall_drops_total")
+        },
     );
     empty(&proxy, held);
 
+    let refusals = || proxy.metrics().count("outfall_drops_total", &[]);
+    let earlier = refusals();
     let (held, _) = fill(&lab, &proxy, &server, TABLE);
     assert_refused_at_once(&lab.client, lab.client.at(0), front);
-    assert_eq!(drops(&proxy, "echo", "table_full"), 1);
+    assert_eq!(refusals(), earlier + 1);
     empty(&proxy, held);
 }
 

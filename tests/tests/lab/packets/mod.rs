@@ -155,10 +155,6 @@ impl Bench {
             return Ok(dropped);
         }
 
-        if packets.len() > 1 && matches!(probe.shape, Shape::Fragments { reversed: true, .. }) {
-            // Those ahead of their first were taken for a recent datagram's, which had the same id.
-            return Ok(dropped);
-        }
         let places = Vec::from_iter(translated.iter().map(|it| (it.id, it.offset, it.more)));
         let Some(out) = Reading::reassembled(translated) else {
             let why = format!("the fragments no longer fit together: {places:?} of {probe:?}");

@@ -58,7 +58,9 @@ fn flows_survive_new_link_addresses(before_the_change: impl Fn(&Proxy)) {
             ("delay_first_probe_time", "1"),
             ("retrans_time_ms", "100"),
         ] {
-            proxy.set_sysctl(&format!("{family}/neigh/eth1/{key}"), value);
+            for link in ["eth0", "eth1"] {
+                proxy.set_sysctl(&format!("{family}/neigh/{link}/{key}"), value);
+            }
         }
     }
     proxy.start(services(&lab.target));

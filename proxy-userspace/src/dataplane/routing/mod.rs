@@ -1,0 +1,138 @@
+//! Fills the next-hop cache with the kernel's answers: see `proxy_common::next_hop`.
+//!
+//! - `paths`: the routes to targets, which are known ahead of any packet
+//! - `clients`: the routes back to clients, which the programs ask for
+//! - `hops`: the links and neighbours that those routes share
+//! - `exits`: the same answers for the RSTs that the gateway sends itself
+//! - `policies`: the IPsec policies, under which nothing is sent
+
+mod clients;
+mod exits;
+mod hops;
+mod paths;
+mod policies;
+
+use std::{collections::HashSet, time::Instant};
+
+pub use clients::{Misses, in_use as clients_in_use};
+pub use exits::Exits;
+use ipnet::IpNet;
+pub use paths::{Paths, via};
+use proxy_common::{
+    next_hop::{CachedHop, RouteKey},
+    tables::{PathId, Routing},
+};
+
+use self::{clients::Clients, hops::Hops, policies::Policies};
+use super::{
+    error::Error,
+    kernel::{Maps, Object},
+    network::{Link, Netlink},
+};
+
+/// What it writes is in force once [`Router::routing`] has been put into the settings.
+pub struct Router {
+    pub paths: Paths,
+    pub policies: Policies,
+    clients: Clients,
+    hops: Hops,
+    generation: u32,
+}
+
+impl Router {
+    /// Takes over whatever the maps hold.
+    pub fn open(object: &Object, maps: &Maps) -> Result<Self, Error> {
+        let routing = maps.settings.get(0_u32)?.routing;
+        Ok(Self {
+            paths: Paths::open(object)?,
+            policies: Policies::open(object, routing)?,
+            clients: Clients::open(object)?,
+            hops: Hops::open(object)?,
+            generation: CachedHop::generation_after(routing.generation),
+        })
+    }
+
+    pub fn routing(&self) -> Routing {
+        let (first_policy, policies) = self.policies.place();
+        Routing {
+            generation: self.generation,
+            first_policy,
+            policies,
+        }
+    }
+
+    /// Has every flow look its hops up again.
+    pub fn void(&mut self) {
+        self.generation = CachedHop::generation_after(self.generation);
+    }
+
+    fn void_if(&mut self, has_changed: bool) {
+        if has_changed {
+            self.void();
+        }
+    }
+
+    /// Asks for everything again.
+    pub fn follow_network(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+        self.hops.follow_links(links)?;
+        self.hops.follow_neighbours(netlink)?;
+        let has_changed = self.policies.follow()?;
+        self.void_if(has_changed);
+        self.paths.forget_routes();
+        self.route_paths(netlink, links)?;
+        self.route_clients(netlink, links, None)
+    }
+
+    pub fn follow_neighbours(&mut self, netlink: &mut Netlink) -> Result<(), Error> {
+        self.hops.follow_neighbours(netlink)
+    }
+
+    /// Writes the routes of new paths, and of those whose route was forgotten.
+    pub fn route_paths(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+        let routed = self.paths.refresh(&mut self.hops, netlink, links);
+        self.void_if(!matches!(routed, Ok(false)));
+        routed.map(drop)
+    }
+
+    /// Asks again for the clients `within` these networks, or for all.
+    pub fn route_clients(
+        &mut self,
+        netlink: &mut Netlink,
+        links: &[Link],
+        within: Option<&[IpNet]>,
+    ) -> Result<(), Error> {
+        let routed = self.clients.refresh(&mut self.hops, netlink, links, within);
+        self.void_if(!matches!(routed, Ok(false)));
+        routed.map(drop)
+    }
+
+    pub fn add_clients(
+        &mut self,
+        netlink: &mut Netlink,
+        links: &[Link],
+        keys: &HashSet<RouteKey>,
+    ) -> Result<(), Error> {
+        (keys.iter()).try_for_each(|key| self.clients.add(&mut self.hops, netlink, links, key))
+    }
+
+    pub fn are_clients_due_for_eviction(&self) -> bool {
+        self.clients.are_due_for_eviction()
+    }
+
+    pub fn evict_clients(&mut self, in_use: &HashSet<RouteKey>) -> Result<(), Error> {
+        // A flow that has opened since the scan must not keep a hop that is no longer followed.
+        let evicted = self.clients.evict(in_use);
+        self.void_if(!matches!(evicted, Ok(false)));
+        evicted.map(drop)
+    }
+
+    /// Frees the paths and hops that fell out of use before `cutoff`. True if any path was freed.
+    pub fn collect(&mut self, cutoff: Instant, used: &HashSet<PathId>) -> Result<bool, Error> {
+        let has_freed = self.paths.collect(cutoff, used)?;
+        let routes = self.paths.all().values().map(|path| &path.route);
+        let routes = routes.chain(self.clients.routes());
+        let wanted = routes.flat_map(|route| route.hops()).copied().collect();
+        self.hops.collect(cutoff, &wanted)?;
+        Ok(has_freed)
+    }
+}
