@@ -15,7 +15,7 @@ pub(crate) struct Map {
 }
 
 impl Proxy {
-    pub(crate) fn processor_time(&self) -> Duration {
+    pub fn processor_time(&self) -> Duration {
         let pid = Pid::from_raw(self.process().id().cast_signed());
         let time = ClockId::pid_cpu_clock_id(pid).and_then(ClockId::now);
         time.expect("the gateway's clock").into()

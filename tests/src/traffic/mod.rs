@@ -1,5 +1,6 @@
 //! Servers, verified streams and load.
 
+mod delay;
 mod load;
 mod options;
 mod ping;
@@ -7,6 +8,7 @@ mod seeded;
 mod server;
 mod tally;
 
+pub use delay::Delay;
 pub use load::{Closer, Load, RunningLoad};
 pub use options::{SocketOption, Tunable};
 pub use seeded::{Conversation, echo_datagram, expect_datagram, seeded_bytes};

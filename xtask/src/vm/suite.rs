@@ -9,6 +9,7 @@ const USERSPACE: &[&str] = &[
     "gateway::",
     "markers::",
     "names::",
+    "overload::many_services::",
     "rolling::",
     "soak::",
     "succession::versions::",
