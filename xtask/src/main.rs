@@ -3,6 +3,7 @@
 mod build;
 mod dist;
 mod next_version;
+mod released;
 mod setup;
 mod shell;
 mod test;
@@ -56,6 +57,8 @@ enum Task {
     Test(test::Options),
     /// Build outfall-next, which the tests of upgrades need: this source with another map layout
     NextVersion(Profile),
+    /// Build outfall-released, which the tests of upgrades need: the last release
+    Released(Profile),
     /// Have another kernel's verifier judge the eBPF programs, in a VM
     Verify {
         #[arg(long, value_name = "VERSION")]
@@ -127,6 +130,7 @@ fn main() -> Result<()> {
         }
         Task::Test(options) => test::all(&options),
         Task::NextVersion(profile) => next_version::build(profile),
+        Task::Released(profile) => released::build(profile),
         Task::Verify { kernel, binary } => vm::verify(kernel, &binary),
         Task::RunTest { binary, arguments } => test::run_binary(&binary, &arguments),
     }

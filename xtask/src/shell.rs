@@ -12,9 +12,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 /// Variables that the lab reads, which sudo would drop.
-const PASSED_TO_ROOT: [&str; 6] = [
+const PASSED_TO_ROOT: [&str; 7] = [
     "OUTFALL_BIN",
     "OUTFALL_DIST",
+    "OUTFALL_RELEASED_BIN",
     "OUTFALL_TOOLS",
     "RUST_BACKTRACE",
     "RUST_LOG",

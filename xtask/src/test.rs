@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use crate::{
     build::{Profile, target_directory},
     dist::{self, Arch},
-    next_version, setup,
+    next_version, released, setup,
     shell::{Run, as_root, cargo, is_root},
     vm::{self, Kernel},
 };
@@ -91,6 +91,7 @@ fn on_this_machine(options: &Options) -> Result<()> {
     timed("A version with another layout", || {
         next_version::build(profile)
     })?;
+    timed("The last release", || released::build(profile))?;
     step("Tests", tests)
 }
 

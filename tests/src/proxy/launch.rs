@@ -57,6 +57,20 @@ pub fn next_binary() -> PathBuf {
     path
 }
 
+/// The last release: `$OUTFALL_RELEASED_BIN`, else the build that lies beside [`binary`].
+pub fn released_binary() -> PathBuf {
+    let path = env::var_os("OUTFALL_RELEASED_BIN").map_or_else(
+        || binary().with_file_name("outfall-released"),
+        PathBuf::from,
+    );
+    assert!(
+        path.is_file(),
+        "{} is missing; build it with `cargo xtask released --dev`, or set OUTFALL_RELEASED_BIN",
+        path.display()
+    );
+    path::absolute(path).expect("the working directory")
+}
+
 /// Shields a command from the caller's own settings for Outfall.
 pub(super) fn set_environment(command: &mut Command, http_port: u16) {
     command.env_clear();

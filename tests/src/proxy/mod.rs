@@ -14,7 +14,7 @@ use std::{
     thread,
 };
 
-pub use launch::{Launch, binary, next_binary};
+pub use launch::{Launch, binary, next_binary, released_binary};
 pub use metrics::Metrics;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -12,6 +12,7 @@ const USERSPACE: &[&str] = &[
     "overload::many_services::",
     "rolling::",
     "soak::",
+    "succession::release::",
     "succession::versions::",
     "witness::",
 ];

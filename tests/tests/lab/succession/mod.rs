@@ -1,5 +1,7 @@
 //! A successor with another table or layout takes over every connection and counter.
 
+mod pause;
+mod release;
 mod sizes;
 mod versions;
 
