@@ -86,7 +86,12 @@ fn a_flood_spares_handshakes(shortage: Shortage, distant: fn(&Lab) -> &Host) {
     (0..FLOOD).for_each(|_| flood.open(front));
 
     all_echo(&streams);
-    assert_eq!(shortage.refusals(&proxy), UNDER_WAY + FLOOD - ROOM);
+    // The last eighth may be kept from a client that completes no handshake.
+    let admitted = UNDER_WAY + FLOOD - shortage.refusals(&proxy);
+    assert!(
+        (ROOM - ROOM / 8..=ROOM).contains(&admitted),
+        "{admitted} were let in"
+    );
     let late = eventually_some("the flood's stale handshakes make room", || {
         lab.client.try_connect(front).ok()
     });

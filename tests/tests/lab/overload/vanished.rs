@@ -3,6 +3,7 @@
 use std::net::Shutdown;
 
 use outfall_tests::http::Call;
+use socket2::SockRef;
 
 use super::*;
 
@@ -69,6 +70,8 @@ fn a_half_closed_flow_ends_by_its_timeout_unless_it_carries_data() {
     let half_close = |(closing, open): (TcpStream, TcpStream)| {
         closing.shutdown(Shutdown::Write).unwrap();
         open.expect_end().unwrap();
+        // A FIN that had to be repeated would draw a RST from an end that has vanished.
+        SockRef::from(&open).set_tcp_quickack(true).unwrap();
         (closing, open)
     };
     let by_target = |(near, far)| half_close((far, near));
@@ -100,10 +103,13 @@ fn a_half_closed_flow_ends_by_its_timeout_unless_it_carries_data() {
 #[test]
 fn half_closed_flows_get_two_minutes_by_default() {
     let lab = Lab::new();
-    let proxy = lab.start_proxy(lab.config().set("timeouts.udp", "2m"));
-    let path = proxy.config_path();
-    let understood = proxy.cli(&["check-config", "--json", path.to_str().unwrap()]);
-    let timeouts = &understood.json()["timeouts"];
-    assert!(timeouts["udp"].is_string(), "{timeouts}");
-    assert_eq!(timeouts["tcpHalfClosed"], timeouts["udp"]);
+    let (pod, file) = (lab.add_proxy(), tempfile::NamedTempFile::new().unwrap());
+    let understood = |config: Config| {
+        std::fs::write(&file, config.to_string()).unwrap();
+        pod.cli(&["check-config", "--json", file.path().to_str().unwrap()])
+            .json()
+    };
+    let with = |timeout| understood(lab.config().set("timeouts.tcpHalfClosed", timeout));
+    assert_eq!(with("2m"), understood(lab.config()));
+    assert_ne!(with("3m"), understood(lab.config()));
 }
