@@ -5,10 +5,12 @@ mod packet;
 mod program;
 mod running;
 mod sockets;
+mod tap;
 
 pub use foreign::Foreign;
-pub use packet::{ACK, Envelope, FIN, Packet, RST, SYN, Segment, repair_header};
+pub use packet::{ACK, Envelope, FIN, Packet, RST, SYN, Segment, checksum, repair_header};
 pub(crate) use program::Program;
 pub use program::{count_keys, redescribe};
 pub use running::{Control, Ingress, Verdict, freeze};
 pub use sockets::{HALF_OPEN_WINDOW, HalfOpener, sequence_numbers};
+pub use tap::{Frame, Mac, Tap};

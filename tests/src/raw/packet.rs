@@ -211,7 +211,8 @@ fn padded(options: &[u8]) -> Vec<u8> {
     options
 }
 
-fn checksum(bytes: &[u8]) -> [u8; 2] {
+/// The Internet checksum. It is zero over bytes that hold their own.
+pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
     let sum: u32 = bytes.chunks(2).map(word).sum();
     let fold = |sum: u32| (sum >> 16) + (sum & 0xffff);
