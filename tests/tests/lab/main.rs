@@ -22,6 +22,7 @@ mod limits;
 mod listed_witnesses;
 mod markers;
 mod names;
+mod networks;
 mod overload;
 mod own_traffic;
 mod packets;
