@@ -9,6 +9,7 @@ mod blocked_logs;
 mod clsact;
 mod counting;
 mod crashes;
+mod differential;
 mod family_drains;
 mod flow_log;
 mod foreign;

@@ -99,9 +99,7 @@ fn a_new_policy_stops_open_flows(mut site: Site, side: Side) {
         }
 
         remove_policies(&site);
-        // The target's turn comes first: if a refusal ended the flow, only the client can renew it.
-        udp.expect_delivery(Target);
-        udp.expect_delivery(Client);
+        udp.works();
         tcp.stream(side).expect_seeded(2, 100).unwrap();
         tcp.works();
     }
