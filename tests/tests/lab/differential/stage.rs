@@ -52,9 +52,9 @@ impl Stage {
         let (mut site, hops) = network.build(nat);
         site.start();
         // Real exchanges resolve every next hop. After them, the hosts hear nothing more.
-        for _ in 0..32 {
-            site.udp();
-        }
+        eventually("new flows pass", || {
+            (0..32).all(|_| site.try_udp().is_some())
+        });
         let node = site.lab.node();
         node.set_sysctl("ipv4/ip_forward", "0");
         node.set_sysctl("ipv6/conf/all/forwarding", "0");
