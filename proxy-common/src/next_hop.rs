@@ -5,6 +5,8 @@
 //! names [`Hop`]s, which many routes share. A flow remembers its hop in each direction, until the
 //! gateway raises the cache's generation because some answer has changed.
 
+use core::net::IpAddr;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::{Address, Family, Macs};
@@ -12,6 +14,8 @@ use crate::address::{Address, Family, Macs};
 pub const MAX_HOPS: u32 = 8192;
 /// The clients whose routes are cached. The kernel routes each packet to any others.
 pub const MAX_CLIENT_ROUTES: u32 = 1 << 16;
+/// The pairs of a routed network and a local address in `NETWORKS`. With more, it is left empty.
+pub const MAX_NETWORKS: u32 = 4096;
 /// The next hops of a multipath route that flows are spread over.
 pub const MAX_MULTIPATH: usize = 8;
 
@@ -35,7 +39,8 @@ pub struct Hop {
     pub macs: Macs,
     pub kind: u16,
     pub neighbour_family: Family,
-    pub zero: u8,
+    /// In `LINKS`, non-zero if replies go back through the link whatever the routes say.
+    pub is_way_back: u8,
     pub neighbour: Address,
 }
 
@@ -107,6 +112,25 @@ pub struct RouteKey {
     pub local: Address,
     /// Where the peer's packets arrive.
     pub interface: u32,
+}
+
+/// A key of `NETWORKS`, after its prefix length.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct NetworkKey {
+    pub local: Address,
+    pub peer: Address,
+}
+
+impl NetworkKey {
+    pub const BITS: u32 = 256;
+
+    /// The key of a network, with its prefix length.
+    pub fn of(local: IpAddr, network: IpAddr, prefix: u8) -> (u32, Self) {
+        let host_bits = if network.is_ipv4() { 32 } else { 128 } - u32::from(prefix);
+        let (local, peer) = (local.into(), network.into());
+        (Self::BITS - host_bits, Self { local, peer })
+    }
 }
 
 /// A flow's hop in one direction, and the generation of the cache that it came from.

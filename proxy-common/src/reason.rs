@@ -31,6 +31,8 @@ pub enum Reason {
     Deferred,
     /// An IPsec policy protects or blocks it.
     IpsecPolicy,
+    /// A fragment that waits for its first. It is not counted.
+    Held,
 }
 
 impl Reason {

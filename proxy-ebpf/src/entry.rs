@@ -119,6 +119,7 @@ fn express(skb: Skb, settings: &Settings, work: &mut Work, admitted: bool) -> Op
 
 #[inline(always)]
 fn forward(skb: Skb, settings: &Settings, work: &mut Work) -> Step {
+    work.has_flow = 0;
     parse::transport(skb, &mut work.packet)?;
     let foreseen = admit::foresee(settings, work);
     if work.packet.is(Packet::LATER) {
@@ -135,16 +136,18 @@ fn forward(skb: Skb, settings: &Settings, work: &mut Work) -> Step {
         // It may have left the generation of a flow that has taken the slot since.
         work.handle = handle;
     }
+    work.has_flow = 1;
     relay::relay(skb, work)
 }
 
 #[inline(always)]
 fn stop(skb: Skb, settings: &Settings, work: &mut Work, reason: Reason, is_error: bool) -> i32 {
     if work.packet.shape & Packet::FRAGMENT == Packet::MORE && !is_error {
-        fragments::disown(work);
+        fragments::disown(skb, work, reason == Reason::NotOurs);
     }
     let complaint = match reason {
         Reason::NotOurs => return TC_ACT_UNSPEC,
+        Reason::Held => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !work.packet.may_open() => None,
         Reason::NoFlow

@@ -13,7 +13,9 @@ use proxy_common::{
     health::{ANSWER_RECORDS, Answers, Backend},
     index::{Bucket, Salt},
     ipsec::{MAX_POLICIES, Policy},
-    next_hop::{Hop, HopId, MAX_CLIENT_ROUTES, MAX_HOPS, Route, RouteKey},
+    next_hop::{
+        Hop, HopId, MAX_CLIENT_ROUTES, MAX_HOPS, MAX_NETWORKS, NetworkKey, Route, RouteKey,
+    },
     room::{Crowd, PortPool},
     tables::{
         AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
@@ -95,6 +97,9 @@ static HOPS: Array<Hop> = Array::with_max_entries(MAX_HOPS, BPF_F_MMAPABLE);
 #[map]
 static CLIENT_ROUTES: HashMap<RouteKey, Route> =
     HashMap::with_max_entries(MAX_CLIENT_ROUTES, BPF_F_NO_PREALLOC);
+#[map]
+pub static NETWORKS: LpmTrie<NetworkKey, Hop> =
+    LpmTrie::with_max_entries(2 * MAX_NETWORKS, BPF_F_NO_PREALLOC);
 /// Asks the gateway for entries of `CLIENT_ROUTES`. What finds no room is asked by the next packet.
 #[map]
 pub static ROUTE_MISSES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);

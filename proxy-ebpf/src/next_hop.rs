@@ -1,10 +1,11 @@
 //! Finds where a packet goes next: see `proxy_common::next_hop`.
 
+use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
     address::Address,
     flow::{Flow, Key, Side},
     ipsec::Verdict,
-    next_hop::{CachedHop, Hop, HopId, MAX_MULTIPATH, Route, RouteKey},
+    next_hop::{CachedHop, Hop, HopId, MAX_MULTIPATH, NetworkKey, Route, RouteKey},
     tables::{LOOPBACK, Settings},
 };
 
@@ -18,6 +19,7 @@ use crate::{
 #[repr(C)]
 pub struct Lookup {
     route: RouteKey,
+    network: lpm_trie::Key<NetworkKey>,
     /// The tuple that the IPsec policies are asked about.
     key: Key,
     local: Address,
@@ -72,6 +74,22 @@ pub fn mtu(flow: &Flow, to: Side, work: &mut Work) -> u32 {
 /// Leaves in `work` the hop for an answer to the packet in hand.
 #[inline(never)]
 pub fn to_sender(skb: Skb, settings: &Settings, work: &mut Work) {
+    if work.has_flow != 0
+        && work.handle.side == Side::TARGET
+        && let Some(flow) = maps::flow(work.handle.slot)
+    {
+        look_up(flow, Side::TARGET, settings, work);
+    } else {
+        to_client(skb, settings, work);
+    }
+    let is_trusted = settings.vouches(work.now) && work.hop.macs.answers(&work.packet.macs);
+    if work.hop.kind == Hop::CACHED && !is_trusted {
+        work.hop.kind = Hop::UNRESOLVED;
+    }
+}
+
+#[inline(always)]
+fn to_client(skb: Skb, settings: &Settings, work: &mut Work) {
     let (packet, lookup) = (&work.packet, &mut work.lookup);
     (lookup.key, lookup.local) = (packet.key, packet.destination);
     if skb.interface() != LOOPBACK && is_protected(settings, lookup) {
@@ -85,10 +103,6 @@ pub fn to_sender(skb: Skb, settings: &Settings, work: &mut Work) {
     };
     if let Some(route) = client_route(lookup, &mut work.hop) {
         copy(route.hops[0], &mut work.hop);
-    }
-    let is_trusted = settings.vouches(work.now) && work.hop.macs.answers(&work.packet.macs);
-    if work.hop.kind == Hop::CACHED && !is_trusted {
-        work.hop.kind = Hop::UNRESOLVED;
     }
 }
 
@@ -105,7 +119,7 @@ fn look_up(flow: &mut Flow, to: Side, settings: &Settings, work: &mut Work) {
         maps::path(flow.path).map(|path| &path.route)
     } else {
         work.lookup.route = flow.client_route();
-        client_route(&work.lookup, &mut work.hop)
+        client_route(&mut work.lookup, &mut work.hop)
     };
     let Some(route) = route else { return };
     let place = route.place(flow.client_port.0, flow.source_port.0);
@@ -127,19 +141,34 @@ fn copy(id: HopId, hop: &mut Hop) {
     }
 }
 
-/// If the route is not cached, this asks the gateway for it. Meanwhile the kernel routes the packet
-/// through the interface that the client came by, for which it leaves a hop in `fallback`.
+/// If the route is not cached, this asks the gateway for it, and leaves a hop in `fallback`.
 #[inline(always)]
-fn client_route(lookup: &Lookup, fallback: &mut Hop) -> Option<&'static Route> {
+fn client_route(lookup: &mut Lookup, fallback: &mut Hop) -> Option<&'static Route> {
     let route = maps::client_route(&lookup.route);
     if route.is_none() {
-        let _ = maps::ROUTE_MISSES.output::<RouteKey>(&lookup.route, 0);
-        match maps::link(lookup.route.interface) {
-            Some(hop) => *fallback = *hop,
-            None => (fallback.interface, fallback.kind) = (0, Hop::BY_ROUTE),
-        }
+        miss(lookup, fallback);
     }
     route
+}
+
+/// The kernel routes the packet, but must be told the link: that of the client's network, or else
+/// the one that the client came by.
+#[inline(never)]
+fn miss(lookup: &mut Lookup, fallback: &mut Hop) {
+    let RouteKey {
+        peer,
+        local,
+        interface,
+    } = &lookup.route;
+    let _ = maps::ROUTE_MISSES.output::<RouteKey>(&lookup.route, 0);
+    let Some(arrival) = maps::link(*interface) else {
+        (fallback.interface, fallback.kind) = (0, Hop::BY_ROUTE);
+        return;
+    };
+    let (local, peer) = (*local, *peer);
+    lookup.network = lpm_trie::Key::new(NetworkKey::BITS, NetworkKey { local, peer });
+    let routed = (arrival.is_way_back == 0).then(|| maps::NETWORKS.get(&lookup.network));
+    *fallback = *routed.flatten().unwrap_or(arrival);
 }
 
 #[inline(never)]

@@ -29,6 +29,8 @@ pub struct Work {
     pub recent: Recent,
     pub handle: Handle,
     pub service: ServiceId,
+    /// Non-zero once `handle` is the flow of a packet that takes the general way.
+    pub has_flow: u8,
     pub translation: Translation,
     pub hop: Hop,
     /// Non-zero if the packet must leave as fragments.

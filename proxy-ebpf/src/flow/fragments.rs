@@ -1,13 +1,13 @@
 //! Leads the later fragments of a datagram, which have no ports, to the flow of its first.
 //!
-//! One that overtakes its first may be the namespace's own. So it goes on to the stack, and a copy
-//! is kept. If the first then turns out to be a flow's, a clone of it goes round to this hook once
-//! for each copy, and is made into that fragment again.
+//! One that overtakes its first is held as a copy. When the first comes, a clone of it goes round to
+//! this hook once for each copy, and is made into that fragment again. A fragment for an address that
+//! is not served here goes on to the stack as well, since its first may never pass this way.
 
 use proxy_common::{
     address::{Address, Port},
     flow::Key,
-    fragment::{Datagram, Piece},
+    fragment::{Datagram, Piece, Progress},
     reason::Reason,
 };
 
@@ -72,14 +72,21 @@ pub fn remember(skb: Skb, work: &mut Work) -> Step {
     replay(skb, early.min(Piece::MOST_PER_DATAGRAM))
 }
 
-/// For a first fragment that is not forwarded, so that the others are not either.
+/// For a first fragment that is not forwarded, so that the others are not either. If it `is_theirs`,
+/// the stack gets those that were held back from it.
 #[inline(never)]
-pub fn disown(work: &mut Work) {
+pub fn disown(skb: Skb, work: &mut Work, is_theirs: bool) {
     let waiting = current(work).filter(|datagram| datagram.owner == Datagram::UNKNOWN);
-    if let Some(datagram) = waiting.or_else(|| begin(work, Datagram::STACK)) {
-        datagram.owner = Datagram::STACK;
-        count(datagram, work);
+    let Some(datagram) = waiting.or_else(|| begin(work, Datagram::STACK)) else {
+        return;
+    };
+    datagram.owner = Datagram::STACK;
+    if is_theirs && datagram.early != 0 && work.recent.is_local(&work.packet.destination) {
+        // They are counted as they come round.
+        datagram.progress = Progress::default();
+        let _ = replay(skb, datagram.early.min(Piece::MOST_PER_DATAGRAM));
     }
+    count(datagram, work);
 }
 
 /// For a later fragment. If its datagram is a flow's, this leaves the handle and the new id in `work`.
@@ -90,12 +97,16 @@ pub fn recall(skb: Skb, work: &mut Work) -> Step {
     let owner = kernel::load(&datagram.owner);
     (work.handle, work.fragment_id) = (datagram.handle, datagram.id);
     if owner == Datagram::UNKNOWN {
+        // Its copy will get a new header.
+        (work.adder.check_header(skb, &work.packet)).map_err(|_| Reason::NotOurs)?;
         let pieces = work.packet.transport_len().div_ceil(Piece::LONGEST);
         kernel::repeat(pieces, (skb, &mut *work), keep_piece);
     }
     count(datagram, work);
     if owner == Datagram::FLOW {
         Ok(())
+    } else if owner == Datagram::UNKNOWN && work.recent.is_local(&work.packet.destination) {
+        Err(Reason::Held)
     } else {
         Err(Reason::NotOurs)
     }

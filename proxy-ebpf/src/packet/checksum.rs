@@ -41,6 +41,19 @@ impl Adder {
         Round::Again
     }
 
+    /// For a packet whose IP header is made anew, which would hide any damage to the old one.
+    #[inline(never)]
+    pub fn check_header(&mut self, skb: Skb, packet: &Packet) -> Step {
+        if packet.key.family == Family::V4 {
+            self.chunk = [0; _];
+            skb.load(packet.l3, &mut self.chunk, packet.l4 - packet.l3)?;
+            if kernel::sum(&self.chunk).field() != 0 {
+                return Err(Reason::Malformed);
+            }
+        }
+        Ok(())
+    }
+
     /// For a datagram that changes family. IPv6 demands a checksum, so one that lacks it gets it
     /// on the way there, and is refused on the way out.
     #[inline(never)]

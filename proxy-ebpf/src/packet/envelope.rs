@@ -22,6 +22,7 @@ pub struct Envelope {
     pub payload: u32,
     pub id: u32,
     pub offset: u32,
+    flow_label: u32,
     pub family: Family,
     pub protocol: Protocol,
     pub ttl: u8,
@@ -43,6 +44,7 @@ impl Envelope {
     pub fn copy(&mut self, packet: &Packet) {
         self.address(packet.key.family, &packet.key.remote, &packet.destination);
         (self.protocol, self.payload) = (packet.key.protocol, packet.transport_len());
+        self.flow_label = packet.flow_label;
         (self.ttl, self.class, self.shape) = (packet.ttl, packet.class, packet.shape);
         (self.id, self.offset, self.in_pieces) =
             (packet.id, packet.offset, packet.shape & Packet::FRAGMENT);
@@ -58,6 +60,7 @@ impl Envelope {
     pub fn carry(&mut self, protocol: Protocol, payload: u32) {
         (self.protocol, self.payload, self.ttl, self.class) = (protocol, payload, 64, 0);
         (self.id, self.offset, self.shape, self.in_pieces) = (0, 0, 0, 0);
+        self.flow_label = 0;
     }
 
     #[inline(always)]
@@ -129,7 +132,7 @@ impl Envelope {
             return skb.overwrite(offset, &self.v4, 20);
         }
         self.v6.0 = Ipv6 {
-            version_and_flow: (6 << 28 | u32::from(self.class) << 20).to_be(),
+            version_and_flow: (6 << 28 | u32::from(self.class) << 20 | self.flow_label).to_be(),
             payload_len: length_field(self.payload + self.len() - 40),
             next: if self.in_pieces == 0 {
                 self.protocol

@@ -40,6 +40,8 @@ pub struct Packet {
     /// The length from the IP header on.
     pub len: u32,
     pub id: u32,
+    /// Zero for IPv4.
+    pub flow_label: u32,
     /// A fragment's place in its datagram, in bytes.
     pub offset: u32,
     pub ttl: u8,

@@ -90,7 +90,7 @@ fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     packet.len = length(skb, packet, ip.total_len, 0);
     let fragment = u16::from_be(ip.fragment);
     packet.shape = flag(fragment & Ipv4::DONT_FRAGMENT == 0, Packet::DIVISIBLE);
-    packet.offset = 0;
+    (packet.offset, packet.flow_label) = (0, 0);
     if words > 5 || fragment & (Ipv4::OFFSET | Ipv4::MORE_FRAGMENTS) != 0 {
         cold_path();
         packet.shape |= flag(words > 5, Packet::EXTRAS);
@@ -116,6 +116,7 @@ fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     packet.destination = ip.destination;
     packet.key.local = packet.destination.digest();
     (packet.ttl, packet.class, packet.offset) = (ip.hop_limit, (first >> 20) as u8, 0);
+    packet.flow_label = first & 0xf_ffff;
     packet.l4 = packet.l3 + Family::V6.header_len();
     packet.len = length(skb, packet, ip.payload_len, Family::V6.header_len());
     // No IPv6 sender can be told to go below this size.

@@ -38,16 +38,19 @@ pub fn relay(skb: Skb, work: &mut Work) -> Step {
         return Err(stranded(flow, work));
     }
     fits(skb, work)?;
+    let is_reshaped = work.packet.is(Packet::FRAGMENT | Packet::EXTRAS)
+        || work.translation.family != work.packet.key.family
+        || work.split != 0;
+    if is_reshaped {
+        work.adder.check_header(skb, &work.packet)?;
+    }
     count(skb, flow, work);
     track::track(skb, flow, work)?;
 
-    let (packet, to) = (&work.packet, &work.translation);
-    if packet.is(Packet::FRAGMENT | Packet::EXTRAS)
-        || to.family != packet.key.family
-        || work.split != 0
-    {
+    if is_reshaped {
         return reshape::reshape(skb, work);
     }
+    let (packet, to) = (&work.packet, &work.translation);
     let addresses = rewrite::network(skb, packet, to)?;
     rewrite::transport(skb, packet, to, addresses)?;
     send(skb, packet, to.family, &work.hop)

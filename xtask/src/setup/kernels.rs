@@ -12,9 +12,10 @@ use super::{apt, cluster::static_busybox, system_packages};
 use crate::shell::{Run, find};
 
 /// The modules that the guest may load, as beginnings of paths under `kernel/`.
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 14] = [
     "arch/x86/crypto/crc32c",
     "crypto/crc32c",
+    "drivers/net/macvlan.",
     "drivers/net/tun.",
     "drivers/net/veth.",
     "lib/",
@@ -25,6 +26,7 @@ const MODULES: [&str; 12] = [
     "net/llc/",
     "net/netfilter/",
     "net/sched/",
+    "net/xfrm/",
 ];
 
 /// The directory that holds this series' `vmlinuz` and `lib/modules`. Also brings qemu.

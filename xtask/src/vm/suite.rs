@@ -9,6 +9,7 @@ const USERSPACE: &[&str] = &[
     "gateway::",
     "markers::",
     "names::",
+    "networks::failover::",
     "overload::many_services::",
     "rolling::",
     "soak::",

@@ -47,6 +47,7 @@ const STATE: &[&str] = &[
     "HOPS",
     "CLIENT_ROUTES",
     "ROUTE_MISSES",
+    "NETWORKS",
     "POLICIES",
     "EARLY",
     "CROWDS",

@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
+use ipnet::IpNet;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     route::{
@@ -180,6 +181,30 @@ impl Netlink {
             },
             _ => Err(refused("the kernel gave no answer")),
         }
+    }
+
+    /// The destinations of the routes in all tables, but for the default routes.
+    pub fn routed_networks(&mut self) -> Result<Vec<IpNet>, Error> {
+        let routes = self.dump(&Message::GetRoute(RouteMessage::default()));
+        let network = |message| {
+            let Message::NewRoute(RouteMessage {
+                header, attributes, ..
+            }) = message
+            else {
+                return None;
+            };
+            attributes.iter().find_map(|attribute| match attribute {
+                RouteAttribute::Destination(to) => {
+                    IpNet::new(ip(to)?, header.destination_prefix_length).ok()
+                }
+                _ => None,
+            })
+        };
+        Ok(routes
+            .doing("list routes")?
+            .into_iter()
+            .filter_map(network)
+            .collect())
     }
 
     /// The global addresses of the default route's interface, or of all if there is no such route.

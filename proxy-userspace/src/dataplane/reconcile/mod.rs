@@ -169,7 +169,9 @@ impl Reconciler {
         if change.neighbours {
             self.router.follow_neighbours(&mut self.netlink)?;
         }
-        (self.router).route_clients(&mut self.netlink, &self.links, Some(&change.routes))?;
+        if !change.routes.is_empty() {
+            (self.router).follow_routes(&mut self.netlink, &self.links, &change.routes)?;
+        }
         self.heartbeat()
     }
 
@@ -190,9 +192,11 @@ impl Reconciler {
         };
         self.seen
             .retain(|name| self.links.iter().any(|link| link.name == *name) || is_via(name));
-        let served = self.served_addresses().map(|it| (Address::from(it).0, 1));
-        self.maps.locals.sync(&served.collect())?;
-        self.router.follow_network(&mut self.netlink, &self.links)?;
+        let served: Vec<IpAddr> = self.served_addresses().collect();
+        let locals = served.iter().map(|address| (Address::from(*address).0, 1));
+        self.maps.locals.sync(&locals.collect())?;
+        self.router
+            .follow_network(&mut self.netlink, &self.links, &served)?;
         self.heartbeat()?;
         // Hooks first: a reply by an interface without one would meet the stack, and a RST.
         self.attach();

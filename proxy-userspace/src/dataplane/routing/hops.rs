@@ -122,6 +122,15 @@ impl Hops {
         Ok(Route::weighted(&[(self.assign(&Way::through(link))?, 1)]))
     }
 
+    /// A hop that leaves it to the kernel to find this next hop again.
+    pub fn by_route(&self, next: &NextHop) -> Hop {
+        self.hop(&Way {
+            interface: next.interface,
+            neighbour: None,
+            mtu: next.mtu,
+        })
+    }
+
     /// Frees the hops that no route has named since `cutoff`.
     pub fn collect(&mut self, cutoff: Instant, wanted: &HashSet<HopId>) -> Result<(), Error> {
         let is_wanted = |id| HopId(id) == HopId::NONE || wanted.contains(&HopId(id));
@@ -178,7 +187,7 @@ impl Hops {
             macs: Macs::new(destination, link.mac),
             kind,
             neighbour_family: way.neighbour.map(Family::of).unwrap_or_default(),
-            zero: 0,
+            is_way_back: is_way_back(link).into(),
             neighbour: way.neighbour.map(Into::into).unwrap_or_default(),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! - `paths`: the routes to targets, which are known ahead of any packet
 //! - `clients`: the routes back to clients, which the programs ask for
+//! - `networks`: the links to whole networks, for the clients that are not cached yet
 //! - `hops`: the links and neighbours that those routes share
 //! - `exits`: the same answers for the RSTs that the gateway sends itself
 //! - `policies`: the IPsec policies, under which nothing is sent
@@ -9,10 +10,11 @@
 mod clients;
 mod exits;
 mod hops;
+mod networks;
 mod paths;
 mod policies;
 
-use std::{collections::HashSet, time::Instant};
+use std::{collections::HashSet, net::IpAddr, time::Instant};
 
 pub use clients::{Misses, in_use as clients_in_use};
 pub use exits::Exits;
@@ -23,7 +25,7 @@ use proxy_common::{
     tables::{PathId, Routing},
 };
 
-use self::{clients::Clients, hops::Hops, policies::Policies};
+use self::{clients::Clients, hops::Hops, networks::Networks, policies::Policies};
 use super::{
     error::Error,
     kernel::{Maps, Object},
@@ -35,6 +37,7 @@ pub struct Router {
     pub paths: Paths,
     pub policies: Policies,
     clients: Clients,
+    networks: Networks,
     hops: Hops,
     generation: u32,
 }
@@ -47,6 +50,7 @@ impl Router {
             paths: Paths::open(object)?,
             policies: Policies::open(object, routing)?,
             clients: Clients::open(object)?,
+            networks: Networks::open(object)?,
             hops: Hops::open(object)?,
             generation: CachedHop::generation_after(routing.generation),
         })
@@ -72,15 +76,34 @@ impl Router {
         }
     }
 
-    /// Asks for everything again.
-    pub fn follow_network(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+    /// Asks for everything again. `served` are the addresses that clients dial.
+    pub fn follow_network(
+        &mut self,
+        netlink: &mut Netlink,
+        links: &[Link],
+        served: &[IpAddr],
+    ) -> Result<(), Error> {
         self.hops.follow_links(links)?;
         self.hops.follow_neighbours(netlink)?;
         let has_changed = self.policies.follow()?;
         self.void_if(has_changed);
         self.paths.forget_routes();
         self.route_paths(netlink, links)?;
-        self.route_clients(netlink, links, None)
+        self.route_clients(netlink, links, None)?;
+        self.networks
+            .follow_network(&self.hops, netlink, links, served)
+    }
+
+    /// Asks again for the clients that the routes to these networks can matter to.
+    pub fn follow_routes(
+        &mut self,
+        netlink: &mut Netlink,
+        links: &[Link],
+        changed: &[IpNet],
+    ) -> Result<(), Error> {
+        self.route_clients(netlink, links, Some(changed))?;
+        self.networks
+            .follow_routes(&self.hops, netlink, links, changed)
     }
 
     pub fn follow_neighbours(&mut self, netlink: &mut Netlink) -> Result<(), Error> {
@@ -94,8 +117,7 @@ impl Router {
         routed.map(drop)
     }
 
-    /// Asks again for the clients `within` these networks, or for all.
-    pub fn route_clients(
+    fn route_clients(
         &mut self,
         netlink: &mut Netlink,
         links: &[Link],

@@ -81,7 +81,7 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
     let object = hooks.object();
     let mut router = Router::open(object, &Maps::open(object)?)?;
     let links = netlink.links()?;
-    router.follow_network(netlink, &links)?;
+    router.follow_network(netlink, &links, &[])?;
     awake.routing = router.routing();
     let services = RawMap::open(&new, "NAMES")?.keys()?;
     let id = |key: &Vec<u8>| u32::from(bytemuck::pod_read_unaligned::<u16>(key));

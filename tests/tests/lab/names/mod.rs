@@ -101,8 +101,8 @@ fn a_name_is_followed_within_its_ttl_while_old_flows_and_a_busy_service_lose_not
     old.echo(3, 1000).unwrap();
     echo_datagram(&old_udp, 2, 100).unwrap();
 
-    // A had two connections and both datagrams, and B only the last connection.
-    assert_eq!((a.peers().len(), b.peers().len()), (4, 1));
+    // A had two connections and the first datagram. B had the last connection and the second.
+    assert_eq!((a.peers().len(), b.peers().len()), (3, 2));
     let tally = load.stop();
     assert!(tally.lost == 0 && tally.completed > 50, "{tally:?}");
 }

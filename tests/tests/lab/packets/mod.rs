@@ -1,5 +1,5 @@
 //! Random, truncated and malformed packets, run through a live gateway's program. Each is passed
-//! untouched, dropped and counted, or translated so that an independent parser accepts it.
+//! untouched, dropped and counted, held for its first fragment, or translated so that an independent parser accepts it.
 
 mod cases;
 mod judge;
@@ -31,6 +31,8 @@ struct Bench {
     ends: Ends,
     client_port: Cell<u16>,
     counted_drops: Cell<u64>,
+    /// The later fragments of this case that went no further. One that awaits its first is no drop.
+    maybe_held: Cell<u64>,
     seen: RefCell<BTreeMap<&'static str, u64>>,
 }
 
@@ -61,6 +63,7 @@ impl Bench {
             proxy,
             client_port: Cell::new(1024),
             counted_drops: Cell::new(0),
+            maybe_held: Cell::new(0),
             seen: RefCell::default(),
         }
     }
@@ -128,7 +131,12 @@ impl Bench {
         let (mut dropped, mut translated) = (0, Vec::new());
         for packet in &packets {
             let outcome = self.send(to.is_ipv6(), packet)?;
-            dropped += u64::from(matches!(outcome, Outcome::Dropped | Outcome::Answered));
+            let is_later_fragment = Reading::of(packet).map_or(true, |read| read.offset != 0);
+            match outcome {
+                Outcome::Dropped if is_later_fragment => self.maybe_held.update(|held| held + 1),
+                Outcome::Dropped | Outcome::Answered => dropped += 1,
+                _ => {}
+            }
             self.note(match outcome {
                 Outcome::Passed => "passed",
                 Outcome::Dropped => "dropped in silence",
@@ -196,7 +204,11 @@ impl Bench {
         // Read after a failure too, so that the next case starts even.
         let total = self.proxy.metric("outfall_drops_total", &[]).unwrap_or(0.0) as u64;
         let counted = total - self.counted_drops.replace(total);
-        prop_assert_eq!(sent?, counted, "drops seen and drops counted");
+        let (held, seen) = (self.maybe_held.take(), sent?);
+        prop_assert!(
+            (seen..=seen + held).contains(&counted),
+            "{seen} drops seen, up to {held} fragments held, and {counted} drops counted"
+        );
         Ok(())
     }
 }
