@@ -129,8 +129,23 @@ impl Bench {
         let ((from, to), (peer, own)) = (ends[probe.side], ends[1 - probe.side]);
         let packets = probe.packets(case.tcp, from, to);
         let (mut dropped, mut translated) = (0, Vec::new());
-        for packet in &packets {
+        let is_reversed = packets.len() > 1
+            && matches!(
+                (&probe.shape, &probe.damage),
+                (Shape::Fragments { reversed: true, .. }, Damage::None)
+            );
+        // A datagram with the same id passes just before, in order.
+        let earlier = Vec::from_iter(packets.iter().rev().filter(|_| is_reversed));
+        for (sent, packet) in earlier.iter().copied().chain(&packets).enumerate() {
             let outcome = self.send(to.is_ipv6(), packet)?;
+            if is_reversed && sent == earlier.len() {
+                self.note("datagrams sent last first");
+                prop_assert!(
+                    !matches!(outcome, Outcome::Translated(_)),
+                    "a fragment ahead of its first was taken for an earlier datagram's"
+                );
+                translated.clear();
+            }
             let is_later_fragment = Reading::of(packet).map_or(true, |read| read.offset != 0);
             match outcome {
                 Outcome::Dropped if is_later_fragment => self.maybe_held.update(|held| held + 1),
