@@ -115,7 +115,7 @@ minReadySeconds: 0
 podDisruptionBudget:
   enabled: true
 
-# exec, httpGet, or none. With none the proxy exits at once, and its connections are lost.
+# exec, httpGet, or none. With none the proxy exits at once, and its connections are reset.
 preStop: exec
 # For health checks, hooks and metrics.
 httpPort: 9002
