@@ -60,6 +60,10 @@ operator:
   podAnnotations: {}
   extraEnv: []
 
+# Networks of the cluster that its API does not show, such as a Pod range that the network plugin
+# manages. The operator's egress groups refuse targets in them, as they do the cluster's other addresses.
+clusterCIDRs: []
+
 # A small unprivileged Pod on every node, which tells a draining proxy when that node has let go of
 # it. Without them, other nodes get only drain.quietPeriod. They tolerate every taint, and share the
 # proxies' image, pull secrets and DNS settings.

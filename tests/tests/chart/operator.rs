@@ -69,6 +69,25 @@ fn a_release_can_have_the_operator_and_witnesses_alone() {
 }
 
 #[test]
+fn the_operator_is_told_the_clusters_networks_if_there_are_any() {
+    let with = |networks| json!({"operator": {"enabled": true}, "clusterCIDRs": networks});
+    let told = |networks| {
+        let rendered = render(with(networks));
+        let variables = operator_pod(&rendered)["containers"][0]["env"].as_array();
+        let mut variables = variables.unwrap().iter();
+        let found = variables.find(|it| it["name"] == "OUTFALL_CLUSTER_CIDRS");
+        found.map(|it| it["value"].clone())
+    };
+    assert_eq!(told(json!([])), None);
+    let both = json!(["10.42.0.0/16", "fd00:42::/56"]);
+    assert_eq!(told(both), Some(json!("10.42.0.0/16,fd00:42::/56")));
+    for bad in ["10.42.0.1/16", "10.42.0.0/33", "fd00:::/64", "pods", ""] {
+        let said = template(&with(json!([bad]))).stderr;
+        assert!(said.contains("clusterCIDRs: "), "{bad}: {said}");
+    }
+}
+
+#[test]
 fn a_release_in_which_nothing_would_serve_is_refused() {
     let mut with_services = Operator::values();
     with_services["services"] = json!([entry("db", 5432)]);

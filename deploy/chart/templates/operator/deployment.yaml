@@ -1,3 +1,6 @@
+{{- range .Values.clusterCIDRs }}
+  {{- with include "outfall.networkFault" . }}{{ fail (printf "clusterCIDRs: %s" .) }}{{ end }}
+{{- end }}
 {{- if (.Values.operator).enabled }}
 {{- $operator := .Values.operator }}
 {{- $selector := include "outfall.operatorSelector" . }}
@@ -63,6 +66,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: {{ $field }}
+            {{- end }}
+            {{- with .Values.clusterCIDRs }}
+            - name: OUTFALL_CLUSTER_CIDRS
+              value: {{ join "," . | quote }}
             {{- end }}
             {{- with $operator.extraEnv }}
             {{- toYaml . | nindent 12 }}
