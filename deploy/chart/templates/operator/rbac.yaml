@@ -26,6 +26,17 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # The cluster's own addresses, which egress groups refuse as targets.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
