@@ -26,6 +26,7 @@ pub struct Line<'a> {
     pub user: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub groups: Option<&'a [String]>,
+    pub method: &'a str,
     pub verb: &'a str,
     pub path: &'a str,
     pub code: u16,
@@ -56,10 +57,12 @@ pub struct Audit {
 #[derive(Default)]
 struct Backlog {
     lines: u32,
+    /// Slots that have not been filled.
+    reserved: u32,
     writing_since: Option<Instant>,
 }
 
-/// Room for one line. A request gets it before anything is sent on.
+/// Room for one line. A request gets it before anything is sent on, and must fill it.
 pub struct Slot {
     permit: mpsc::OwnedPermit<Order>,
     backlog: Arc<Mutex<Backlog>>,
@@ -94,8 +97,10 @@ impl Audit {
 
     /// `None` while the log is too far behind, and for good once a write has failed.
     pub fn reserve(&self) -> Option<Slot> {
+        let permit = self.orders.clone().try_reserve_owned().ok()?;
+        lock(&self.backlog).reserved += 1;
         Some(Slot {
-            permit: self.orders.clone().try_reserve_owned().ok()?,
+            permit,
             backlog: self.backlog.clone(),
         })
     }
@@ -114,6 +119,11 @@ impl Audit {
         lock(&self.backlog).lines
     }
 
+    /// The requests that have no line yet.
+    pub fn pending(&self) -> u32 {
+        lock(&self.backlog).reserved
+    }
+
     /// Waits until every line so far is written.
     pub async fn flush(&self) {
         let (done, confirmed) = oneshot::channel();
@@ -127,7 +137,8 @@ impl Slot {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let mut text = serde_json::to_vec(&Timed { time, line }).unwrap_or_default();
         text.push(b'\n');
-        lock(&self.backlog).lines += 1;
+        let mut backlog = lock(&self.backlog);
+        (backlog.lines, backlog.reserved) = (backlog.lines + 1, backlog.reserved - 1);
         self.permit.send(Order::Write(text));
     }
 }

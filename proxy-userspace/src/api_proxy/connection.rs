@@ -6,7 +6,7 @@ use std::{
     net::SocketAddr,
     pin::pin,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use hyper::{StatusCode, service::service_fn};
@@ -18,6 +18,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::watch,
+    task::yield_now,
     time::{sleep, timeout},
 };
 use tokio_rustls::rustls::pki_types::CertificateDer;
@@ -29,14 +30,18 @@ use super::{
     refusal::Refusal,
     setup::{Agent, Setup},
     state::{Place, Proxy, lock},
+    strangers::Stranger,
+    tls,
 };
 use crate::model::api_proxy::{ApiLimits, Auth};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 const STREAMS: u32 = 250;
-/// How long the verdict on a certificate stands.
+/// How long a refusal stands, and how often an open request's rights are looked at.
 const VERDICT_TIME: Duration = Duration::from_secs(1);
+/// For what is on its way to a caller that has stopped reading another answer.
+const LAST_BYTES: Duration = Duration::from_millis(500);
 
 /// It counts as open while its task or one of its requests holds it.
 pub struct Connection {
@@ -45,13 +50,14 @@ pub struct Connection {
     chain: Vec<CertificateDer<'static>>,
     verdict: Mutex<Option<Verdict>>,
     activity: watch::Sender<Activity>,
+    stranger: Mutex<Option<Stranger>>,
     _place: Place,
 }
 
 struct Verdict {
     identity: Result<Arc<Identity>, Refusal>,
     setup: Arc<Setup>,
-    at: Instant,
+    until: SystemTime,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,6 +65,7 @@ struct Activity {
     requests: u32,
     has_asked: bool,
     is_unwelcome: bool,
+    has_stalled: bool,
 }
 
 /// A request, until the last byte of its answer or its session.
@@ -79,16 +86,29 @@ pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>) -> Infallible {
         };
         failing = false;
         *lock(&proxy.traffic.last_arrival) = Some(Instant::now());
-        let limit = proxy.setup().config.limits.connections;
-        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        match proxy.traffic.connections.take(limit) {
-            Some(place) => drop(tokio::spawn(converse(stream, peer, place, proxy.clone()))),
-            None => proxy.metrics.count_turned_away("limit"),
+        let (traffic, limit) = (&proxy.traffic, proxy.limits().connections);
+        let place = traffic.connections.take(limit).or_else(|| {
+            // The one that is closed is either a stranger's, or this one.
+            proxy.metrics.count_turned_away("limit");
+            (traffic.strangers.evict()).then(|| traffic.connections.take(u32::MAX))?
+        });
+        if let Some(place) = place {
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            let (stranger, evicted) = traffic.strangers.add(peer.ip());
+            let served = converse(stream, peer, (place, stranger), proxy.clone());
+            tokio::spawn(evicted.run_until_cancelled_owned(served));
+            // Lets an evicted one close before the next comes in.
+            yield_now().await;
         }
     }
 }
 
-async fn converse(stream: TcpStream, peer: SocketAddr, place: Place, proxy: Arc<Proxy>) {
+async fn converse(
+    stream: TcpStream,
+    peer: SocketAddr,
+    (place, stranger): (Place, Stranger),
+    proxy: Arc<Proxy>,
+) {
     let setup = proxy.setup();
     let limits = setup.config.limits;
     tune(&stream, &limits);
@@ -110,8 +130,10 @@ async fn converse(stream: TcpStream, peer: SocketAddr, place: Place, proxy: Arc<
         peer,
         verdict: Mutex::default(),
         activity: watch::Sender::default(),
+        stranger: Some(stranger).into(),
         _place: place,
     });
+    connection.identify_early();
 
     let mut builder = auto::Builder::new(TokioExecutor::new());
     let header_bytes = limits.header_bytes;
@@ -135,6 +157,10 @@ async fn converse(stream: TcpStream, peer: SocketAddr, place: Place, proxy: Arc<
     tokio::select! {
         _ = serving => {}
         () = connection.idle_for(limits.client_timeout) => {}
+        () = async {
+            connection.until(|it| it.has_stalled).await;
+            connection.idle_for(LAST_BYTES).await;
+        } => {}
     }
 }
 
@@ -152,27 +178,73 @@ impl Connection {
     pub fn identity(
         &self,
         setup: &Arc<Setup>,
+        agent: (&Agent, &Auth),
+    ) -> Result<Arc<Identity>, Refusal> {
+        // A renewed certificate can be shown only on a new connection.
+        let close = |_: &Refusal| self.activity.send_modify(|it| it.is_unwelcome = true);
+        self.judge(setup, agent).inspect_err(close)
+    }
+
+    /// So that a valid caller is no stranger even before its first request.
+    fn identify_early(&self) {
+        let setup = self.proxy.setup();
+        if let Some(agent) = setup.agent.as_ref().zip(setup.config.auth.as_ref()) {
+            // A request will be told of a refusal.
+            let _ = self.judge(&setup, agent);
+        }
+    }
+
+    fn judge(
+        &self,
+        setup: &Arc<Setup>,
         (agent, auth): (&Agent, &Auth),
     ) -> Result<Arc<Identity>, Refusal> {
-        let mut verdict = lock(&self.verdict);
-        let stands =
-            |it: &&Verdict| Arc::ptr_eq(&it.setup, setup) && it.at.elapsed() < VERDICT_TIME;
+        let (mut verdict, now) = (lock(&self.verdict), SystemTime::now());
+        let stands = |it: &&Verdict| Arc::ptr_eq(&it.setup, setup) && now < it.until;
         if let Some(known) = verdict.as_ref().filter(stands) {
             return known.identity.clone();
         }
         let identity = (agent.authority.value.verify(&self.chain))
             .map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))
             .and_then(|it| Identity::of(it.subject(), auth).map(Arc::new));
-        if identity.is_err() {
-            // A renewed certificate can be shown only on a new connection.
-            self.activity.send_modify(|it| it.is_unwelcome = true);
-        }
+        let expiry = identity.as_ref().ok().and_then(|_| {
+            self.welcome();
+            tls::next_expiry(&self.chain, now)
+        });
         *verdict = Some(Verdict {
             identity: identity.clone(),
             setup: setup.clone(),
-            at: Instant::now(),
+            until: expiry.unwrap_or(now + VERDICT_TIME),
         });
         identity
+    }
+
+    /// The caller has shown a valid credential, so it gives way to nobody.
+    pub fn welcome(&self) {
+        lock(&self.stranger).take();
+    }
+
+    /// Waits until the caller is no longer all that it was: its certificate has expired, or its CA
+    /// or a grant is gone. Without an identity the API server is the judge, and this never ends.
+    pub async fn until_revoked(self: Arc<Self>, was: Option<Arc<Identity>>) {
+        let Some(was) = was else {
+            return pending().await;
+        };
+        loop {
+            let setup = self.proxy.setup();
+            let agent = setup.agent.as_ref().zip(setup.config.auth.as_ref());
+            let now = agent.and_then(|it| self.identity(&setup, it).ok());
+            if !now.is_some_and(|now| was.groups.iter().all(|it| now.groups.contains(it))) {
+                return;
+            }
+            drop(setup);
+            sleep(VERDICT_TIME).await;
+        }
+    }
+
+    /// The caller has stopped reading an answer. Its others may finish.
+    pub fn stall(&self) {
+        (self.activity).send_modify(|it| (it.has_stalled, it.is_unwelcome) = (true, true));
     }
 
     async fn should_close(&self, limits: &ApiLimits) {

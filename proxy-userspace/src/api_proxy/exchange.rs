@@ -17,14 +17,17 @@ use super::{
     connection::{Busy, Connection},
     headers,
     identity::Identity,
-    refusal::Refusal,
+    refusal::{HUNG_UP, Refusal},
     setup::Setup,
-    tunnel, verb, watch,
+    state::{Count, Place},
+    stream, token, tunnel,
+    upstream::UploadError,
+    verb, watch,
 };
 
-/// For a caller that hung up before its answer, as other proxies have it.
-const HUNG_UP: u16 = 499;
+const REFUSAL_BYTES: u64 = 1024;
 const LOGGED_PATH_BYTES: usize = 2048;
+const LOGGED_METHOD_BYTES: usize = 32;
 
 /// What is known of a request so far. It is counted and logged when it is dropped, so also when
 /// the caller does not wait.
@@ -32,6 +35,7 @@ struct Record {
     connection: Arc<Connection>,
     slot: Option<Slot>,
     began: Instant,
+    method: Method,
     uri: Uri,
     verb: &'static str,
     identity: Option<Arc<Identity>>,
@@ -39,19 +43,24 @@ struct Record {
     refused: Option<String>,
 }
 
-pub async fn answer(request: Request<Incoming>, busy: Busy) -> Response<Body> {
-    let (connection, version) = (busy.0.clone(), request.version());
-    let is_upgrade = headers::upgrade(request.headers()).is_some();
-    let mut record = Record {
-        slot: connection.proxy.audit.reserve(),
+/// The request is on record from this call on, even if the future is never polled.
+pub fn answer(request: Request<Incoming>, busy: Busy) -> impl Future<Output = Response<Body>> {
+    let record = Record {
+        connection: busy.0.clone(),
+        slot: busy.0.proxy.audit.reserve(),
         began: Instant::now(),
+        method: request.method().clone(),
         uri: request.uri().clone(),
-        verb: verb::of(request.method(), request.uri(), is_upgrade),
+        verb: verb::of(request.method(), request.uri()),
         identity: None,
-        code: HUNG_UP,
+        code: HUNG_UP.as_u16(),
         refused: None,
-        connection,
     };
+    respond(request, busy, record)
+}
+
+async fn respond(request: Request<Incoming>, busy: Busy, mut record: Record) -> Response<Body> {
+    let version = request.version();
     let mut response = relay(request, busy, &mut record)
         .await
         .unwrap_or_else(|refusal| {
@@ -74,31 +83,35 @@ async fn relay(
     busy: Busy,
     record: &mut Record,
 ) -> Result<Response<Body>, Refusal> {
-    let proxy = record.connection.proxy.clone();
-    let (setup, is_watch) = (proxy.setup(), record.verb == verb::WATCH);
+    let (connection, version) = (record.connection.clone(), request.version());
+    let (proxy, setup) = (connection.proxy.clone(), connection.proxy.setup());
     let limits = setup.config.limits;
+    let is_watch = record.verb == verb::WATCH;
+    let is_log = verb::follows_log(&record.method, &record.uri);
     let caller = headers::upgrade(request.headers()).map(|_| hyper::upgrade::on(&mut request));
-    let request = prepare(request, &setup, record)?;
-    if record.slot.is_none() {
-        let why = "the audit log cannot be written, so no request is passed on";
-        return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, why));
+    let mut request = prepare(request, &setup, record)?;
+    if is_watch || is_log {
+        // The ends of compressed events could not be told.
+        request.headers_mut().remove(header::ACCEPT_ENCODING);
     }
-    let place = proxy
-        .traffic
-        .requests
-        .take(limits.requests)
-        .ok_or_else(|| {
-            let why = format!(
-                "the limit of {} requests in flight is reached",
-                limits.requests
-            );
-            Refusal::new(StatusCode::TOO_MANY_REQUESTS, why)
-        })?;
-    let held = (busy, place);
-    let mut response = setup.pool.value.send(request).await?;
+    let has_token = token::is_shown(request.headers());
+    let places = admit(record, has_token)?;
+    let sent = setup.pool.value.send(request);
+    let mut response = (proxy.exiting.run_until_cancelled(sent).await).ok_or_else(|| {
+        let why = "the proxy is exiting; the API server may yet carry the request out";
+        Refusal::new(StatusCode::GATEWAY_TIMEOUT, why)
+    })??;
+    // A stranger's short refusal takes no place, however slowly it is read.
+    let is_unknown = response.status() == StatusCode::UNAUTHORIZED;
+    let is_short = (response.body().size_hint().upper()).is_some_and(|it| it <= REFUSAL_BYTES);
+    let held = (busy, (!is_unknown || !is_short).then_some(places));
+    if has_token && !is_unknown {
+        connection.welcome();
+    }
 
-    let stop = async move {
-        if is_watch {
+    let revoked = connection.clone().until_revoked(record.identity.clone());
+    let closing = async move {
+        if is_watch || is_log {
             proxy.until_closing().await
         } else {
             pending().await
@@ -111,19 +124,72 @@ async fn relay(
             caller.ok_or_else(unasked)?,
             hyper::upgrade::on(&mut response),
         );
-        let session = tunnel::carry(caller, server, stop, limits.client_timeout);
-        tokio::spawn(session.map(move |()| drop(held)));
+        if !is_watch {
+            record.verb = verb::CONNECT;
+        }
+        let session = tunnel::carry(caller, server, closing, limits.client_timeout);
+        tokio::spawn(first_of(revoked, session).map(move |()| drop(held)));
         return Ok(response.map(|_| Body::default()));
     }
     let (mut head, body) = response.into_parts();
     headers::end_hop(&mut head.headers);
-    let body = match is_watch && head.status == StatusCode::OK {
-        true => watch::until(stop.boxed(), &head.headers, body),
-        false => body.map_err(Into::into).boxed_unsync(),
+    if body.is_end_stream() {
+        return Ok(Response::from_parts(head, Body::default()));
+    }
+    let body = match head.status {
+        StatusCode::OK if is_watch => {
+            watch::until(first_of(revoked, closing).boxed(), &head.headers, body)
+        }
+        StatusCode::OK if is_log => {
+            stream::cut_at(revoked.boxed(), watch::log_until(closing.boxed(), body))
+        }
+        _ => stream::cut_at(revoked.boxed(), body.map_err(Into::into).boxed_unsync()),
     };
     // The closure lasts as long as the body does.
-    let body = body.map_err(move |error| (&held, error).1);
-    Ok(Response::from_parts(head, body.boxed_unsync()))
+    let body = body.map_err(move |error| (&held, error).1).boxed_unsync();
+    let body = match version {
+        Version::HTTP_2 => {
+            stream::while_read(body, limits.idle_timeout, move || connection.stall())
+        }
+        _ => body,
+    };
+    Ok(Response::from_parts(head, body))
+}
+
+async fn first_of(one: impl Future<Output = ()>, other: impl Future<Output = ()>) {
+    tokio::select! {
+        biased;
+        () = one => {}
+        () = other => {}
+    }
+}
+
+/// The request's places among those in flight. Callers with no credential share a quarter.
+fn admit(record: &Record, has_token: bool) -> Result<(Place, Option<Place>), Refusal> {
+    let proxy = &record.connection.proxy;
+    let unavailable = |why| Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, why));
+    if record.slot.is_none() {
+        return unavailable("the audit log cannot be written, so no request is passed on");
+    }
+    if proxy.exiting.is_cancelled() {
+        return unavailable("the proxy is exiting");
+    }
+    let take = |count: &Count, limit: u32, kind: &str| {
+        count.take(limit).ok_or_else(|| {
+            let why = format!("the limit of {limit} {kind} in flight is reached");
+            Refusal::new(StatusCode::TOO_MANY_REQUESTS, why)
+        })
+    };
+    let (traffic, limit) = (&proxy.traffic, proxy.limits().requests);
+    let share = || {
+        take(
+            &traffic.anonymous_requests,
+            limit.div_ceil(4),
+            "anonymous requests",
+        )
+    };
+    let share = (!has_token).then(share).transpose()?;
+    Ok((take(&traffic.requests, limit, "requests")?, share))
 }
 
 /// The request as the API server is to see it, if it is to see it.
@@ -143,10 +209,6 @@ fn prepare(
     if let Some(((agent, _), identity)) = agent.zip(record.identity.as_ref()) {
         headers::impersonate(&mut head.headers, &agent.bearer.value, identity);
     }
-    if record.verb == verb::WATCH {
-        // The ends of compressed events could not be told.
-        head.headers.remove(header::ACCEPT_ENCODING);
-    }
 
     // Only the path is the caller's, whatever host it has named.
     let mut target = setup.upstream.clone().into_parts();
@@ -160,7 +222,10 @@ fn prepare(
     head.extensions.clear();
     let body = match body.is_end_stream() {
         true => Body::default(),
-        false => TimeoutBody::new(setup.config.limits.client_timeout, body).boxed_unsync(),
+        false => {
+            let limit = setup.config.limits.client_timeout;
+            TimeoutBody::new(limit, body.map_err(UploadError)).boxed_unsync()
+        }
     };
     Ok(Request::from_parts(head, body))
 }
@@ -170,10 +235,12 @@ impl Drop for Record {
         let (took, path) = (self.began.elapsed(), self.uri.path());
         (self.connection.proxy.metrics).count_request(self.verb, self.code, took);
         if let Some(slot) = self.slot.take() {
+            let method = self.method.as_str();
             slot.fill(Line {
                 client: self.connection.peer,
                 user: self.identity.as_ref().map(|it| it.user.as_str()),
                 groups: self.identity.as_ref().map(|it| it.groups.as_slice()),
+                method: &method[..method.floor_char_boundary(LOGGED_METHOD_BYTES)],
                 verb: self.verb,
                 path: &path[..path.floor_char_boundary(LOGGED_PATH_BYTES)],
                 code: self.code,

@@ -24,10 +24,14 @@ const OF_ONE_HOP: [&str; 9] = [
     "upgrade",
 ];
 
-/// The protocol that a request asks to switch to.
+/// The protocol that a request asks to switch to. Not HTTP/2, whose requests would pass unseen.
 pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     let asks = listed(headers, header::CONNECTION).any(|it| it.eq_ignore_ascii_case("upgrade"));
-    headers.get(header::UPGRADE).filter(|_| asks).cloned()
+    let is_http = listed(headers, header::UPGRADE).any(|it| it.eq_ignore_ascii_case("h2c"));
+    headers
+        .get(header::UPGRADE)
+        .filter(|_| asks && !is_http)
+        .cloned()
 }
 
 /// Removes what is about one connection. It comes before anything is added, or a caller could

@@ -11,6 +11,7 @@ use std::{
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
+    net::TcpListener,
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -19,7 +20,7 @@ use tracing::{info, warn};
 
 use super::{
     audit::Audit,
-    connection,
+    connection, first_config,
     metrics::Metrics,
     reload::Reloader,
     routes::Routes,
@@ -66,10 +67,8 @@ pub enum Error {
 pub async fn run(options: Options) -> Result<(), Error> {
     let mut signals = Signals::install().map_err(Error::Signals)?;
     allow_many_sockets();
-    let proxy = start(&options, &signals).await?;
-    let bind = |address, flag| {
-        let bound = server::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
-        bound.map_err(|cause| Error::Listen(address, flag, cause))
+    let Some(proxy) = start(&options, &mut signals).await? else {
+        return Ok(());
     };
     let (listen, api) = bind(options.listen, "--listen")?;
     let (health_listen, health) = bind(options.health_listen, "--health-listen")?;
@@ -91,22 +90,33 @@ pub async fn run(options: Options) -> Result<(), Error> {
     errands.finish().await;
     let _ = timeout(LAST_MOMENTS, proxy.audit.flush()).await;
     last_words::log(&parting);
-    match proxy.audit.unwritten() {
+    match proxy.audit.unwritten() + proxy.audit.pending() {
         0 => Ok(()),
         lines => Err(Error::Audit(lines)),
     }
 }
 
-async fn start(options: &Options, signals: &Signals) -> Result<Arc<Proxy>, Error> {
+fn bind(address: SocketAddr, flag: &'static str) -> Result<(SocketAddr, TcpListener), Error> {
+    let bound = server::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
+    bound.map_err(|cause| Error::Listen(address, flag, cause))
+}
+
+/// `None` if a signal comes before the config does.
+async fn start(options: &Options, signals: &mut Signals) -> Result<Option<Arc<Proxy>>, Error> {
     let path = &options.config;
     let (edits, loaded) = (config::follow(path), ApiConfig::load(path));
     let cluster = Cluster::new(options.cluster.clone());
-    let config = match cluster.stored_config(path).await {
-        Some(stored) => stored,
-        None => loaded.clone().map_err(Error::Config)?,
+    let config = if cluster.has_config_map() {
+        let (_, health) = bind(options.health_listen, "--health-listen")?;
+        tokio::select! {
+            stored = first_config::await_stored(&cluster, path, health) => stored,
+            _ = signals.next() => return Ok(None),
+        }
+    } else {
+        loaded.clone().map_err(Error::Config)?
     };
     let folder = path.parent().unwrap_or(Path::new(""));
-    let setup = Setup::new(config, folder).map_err(|cause| {
+    let setup = Setup::new(config, folder, None).map_err(|cause| {
         let path = path.clone();
         Error::Files { path, cause }
     })?;
@@ -128,14 +138,23 @@ async fn start(options: &Options, signals: &Signals) -> Result<Arc<Proxy>, Error
         config_status: config_status.into(),
         traffic,
         closing: Default::default(),
+        exiting: CancellationToken::new(),
         signalled: signals.signalled(),
         drainer: drainer.with_cluster(cluster.clone()),
         cluster,
         audit: Audit::to_stdout(),
         metrics: Metrics::new(),
     });
+    let limits = proxy.limits();
+    if limits != proxy.setup().config.limits {
+        let (connections, requests) = (limits.connections, limits.requests);
+        warn!(
+            connections,
+            requests, "the limit on open files lowers the config's limits"
+        );
+    }
     tokio::spawn(Reloader::new(proxy.clone(), folder.to_owned()).run(edits));
-    Ok(proxy)
+    Ok(Some(proxy))
 }
 
 /// Waits for a signal, and then until the proxy may exit.
@@ -158,6 +177,7 @@ async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infal
     };
     accepting.abort();
     proxy.closing.send_replace(true);
+    proxy.exiting.cancel();
     let emptied = async {
         while proxy.traffic.connections.get() > 0 {
             sleep(TICK).await;
@@ -173,7 +193,7 @@ async fn send_clients_away(proxy: &Proxy) -> Infallible {
         sleep(TICK).await;
         let now = proxy.drainer.has_let_go();
         if (proxy.closing).send_if_modified(|it| std::mem::replace(it, now) != now) && now {
-            info!("nothing is routed here: ending watches and idle connections");
+            info!("nothing is routed here: ending watches, followed logs and idle connections");
         }
     }
 }

@@ -7,6 +7,12 @@ use serde_json::json;
 use super::Body;
 use crate::net::server::answer::{JSON, answer};
 
+/// For a caller that hung up before its answer, as other proxies have it.
+pub const HUNG_UP: StatusCode = match StatusCode::from_u16(499) {
+    Ok(code) => code,
+    Err(_) => unreachable!(),
+};
+
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub code: StatusCode,

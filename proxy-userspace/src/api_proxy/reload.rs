@@ -62,7 +62,8 @@ impl Reloader {
     }
 
     fn adopt(&mut self, config: ApiConfig) -> Result<(), String> {
-        let (setup, proxy) = (Setup::new(config, &self.folder)?, &self.proxy);
+        let proxy = &self.proxy;
+        let setup = Setup::new(config, &self.folder, Some(&proxy.setup()))?;
         let hash = setup.config.hash();
         proxy.drainer.reconfigure(state::plan(&setup.config));
         *lock(&proxy.setup) = setup.into();

@@ -85,7 +85,7 @@ impl Routes {
                 error: None,
                 interfaces: Vec::new(),
                 flows: Some(proxy.traffic.connections.get().into()),
-                capacity: proxy.setup().config.limits.connections,
+                capacity: proxy.limits().connections,
             },
             api_mode: Some(proxy.setup().config.mode().into()),
             services: Vec::new(),

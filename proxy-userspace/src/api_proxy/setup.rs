@@ -2,21 +2,28 @@
 
 use std::{
     fs::File,
-    io::Read,
+    io::{ErrorKind, Read},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use hyper::{Uri, header::HeaderValue};
 
 use super::{
     tls::{Authority, Front},
+    token,
     upstream::{self, Pool},
 };
-use crate::{model::api_proxy::ApiConfig, net::tls::Trust};
+use crate::{
+    model::api_proxy::{ApiConfig, Auth},
+    net::tls::Trust,
+};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const FILE_BYTES: u64 = 4 << 20;
+/// A token file that changed less long ago may still be being written.
+const SETTLE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Setup {
@@ -47,32 +54,92 @@ pub struct Loaded<T> {
     make: fn(&[Vec<u8>]) -> Result<T, String>,
 }
 
+/// Why a part cannot be made. The text names the key, the file and the cause.
+struct Fault {
+    text: String,
+    is_missing: bool,
+}
+
+impl From<Fault> for String {
+    fn from(fault: Fault) -> Self {
+        fault.text
+    }
+}
+
+/// Judges the files that a config names, as a start would. Those that do not exist may be in the
+/// Pod only, so they are not refused, and the result tells of them.
+pub fn check_files(config: &ApiConfig, folder: &Path) -> Result<Vec<String>, String> {
+    let auth = config.auth.as_ref();
+    let faults = [
+        front(config, folder).err(),
+        (config.ca_file.as_ref()).and_then(|_| pool(config, folder).err()),
+        auth.and_then(|it| authority(it, folder).err()),
+        (auth.filter(|it| it.token_file.is_some())).and_then(|it| bearer(it, folder).err()),
+    ];
+    let judge = |it: Fault| {
+        if it.is_missing {
+            Ok(it.text)
+        } else {
+            Err(it.text)
+        }
+    };
+    faults.into_iter().flatten().map(judge).collect()
+}
+
+fn front(config: &ApiConfig, folder: &Path) -> Result<Loaded<Front>, Fault> {
+    let pair = [&config.cert_file, &config.key_file].map(|it| folder.join(it));
+    Loaded::new("tls", pair, |it| Front::new(&it[0], &it[1]))
+}
+
+fn pool(config: &ApiConfig, folder: &Path) -> Result<Loaded<Pool>, Fault> {
+    let own = config
+        .upstream
+        .is_none()
+        .then(|| Path::new(ACCOUNT).join("ca.crt"));
+    let ca_file = config.ca_file.as_ref().map(|it| folder.join(it));
+    let trusting = match config.upstream.as_ref().and_then(Uri::scheme_str) {
+        Some("http") => {
+            |_: &[Vec<u8>]| Ok(Pool::new(Trust::anyone().map_err(|it| it.to_string())?))
+        }
+        _ => secure_pool,
+    };
+    Loaded::new("upstream.caFile", ca_file.or(own), trusting)
+}
+
+fn authority(auth: &Auth, folder: &Path) -> Result<Loaded<Authority>, Fault> {
+    let path = folder.join(&auth.client_ca_file);
+    Loaded::new("clientCAFile", [path], |it| Authority::new(&it[0]))
+}
+
+fn bearer(auth: &Auth, folder: &Path) -> Result<Loaded<HeaderValue>, Fault> {
+    let path = token_path(auth, folder);
+    Loaded::new("upstream.tokenFile", [path], |it| token::bearer(&it[0]))
+}
+
+fn token_path(auth: &Auth, folder: &Path) -> PathBuf {
+    let given = auth.token_file.as_ref();
+    given.map_or_else(|| Path::new(ACCOUNT).join("token"), |it| folder.join(it))
+}
+
 impl Setup {
-    /// `folder` holds the config. An error names the key, the file and the cause.
-    pub fn new(config: ApiConfig, folder: &Path) -> Result<Self, String> {
-        let own = |name: &str| Path::new(ACCOUNT).join(name);
-        let (upstream, default_ca) = match &config.upstream {
-            Some(url) => (url.clone(), None),
-            None => (upstream::in_cluster()?, Some(own("ca.crt"))),
-        };
-        let ca_file = config.ca_file.as_ref().map(|it| folder.join(it));
-        let trusting = match upstream.scheme_str() {
-            Some("https") => secure_pool,
-            _ => |_: &[Vec<u8>]| Ok(Pool::new(Trust::anyone().map_err(|it| it.to_string())?)),
-        };
-        let pair = [&config.cert_file, &config.key_file].map(|it| folder.join(it));
+    /// `folder` holds the config. An error names the key, the file and the cause. The token of
+    /// `last` is kept if its file is the same, so that only [`Self::renew`] replaces it.
+    pub fn new(config: ApiConfig, folder: &Path, last: Option<&Self>) -> Result<Self, String> {
+        let upstream = config
+            .upstream
+            .clone()
+            .map_or_else(upstream::in_cluster, Ok)?;
         let agent = config.auth.as_ref().map(|auth| {
-            let token = auth.token_file.as_ref();
-            let token = token.map_or_else(|| own("token"), |it| folder.join(it));
-            let clients = folder.join(&auth.client_ca_file);
-            Ok::<_, String>(Agent {
-                authority: Loaded::new("clientCAFile", [clients], |it| Authority::new(&it[0]))?,
-                bearer: Loaded::new("upstream.tokenFile", [token], |it| bearer(&it[0]))?,
+            let kept = last.and_then(|it| it.agent.as_ref()).map(|it| &it.bearer);
+            let kept = kept.filter(|it| it.paths == [token_path(auth, folder)]);
+            Ok::<_, Fault>(Agent {
+                authority: authority(auth, folder)?,
+                bearer: kept.cloned().map_or_else(|| bearer(auth, folder), Ok)?,
             })
         });
         Ok(Self {
-            front: Loaded::new("tls", pair, |it| Front::new(&it[0], &it[1]))?,
-            pool: Loaded::new("upstream.caFile", ca_file.or(default_ca), trusting)?,
+            front: front(&config, folder)?,
+            pool: pool(&config, folder)?,
             agent: agent.transpose()?,
             upstream,
             config: config.into(),
@@ -84,9 +151,29 @@ impl Setup {
     pub fn renew(&mut self) -> Vec<Result<&'static str, String>> {
         let mut news = vec![self.front.renew(), self.pool.renew()];
         if let Some(agent) = &mut self.agent {
-            news.extend([agent.authority.renew(), agent.bearer.renew()]);
+            news.extend([agent.authority.renew(), agent.renew_token()]);
         }
         news.into_iter().filter_map(Result::transpose).collect()
+    }
+}
+
+impl Agent {
+    /// Nothing but its likeness to the last one shows whether a token is whole.
+    fn renew_token(&mut self) -> Result<Option<&'static str>, String> {
+        let mut next = self.bearer.clone();
+        let Some(key) = next.renew()? else {
+            return Ok(None);
+        };
+        let path = &next.paths[0];
+        let written = path.metadata().and_then(|it| it.modified());
+        if written.is_ok_and(|it| it.elapsed().is_ok_and(|age| age < SETTLE_TIME)) {
+            return Ok(None);
+        }
+        if token::is_cut_short(&next.contents[0], &self.bearer.contents[0]) {
+            return Err(format!("{key}: {}: the token is cut short", path.display()));
+        }
+        self.bearer = next;
+        Ok(Some(key))
     }
 }
 
@@ -95,12 +182,15 @@ impl<T> Loaded<T> {
         key: &'static str,
         paths: impl IntoIterator<Item = PathBuf>,
         make: fn(&[Vec<u8>]) -> Result<T, String>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Fault> {
         let paths = Vec::from_iter(paths);
         let contents = read_all(key, &paths)?;
         let value = make(&contents).map_err(|cause| {
             let names = paths.iter().map(|it| format!("{}: ", it.display()));
-            format!("{key}: {}{cause}", String::from_iter(names))
+            Fault {
+                text: format!("{key}: {}{cause}", String::from_iter(names)),
+                is_missing: false,
+            }
         })?;
         Ok(Self {
             value,
@@ -121,16 +211,19 @@ impl<T> Loaded<T> {
     }
 }
 
-fn read_all(key: &str, paths: &[PathBuf]) -> Result<Arc<[Vec<u8>]>, String> {
+fn read_all(key: &str, paths: &[PathBuf]) -> Result<Arc<[Vec<u8>]>, Fault> {
     let read = |path: &PathBuf| {
         let mut bytes = Vec::new();
         match File::open(path).and_then(|it| it.take(FILE_BYTES + 1).read_to_end(&mut bytes)) {
             Ok(count) if count as u64 <= FILE_BYTES => Ok(bytes),
-            Ok(_) => Err(format!(
-                "{key}: {} is over the limit of 4 MiB",
-                path.display()
-            )),
-            Err(cause) => Err(format!("{key}: cannot read {}: {cause}", path.display())),
+            Ok(_) => Err(Fault {
+                text: format!("{key}: {} is over the limit of 4 MiB", path.display()),
+                is_missing: false,
+            }),
+            Err(cause) => Err(Fault {
+                text: format!("{key}: cannot read {}: {cause}", path.display()),
+                is_missing: cause.kind() == ErrorKind::NotFound,
+            }),
         }
     };
     paths.iter().map(read).collect()
@@ -139,14 +232,4 @@ fn read_all(key: &str, paths: &[PathBuf]) -> Result<Arc<[Vec<u8>]>, String> {
 fn secure_pool(ca: &[Vec<u8>]) -> Result<Pool, String> {
     let trust = ca.first().map_or_else(Trust::system, |it| Trust::only(it));
     Ok(Pool::new(trust.map_err(|cause| cause.to_string())?))
-}
-
-fn bearer(file: &[u8]) -> Result<HeaderValue, String> {
-    let token = file.trim_ascii();
-    let is_word = !token.is_empty() && token.iter().all(u8::is_ascii_graphic);
-    let header = HeaderValue::from_bytes(&[b"Bearer ", token].concat()).ok();
-    let mut header =
-        (header.filter(|_| is_word)).ok_or("it must hold one token and nothing else")?;
-    header.set_sensitive(true);
-    Ok(header)
 }

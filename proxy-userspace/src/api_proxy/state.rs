@@ -9,9 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use super::{audit::Audit, metrics::Metrics, setup::Setup};
+use super::{audit::Audit, metrics::Metrics, setup::Setup, strangers::Strangers};
 use crate::{
     cluster::Cluster,
     drain::{Check, Subject},
@@ -19,11 +21,14 @@ use crate::{
     health::{DrainFacts, Facts},
     model::{
         ServiceName,
-        api_proxy::ApiConfig,
+        api_proxy::{ApiConfig, ApiLimits},
         status::ConfigStatus,
         traffic::{Census, Flow, Work},
     },
 };
+
+/// Descriptors for idle connections to the API server, for files and for the drain.
+const SPARE_FILES: u64 = 96;
 
 pub struct Proxy {
     pub pod_ips: Vec<IpAddr>,
@@ -33,6 +38,8 @@ pub struct Proxy {
     pub traffic: Arc<Traffic>,
     /// True while a drain waits only for the connections that are here already.
     pub closing: watch::Sender<bool>,
+    /// Cancelled when the drain is over, and no answer can be waited for.
+    pub exiting: CancellationToken,
     pub signalled: Signalled,
     pub drainer: Drainer,
     pub cluster: Cluster,
@@ -43,6 +50,20 @@ pub struct Proxy {
 impl Proxy {
     pub fn setup(&self) -> Arc<Setup> {
         lock(&self.setup).clone()
+    }
+
+    /// The config's, as far as the limit on open files allows. A connection and a request take a
+    /// descriptor each, and the health port may take a quarter of all.
+    pub fn limits(&self) -> ApiLimits {
+        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        let each = (files - files / 4).saturating_sub(SPARE_FILES) / 2;
+        let each = u32::try_from(each.max(files / 8)).unwrap_or(u32::MAX);
+        let limits = self.setup().config.limits;
+        ApiLimits {
+            connections: limits.connections.min(each),
+            requests: limits.requests.min(each),
+            ..limits
+        }
     }
 
     pub fn facts(&self) -> Facts {
@@ -73,7 +94,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 pub struct Traffic {
     pub connections: Count,
+    pub strangers: Strangers,
     pub requests: Count,
+    /// Those of the requests that came with no credential.
+    pub anonymous_requests: Count,
     pub last_arrival: Mutex<Option<Instant>>,
 }
 

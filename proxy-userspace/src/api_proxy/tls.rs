@@ -1,6 +1,9 @@
 //! The proxy's own certificate, and the callers'.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use tokio_rustls::{
     TlsAcceptor,
@@ -9,7 +12,7 @@ use tokio_rustls::{
         ServerConfig, SignatureScheme,
         client::danger::HandshakeSignatureValid,
         crypto::{self, WebPkiSupportedAlgorithms},
-        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+        pki_types::{CertificateDer, UnixTime},
         server::{
             NoClientAuth, WebPkiClientVerifier,
             danger::{ClientCertVerified, ClientCertVerifier},
@@ -18,7 +21,10 @@ use tokio_rustls::{
 };
 use x509_parser::{certificate::X509Certificate, x509::X509Version};
 
-use crate::net::tls::provider;
+use crate::net::{
+    pem::{self, certificates, parse},
+    tls::{explain, provider},
+};
 
 /// The server's side of a handshake.
 #[derive(Clone)]
@@ -32,8 +38,9 @@ pub struct Front {
 impl Front {
     pub fn new(chain: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = certificates(chain)?;
-        let key = PrivateKeyDer::from_pem_slice(key);
-        let key = key.map_err(|_| "there is no private key in keyFile; it must be plain PEM")?;
+        pem::check_key(&chain[0])?;
+        let key =
+            pem::key(key).ok_or("there is no private key in keyFile; it must be plain PEM")?;
         let acceptor = |verifier: Arc<dyn ClientCertVerifier>| {
             let mut config = ServerConfig::builder_with_provider(provider())
                 .with_safe_default_protocol_versions()?
@@ -42,14 +49,17 @@ impl Front {
             config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
             Ok(TlsAcceptor::from(Arc::new(config)))
         };
-        let explain = |error| match error {
+        let in_words = |error| match error {
             rustls::Error::InconsistentKeys(_) => "the key is not the certificate's".to_owned(),
-            other => format!("the certificate or its key cannot be used: {other}"),
+            other => format!(
+                "the certificate or its key cannot be used: {}",
+                explain(&other)
+            ),
         };
         let holder = KeyHolder(provider().signature_verification_algorithms);
         Ok(Self {
-            asking: acceptor(Arc::new(holder)).map_err(explain)?,
-            plain: acceptor(Arc::new(NoClientAuth)).map_err(explain)?,
+            asking: acceptor(Arc::new(holder)).map_err(in_words)?,
+            plain: acceptor(Arc::new(NoClientAuth)).map_err(in_words)?,
             expiry: parse(&chain[0])?.validity().not_after.timestamp(),
         })
     }
@@ -71,6 +81,7 @@ impl Authority {
     pub fn new(pem: &[u8]) -> Result<Self, String> {
         let mut roots = RootCertStore::empty();
         for certificate in certificates(pem)? {
+            pem::check_key(&certificate)?;
             let added = roots.add(certificate);
             added.map_err(|cause| format!("a certificate cannot be used: {cause}"))?;
         }
@@ -84,6 +95,7 @@ impl Authority {
         chain: &'a [CertificateDer<'_>],
     ) -> Result<X509Certificate<'a>, String> {
         use CertificateError as E;
+        use rustls::Error::InvalidCertificate as Invalid;
         let (own, intermediates) = chain
             .split_first()
             .ok_or("no client certificate was shown, and this proxy takes no token")?;
@@ -96,28 +108,35 @@ impl Authority {
             Err(_) if parsed.version() != X509Version::V3 => {
                 "is not of X.509 version 3; issue it with extendedKeyUsage=clientAuth"
             }
-            Err(rustls::Error::InvalidCertificate(cause)) => match cause {
-                E::Expired | E::ExpiredContext { .. } => "has expired",
-                E::NotValidYet | E::NotValidYetContext { .. } => "is not valid yet",
-                E::UnknownIssuer | E::BadSignature => "is not from a CA that this proxy trusts",
-                E::InvalidPurpose | E::InvalidPurposeContext { .. } => "is not for clientAuth",
-                other => return Err(format!("the client certificate is refused: {other}")),
+            Err(error) => match &error {
+                Invalid(E::Expired | E::ExpiredContext { .. }) => "has expired",
+                Invalid(E::NotValidYet | E::NotValidYetContext { .. }) => "is not valid yet",
+                Invalid(E::UnknownIssuer | E::BadSignature) => {
+                    "is not from a CA that this proxy trusts"
+                }
+                Invalid(E::InvalidPurpose | E::InvalidPurposeContext { .. }) => {
+                    "is not for clientAuth"
+                }
+                _ => {
+                    chain.iter().try_for_each(pem::check_key)?;
+                    return Err(format!(
+                        "the client certificate is refused: {}",
+                        explain(&error)
+                    ));
+                }
             },
-            Err(other) => return Err(format!("the client certificate is refused: {other}")),
         };
         Err(format!("the client certificate {why}"))
     }
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all = Result::<Vec<_>, _>::from_iter(CertificateDer::pem_slice_iter(pem));
-    let all = all.ok().filter(|it| !it.is_empty());
-    all.ok_or_else(|| "there is no certificate in it; it must be PEM".into())
-}
-
-fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
-    let parsed = x509_parser::parse_x509_certificate(der);
-    Ok(parsed.map_err(|_| "the certificate cannot be read")?.1)
+/// When the next of these certificates expires.
+pub fn next_expiry(chain: &[CertificateDer<'_>], now: SystemTime) -> Option<SystemTime> {
+    let ends = chain.iter().filter_map(|it| {
+        let last_second = u64::try_from(parse(it).ok()?.validity().not_after.timestamp()).ok()?;
+        UNIX_EPOCH.checked_add(Duration::from_secs(last_second + 1))
+    });
+    ends.filter(|end| *end > now).min()
 }
 
 /// Asks for a certificate, and checks only that the caller holds its key. The [`Authority`] judges

@@ -5,9 +5,11 @@ use std::{pin::pin, time::Duration};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{self, AsyncWriteExt},
+    io::{self, AsyncReadExt, AsyncWriteExt},
     time::timeout,
 };
+
+use super::upstream;
 
 /// When `stop` comes, the API server is told that the caller has gone, and closes in its own way.
 /// Once either side has ended, the other has `linger` to do the same.
@@ -21,7 +23,11 @@ pub async fn carry(
         return;
     };
     let (mut from_caller, mut to_caller) = io::split(TokioIo::new(caller));
-    let (mut from_server, mut to_server) = io::split(TokioIo::new(server));
+    let Some((early, server)) = upstream::session(server) else {
+        return;
+    };
+    let (from_server, mut to_server) = io::split(server);
+    let mut from_server = AsyncReadExt::chain(&early[..], from_server);
     // An error ends a direction just as the end of its stream does.
     let mut up = pin!(async {
         tokio::select! {

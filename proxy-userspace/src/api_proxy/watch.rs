@@ -1,7 +1,9 @@
-//! Passes a watch on as it comes, and ends it between two events.
+//! Passes a watch or a followed log on as it comes, and ends it between two events or lines.
 //!
 //! To a client that is what the API server's own time-out looks like: it asks again from the last
 //! version that it saw, with no error and no new list.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
@@ -12,7 +14,12 @@ use hyper::{
     header::CONTENT_TYPE,
 };
 
+use tokio::time::{Instant, timeout_at};
+
 use super::Body;
+
+/// A container may never finish its line.
+const REST_OF_LINE: Duration = Duration::from_secs(1);
 
 /// Where a stream of events stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,14 +84,27 @@ struct Watch {
     framing: Framing,
     /// `None` once it has come.
     stop: Option<BoxFuture<'static, ()>>,
+    is_log: bool,
+    stopped_at: Instant,
 }
 
 /// The events of an answer with these headers, until `stop` comes.
 pub fn until(stop: BoxFuture<'static, ()>, headers: &HeaderMap, events: Incoming) -> Body {
+    body(stop, Framing::of(headers), false, events)
+}
+
+/// The lines of a log, until `stop` comes.
+pub fn log_until(stop: BoxFuture<'static, ()>, lines: Incoming) -> Body {
+    body(stop, Framing::Lines { is_between: true }, true, lines)
+}
+
+fn body(stop: BoxFuture<'static, ()>, framing: Framing, is_log: bool, events: Incoming) -> Body {
     let watch = Watch {
         events,
-        framing: Framing::of(headers),
+        framing,
         stop: Some(stop),
+        is_log,
+        stopped_at: Instant::now(),
     };
     let frames = stream::unfold(watch, async |mut watch| {
         let chunk = watch.next().await?;
@@ -98,10 +118,14 @@ impl Watch {
         let frame = loop {
             match &mut self.stop {
                 None if self.framing.is_between() => return None,
+                None if self.is_log => {
+                    let end = self.stopped_at + REST_OF_LINE;
+                    break timeout_at(end, self.events.frame()).await.ok()?;
+                }
                 None => break self.events.frame().await,
                 Some(stop) => tokio::select! {
                     biased;
-                    () = stop => self.stop = None,
+                    () = stop => (self.stop, self.stopped_at) = (None, Instant::now()),
                     frame = self.events.frame() => break frame,
                 },
             }

@@ -1,11 +1,19 @@
 //! `outfall check-config`
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
-use super::output::{count, print};
+use super::{
+    client::block_on,
+    output::{count, print},
+};
 use crate::{
+    api_proxy,
     config::{self, Format},
     model::{api_proxy::ApiConfig, settings::Config},
+    wait::BadInput,
 };
 
 #[derive(clap::Args)]
@@ -15,7 +23,7 @@ pub struct Args {
     /// Print the config as understood, with every default filled in
     #[arg(long)]
     json: bool,
-    /// It is for `outfall api-proxy`; the files that it names are not read
+    /// It is for `outfall api-proxy`; the files that it names are checked too, where they exist
     #[arg(long)]
     api_proxy: bool,
 }
@@ -23,6 +31,14 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.api_proxy {
         let (config, file) = (ApiConfig::load(&args.file)?, args.file.display());
+        let folder = args.file.parent().unwrap_or(Path::new(""));
+        let missing = block_on(async {
+            let checked = api_proxy::check_files(&config, folder);
+            Ok(checked.map_err(|cause| BadInput::in_file(&args.file, cause))?)
+        })?;
+        for cause in missing {
+            tracing::warn!("not checked, and needed to start: {cause}");
+        }
         print(&match args.json {
             true => format!("{:#}", config::api_to_json(&config)),
             false => format!(

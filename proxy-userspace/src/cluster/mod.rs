@@ -153,6 +153,11 @@ impl Cluster {
         self.pod.doubt.notify_one();
     }
 
+    /// Whether the config is followed through the API.
+    pub fn has_config_map(&self) -> bool {
+        self.api.is_some() && self.options.config_map.is_some()
+    }
+
     /// The ConfigMap's config, if it is a good one and the API gives it soon. `file`, its mounted
     /// copy, may be older than what a predecessor has programmed.
     pub async fn stored_config<C: Format>(&self, file: &Path) -> Option<C> {

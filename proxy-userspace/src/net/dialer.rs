@@ -32,7 +32,7 @@ pub struct Dialer {
 
 impl Dialer {
     /// Also gives the proxy, if the stream ends there and not at the URL's host.
-    pub(super) async fn open(&self, url: &Uri) -> Result<(Box<dyn Stream>, Option<&Proxy>), Error> {
+    pub async fn open(&self, url: &Uri) -> Result<(Box<dyn Stream>, Option<&Proxy>), Error> {
         let (host, port) = endpoint(url).ok_or(Error::Url)?;
         let is_secure = url.scheme_str() == Some("https");
         let proxy = self.proxies.to(url);

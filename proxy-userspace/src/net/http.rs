@@ -28,7 +28,7 @@ pub enum Error {
     Url,
     #[error("cannot connect: {0}")]
     Connect(io::Error),
-    #[error("the TLS handshake failed: {0}")]
+    #[error("the TLS handshake failed: {}", super::tls::explain(.0))]
     Handshake(io::Error),
     #[error("the proxy {proxy}: {cause}")]
     Proxy { proxy: String, cause: String },

@@ -4,6 +4,7 @@ pub mod dialer;
 pub mod dns;
 pub mod http;
 pub mod own;
+pub mod pem;
 pub mod proxies;
 pub mod server;
 #[cfg(test)]

@@ -45,6 +45,14 @@ impl Proxies {
         Self::read(|name| std::env::var(name).ok())
     }
 
+    /// One proxy for all `https` URLs. An error names `origin`.
+    pub fn only(origin: &str, url: &str) -> Result<Self, BadVariable> {
+        Ok(Self {
+            https: Some(Proxy::parse(url).ok_or_else(|| BadVariable(origin.into()))?),
+            ..Self::default()
+        })
+    }
+
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, BadVariable> {
         let set = |name: &str| {
             let mut names = [name.to_owned(), name.to_lowercase()].into_iter();

@@ -1,29 +1,33 @@
 //! Whom a TLS client trusts.
 
-use std::{io, sync::Arc};
+use std::{io, iter, sync::Arc};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{
     TlsConnector,
     client::TlsStream,
     rustls::{
-        self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore,
-        SignatureScheme,
+        self, AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct,
+        RootCertStore, SignatureScheme,
         client::{
-            WebPkiServerVerifier,
+            ResolvesClientCert, WebPkiServerVerifier,
             danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
             verify_server_name,
         },
         crypto::{CryptoProvider, ring},
-        pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+        pki_types::{CertificateDer, ServerName, UnixTime},
         server::ParsedCertificate,
     },
 };
 
+use super::pem;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no certificate in it; it must be PEM")]
-    Empty,
+    #[error("{0}")]
+    Pem(&'static str),
+    #[error("{0:?} is neither a DNS name nor an address")]
+    Name(String),
     #[error("a certificate cannot be used: {0}")]
     Unusable(String),
     #[error("this system has no CA certificates")]
@@ -32,7 +36,11 @@ pub enum Error {
 
 /// A TLS client's settings. Clones share them.
 #[derive(Clone)]
-pub struct Trust(TlsConnector);
+pub struct Trust {
+    connector: TlsConnector,
+    /// What the certificate must be for, if not for the host that is dialled.
+    name: Option<ServerName<'static>>,
+}
 
 impl Trust {
     /// The system's authorities, or those of `SSL_CERT_FILE` and `SSL_CERT_DIR`.
@@ -47,14 +55,10 @@ impl Trust {
 
     /// Only the certificates in this PEM text, and what they have signed.
     pub fn only(pem: &[u8]) -> Result<Self, Error> {
-        let listed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-        let listed = listed.map_err(unusable)?;
+        let listed = pem::certificates(pem).map_err(Error::Pem)?;
         let mut roots = RootCertStore::empty();
         for certificate in &listed {
             roots.add(certificate.clone()).map_err(unusable)?;
-        }
-        if roots.is_empty() {
-            return Err(Error::Empty);
         }
         Self::in_roots(roots, listed)
     }
@@ -77,12 +81,36 @@ impl Trust {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier))
             .with_no_client_auth();
-        Ok(Self(Arc::new(config).into()))
+        Ok(Self {
+            connector: Arc::new(config).into(),
+            name: None,
+        })
+    }
+
+    /// Expects a certificate for this name or address, whichever host is dialled.
+    pub fn expecting(self, name: &str) -> Result<Self, Error> {
+        let name = ServerName::try_from(name.to_owned()).map_err(|_| Error::Name(name.into()))?;
+        Ok(Self {
+            name: Some(name),
+            ..self
+        })
+    }
+
+    /// Shows a client certificate.
+    pub fn showing(self, identity: Arc<dyn ResolvesClientCert>) -> Self {
+        let mut config = self.config();
+        config.client_auth_cert_resolver = identity;
+        // A session that was begun without it would go on without it.
+        config.resumption = rustls::client::Resumption::disabled();
+        Self {
+            connector: Arc::new(config).into(),
+            ..self
+        }
     }
 
     /// For a client that makes its own connections.
     pub fn config(&self) -> ClientConfig {
-        ClientConfig::clone(self.0.config())
+        ClientConfig::clone(self.connector.config())
     }
 
     pub(super) async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
@@ -90,8 +118,44 @@ impl Trust {
         host: &str,
         stream: S,
     ) -> io::Result<TlsStream<S>> {
-        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        self.0.connect(name, stream).await
+        let name = match self.name.clone() {
+            Some(name) => name,
+            None => ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
+        };
+        self.connector.connect(name, stream).await
+    }
+}
+
+/// The root cause of an error, in words where rustls has only a dump of its types.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    use CertificateError as E;
+    // `io::Error::source` skips the error that it wraps.
+    let causes = iter::successors(Some(error), |&it| match it.downcast_ref::<io::Error>() {
+        Some(io) => io.get_ref().map(|inner| inner as _),
+        None => it.source(),
+    });
+    let (root, keys) = (causes.last().unwrap_or(error), pem::USABLE_KEYS);
+    match root.downcast_ref() {
+        Some(rustls::Error::InvalidCertificate(
+            E::UnsupportedSignatureAlgorithmContext { .. }
+            | E::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        )) => format!(
+            "invalid peer certificate: it is signed in a way that is not supported, such as with \
+             P-521 or SHA-1; use {keys}"
+        ),
+        Some(rustls::Error::InvalidCertificate(E::Other(cause))) => {
+            let why = match &*cause.to_string() {
+                "UnsupportedCertVersion" => "it is of X.509 version 1, and not 3".into(),
+                "CaUsedAsEndEntity" => "it is a CA's own, and is not among those trusted".into(),
+                "EndEntityUsedAsCa" => "its issuer is not a CA".into(),
+                other => other.to_owned(),
+            };
+            format!("invalid peer certificate: {why}")
+        }
+        Some(rustls::Error::AlertReceived(AlertDescription::HandshakeFailure)) => format!(
+            "the server refuses the handshake, as it does if its key is on P-521 and not {keys}"
+        ),
+        _ => root.to_string(),
     }
 }
 
@@ -129,20 +193,21 @@ impl ServerCertVerifier for Verifier {
         let Self::Roots { chains, listed } = self else {
             return Ok(ServerCertVerified::assertion());
         };
-        match chains.verify_server_cert(own, intermediates, name, ocsp, now) {
-            // `openssl req -x509` marks a self-signed certificate as an authority, which webpki
-            // refuses from a server. It has checked the dates by then, but not the name.
-            Err(rustls::Error::InvalidCertificate(CertificateError::Other(cause)))
-                if format!("{cause:?}").contains("CaUsedAsEndEntity") =>
-            {
-                if !listed.contains(own) {
-                    return Err(CertificateError::UnknownIssuer.into());
-                }
-                verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
-                Ok(ServerCertVerified::assertion())
-            }
-            verdict => verdict,
+        if !listed.contains(own) {
+            return chains.verify_server_cert(own, intermediates, name, ocsp, now);
         }
+        // As in Go, a certificate that is listed itself needs no issuer. webpki would look for
+        // one, and would refuse the CA mark that `openssl req -x509` sets.
+        let parsed = pem::parse(own).map_err(|_| CertificateError::BadEncoding)?;
+        let (validity, now) = (parsed.validity(), now.as_secs().cast_signed());
+        if now < validity.not_before.timestamp() {
+            return Err(CertificateError::NotValidYet.into());
+        }
+        if now > validity.not_after.timestamp() {
+            return Err(CertificateError::Expired.into());
+        }
+        verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -171,6 +236,10 @@ impl ServerCertVerifier for Verifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         let algorithms = provider().signature_verification_algorithms;
-        algorithms.supported_schemes()
+        let mut schemes = algorithms.supported_schemes();
+        if matches!(self, Self::Anyone) {
+            schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
+        }
+        schemes
     }
 }

@@ -25,6 +25,8 @@ pub struct Recorder {
 struct State {
     seen: Vec<Head>,
     held: Vec<Wire>,
+    /// Parts of request lines, each with the body to answer.
+    canned: Vec<(String, String)>,
 }
 
 impl Recorder {
@@ -55,6 +57,11 @@ impl Recorder {
             }
         });
         recorder
+    }
+
+    /// From now on, requests whose line has `part` in it get this body.
+    pub fn answer(&self, part: &str, body: &str) {
+        (self.state.lock().unwrap().canned).push((part.into(), body.into()));
     }
 
     pub fn seen(&self) -> Vec<Head> {
@@ -90,8 +97,10 @@ fn converse(
             state.lock().unwrap().held.push(wire);
             return None;
         }
+        let canned = state.lock().unwrap().canned.clone();
         drop(state);
-        let body = wire.body(&head).ok()?;
+        let canned = canned.into_iter().rfind(|it| head.line.contains(&it.0));
+        let body = canned.map_or(wire.body(&head).ok()?, |it| it.1);
         let answer = format!(
             "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()

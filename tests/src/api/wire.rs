@@ -95,6 +95,12 @@ impl Wire {
     }
 
     #[track_caller]
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
+        let stream = self.0.get_mut();
+        (stream.write_all(bytes).and_then(|()| stream.flush())).expect("send");
+    }
+
+    #[track_caller]
     pub fn send_chunk(&mut self, text: &str) {
         self.send(&format!("{:x}\r\n{text}\r\n", text.len()));
     }

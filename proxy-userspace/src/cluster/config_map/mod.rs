@@ -25,15 +25,22 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// How long the start waits for it.
 const PATIENCE_AT_START: Duration = Duration::from_secs(3);
 
-/// What is amiss is left for [`merge`] to report.
+/// Logs why there is none.
 pub async fn read<C: Format>(api: &Api, name: &str, file: &Path) -> Option<C> {
     // A list needs no right beyond those of the watch.
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
     let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
     let list = list.unwrap_or(Err(Error::Silent));
-    let list = list.inspect_err(|_| info!("ConfigMap {name} cannot be read through the API"));
-    let text = text_of(list.ok()?.items.pop()?, &key_of(file))?;
-    C::parse(name, text.as_bytes()).ok()
+    let config = list.map_err(|it| it.to_string()).and_then(|mut list| {
+        let (map, key) = (list.items.pop().ok_or("it does not exist")?, key_of(file));
+        let config = match text_of(map, &key) {
+            Some(text) => C::parse(name, text.as_bytes()),
+            None => Err(config::missing_key(name, &key)),
+        };
+        config.map_err(|it| it.to_string())
+    });
+    let tell = |cause: &String| info!("ConfigMap {name} cannot be read through the API: {cause}");
+    config.inspect_err(tell).ok()
 }
 
 pub fn merge<C: Format>(

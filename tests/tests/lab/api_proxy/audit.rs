@@ -1,4 +1,4 @@
-//! An audit log that nobody reads.
+//! What the audit log says, and a log that nobody reads.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -63,4 +63,48 @@ fn a_proxy_whose_logs_are_stuck_turns_unready_but_lives_and_loses_no_line() {
         log.contains(r#""user":"alice""#)
     });
     eventually_eq("it is ready", ([200; 3], 0), || (checks(), backlog()));
+}
+
+#[test]
+fn a_request_that_the_deadline_cuts_has_its_line() {
+    let scene = Scene::new(json!({"drain": {"deadline": "2s"}}));
+    let (mut caller, _server) = scene.hold("DELETE /api/v1/nodes/a", &[HOLD]);
+    scene.proxy.process.signal(Signal::SIGTERM);
+    assert!(scene.proxy.process.wait().status.success());
+    assert_eq!(scene.proxy.audit().len(), 1);
+    assert_eq!(scene.audited(0, ["verb", "code"]), json!(["delete", 504]));
+    assert_eq!(caller.response().unwrap().status, 504);
+}
+
+#[test]
+fn asking_for_an_upgrade_hides_no_verb() {
+    let scene = Scene::new(json!({}));
+    for (number, protocol) in ["Upgrade: h2c", "Upgrade: websocket"].iter().enumerate() {
+        let headers = ["Connection: Upgrade", protocol];
+        scene.connect().call("DELETE /api/v1/nodes/a", &headers);
+        assert_eq!(
+            scene.audited(number, ["verb", "method"]),
+            json!(["delete", "DELETE"])
+        );
+    }
+    assert!(scene.upstream.seen()[0].all("upgrade").is_empty());
+    let _session = scene.session();
+    assert_eq!(
+        scene.audited(2, ["verb", "method"]),
+        json!(["connect", "POST"])
+    );
+}
+
+#[test]
+fn a_body_that_the_caller_breaks_is_not_blamed_on_the_api_server() {
+    let scene = Scene::new(json!({}));
+    let (mut caller, _server) = scene.hold("POST /api/v1/pods", &[HOLD, "Content-Length: 9"]);
+    caller.send("half");
+    drop(caller);
+    assert_eq!(scene.audited(0, ["code"]), json!([499]));
+
+    let chunked = [HOLD, "Transfer-Encoding: chunked"];
+    let (mut caller, _server) = scene.hold("POST /api/v1/pods", &chunked);
+    caller.send("no size\r\n");
+    assert_eq!(scene.audited(1, ["code"]), json!([400]));
 }

@@ -59,7 +59,7 @@ fn it_serves_while_it_is_routed_and_then_ends_watches_and_waits_for_the_rest() {
     assert_eq!(idle.call(PODS, &[]).header("connection"), None);
 
     scene.proxy.process.signal(Signal::SIGTERM);
-    assert_eq!(scene.proxy.get("/readyz").status, 503);
+    eventually_eq("it is unready", 503, || scene.proxy.get("/readyz").status);
     assert_eq!(
         scene.proxy.get("/healthz").header("outfall-draining"),
         Some("true")
@@ -93,7 +93,7 @@ fn with_no_health_check_it_serves_for_its_delay() {
     let scene = Scene::new(json!({"shutdownDelay": "6s"}));
     let (mut watcher, _events) = scene.watch();
     scene.proxy.process.signal(Signal::SIGTERM);
-    assert_eq!(scene.proxy.get("/readyz").status, 503);
+    eventually_eq("it is unready", 503, || scene.proxy.get("/readyz").status);
     throughout(A_WHILE, "it serves", || {
         scene.connect().call(PODS, &[]).status == 200
     });
@@ -122,4 +122,18 @@ fn the_deadline_or_a_second_signal_cuts_a_session_and_still_ends_a_watch_cleanly
         assert_eq!(watcher.chunk().unwrap(), "");
         assert!(session.0.ends());
     }
+}
+
+#[test]
+fn a_followed_log_ends_after_its_line_and_holds_no_drain() {
+    let scene = Scene::new(json!({"shutdownDelay": "0s", "drain": {"deadline": "1h"}}));
+    let [(mut quiet, _silence), (mut unfinished, mut dots)] = [scene.log(), scene.log()];
+    dots.send_chunk("working...");
+    assert_eq!(unfinished.chunk().unwrap(), "working...");
+    scene.proxy.process.signal(Signal::SIGTERM);
+    assert_eq!(
+        [&mut quiet, &mut unfinished].map(|it| it.chunk().unwrap()),
+        [""; 2]
+    );
+    assert_eq!(outcome(&scene), "safe");
 }

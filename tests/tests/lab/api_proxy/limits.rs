@@ -55,3 +55,39 @@ fn slow_callers_are_cut_off_and_quiet_watches_and_sessions_are_not() {
     assert_eq!(watcher.chunk().unwrap(), "{}\n");
     assert_talks(&mut session);
 }
+
+/// With no flags but END_STREAM and END_HEADERS on a request.
+fn http2_frame(kind: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    let length = (payload.len() as u32).to_be_bytes();
+    let flags = if stream == 0 { 0 } else { 5 };
+    [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+#[test]
+fn an_http2_caller_that_opens_no_window_is_closed_and_its_answers_are_let_go() {
+    const ANSWERS: u32 = 20;
+    let scene = Scene::new(json!({"limits": {"idleTimeout": "2s"}}));
+    let mut caller = scene.connect();
+    caller.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+    caller.send_bytes(&http2_frame(4, 0, &[]));
+    // GET, https and / from HPACK's static table, and two literals.
+    let request = b"\x82\x87\x84\x01\x01a\x00\x04hold\x011";
+    let servers = Vec::from_iter((0..ANSWERS).map(|number| {
+        caller.send_bytes(&http2_frame(1, 2 * number + 1, request));
+        let mut server = scene.upstream.held();
+        std::thread::spawn(move || {
+            server.send("HTTP/1.1 200 OK\r\nContent-Length: 100000000\r\n\r\n");
+            while server.try_send(&"x".repeat(100_000)).is_ok() {}
+        })
+    }));
+    // Its TCP goes on taking what HTTP/2's first window allows.
+    std::thread::spawn(move || while caller.line().is_ok() || !caller.ends() {});
+    eventually_eq("nothing is held", [0, 0], || {
+        let metrics = scene.proxy.metrics();
+        ["requests", "connections"]
+            .map(|it| metrics.count(&format!("outfall_api_{it}_active"), &[]))
+    });
+    eventually("the API server is told", || {
+        servers.iter().all(|it| it.is_finished())
+    });
+}

@@ -2,15 +2,20 @@
 
 mod audit;
 mod callers;
+mod config_map;
 mod exit;
+mod files;
 mod limits;
 mod reload;
+mod rights;
+mod strangers;
 mod streams;
+mod upstream;
 
 use outfall_tests::{
     Netns,
     api::{ApiProxy, Authority, Credential, HOLD, Recorder, Wire},
-    eventually, eventually_eq,
+    eventually, eventually_eq, eventually_some,
 };
 use serde_json::{Value, json};
 
@@ -56,6 +61,23 @@ impl Scene {
         let mut caller = self.connect();
         caller.ask(line, headers).unwrap();
         (caller, self.upstream.held())
+    }
+
+    /// Both ends of `kubectl logs -f`, before its first line.
+    fn log(&self) -> (Wire, Wire) {
+        let (mut caller, mut server) = self.hold(&format!("{PODS}/b/log?follow=true"), &[HOLD]);
+        server.send(
+            "HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n",
+        );
+        assert_eq!(caller.head().unwrap().line, "HTTP/1.1 200 OK");
+        (caller, server)
+    }
+
+    /// These fields of its audit line with this number, from 0.
+    #[track_caller]
+    fn audited<const N: usize>(&self, number: usize, fields: [&str; N]) -> Value {
+        let line = eventually_some("it is audited", || self.proxy.audit().get(number).cloned());
+        fields.map(|it| line[it].clone()).into_iter().collect()
     }
 
     /// Both ends of a watch, before its first event.

@@ -63,6 +63,7 @@ fn the_token_and_both_certificates_rotate_and_a_bad_file_holds_up_no_other() {
     });
 
     assert_eq!(wire.call(PODS, &[]).status, 200);
+    assert_talks(&mut session);
     proxy.store("tls.key", &server.key);
     proxy.store("clients.crt", &next.pem());
     eventually("the new pair and the new CA serve", || {
@@ -70,7 +71,7 @@ fn the_token_and_both_certificates_rotate_and_a_bad_file_holds_up_no_other() {
         wire.is_ok_and(|mut it| it.call(PODS, &[]).status == 200)
     });
     assert_eq!(wire.call(PODS, &[]).status, 401);
-    assert_talks(&mut session);
+    assert!(session.0.ends());
 }
 
 #[test]
