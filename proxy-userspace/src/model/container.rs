@@ -1,6 +1,7 @@
 //! A container's command line, as a Pod's spec gives it.
 
 use serde::Deserialize;
+use shlex::Shlex;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -18,15 +19,28 @@ struct Variable {
 }
 
 impl Container {
-    /// Items are split at spaces too, for a command line that is given to `sh -c`.
-    fn words(&self) -> impl Iterator<Item = &str> {
-        let items = self.command.iter().chain(&self.args).flatten();
-        items.flat_map(|item| item.split_whitespace())
+    /// What follows a shell's `-c` is split as the shell would, and loses its comments.
+    fn words(&self) -> Vec<String> {
+        let (mut words, mut is_script) = (Vec::new(), false);
+        for item in self.command.iter().chain(&self.args).flatten() {
+            if is_script {
+                let parts = Shlex::new(item).map(|it| it.trim_end_matches([';', '&']).to_owned());
+                words.extend(parts.filter(|it| !it.is_empty()));
+            } else {
+                words.push(item.clone());
+                let letters = item.strip_prefix('-').unwrap_or_default();
+                is_script = letters.contains('c') && letters.chars().all(char::is_alphabetic);
+            }
+        }
+        words
     }
 
     /// Whether its command line names this program, in any folder.
     pub fn runs(&self, program: &str) -> bool {
-        let mut words = self.words().filter(|word| !word.starts_with('-'));
+        let mut words = self
+            .words()
+            .into_iter()
+            .filter(|word| !word.starts_with('-'));
         words.any(|word| word.rsplit('/').next() == Some(program))
     }
 
@@ -38,8 +52,9 @@ impl Container {
 
     /// The last value of `--name`, after `=` or as the next word. Kubernetes' programs take `_`
     /// for `-` in a name, and kubelet puts a variable in the place of `$(NAME)`.
-    pub fn flag(&self, name: &str) -> Option<&str> {
-        let (mut words, mut last) = (self.words(), None);
+    pub fn flag(&self, name: &str) -> Option<String> {
+        let all = self.words();
+        let (mut words, mut last) = (all.iter().map(String::as_str), None);
         while let Some(word) = words.next() {
             let (key, value) = word.split_once('=').unzip();
             let key = key.unwrap_or(word).strip_prefix("--");
@@ -49,6 +64,11 @@ impl Container {
         }
         let value = last?.trim_matches(['"', '\'']);
         let reference = value.strip_prefix("$(").and_then(|it| it.strip_suffix(')'));
-        Some(reference.and_then(|it| self.variable(it)).unwrap_or(value))
+        Some(
+            reference
+                .and_then(|it| self.variable(it))
+                .unwrap_or(value)
+                .to_owned(),
+        )
     }
 }

@@ -133,7 +133,7 @@ impl Selected {
         let listen = pod.containers().find_map(|container| {
             let is_gateway = container.runs("run") && container.flag("config").is_some();
             let flag = container.flag("listen").filter(|_| is_gateway);
-            flag.or_else(|| container.variable("OUTFALL_LISTEN"))
+            flag.or_else(|| container.variable("OUTFALL_LISTEN").map(str::to_owned))
         });
         let port = listen.and_then(|it| it.rsplit(':').next()?.parse().ok());
         port.unwrap_or(self.usual_port)

@@ -10,10 +10,11 @@ use serde::Deserialize;
 
 use super::{
     BadInput, Check,
-    health::{Health, Skipped, local, url},
+    health::{Health, Refused, Skipped, local, url},
     read_object,
 };
 use crate::{
+    cluster::lookup::Pods,
     model::container::Container,
     net::{dialer::Dialer, tls::Trust},
 };
@@ -39,27 +40,42 @@ struct Spec {
 }
 
 /// Only the API server's certificate can be verified, by `api_trust`: the others sign their own
-/// anew at each start.
-pub fn checks(manifests: &Path, api_trust: Option<Trust>) -> Result<Vec<Box<dyn Check>>, BadInput> {
+/// anew at each start. It alone is shown the credentials of `kubeconfig`, if it asks for any.
+pub fn checks(
+    manifests: &Path,
+    api_trust: Option<Trust>,
+    kubeconfig: Option<&Path>,
+) -> Result<Vec<Box<dyn Check>>, BadInput> {
     let anyone = Trust::anyone().map_err(BadInput::of)?;
+    let dialer = |trust: Option<&Trust>| Dialer {
+        trust: Some(trust.unwrap_or(&anyone).clone()),
+        ..Dialer::default()
+    };
     let check = |(component, usual_port)| -> Result<Box<dyn Check>, BadInput> {
         let path = find(manifests, component)?;
         let manifest: Manifest = read_object(&path, "Pod")?;
-        let address = listener(&manifest.spec.containers, component, usual_port);
-        let address = address.map_err(|cause| BadInput::in_file(&path, cause))?;
+        let found = listener(&manifest.spec.containers, component, usual_port);
+        let (address, name) = found.map_err(|cause| BadInput::in_file(&path, cause))?;
         if address.port() == 0 {
             let reason = "its --secure-port is 0";
             return Ok(Box::new(Skipped { component, reason }));
         }
-        let trust = api_trust.as_ref().filter(|_| component == API_SERVER);
-        let dialer = Dialer {
-            trust: Some(trust.unwrap_or(&anyone).clone()),
-            ..Dialer::default()
-        };
         let origin = format!("https://{address}");
         Ok(Box::new(match component {
-            CONTROLLER_MANAGER => Health::new(component, url(&origin, "/healthz")?, dialer),
-            _ => Health::livez(component, &origin, dialer)?,
+            API_SERVER => {
+                let trust = api_trust.clone().map(|it| it.expecting(&name.to_string()));
+                let trust = trust.transpose().map_err(BadInput::of)?;
+                let health = Health::livez(component, &origin, dialer(trust.as_ref()))?;
+                health.if_refused(match kubeconfig {
+                    Some(file) => {
+                        let user = Pods::open_at(file, url(&origin, "/")?, trust);
+                        Refused::AskAs(user.map_err(BadInput::of)?)
+                    }
+                    None => Refused::SuggestKubeconfig,
+                })
+            }
+            CONTROLLER_MANAGER => Health::new(component, url(&origin, "/healthz")?, dialer(None)),
+            _ => Health::livez(component, &origin, dialer(None))?,
         }))
     };
     COMPONENTS.into_iter().map(check).collect()
@@ -77,25 +93,36 @@ fn find(manifests: &Path, component: &str) -> Result<PathBuf, BadInput> {
     Err(BadInput::in_file(manifests, cause))
 }
 
-fn listener(containers: &[Container], component: &str, usual: u16) -> Result<SocketAddr, String> {
+/// Where the component is asked, and the address that its certificate is for.
+fn listener(
+    containers: &[Container],
+    component: &str,
+    usual: u16,
+) -> Result<(SocketAddr, IpAddr), String> {
     let container = (containers.iter().find(|it| it.name == component))
         .or_else(|| containers.iter().find(|it| it.runs(component)))
         .or_else(|| containers.first().filter(|_| containers.len() == 1))
         .ok_or_else(|| format!("no container is named {component} or runs it"))?;
     let port = flag(container, "secure-port", "a port")?.unwrap_or(usual);
     let bound: Option<IpAddr> = flag(container, "bind-address", "an IP address")?;
-    let mut address = bound.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-    // The advertised address is the one in the certificate. If only kubelet knows it, as with
-    // `$(POD_IP)`, loopback serves.
+    let bound = bound.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let address = local(bound, port);
+    // The advertised address is the one in the certificate, unless only kubelet knows it, as with
+    // `$(POD_IP)`. It is never dialled, since another node may hold it.
     let advertised = container.flag("advertise-address");
-    if address.is_unspecified() && advertised.is_some_and(|it| !it.starts_with('$')) {
-        address = flag(container, "advertise-address", "an IP address")?.unwrap_or(address);
+    let mut name = None;
+    if bound.is_unspecified() && advertised.is_some_and(|it| !it.starts_with('$')) {
+        name = flag::<IpAddr>(container, "advertise-address", "an IP address")?;
     }
-    Ok(local(address, port))
+    Ok((
+        address,
+        name.filter(|it| !it.is_unspecified())
+            .unwrap_or(address.ip()),
+    ))
 }
 
 fn flag<T: FromStr>(container: &Container, name: &str, what: &str) -> Result<Option<T>, String> {
     let text = container.flag(name).filter(|text| !text.is_empty());
     let parse = |text: &str| (text.parse()).map_err(|_| format!("--{name} {text:?} is not {what}"));
-    text.map(parse).transpose()
+    text.as_deref().map(parse).transpose()
 }

@@ -8,10 +8,13 @@ use std::{
 use futures_util::future::LocalBoxFuture;
 use hyper::{StatusCode, Uri, header::LOCATION};
 
-use super::{BadInput, Check, Miss, Subject};
-use crate::net::{
-    dialer::Dialer,
-    http::{Request, Response},
+use super::{BadInput, Check, Miss, Subject, within};
+use crate::{
+    cluster::lookup::Pods,
+    net::{
+        dialer::Dialer,
+        http::{Request, Response},
+    },
 };
 
 pub struct Health {
@@ -20,6 +23,14 @@ pub struct Health {
     /// Asked when `url` does not exist.
     older: Option<Uri>,
     dialer: Dialer,
+    refused: Refused,
+}
+
+/// What to do when a request with no credentials gets 401 or 403.
+pub enum Refused {
+    Report,
+    SuggestKubeconfig,
+    AskAs(Pods),
 }
 
 impl Health {
@@ -29,6 +40,7 @@ impl Health {
             url,
             older: None,
             dialer,
+            refused: Refused::Report,
         }
     }
 
@@ -38,6 +50,10 @@ impl Health {
             older: Some(url(origin, "/healthz")?),
             ..Self::new(component, url(origin, "/livez")?, dialer)
         })
+    }
+
+    pub fn if_refused(self, refused: Refused) -> Self {
+        Self { refused, ..self }
     }
 
     async fn ask(&self, url: &Uri, limit: Duration) -> Result<Response, Miss> {
@@ -60,6 +76,16 @@ impl Check for Health {
     fn attempt(&self, limit: Duration) -> LocalBoxFuture<'_, Result<(), Miss>> {
         Box::pin(async move {
             let answer = self.ask(&self.url, limit).await?;
+            match (answer.status().as_u16(), &self.refused) {
+                (401 | 403, Refused::AskAs(user)) => {
+                    return within(limit, user.text(self.url.path())).await.map(drop);
+                }
+                (401 | 403, Refused::SuggestKubeconfig) => {
+                    let why = "it takes no anonymous request; give --kubeconfig";
+                    return Err(Miss::NotYet(format!("status {}: {why}", answer.status())));
+                }
+                _ => {}
+            }
             match &self.older {
                 Some(older) if answer.status() == StatusCode::NOT_FOUND => {
                     let verdict = self.ask(older, limit).await.and_then(|it| judge(&it));

@@ -22,7 +22,10 @@ use futures_util::future::LocalBoxFuture;
 pub use runner::{Pace, Run};
 use serde::Serialize;
 
-use crate::{cluster::lookup, net::http};
+use crate::{
+    cluster::lookup::{self, yaml},
+    net::http,
+};
 
 const FILE_BYTES: u64 = 4 << 20;
 const ERROR_CHARS: usize = 300;
@@ -154,15 +157,13 @@ fn read_object<T: serde::de::DeserializeOwned>(path: &Path, kind: &str) -> Resul
         kind: Option<String>,
     }
     let bytes = read(path)?;
-    // The lines after the first quote the file.
-    let fault = |cause: serde_saphyr::Error| {
-        BadInput::in_file(path, cause.to_string().lines().next().unwrap_or_default())
-    };
-    let typed: Typed = serde_saphyr::from_slice(&bytes).map_err(fault)?;
-    if typed.kind.as_deref() != Some(kind) {
-        return Err(BadInput::in_file(path, format!("its `kind` is not {kind}")));
+    let fault = |it: yaml::Fault| BadInput::in_file(path, one_line(&it.in_words()));
+    let other_kind = || BadInput::in_file(path, format!("its `kind` is not {kind}"));
+    let typed = yaml::first_document::<Typed>(&bytes).map_err(fault)?;
+    if typed.and_then(|it| it.kind).as_deref() != Some(kind) {
+        return Err(other_kind());
     }
-    serde_saphyr::from_slice(&bytes).map_err(fault)
+    (yaml::first_document(&bytes).map_err(fault)?).ok_or_else(other_kind)
 }
 
 /// Bounds a request to the API server.

@@ -20,7 +20,7 @@ fn url_of(component: &str, containers: Value) -> Result<String, String> {
         let pod = json!({"kind": "Pod", "spec": {"containers": containers}});
         fs::write(folder.path().join(format!("{name}.json")), pod.to_string()).unwrap();
     }
-    let checks = control_plane::checks(folder.path(), None).map_err(|it| it.0)?;
+    let checks = control_plane::checks(folder.path(), None, None).map_err(|it| it.0)?;
     let mut subjects = checks.iter().map(|check| check.subject());
     Ok(subjects.find(|it| it.component == component).unwrap().url)
 }
@@ -48,10 +48,10 @@ fn absent_flags_have_their_defaults() {
 #[test]
 fn the_api_server_is_asked_where_it_listens() {
     for (flags, address) in [
-        ("--advertise-address=10.0.0.1", "10.0.0.1:6443"),
+        ("--advertise-address=10.0.0.1", "127.0.0.1:6443"),
         (
             "--advertise-address fd00::1 --bind-address ::",
-            "[fd00::1]:6443",
+            "[::1]:6443",
         ),
         (
             "--advertise-address=10.0.0.1 --bind-address=10.0.0.2",
@@ -78,6 +78,8 @@ fn flags_are_found_behind_a_shell_a_variable_or_a_sidecar() {
     let other = json!({"name": "audit", "args": ["--secure-port=1"]});
     for container in [
         json!({"command": ["sh", "-c", "exec /bin/kube-scheduler --secure-port '7' >log"]}),
+        json!({"command": ["sh", "-ec"], "args": ["# it's set\nexec kube-scheduler \\\n  --secure-port=7;\n# was --secure-port=6"]}),
+        json!({"command": ["kube-scheduler", "--secure-port=7", "--note=not --secure-port=6"]}),
         json!({"name": "kube-scheduler", "command": null, "args": ["--secure-port=7"]}),
         json!({"command": ["kube-scheduler", "--secure-port=$(P)"], "env": [{"name": "P", "value": "7"}]}),
     ] {

@@ -64,6 +64,7 @@ fn control_plane(cluster: &Cluster, node: &Path) -> String {
         "apiVersion": version,
         "kind": "ClusterConfiguration",
         "kubernetesVersion": cluster.feed("kubeadm", "version --output=short", "").trim(),
+        "apiServer": bound,
         "controllerManager": bound,
         "scheduler": bound,
     });

@@ -124,7 +124,8 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     async fn plan(&self, tls: &Tls) -> Result<Plan, BadInput> {
-        let components = control_plane::checks(&self.manifests, tls.chosen()?)?;
+        let kubeconfig = self.api.kubeconfig.as_deref();
+        let components = control_plane::checks(&self.manifests, tls.chosen()?, kubeconfig)?;
         Ok(vec![
             self.kubelet.stage()?,
             self.changes().await?,

@@ -1,6 +1,7 @@
 //! `outfall wait` against servers that the tests start on loopback.
 
 mod api;
+mod files;
 mod secure;
 mod urls;
 

@@ -66,7 +66,7 @@ fn https(folder: &TempDir, name: &str) -> SocketAddr {
 }
 
 /// A proxy that wants the user `a` with the password `b`. Every tunnel leads to `server`.
-fn proxy_to(server: SocketAddr) -> (SocketAddr, mpsc::Receiver<String>) {
+pub fn proxy_to(server: SocketAddr) -> (SocketAddr, mpsc::Receiver<String>) {
     let ((listener, address), (tell, requests)) = (silent(), mpsc::channel());
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {

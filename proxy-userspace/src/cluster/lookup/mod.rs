@@ -1,15 +1,20 @@
 //! Single reads of Pods, for a command that runs in a Pod or beside a kubeconfig.
 
-use std::{collections::BTreeMap, env, net::IpAddr, path::Path};
+mod client;
+mod kubeconfig;
+pub mod yaml;
 
+use std::{collections::BTreeMap, net::IpAddr, path::Path};
+
+use client::Settings;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
+use hyper::Uri;
 use kube::{
     Client, Config,
     api::{GetParams, ListParams},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
 use serde::{
@@ -18,7 +23,7 @@ use serde::{
 };
 
 use super::{api, objects::Owner};
-use crate::{model::container::Container, net::proxies::Proxies};
+use crate::{model::container::Container, net::tls::Trust};
 
 const PODS_A_PAGE: u32 = 500;
 /// kubelet's digest of a static Pod's manifest, which it copies to the mirror Pod.
@@ -35,6 +40,9 @@ pub enum Error {
 
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
+        if let Some(cause) = client::plugin_fault(&error) {
+            return Self::Passing(cause);
+        }
         match api::Error::from(error) {
             error @ api::Error::Refused { code: 400, .. } => lasting(error),
             error => Self::Passing(error.to_string()),
@@ -60,35 +68,71 @@ impl Pods {
     /// Reads `kubeconfig`, else `$KUBECONFIG` or `~/.kube/config`, else the Pod's service account.
     /// It sends nothing, and runs no credential plugin.
     pub async fn open(kubeconfig: Option<&Path>, namespace: Option<&str>) -> Result<Self, Error> {
-        let file = match kubeconfig {
-            Some(path) => Some(Kubeconfig::read_from(path)),
-            None if has_kubeconfig() => Some(Kubeconfig::read()),
-            None => None,
-        };
-        let in_cluster = file.is_none();
-        let mut config = match file {
-            Some(file) => from_kubeconfig(file.map_err(lasting)?).await?,
-            None => Config::incluster().map_err(|cause| {
-                lasting(format!(
-                    "there is no kubeconfig and no service account ({cause}); give --kubeconfig"
-                ))
-            })?,
-        };
+        if let Some(context) = kubeconfig::load(kubeconfig).map_err(lasting)? {
+            return Self::of_context(context, namespace);
+        }
+        let mut config = Config::incluster().map_err(|cause| {
+            lasting(format!(
+                "there is no kubeconfig and no service account ({cause}); give --kubeconfig"
+            ))
+        })?;
         config.default_retry = false;
+        let own = config.clone();
+        Ok(Self {
+            in_cluster: true,
+            ..Self::new(&config, namespace, || own.try_into())
+        })
+    }
+
+    /// With a kubeconfig's credentials, but at another of its cluster's servers. That is verified
+    /// by `trust`, or else as the kubeconfig's own server would be.
+    pub fn open_at(kubeconfig: &Path, server: Uri, trust: Option<Trust>) -> Result<Self, Error> {
+        let context = kubeconfig::load(Some(kubeconfig)).map_err(lasting)?;
+        let mut context = context.ok_or_else(|| lasting("there is no kubeconfig"))?;
+        let usual = std::mem::replace(&mut context.server, server);
+        let name = usual
+            .host()
+            .map(|it| it.trim_matches(['[', ']']).to_owned());
+        let cluster = &mut context.cluster;
+        (cluster.tls_server_name, cluster.proxy_url) =
+            (cluster.tls_server_name.take().or(name), None);
+        let settings = Settings::new(context, trust)
+            .map_err(in_kubeconfig)?
+            .direct();
+        Ok(Self::new(&settings.config.clone(), None, || {
+            settings.client()
+        }))
+    }
+
+    fn of_context(context: kubeconfig::Context, namespace: Option<&str>) -> Result<Self, Error> {
+        let settings = Settings::new(context, None).map_err(in_kubeconfig)?;
+        Ok(Self::new(&settings.config.clone(), namespace, || {
+            settings.client()
+        }))
+    }
+
+    fn new(
+        config: &Config,
+        namespace: Option<&str>,
+        make: impl FnOnce() -> kube::Result<Client> + Send + 'static,
+    ) -> Self {
         let (path, daemon_sets) = paths(namespace.unwrap_or(&config.default_namespace));
-        let server = config.cluster_url.to_string();
         let client = async {
             // A credential plugin runs here, and may never end.
-            let made = tokio::task::spawn_blocking(|| Client::try_from(config)).await;
-            made.map_err(lasting)?.map_err(lasting)
+            let made = tokio::task::spawn_blocking(make).await.map_err(lasting)?;
+            made.map_err(|it| lasting(client::plugin_fault(&it).unwrap_or_else(|| it.to_string())))
         };
-        Ok(Self {
+        Self {
             client: client.boxed().shared(),
-            server: server.trim_end_matches('/').to_owned(),
+            server: config
+                .cluster_url
+                .to_string()
+                .trim_end_matches('/')
+                .to_owned(),
             path,
             daemon_sets,
-            in_cluster,
-        })
+            in_cluster: false,
+        }
     }
 
     /// The Pods of another namespace, by the same client.
@@ -154,7 +198,12 @@ impl Pods {
 
     /// Has the API server make a `GET` to a Pod. `route` is `NAME:PORT/proxy/PATH`.
     pub async fn relay(&self, route: &str) -> Result<String, Error> {
-        let request = hyper::Request::get(format!("{}/{route}", self.path));
+        self.text(&format!("{}/{route}", self.path)).await
+    }
+
+    /// The body of a successful `GET`.
+    pub async fn text(&self, path: &str) -> Result<String, Error> {
+        let request = hyper::Request::get(path);
         let request = request.body(Vec::new()).map_err(lasting)?;
         let answer = self.client.clone().await?.request_text(request).await;
         // Here even a 400 may be the Pod's, or be about its address.
@@ -170,29 +219,8 @@ fn paths(namespace: &str) -> (String, String) {
     )
 }
 
-fn has_kubeconfig() -> bool {
-    env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty())
-        || env::home_dir().is_some_and(|home| home.join(".kube/config").exists())
-}
-
-async fn from_kubeconfig(file: Kubeconfig) -> Result<Config, Error> {
-    let mut named = file.clusters.iter().filter_map(|it| it.cluster.as_ref());
-    let own_proxy = named.find_map(|it| it.proxy_url.as_ref()?.parse::<hyper::Uri>().ok());
-    let options = KubeConfigOptions::default();
-    let config = Config::from_custom_kubeconfig(file, &options).await;
-    let mut config = config.map_err(|cause| lasting(format!("the kubeconfig: {cause}")))?;
-    // kube takes HTTPS_PROXY without a look at NO_PROXY, and cannot use it.
-    if let Some(proxy) = config.proxy_url.take() {
-        let proxies = Proxies::from_env().map_err(lasting)?;
-        if Some(proxy) == own_proxy || proxies.to(&config.cluster_url).is_some() {
-            return Err(lasting(format!(
-                "the API server {} is reached only without a proxy; add it to NO_PROXY, and use \
-                 a kubeconfig with no proxy-url",
-                config.cluster_url
-            )));
-        }
-    }
-    Ok(config)
+fn in_kubeconfig(cause: String) -> Error {
+    lasting(format!("the kubeconfig: {cause}"))
 }
 
 #[derive(Deserialize)]
