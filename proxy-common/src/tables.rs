@@ -31,6 +31,11 @@ pub const LOOPBACK: u32 = 1;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct ServiceId(pub u16);
 
+impl ServiceId {
+    /// No Service has it. In `ALLOWED` it lists the addresses that some Pod is known to have.
+    pub const KNOWN: Self = Self(u16::MAX);
+}
+
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct PathId(pub u16);

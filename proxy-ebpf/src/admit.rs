@@ -8,7 +8,7 @@ use proxy_common::{
     reason::Reason,
     room,
     state::{Phase, State},
-    tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, Settings},
+    tables::{AllowKey, LOOPBACK, ListenKey, Listener, MAX_TARGETS, PathId, ServiceId, Settings},
     tcp::Tracker,
     time::Span,
 };
@@ -23,6 +23,8 @@ use crate::{
 
 /// Later than this after its refusal was due, a tuple may be another client's.
 const SAME_ATTEMPT: Span = Span::of(Duration::from_secs(60));
+/// The longest that a known Pod is ignored. Its address may just have passed to another Pod.
+const KNOWN_PATIENCE: Span = Span::of(Duration::from_secs(3));
 
 #[inline(always)]
 fn listener(work: &Work) -> Option<&'static Listener> {
@@ -82,7 +84,7 @@ pub fn admit(skb: Skb, work: &mut Work, foreseen: Option<&Listener>) -> Step {
 /// allowed, which a drain must know of even if it is then refused.
 #[inline(always)]
 pub fn welcome(work: &Work, listener: &Listener) -> Step {
-    if listener.restricted != 0 && !is_allowed(work) {
+    if listener.restricted != 0 && !is_listed(work, work.service) {
         return Err(turn_away(work, listener));
     }
     let (Some(tally), Some(settings)) = (maps::tally(work.service), maps::settings()) else {
@@ -142,10 +144,10 @@ fn is_for_us(skb: Skb, work: &mut Work) -> bool {
 }
 
 #[inline(never)]
-fn is_allowed(work: &Work) -> bool {
+fn is_listed(work: &Work, service: ServiceId) -> bool {
     let key = &work.packet.key;
     let client = AllowKey {
-        service: work.service,
+        service,
         family: key.family,
         zero: 0,
         client: key.remote,
@@ -158,9 +160,12 @@ fn is_allowed(work: &Work) -> bool {
 /// A new Pod can dial before its address is listed. Silence makes it ask again, and a refusal not.
 #[inline(never)]
 fn turn_away(work: &Work, listener: &Listener) -> Reason {
-    let patience = listener.refuse_after.0;
+    let mut patience = listener.refuse_after.0;
     if patience == 0 {
         return Reason::NotAllowed;
+    }
+    if is_listed(work, ServiceId::KNOWN) {
+        patience = patience.min(KNOWN_PATIENCE.0);
     }
     match maps::stranger(&work.packet.key).map(|since| work.now.since(since).0) {
         Some(age) if age < patience => {}

@@ -60,7 +60,9 @@ spec:
           spec:
             properties:
               allowedNamespaces:
-                description: The namespaces that may use the group. Absent allows all, and empty allows none.
+                description: |-
+                  The namespaces that may use the group. Type ingress requires it. Otherwise absent allows
+                  all, and empty allows none.
                 items:
                   maxLength: 63
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -69,15 +71,35 @@ spec:
                 nullable: true
                 type: array
               allowedTargets:
-                description: >-
-                  The CIDRs or addresses that targets must lie in. Absent allows all, and empty
-                  allows none.
+                description: |-
+                  The only targets allowed: CIDRs, addresses, DNS names, and names like *.example.com. Absent
+                  allows all but the cluster's own addresses and the clouds' metadata addresses.
                 items:
-                  maxLength: 49
+                  maxLength: 253
                   type: string
                   x-kubernetes-validations:
-                  - message: write an address, or a CIDR with no bits beyond its prefix
-                    rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                  - message: >-
+                      write an address, a CIDR with no bits beyond its prefix, or a name in lower
+                      case like db.example.com or *.example.com
+                    rule: >-
+                      isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked()) ||
+                      self.matches('^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$')
+                maxItems: 256
+                type: array
+              deniedTargets:
+                description: >-
+                  Targets that are refused, whatever allowedTargets says. The entries have the
+                  same forms.
+                items:
+                  maxLength: 253
+                  type: string
+                  x-kubernetes-validations:
+                  - message: >-
+                      write an address, a CIDR with no bits beyond its prefix, or a name in lower
+                      case like db.example.com or *.example.com
+                    rule: >-
+                      isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked()) ||
+                      self.matches('^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$')
                 maxItems: 256
                 type: array
               drain:
@@ -124,6 +146,43 @@ spec:
                   rule: "!has(self.deadline) || duration(self.deadline) > duration('0s')"
                 - message: closeIdleAfter must be above zero; leave it out for never
                   rule: "!has(self.closeIdleAfter) || duration(self.closeIdleAfter) > duration('0s')"
+              grants:
+                description: >-
+                  Which namespaces may use which via and sourceAddress. By default none may use
+                  any.
+                items:
+                  description: Gives some namespaces the use of interfaces and source addresses.
+                  properties:
+                    namespaces:
+                      items:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                      maxItems: 256
+                      minItems: 1
+                      type: array
+                    sourceAddresses:
+                      description: The addresses that their EgressServices may name as sourceAddress.
+                      items:
+                        maxLength: 45
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write one IP address
+                          rule: isIP(self)
+                      maxItems: 256
+                      type: array
+                    via:
+                      description: The interfaces that their EgressServices may name as via.
+                      items:
+                        pattern: ^[-A-Za-z0-9_.]{1,15}$
+                        type: string
+                      maxItems: 64
+                      type: array
+                  required:
+                  - namespaces
+                  type: object
+                maxItems: 256
+                type: array
               hostNetwork:
                 default: false
                 description: >-
@@ -260,6 +319,28 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  loadBalancerSourceRanges:
+                    description: The CIDRs that the balancer admits. The default is anyone.
+                    items:
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a CIDR with no bits beyond its prefix
+                        rule: (isCIDR(self) && cidr(self) == cidr(self).masked())
+                    maxItems: 256
+                    type: array
+                  protocols:
+                    description: |-
+                      The protocols that teams may publish. The default is TCP for a LoadBalancer, since many
+                      take no further change once they have ports of both, and both for a NodePort.
+                    items:
+                      enum:
+                      - TCP
+                      - UDP
+                      type: string
+                    maxItems: 2
+                    minItems: 1
+                    type: array
                   type:
                     description: The default is LoadBalancer for ingress, and ClusterIP for kube-apiserver.
                     enum:
@@ -301,6 +382,17 @@ spec:
               rule: >-
                 self.type != 'kube-apiserver' || !(has(self.allowedNamespaces) ||
                 has(self.allowedTargets) || has(self.maxConnections))
+            - message: deniedTargets and grants are for type egress
+              rule: self.type == 'egress' || !(has(self.deniedTargets) || has(self.grants))
+            - message: "type ingress needs allowedNamespaces: list the namespaces that may publish at its address"
+              optionalOldSelf: true
+              rule: >-
+                self.type != 'ingress' || has(self.allowedNamespaces) || (oldSelf.hasValue() &&
+                !has(oldSelf.value().allowedNamespaces))
+            - message: "service.loadBalancerSourceRanges needs service.type: LoadBalancer"
+              rule: "!has(self.service) || !has(self.service.loadBalancerSourceRanges) || (has(self.service.type) ? self.service.type == 'LoadBalancer' : self.type == 'ingress')"
+            - message: service.protocols is for type ingress
+              rule: "!has(self.service) || !has(self.service.protocols) || self.type == 'ingress'"
             - message: >-
                 kubeAPIServer.mode is immutable, since callers would lose their identity; make
                 another group
@@ -697,7 +789,9 @@ spec:
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                 type: string
               sourceAddress:
-                description: The address that the target sees. Each proxy must have it.
+                description: |-
+                  The address that the target sees. The group must grant it, and only the proxies that have
+                  it get connections.
                 maxLength: 45
                 nullable: true
                 type: string
@@ -715,7 +809,7 @@ spec:
                 - message: a target cannot be loopback, link-local, multicast or unspecified
                   rule: "!isIP(self) || ip(self).isGlobalUnicast()"
               via:
-                description: The only interface that its packets may leave by.
+                description: The only interface that its packets may leave by. The group must grant it.
                 nullable: true
                 pattern: ^[-A-Za-z0-9_.]{1,15}$
                 type: string
@@ -877,8 +971,8 @@ spec:
                 type: integer
               ports:
                 description: |-
-                  Each port is one of the group's address, and its targetPort one of that Service. The
-                  default is all of the Service's TCP and UDP ports, under their own numbers.
+                  Each port is one of the group's address, and its targetPort one of that Service. It is
+                  required. A resource that was stored without it keeps the ports that it has.
                 items:
                   properties:
                     name:
@@ -935,6 +1029,10 @@ spec:
             - proxyGroup
             - service
             type: object
+            x-kubernetes-validations:
+            - message: "ports is required: list each port to publish"
+              optionalOldSelf: true
+              rule: has(self.ports) || (oldSelf.hasValue() && !has(oldSelf.value().ports))
           status:
             nullable: true
             properties:

@@ -1,9 +1,14 @@
 //! `outfall operator`.
 
-use std::{fs, net::SocketAddr, process::ExitCode};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    process::ExitCode,
+};
 
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser as Text;
+use ipnet::IpNet;
 
 use super::output::print;
 use crate::{
@@ -53,6 +58,11 @@ pub struct Args {
     /// The cluster's DNS domain [default: by the search list, else cluster.local]
     #[arg(long, env = "OUTFALL_CLUSTER_DOMAIN", value_name = "DOMAIN", value_parser = Text::new())]
     cluster_domain: Option<String>,
+
+    /// Networks of the cluster that its API does not show; egress groups refuse targets there
+    #[arg(long, env = "OUTFALL_CLUSTER_CIDRS", value_name = "CIDR,...")]
+    #[arg(value_delimiter = ',', value_parser = network)]
+    cluster_cidrs: Vec<IpNet>,
 
     /// Where the groups and the lease live [default: the service account's]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = Text::new())]
@@ -108,6 +118,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
     let settings = Settings {
         namespace: (args.namespace).unwrap_or_else(|| config.default_namespace.clone()),
         cluster_domain: domain.trim_end_matches('.').to_owned(),
+        cluster_cidrs: args.cluster_cidrs,
         image: args.image.context("--image is missing")?,
         image_pull_policy: args.image_pull_policy,
         image_pull_secrets: args.image_pull_secret,
@@ -125,6 +136,12 @@ async fn operate(args: Args) -> anyhow::Result<()> {
     };
     let client = config.try_into().context("cannot make a client")?;
     Ok(operator::run(client, options).await?)
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let text = text.trim();
+    let network = text.parse().or(text.parse::<IpAddr>().map(IpNet::from));
+    (network.map(|it| it.trunc())).or(Err("write it as in 10.42.0.0/16 or fd00::/64"))
 }
 
 /// kubelet's search list is `NAMESPACE.svc.DOMAIN svc.DOMAIN DOMAIN`, and then the node's.

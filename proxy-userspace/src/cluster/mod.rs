@@ -14,6 +14,7 @@ mod mirror;
 mod node;
 mod objects;
 mod pod;
+pub mod pod_addresses;
 mod relief;
 mod succession;
 mod survey;

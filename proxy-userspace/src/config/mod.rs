@@ -12,6 +12,7 @@ mod follow;
 mod lookahead;
 mod schema;
 mod syntax;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -25,7 +26,8 @@ pub use api_proxy::api_to_json;
 pub use error::Error;
 use error::Fault;
 pub use follow::follow;
-pub use understood::{hash, service_to_json, to_json};
+pub use tenancy::target_rule;
+pub use understood::{clients_to_json, hash, service_to_json, to_json, to_lines, v1_hash};
 
 use crate::model::settings::Config;
 

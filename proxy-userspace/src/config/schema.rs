@@ -9,6 +9,7 @@ use super::{
     cursor::{Cursor, Fields},
     drain,
     error::quoted,
+    tenancy,
     tree::Shape,
     values,
 };
@@ -21,7 +22,7 @@ pub(super) const VERSION: &str = "v1";
 
 pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
     let fields = versioned(
-        root,
+        root.clone(),
         &["version", "services", "drain", "limits", "timeouts"],
     )?;
     let mut config = Config::default();
@@ -42,6 +43,7 @@ pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
     if let Some(value) = fields.optional("limits")? {
         config.limits = limits(&value, &taken)?;
     }
+    tenancy::extend(&root, &mut config)?;
     Ok(config)
 }
 
@@ -154,6 +156,7 @@ fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Resul
         ports: port_mappings(&ports, &name, taken)?,
         health_check: fields.read("healthCheck", addresses::health_check)?,
         allow_from,
+        clients: None,
         refuse_after: fields.read("refuseAfter", values::positive_duration)?,
         allowed_targets,
         via: via.map(|via| via.read(values::interface)).transpose()?,

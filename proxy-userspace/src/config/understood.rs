@@ -5,12 +5,15 @@ use std::{fmt::Display, time::Duration};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use sha2::{Digest, Sha256};
 
-use super::{MAX_BYTES, schema::VERSION};
-use crate::model::settings::{Config, DrainSettings, Limits, PortMapping, Service, Timeouts};
+use super::{MAX_BYTES, schema::VERSION, tenancy};
+use crate::model::{
+    settings::{Config, DrainSettings, Limits, PortMapping, Service, Timeouts},
+    tenancy::{Clients, Tenancy},
+};
 
 /// JSON that loads again as the same config. It is indented unless that would make it too large.
 pub fn to_json(config: &Config) -> String {
-    let indented = serde_json::to_string_pretty(&Json(config)).expect(TEXT_KEYS);
+    let indented = serde_json::to_string_pretty(&Root(config)).expect(TEXT_KEYS);
     if indented.len() < MAX_BYTES {
         indented
     } else {
@@ -18,9 +21,60 @@ pub fn to_json(config: &Config) -> String {
     }
 }
 
+/// YAML that loads again as the same config, with a line for each key and each Service. It is
+/// hardly larger than the compact JSON, and can still be read.
+pub fn to_lines(config: &Config) -> String {
+    let frame = Config {
+        services: Vec::new(),
+        drain: config.drain.clone(),
+        tenancy: config.tenancy.clone(),
+        ..*config
+    };
+    let services = config.services.iter().map(service_to_json).collect();
+    let mut text = String::new();
+    let mut indent = "";
+    if config.tenancy.is_some() {
+        let clients = config.services.iter().filter_map(clients_to_json).collect();
+        text = lines(Root(&frame), "", ("clients", clients)) + "v1:\n";
+        indent = "  ";
+    }
+    text + &lines(Json(&frame), indent, ("services", services))
+}
+
+/// The keys of a mapping but for its `v1` section, and last one list with the given items.
+fn lines(mapping: impl Serialize, indent: &str, (list, items): (&str, Vec<String>)) -> String {
+    let mapping = serde_json::to_value(mapping).expect(TEXT_KEYS);
+    let mut text = String::new();
+    for (key, value) in mapping.as_object().into_iter().flatten() {
+        if key != VERSION && key != list {
+            text += &format!("{indent}{key}: {value}\n");
+        }
+    }
+    text.extend([
+        indent,
+        list,
+        if items.is_empty() { ": []\n" } else { ":\n" },
+    ]);
+    for item in items {
+        text.extend([indent, "- ", &item, "\n"]);
+    }
+    text
+}
+
 /// One item of `services`, on one line.
 pub fn service_to_json(service: &Service) -> String {
     serde_json::to_string(&Json(service)).expect(TEXT_KEYS)
+}
+
+/// One item of `clients`, on one line.
+pub fn clients_to_json(service: &Service) -> Option<String> {
+    let entry = (service, service.clients.as_ref()?);
+    Some(serde_json::to_string(&Json(&entry)).expect(TEXT_KEYS))
+}
+
+/// The [`hash`] of the `v1` section alone, which a release that reads no more of it reports.
+pub fn v1_hash(config: &Config) -> String {
+    digest(&serde_json::to_string(&Json(config)).expect(TEXT_KEYS))
 }
 
 /// The SHA-256 of the config as understood, in hex. Comments, layout and spelling play no part.
@@ -36,7 +90,19 @@ pub(super) fn digest(text: &str) -> String {
 const TEXT_KEYS: &str = "every key is a text, so the config can be written as JSON";
 
 fn compact(config: &Config) -> String {
-    serde_json::to_string(&Json(config)).expect(TEXT_KEYS)
+    serde_json::to_string(&Root(config)).expect(TEXT_KEYS)
+}
+
+/// A config in the lowest version that holds all of it.
+struct Root<'a>(&'a Config);
+
+impl Serialize for Root<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0.tenancy {
+            Some(tenancy) => Json(&(self.0, tenancy)).serialize(serializer),
+            None => Json(self.0).serialize(serializer),
+        }
+    }
 }
 
 /// Serializes a part of the config in place. A `serde_json::Value` of 4,096 Services would take
@@ -58,6 +124,31 @@ macro_rules! mapping {
         }
     };
 }
+
+mapping!((&Config, &Tenancy), |both| {
+    "version": Some(tenancy::VERSION),
+    "deniedTargets": Some(Vec::from_iter(both.1.denied_targets.iter().map(text))),
+    "clusterNetworks": Some(both.1.cluster_networks.as_slice()),
+    "internalTargets": Some(Vec::from_iter(both.1.internal_targets.iter().map(text))),
+    "untranslatedNetworks": Some(both.1.untranslated_networks.as_slice()),
+    "clients": Some(Json(&&both.0.services[..])),
+    "v1": Some(Json(both.0)),
+});
+
+/// The `clients` of those Services that have any.
+impl Serialize for Json<'_, &[Service]> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let entries = self.0.iter();
+        let entries = Vec::from_iter(entries.filter_map(|it| Some((it, it.clients.as_ref()?))));
+        serializer.collect_seq(entries.iter().map(Json))
+    }
+}
+
+mapping!((&Service, &Clients), |both| {
+    "service": Some(both.0.name.as_str()),
+    "namespaces": Some(&both.1.namespaces),
+    "networks": Some(&both.1.networks).filter(|it| !it.is_empty()),
+});
 
 mapping!(Config, |config| {
     "version": Some(VERSION),

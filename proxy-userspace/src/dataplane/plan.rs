@@ -8,6 +8,7 @@ use super::{FlowLogOutput, network::Link, steering::End};
 use crate::model::{
     Port, ServiceName,
     settings::{Limits, Service, Timeouts},
+    tenancy::Networks,
 };
 
 /// Where to attach.
@@ -46,6 +47,8 @@ pub struct Plan {
     /// Services whose name the resolver has not answered for yet. They keep the addresses that a
     /// predecessor left them.
     pub unanswered: BTreeSet<ServiceName>,
+    /// The addresses of the cluster's Pods. One that a Service does not admit is refused early.
+    pub known_clients: Networks,
     pub limits: Limits,
     pub timeouts: Timeouts,
     /// Ports of the gateway's own, never used as source ports.

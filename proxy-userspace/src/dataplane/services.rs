@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytemuck::Zeroable;
+use ipnet::IpNet;
 use proxy_common::{
     address::{self, Family},
     health::Backend,
@@ -99,6 +100,7 @@ impl Services {
         &mut self,
         maps: &mut Maps,
         placed: impl Iterator<Item = (&'a Service, &'a Placement)> + Clone,
+        known_clients: &[IpNet],
         outliers: &Outliers,
     ) -> Result<bool, Error> {
         let rivals = Rivals::among(placed.clone());
@@ -115,12 +117,14 @@ impl Services {
                     .map(|range| (id, range.trunc())),
             );
         }
+        rules.extend(known_clients.iter().map(|it| (ServiceId::KNOWN, *it)));
         // New rules go in before the listeners that need them, and old ones come out after.
-        for rule in &rules {
-            if !self.rules.contains(rule) {
-                maps.allow(rule)?;
-                self.rules.insert(*rule);
-            }
+        let mut new = Vec::from_iter(&rules - &self.rules);
+        // A Pod that waits must be admitted before it is known, or it would be refused.
+        new.sort_unstable_by_key(|(id, _)| *id == ServiceId::KNOWN);
+        for rule in new {
+            maps.allow(&rule)?;
+            self.rules.insert(rule);
         }
         let has_changed = (listeners.iter()).any(|(key, new)| maps.listeners.get(key) != Some(new));
         maps.listeners.sync(&listeners)?;

@@ -11,6 +11,7 @@ mod pod;
 mod reconciler;
 mod state;
 mod targets;
+mod tenants;
 mod views;
 
 pub use lifecycle::{Error, Options, run};

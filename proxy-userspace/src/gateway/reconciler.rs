@@ -21,6 +21,9 @@ use crate::{
 /// How often to look at names and interfaces while the gateway is not ready yet, and afterwards.
 const STARTING_TICK: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_millis(500);
+/// How long a gateway that teams share stays unready for names and interfaces. One that never
+/// comes must not keep the other teams' Services from the new proxy.
+const SHARED_STARTUP: Duration = Duration::from_secs(15);
 /// The pause after a costly change of addresses.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
@@ -180,10 +183,18 @@ impl Reconciler {
         }
         interfaces.sort();
         interfaces.dedup();
-        let startup = Startup {
+        let mut startup = Startup {
             resolving: pending.len(),
             interfaces,
         };
+        let is_shared = self.gateway.config().tenancy.is_some();
+        if is_shared && self.gateway.started.elapsed() > SHARED_STARTUP {
+            let Startup {
+                resolving,
+                interfaces,
+            } = std::mem::take(&mut startup);
+            warn!(resolving, ?interfaces, "no longer waiting for these");
+        }
         if startup == Startup::default() {
             info!(services = self.applied.plan.services.len(), "ready");
         }

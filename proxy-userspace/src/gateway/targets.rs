@@ -3,16 +3,21 @@
 //! This is all that the gateway knows of DNS. Lookups run elsewhere, and no call here waits for one
 //! beyond [`FIRST_ANSWERS`].
 
-use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    time::Duration,
+};
 
 use tokio::time::{self, Instant};
 
-use super::Pod;
+use super::{Pod, tenants::Tenants};
 use crate::{
     dataplane::{Plan, PlannedService},
     model::{
         Port, ServiceName, Target,
         settings::{Config, check_target},
+        tenancy::TargetRule,
     },
     net::dns::{Names, Purpose, Resolver, Unresolved},
 };
@@ -22,29 +27,36 @@ use crate::{
 const FIRST_ANSWERS: Duration = Duration::from_millis(400);
 const FIRST_ANSWERS_POLL: Duration = Duration::from_millis(5);
 
-pub struct Targets(Names);
+pub struct Targets {
+    names: Names,
+    tenants: Tenants,
+}
 
 /// A plan, and the Services in it whose first lookup has not ended.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Resolved {
     pub plan: Plan,
     pub pending: BTreeSet<ServiceName>,
-    /// [`Names::changes`] and the Pod's addresses at the time.
-    basis: (u64, Vec<IpAddr>),
+    /// The counts of changes to names and to Pods, and the Pod's own addresses, at the time.
+    basis: (u64, u64, Vec<IpAddr>),
 }
 
 impl Targets {
     pub fn new(resolver: Resolver) -> Self {
-        Self(Names::new(resolver, Purpose::Targets))
+        Self {
+            names: Names::new(resolver, Purpose::Targets),
+            tenants: Tenants::default(),
+        }
     }
 
     /// Starts to look up the config's new names, and gives them a moment.
     pub async fn prepare(&self, config: &Config) {
+        self.tenants.prepare(config).await;
         let give_up = Instant::now() + FIRST_ANSWERS;
         let mut pending: Vec<_> = names(config).collect();
-        pending.iter().for_each(|name| self.0.follow(name));
+        pending.iter().for_each(|name| self.names.follow(name));
         loop {
-            pending.retain(|name| self.0.get(name) == Err(Unresolved::Pending));
+            pending.retain(|name| self.names.get(name) == Err(Unresolved::Pending));
             if pending.is_empty() || Instant::now() >= give_up {
                 return;
             }
@@ -54,12 +66,16 @@ impl Targets {
 
     /// Forgets the names that `config` does not use.
     pub fn keep_only(&self, config: &Config) {
-        self.0.keep_only(&names(config).collect());
+        self.names.keep_only(&names(config).collect());
     }
 
     /// Whether the same config might now give another plan. The cost does not grow with the names.
     pub fn is_outdated(&self, resolved: &Resolved, pod: &Pod) -> bool {
-        resolved.basis != (self.0.changes(), pod.own_addresses())
+        resolved.basis != self.basis(pod.own_addresses())
+    }
+
+    fn basis(&self, own: Vec<IpAddr>) -> (u64, u64, Vec<IpAddr>) {
+        (self.names.changes(), self.tenants.changes(), own)
     }
 
     /// The plan by the latest answers.
@@ -68,12 +84,12 @@ impl Targets {
     }
 
     fn resolve_beside(&self, config: &Config, own: &[IpAddr], http_port: Option<Port>) -> Resolved {
-        let basis = (self.0.changes(), own.into());
+        let basis = self.basis(own.into());
         let (mut pending, mut unanswered) = (BTreeSet::new(), BTreeSet::new());
         let services = config.services.iter().map(|service| {
             let addresses = match &service.target {
                 Target::Address(address) => usable_address(*address, own),
-                Target::Name(name) => match self.0.get(name) {
+                Target::Name(name) => match self.names.get(name) {
                     Ok(found) => usable_addresses(&found, own),
                     Err(cause) => {
                         if cause == Unresolved::Pending {
@@ -92,13 +108,19 @@ impl Targets {
                 addresses,
             }
         });
-        let plan = Plan {
+        let mut plan = Plan {
             services: services.collect(),
+            known_clients: Default::default(),
             limits: config.limits,
             timeouts: config.timeouts,
             unanswered,
             reserved_ports: http_port.into_iter().collect(),
         };
+        if let Some(tenancy) = &config.tenancy {
+            let denied = denied_names(config).flat_map(|name| self.names.get(name));
+            let denied = denied.flatten().map(|it| it.to_canonical()).collect();
+            self.tenants.restrict(&mut plan, tenancy, &denied);
+        }
         Resolved {
             plan,
             pending,
@@ -107,11 +129,28 @@ impl Targets {
     }
 }
 
-/// The DNS names among the config's targets.
+/// The DNS names that the config needs. Namespaces take turns, so that the slow names of one do
+/// not delay the first lookups of the others.
 fn names(config: &Config) -> impl Iterator<Item = &str> {
-    config.services.iter().filter_map(|it| match &it.target {
-        Target::Name(name) => Some(name.as_str()),
-        Target::Address(_) => None,
+    let mut turns: HashMap<&str, usize> = HashMap::new();
+    let mut names = Vec::new();
+    for service in &config.services {
+        if let Target::Name(name) = &service.target {
+            let turn = turns.entry(service.namespace()).or_default();
+            names.push((*turn, name.as_str()));
+            *turn += 1;
+        }
+    }
+    names.sort_by_key(|(turn, _)| *turn);
+    denied_names(config).chain(names.into_iter().map(|(_, name)| name))
+}
+
+/// Their addresses are denied with them, or an alias or the bare address would get past the rule.
+fn denied_names(config: &Config) -> impl Iterator<Item = &str> {
+    let rules = config.tenancy.iter().flat_map(|it| &it.denied_targets);
+    rules.filter_map(|rule| match rule {
+        TargetRule::Name(name) => Some(name.as_str()),
+        TargetRule::Network(_) | TargetRule::Domain(_) => None,
     })
 }
 
@@ -139,6 +178,7 @@ pub fn usable_addresses(found: &[IpAddr], own: &[IpAddr]) -> Result<Vec<IpAddr>,
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::tenancy::Veto;
 
     fn config(targets: &[&str]) -> Config {
         let service = |(n, target): (usize, &&str)| {
@@ -178,6 +218,42 @@ mod tests {
         for (service, cause) in plan.services[1..].iter().zip(causes) {
             let error = service.addresses.as_ref().unwrap_err();
             assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[tokio::test]
+    async fn on_a_shared_gateway_every_answer_is_judged() {
+        let etc = tempfile::tempdir().unwrap();
+        let hosts = "192.0.2.9 good mixed\n10.89.1.5 mixed pod named\nfd00:ec2::254 cloud
+            64:ff9b::10.89.1.5 nat64\n192.0.2.7 secret alias\n192.0.2.8 a.corp\n10.96.0.7 front";
+        std::fs::write(etc.path().join("hosts"), hosts).unwrap();
+        let targets = Targets::new(Resolver::with_files_in(etc.path()));
+        let cases = [
+            ("good", None),
+            ("named", None),
+            ("mixed", Some(Veto::Internal)),
+            ("pod", Some(Veto::Internal)),
+            ("nat64", Some(Veto::Internal)),
+            ("cloud", Some(Veto::Metadata)),
+            ("alias", Some(Veto::Denied)),
+            ("192.0.2.7", Some(Veto::Denied)),
+            ("a.corp", Some(Veto::Denied)),
+            ("front", Some(Veto::Untranslated)),
+        ];
+        let text = format!(
+            "{{version: v1.1, clusterNetworks: [10.89.0.0/16], deniedTargets: [secret, '*.corp'], \
+             internalTargets: [named, cloud], untranslatedNetworks: [10.96.0.0/12], v1: {}}}",
+            crate::config::to_json(&config(&cases.map(|it| it.0))).replace('\n', "")
+        );
+        let config = crate::config::parse("test", text.as_bytes()).unwrap();
+        while names(&config).any(|name| targets.names.get(name).is_err()) {
+            targets.prepare(&config).await;
+        }
+
+        let plan = targets.resolve_beside(&config, &[], None).plan;
+        for (service, (name, veto)) in plan.services.iter().zip(cases) {
+            let verdict = service.addresses.as_ref().err().map(|it| Veto::ending(it));
+            assert_eq!(verdict, veto.map(Some), "{name}");
         }
     }
 }

@@ -10,11 +10,12 @@ use crate::{
     dataplane,
     health::{Audience, Probe},
     model::{
-        settings::{Service, TARGET_NOT_ALLOWED},
+        settings::Service,
         status::{
             DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState, ServiceStatus,
             Status,
         },
+        tenancy::Veto,
         traffic::{Condition, Flow, ServiceReading},
     },
 };
@@ -89,10 +90,8 @@ fn service(
         state,
         detail: match detail {
             // Whoever set the limit must learn of it, and this much names no address.
-            Some(cause) if !local && cause.ends_with(TARGET_NOT_ALLOWED) => {
-                Some(format!("the target {TARGET_NOT_ALLOWED}"))
-            }
-            detail => detail.filter(|_| local),
+            Some(cause) if !local => Veto::ending(&cause).map(|veto| format!("the target {veto}")),
+            detail => detail,
         },
         target: settings.filter(|_| local).map(|it| it.target.to_string()),
         addresses: if local { reading.targets } else { Vec::new() },

@@ -5,7 +5,10 @@ use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::Du
 use hyper::Uri;
 use ipnet::IpNet;
 
-use super::{Port, PortRange, Protocol, ServiceName, Target};
+use super::{
+    Port, PortRange, Protocol, ServiceName, Target,
+    tenancy::{Clients, Tenancy},
+};
 
 /// The longest time that any setting may name.
 pub const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -16,6 +19,8 @@ pub struct Config {
     pub drain: DrainSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
+    /// Only the gateways of an egress group have it.
+    pub tenancy: Option<Tenancy>,
 }
 
 impl Config {
@@ -35,6 +40,8 @@ pub struct Service {
     pub health_check: Option<Uri>,
     /// `None` admits anyone, and an empty list nobody.
     pub allow_from: Option<Vec<IpNet>>,
+    /// Takes the place of `allow_from` once the cluster's Pods have been listed.
+    pub clients: Option<Clients>,
     /// How long a client outside `allow_from` is ignored before it is refused.
     pub refuse_after: Option<Duration>,
     /// `None` allows any address as a target, and an empty list none.
@@ -48,10 +55,13 @@ pub struct Service {
     pub close_idle_after: Option<Duration>,
 }
 
-/// How the cause ends when a Service is down for its `allowed_targets`.
-pub const TARGET_NOT_ALLOWED: &str = "is outside allowedTargets";
-
 impl Service {
+    /// The namespace that declared it, if the operator has named it.
+    pub fn namespace(&self) -> &str {
+        let mut parts = self.name.as_str().split(['/', ':']);
+        parts.next().unwrap_or_default()
+    }
+
     pub fn allows_target(&self, address: IpAddr) -> bool {
         let covers = |networks: &Vec<IpNet>| networks.iter().any(|it| it.contains(&address));
         self.allowed_targets.as_ref().is_none_or(covers)

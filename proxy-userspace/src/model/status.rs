@@ -29,6 +29,9 @@ use super::{
     traffic::{ByDirection, ByProtocol, DownAddress, Flow, FlowState},
 };
 
+/// The header in which every answer gives the address that the request came from.
+pub const CALLER_HEADER: &str = "outfall-caller";
+
 /// Why a request was refused or failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, StatefulSet},
     core::v1::{ConfigMap, Pod, Secret, Service},
@@ -23,6 +24,8 @@ pub struct Settings {
     pub namespace: String,
     /// As in `cluster.local`.
     pub cluster_domain: String,
+    /// The cluster's networks that the API does not show.
+    pub cluster_cidrs: Vec<IpNet>,
     /// The proxies' image, unless their class has one. So too the next two.
     pub image: String,
     pub image_pull_policy: String,

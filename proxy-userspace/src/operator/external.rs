@@ -10,6 +10,7 @@ use super::{
     api::{ProxyGroup, ServiceType},
     names, proxies,
 };
+use crate::model::Protocol;
 
 const SUFFIX: &str = "external";
 
@@ -24,7 +25,9 @@ pub fn service(group: &ProxyGroup, namespace: &str, mut ports: Vec<Value>) -> Va
     );
     if ports.is_empty() {
         // A Service needs a port, and a deleted one would lose its address. No Pod has this one.
-        ports.push(json!({"name": "none", "protocol": "TCP", "port": 9, "targetPort": "none"}));
+        let protocol = wish.protocols.iter().flatten().min();
+        let protocol = protocol.unwrap_or(&Protocol::Tcp);
+        ports.push(json!({"name": "none", "protocol": protocol, "port": 9, "targetPort": "none"}));
     }
     let mut metadata = names::suffixed_metadata(group, namespace, SUFFIX);
     metadata.annotations = Some(wish.annotations);
@@ -38,11 +41,28 @@ pub fn service(group: &ProxyGroup, namespace: &str, mut ports: Vec<Value>) -> Va
     if let (ServiceType::LoadBalancer, Some(class)) = (kind, wish.load_balancer_class) {
         spec["loadBalancerClass"] = class.into();
     }
+    if kind == ServiceType::LoadBalancer && !wish.load_balancer_source_ranges.is_empty() {
+        spec["loadBalancerSourceRanges"] = wish.load_balancer_source_ranges.into();
+    }
     json!({"metadata": metadata, "spec": spec})
 }
 
 pub fn ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
     service.spec.iter().flat_map(|it| &it.ports).flatten()
+}
+
+/// What the balancer's controller says is wrong with ports of both protocols. It need not take
+/// that back once they are of one.
+pub fn port_error(service: &Service) -> Option<String> {
+    let first = ports(service).next()?;
+    let is_mixed = ports(service).any(|it| it.protocol != first.protocol);
+    let status = service.status.as_ref().filter(|_| is_mixed)?;
+    let mut conditions = status.conditions.iter().flatten();
+    let said = conditions.find(|it| it.type_ == "LoadBalancerPortsError" && it.status == "True");
+    let points = status.load_balancer.iter().flat_map(|it| &it.ingress);
+    let mut ports = points.flatten().flat_map(|it| &it.ports).flatten();
+    (said.map(|it| format!("{} {}", it.reason, it.message)))
+        .or_else(|| ports.find_map(|it| it.error.clone()))
 }
 
 /// `HOST:PORT` for one of its ports. The host is the one `given`, else the balancer's, or for a

@@ -5,14 +5,18 @@ use std::{
     time::Duration,
 };
 
-use hyper::{StatusCode, Uri};
+use hyper::{HeaderMap, StatusCode, Uri};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{api::GroupType, names};
 use crate::{
     config::{self, Format},
-    model::{api_proxy::ApiConfig, settings::Config, status::Status},
+    model::{
+        api_proxy::ApiConfig,
+        settings::Config,
+        status::{CALLER_HEADER, Status},
+    },
     net::http::{self, Request},
 };
 
@@ -36,6 +40,8 @@ pub enum Error {
 pub struct Summary {
     /// What a proxy reports once it has applied it.
     pub hash: String,
+    /// What one reports that reads only its `v1` section.
+    pub v1_hash: Option<String>,
     /// `None` without a data plane.
     pub flows: Option<u32>,
     pub deadline: Duration,
@@ -43,21 +49,28 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(kind: GroupType, origin: &str, text: &str) -> Result<Self, config::Error> {
-        let (hash, flows, drain) = match kind {
+        let (hash, v1_hash, flows, drain) = match kind {
             GroupType::KubeApiserver => {
                 let config = ApiConfig::parse(origin, text.as_bytes())?;
-                (config.hash(), None, config.drain)
+                (config.hash(), None, None, config.drain)
             }
             GroupType::Egress | GroupType::Ingress => {
                 let config = Config::parse(origin, text.as_bytes())?;
-                (config.hash(), Some(config.limits.flows), config.drain)
+                let (v1_hash, flows) = (config::v1_hash(&config), config.limits.flows);
+                (config.hash(), Some(v1_hash), Some(flows), config.drain)
             }
         };
         Ok(Self {
             hash,
+            v1_hash,
             flows,
             deadline: drain.deadline,
         })
+    }
+
+    /// Whether a proxy that reports this hash has applied all that it can read.
+    pub fn is_applied(&self, hash: &str) -> bool {
+        self.hash == hash || self.v1_hash.as_deref() == Some(hash)
     }
 }
 
@@ -84,6 +97,11 @@ pub fn address(pod: &Pod) -> Option<SocketAddr> {
 
 /// Asks its gateway. The answer lacks what is shown to loopback only.
 pub async fn status(pod: &Pod) -> Result<Status, Error> {
+    Ok(status_and_caller(pod).await?.0)
+}
+
+/// Also gives the address from which the gateway saw the request come.
+pub async fn status_and_caller(pod: &Pod) -> Result<(Status, Option<IpAddr>), Error> {
     let address = address(pod).ok_or(Error::NoAddress)?;
     let request = Request::get(Uri::from_static("http://gateway/status"))
         .time_limit(TIME_LIMIT)
@@ -91,7 +109,14 @@ pub async fn status(pod: &Pod) -> Result<Status, Error> {
         .then_reset();
     let response = request.send_to(address).await?;
     match response.status() {
-        StatusCode::OK => Ok(serde_json::from_slice(response.body())?),
+        StatusCode::OK => Ok((
+            serde_json::from_slice(response.body())?,
+            caller(response.headers()),
+        )),
         other => Err(Error::Refused(other)),
     }
+}
+
+pub fn caller(answer: &HeaderMap) -> Option<IpAddr> {
+    answer.get(CALLER_HEADER)?.to_str().ok()?.parse().ok()
 }

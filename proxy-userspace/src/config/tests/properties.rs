@@ -44,6 +44,7 @@ prop_compose! {
         };
         Service {
             source_addresses,
+            clients: None,
             refuse_after: None,
             allowed_targets: None,
             name: ServiceName::new(&String::from_iter(name)).unwrap(),
@@ -86,6 +87,7 @@ prop_compose! {
                 flows,
                 source_ports: first.map(|first| PortRange { first, last: Port::MAX }),
             },
+            tenancy: None,
             timeouts: Timeouts {
                 tcp_established: times[3],
                 tcp_handshake: times[4],

@@ -39,6 +39,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}
                     .map(|n| n.parse().unwrap())
                     .into(),
             ),
+            clients: None,
             refuse_after: Some(seconds(16)),
             allowed_targets: Some(vec!["192.0.2.0/24".parse().unwrap()]),
             via: Some("wg0".into()),
@@ -62,6 +63,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}
                 last: port(10),
             }),
         },
+        tenancy: None,
         timeouts: Timeouts {
             tcp_established: seconds(11),
             tcp_handshake: seconds(12),

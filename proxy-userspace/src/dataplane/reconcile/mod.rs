@@ -348,9 +348,8 @@ impl Reconciler {
         }
         let services = self.plan.services.iter().map(|planned| &planned.service);
         let placed = services.zip(&placements);
-        let published = self
-            .services
-            .publish(&mut self.maps, placed, &self.outliers);
+        let known = self.plan.known_clients.as_slice();
+        let published = (self.services).publish(&mut self.maps, placed, known, &self.outliers);
         // That also has each UDP flow see whether its target is still the Service's.
         if !matches!(published, Ok(false)) {
             self.router.void();

@@ -13,7 +13,8 @@ use crate::{
     },
     model::{
         Family, Protocol,
-        settings::{Service, TARGET_NOT_ALLOWED},
+        settings::Service,
+        tenancy::Veto,
         traffic::{Condition, DownAddress},
     },
 };
@@ -59,7 +60,7 @@ impl Reconciler {
         }
         // As with any address that no target may have, one discredits the whole answer.
         if let Some(address) = addresses.iter().find(|it| !service.allows_target(**it)) {
-            return Ok(down(&format!("{address} {TARGET_NOT_ALLOWED}")));
+            return Ok(down(&format!("{address} {}", Veto::NotAllowed)));
         }
 
         let mut placement = down("the target has no address");

@@ -90,6 +90,7 @@ impl Rig {
                 ports: Vec::new(),
                 health_check: Some(url.parse().unwrap()),
                 allow_from: None,
+                clients: None,
                 refuse_after: None,
                 allowed_targets: None,
                 via: None,

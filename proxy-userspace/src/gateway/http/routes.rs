@@ -12,7 +12,10 @@ use crate::{
     drainer::{Hook, Run, Trigger},
     gateway::{metrics::Format, state::Gateway, views},
     health::{self, Audience, Signature},
-    model::{handover::Parting, status::FlowQuery},
+    model::{
+        handover::Parting,
+        status::{CALLER_HEADER, FlowQuery},
+    },
     net::server::{
         Router, Seat,
         answer::{Answer, JSON, Refusal, answer, json, to_json},
@@ -69,7 +72,11 @@ impl Router for Routes {
             audience: Audience::of(seat.peer()),
         };
         let result = self.route(request.uri.path(), &call).await;
-        self.signature.sign(result, self.gateway.is_draining())
+        let mut answer = self.signature.sign(result, self.gateway.is_draining());
+        if let Ok(peer) = HeaderValue::try_from(seat.peer().to_canonical().to_string()) {
+            answer.headers_mut().insert(CALLER_HEADER, peer);
+        }
+        answer
     }
 }
 

@@ -42,11 +42,12 @@ pub struct EgressServiceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 16_777_216), extend("format" = "int32"))]
     pub max_connections: Option<u32>,
-    /// The only interface that its packets may leave by.
+    /// The only interface that its packets may leave by. The group must grant it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(regex(pattern = "^[-A-Za-z0-9_.]{1,15}$"))]
+    #[schemars(regex(pattern = values::INTERFACE))]
     pub via: Option<String>,
-    /// The address that the target sees. Each proxy must have it.
+    /// The address that the target sees. The group must grant it, and only the proxies that have
+    /// it get connections.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 45), extend("x-kubernetes-validations" = [{
         "rule": "isIP(self)",

@@ -6,7 +6,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, KubeApiServer, values};
+use super::{Condition, KubeApiServer, Obstacle, values};
+use crate::model::Protocol;
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "outfall.dev", version = "v1alpha1", kind = "ProxyGroup")]
@@ -48,6 +49,23 @@ use super::{Condition, KubeApiServer, values};
         "message": "allowedNamespaces, allowedTargets and maxConnections limit Services, and type kube-apiserver has none",
     },
     {
+        "rule": "self.type == 'egress' || !(has(self.deniedTargets) || has(self.grants))",
+        "message": "deniedTargets and grants are for type egress",
+    },
+    {
+        "rule": "self.type != 'ingress' || has(self.allowedNamespaces) || (oldSelf.hasValue() && !has(oldSelf.value().allowedNamespaces))",
+        "optionalOldSelf": true,
+        "message": "type ingress needs allowedNamespaces: list the namespaces that may publish at its address",
+    },
+    {
+        "rule": "!has(self.service) || !has(self.service.loadBalancerSourceRanges) || (has(self.service.type) ? self.service.type == 'LoadBalancer' : self.type == 'ingress')",
+        "message": "service.loadBalancerSourceRanges needs service.type: LoadBalancer",
+    },
+    {
+        "rule": "!has(self.service) || !has(self.service.protocols) || self.type == 'ingress'",
+        "message": "service.protocols is for type ingress",
+    },
+    {
         "rule": "(has(self.kubeAPIServer) ? self.kubeAPIServer.mode : 'auth') == (has(oldSelf.kubeAPIServer) ? oldSelf.kubeAPIServer.mode : 'auth')",
         "message": "kubeAPIServer.mode is immutable, since callers would lose their identity; make another group",
     },
@@ -85,14 +103,24 @@ pub struct ProxyGroupSpec {
     /// How long a proxy waits before it exits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
-    /// The namespaces that may use the group. Absent allows all, and empty allows none.
+    /// The namespaces that may use the group. Type ingress requires it. Otherwise absent allows
+    /// all, and empty allows none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 4096), inner(length(max = 63), regex(pattern = values::LABEL)))]
     pub allowed_namespaces: Option<Vec<String>>,
-    /// The CIDRs or addresses that targets must lie in. Absent allows all, and empty allows none.
+    /// The only targets allowed: CIDRs, addresses, DNS names, and names like *.example.com. Absent
+    /// allows all but the cluster's own addresses and the clouds' metadata addresses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "values::networks")]
+    #[schemars(schema_with = "values::targets")]
     pub allowed_targets: Option<Vec<String>>,
+    /// Targets that are refused, whatever allowedTargets says. The entries have the same forms.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "values::targets")]
+    pub denied_targets: Vec<String>,
+    /// Which namespaces may use which via and sourceAddress. By default none may use any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub grants: Vec<Grant>,
     /// The cap on each Service's maxConnections, and its default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 16_777_216), extend("format" = "int32"))]
@@ -113,7 +141,30 @@ fn default_replicas() -> i32 {
     2
 }
 
+/// Gives some namespaces the use of interfaces and source addresses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Grant {
+    #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = values::LABEL)))]
+    pub namespaces: Vec<String>,
+    /// The interfaces that their EgressServices may name as via.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(regex(pattern = values::INTERFACE)))]
+    pub via: Vec<String>,
+    /// The addresses that their EgressServices may name as sourceAddress.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "values::addresses")]
+    pub source_addresses: Vec<String>,
+}
+
 impl ProxyGroupSpec {
+    /// A required field that a stored group may be without.
+    pub fn lack(&self) -> Option<Obstacle> {
+        let why = "it publishes nothing until spec.allowedNamespaces is set";
+        (self.r#type == GroupType::Ingress && self.allowed_namespaces.is_none())
+            .then(|| Obstacle::new("NoNamespaces", why))
+    }
+
     pub fn api_server(&self) -> Cow<'_, KubeApiServer> {
         (self.kube_api_server.as_ref()).map_or_else(Cow::default, Cow::Borrowed)
     }
@@ -147,6 +198,15 @@ pub struct GroupService {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 317))]
     pub load_balancer_class: Option<String>,
+    /// The CIDRs that the balancer admits. The default is anyone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "values::cidrs")]
+    pub load_balancer_source_ranges: Vec<String>,
+    /// The protocols that teams may publish. The default is TCP for a LoadBalancer, since many
+    /// take no further change once they have ports of both, and both for a NodePort.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "values::protocols")]
+    pub protocols: Option<Vec<Protocol>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -13,6 +13,11 @@ use crate::model::Protocol;
 #[kube(namespaced, status = "IngressServiceStatus", derive = "PartialEq")]
 #[kube(category = "outfall")]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.ports) || (oldSelf.hasValue() && !has(oldSelf.value().ports))",
+    "optionalOldSelf": true,
+    "message": "ports is required: list each port to publish",
+}]))]
 pub struct IngressServiceSpec {
     /// The ProxyGroup, of type ingress, that carries the traffic.
     #[schemars(length(max = 63), regex(pattern = values::LABEL))]
@@ -20,8 +25,8 @@ pub struct IngressServiceSpec {
     /// The name of a Service in this namespace. It needs a ClusterIP.
     #[schemars(length(max = 63), regex(pattern = values::LABEL))]
     pub service: String,
-    /// Each port is one of the group's address, and its targetPort one of that Service. The
-    /// default is all of the Service's TCP and UDP ports, under their own numbers.
+    /// Each port is one of the group's address, and its targetPort one of that Service. It is
+    /// required. A resource that was stored without it keeps the ports that it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = values::distinct_ports()))]
     pub ports: Option<Vec<ServicePort>>,

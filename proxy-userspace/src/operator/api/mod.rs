@@ -20,8 +20,8 @@ pub use egress_service::{
     Client, CommonStatus, EgressService, EgressServiceSpec, ListenPort, ServicePort,
 };
 pub use group::{
-    Drain, GroupService, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus, ServiceType,
-    TrafficPolicy,
+    Drain, Grant, GroupService, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus,
+    ServiceType, TrafficPolicy,
 };
 pub use ingress_service::{Entrance, IngressService, IngressServiceSpec, IngressServiceStatus};
 pub use values::Raw;

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 pub const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 pub const DOMAIN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+pub const INTERFACE: &str = "^[-A-Za-z0-9_.]{1,15}$";
 /// An address, with or without a prefix length.
 pub const NETWORK: &str =
     r"^([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(/[0-9]{1,3})?$";
@@ -50,6 +51,10 @@ pub fn protocol(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "string", "enum": ["TCP", "UDP"]})
 }
 
+pub fn protocols(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "array", "minItems": 1, "maxItems": 2, "items": protocol(generator)})
+}
+
 /// Go's spelling, so that CEL can compare it. The gateway's config reads it too.
 pub fn duration(_: &mut SchemaGenerator) -> Schema {
     json_schema!({
@@ -63,17 +68,39 @@ pub fn duration(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
+const IS_CIDR: &str = "(isCIDR(self) && cidr(self) == cidr(self).masked())";
+
 pub fn networks(_: &mut SchemaGenerator) -> Schema {
+    let message = "write an address, or a CIDR with no bits beyond its prefix";
+    texts(49, &format!("isIP(self) || {IS_CIDR}"), message)
+}
+
+pub fn cidrs(_: &mut SchemaGenerator) -> Schema {
+    texts(49, IS_CIDR, "write a CIDR with no bits beyond its prefix")
+}
+
+pub fn addresses(_: &mut SchemaGenerator) -> Schema {
+    texts(45, "isIP(self)", "write one IP address")
+}
+
+/// The last label of a name begins with a letter, so a mistyped address is not taken for one.
+pub fn targets(_: &mut SchemaGenerator) -> Schema {
+    let name =
+        "^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$";
+    let message = "write an address, a CIDR with no bits beyond its prefix, or a name in lower \
+                   case like db.example.com or *.example.com";
+    let rule = format!("isIP(self) || {IS_CIDR} || self.matches('{name}')");
+    texts(253, &rule, message)
+}
+
+fn texts(longest: usize, rule: &str, message: &str) -> Schema {
     json_schema!({
         "type": "array",
         "maxItems": 256,
         "items": {
             "type": "string",
-            "maxLength": 49,
-            "x-kubernetes-validations": [{
-                "rule": "isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())",
-                "message": "write an address, or a CIDR with no bits beyond its prefix",
-            }],
+            "maxLength": longest,
+            "x-kubernetes-validations": [{"rule": rule, "message": message}],
         },
     })
 }

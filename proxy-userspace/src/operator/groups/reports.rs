@@ -79,7 +79,7 @@ impl Reports {
     /// A gateway shows its first config's hash before it has programmed the Services.
     pub fn has_config(&self, pod: &Pod) -> bool {
         let both = self.of(pod).zip(self.config.as_ref());
-        both.is_some_and(|(report, config)| report.ready && report.hash == config.hash)
+        both.is_some_and(|(report, config)| report.ready && config.is_applied(&report.hash))
     }
 
     fn of(&self, pod: &Pod) -> Option<&Report> {

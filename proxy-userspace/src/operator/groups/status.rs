@@ -39,7 +39,7 @@ impl Findings<'_> {
         let ready_replicas = count(&proxies::is_ready);
         let before = group.status.as_ref().map_or(&[][..], |it| &it.conditions);
         let generation = group.metadata.generation;
-        let conditions = self.conditions(&group.name_any(), ready_replicas);
+        let conditions = self.conditions(group, ready_replicas);
         let access = self.access.clone().unwrap_or_default();
         ProxyGroupStatus {
             observed_generation: generation,
@@ -59,14 +59,19 @@ impl Findings<'_> {
         }
     }
 
-    fn conditions(&self, group: &str, ready: i32) -> [Condition; 3] {
+    fn conditions(&self, group: &ProxyGroup, ready: i32) -> [Condition; 3] {
         let serving = format!("{ready} of {} proxies are ready", self.desired);
         let unaddressed = self.access.as_ref().filter(|it| it.url.is_none());
-        let unaddressed =
-            unaddressed.map(|_| ("AwaitingAddress", external::lack_of_address(group)));
+        let unaddressed = unaddressed.map(|_| {
+            (
+                "AwaitingAddress",
+                external::lack_of_address(&group.name_any()),
+            )
+        });
         let (reason, message) = self
             .shortfall(ready)
             .or(unaddressed)
+            .or_else(|| group.spec.lack().map(|it| (it.reason, it.message)))
             .unwrap_or(("Ready", serving.clone()));
         [
             Condition::new(Condition::READY, reason == "Ready", reason, message),

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{
     book::{Book, Draft},
-    entrances::Holders,
+    entrances::{self, Holders},
     ledger::Ledger,
     objects, ports,
     request::Group,
+    runs::FILLER,
     world::{Case, World},
 };
 use crate::{
@@ -33,7 +34,7 @@ pub fn admit(world: &World) -> Vec<Admission> {
     let (mut backings, mut holders) = (HashSet::new(), Holders::of(world));
     let mut admit = |case: &Case| {
         let request = &case.request;
-        let entry = request.entry(&world.clients)?;
+        let entry = request.settings.clone()?;
         let taken = |name: &str| {
             let why = format!(
                 "Service {name} exists and is not this resource's; delete it, or choose another name"
@@ -54,8 +55,9 @@ pub fn admit(world: &World) -> Vec<Admission> {
         }
         Ok(match world.groups.get(&request.group) {
             Some(group) => {
-                let entry = group.admit(entry)?.into();
-                (holders.claim(request))
+                let entry = group.admit(entry, &world.pods)?.into();
+                entrances::check_protocols(request, group)?;
+                (holders.claim(request, group))
                     .map_or_else(Admission::Waiting, |()| Admission::Admitted(entry))
             }
             None => Admission::Waiting(Obstacle::new(
@@ -119,6 +121,7 @@ pub fn compose(
         let group = &world.groups[name];
         let mut drafts = drafts.remove(name.as_str()).unwrap_or_default();
         let others: Vec<_> = (book.services())
+            .filter(|it| it.name.as_str() != FILLER)
             .filter_map(|old| {
                 match index
                     .get(&old.name)
@@ -133,7 +136,7 @@ pub fn compose(
         for (old, case) in others {
             drafts.extend(linger(old, case, group, book, world).map(|it| (it, None)));
         }
-        for (name, obstacle) in book.compose(group, drafts, world.now) {
+        for (name, obstacle) in book.compose(group, drafts, &world.pods, world.now) {
             if let Some(&n) = index
                 .get(&name)
                 .filter(|&&n| world.cases[n].request.group == group.name)
@@ -156,9 +159,9 @@ fn linger(
     let ports = std::mem::take(&mut old.ports);
     old.health_check = None;
     if let Some(case) = case {
-        let new = case.request.entry(&world.clients).ok()?;
+        let new = case.request.settings.clone().ok()?;
         (old.allow_from, old.refuse_after) = (new.allow_from, new.refuse_after);
-        old.health_check = new.health_check;
+        (old.clients, old.health_check) = (new.clients, new.health_check);
         // A node that is stuck shows by the connections that it still sends.
         let arrivals = world
             .reports(&group.name)
@@ -167,5 +170,5 @@ fn linger(
             book.keep(ports.iter().map(|it| it.listen_port), last);
         }
     }
-    group.admit(old).ok()
+    group.admit(old, &world.pods).ok()
 }

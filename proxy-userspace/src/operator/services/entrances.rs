@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     ledger,
-    request::Request,
+    request::{Group, Request},
     world::{Resource, World},
 };
 use crate::{
@@ -60,7 +60,7 @@ impl Holders {
     }
 
     /// Gives a request all of its doors, or none.
-    pub fn claim(&mut self, request: &Request) -> Result<(), Obstacle> {
+    pub fn claim(&mut self, request: &Request, group: &Group) -> Result<(), Obstacle> {
         let ports = request.ports.iter().filter(|_| request.is_ingress());
         let keys = Vec::from_iter(ports.map(|it| (request.group.clone(), (it.protocol, it.port))));
         let is_taken = |key: &&_| self.0.get(*key).is_some_and(|it| *it != request.backing);
@@ -71,23 +71,56 @@ impl Holders {
             );
             return Err(Obstacle::new("PortTaken", why));
         }
+        // Many balancers take no further change once they have ports of both protocols.
+        if group.has_balancer && group.protocols.is_none() {
+            let is_new = |key: &&_| !self.0.contains_key(*key);
+            let is_udp =
+                |(name, door): &(String, Door)| *name == group.name && door.0 == Protocol::Udp;
+            if let Some(key) = keys.iter().filter(is_new).max_by_key(|it| is_udp(it))
+                && (is_udp(key) || self.0.keys().any(is_udp))
+            {
+                return Err(protocol_refusal(key.1, &group.name));
+            }
+        }
         self.0
             .extend(keys.into_iter().map(|it| (it, request.backing.clone())));
         Ok(())
     }
 }
 
-/// The ports that the group's Service should have. With `recall`, one that the `live` Service
-/// lacks asks for the node port that its resource last had.
-pub fn ports(world: &World, group: &str, live: Option<&Service>, recall: bool) -> Vec<Value> {
+/// Holds a request to the protocols that the group's owner has chosen.
+pub fn check_protocols(request: &Request, group: &Group) -> Result<(), Obstacle> {
+    let is_chosen = |protocol| (group.protocols.as_ref()).is_none_or(|it| it.contains(protocol));
+    match request.ports.iter().find(|it| !is_chosen(&it.protocol)) {
+        Some(it) => Err(protocol_refusal((it.protocol, it.port), &group.name)),
+        None => Ok(()),
+    }
+}
+
+fn protocol_refusal((protocol, port): Door, group: &str) -> Obstacle {
+    let why = format!(
+        "ProxyGroup {group} does not take {protocol} port {port}, since a balancer may fail with \
+         ports of both protocols; its owner can list them in spec.service.protocols"
+    );
+    Obstacle::new("ProtocolNotAllowed", why)
+}
+
+/// The ports that the group's Service should have. One that the `live` Service lacks asks for the
+/// node port that its resource last had, if it `may_ask` for that.
+pub fn ports(
+    world: &World,
+    group: &str,
+    live: Option<&Service>,
+    may_ask: impl Fn(i32) -> bool,
+) -> Vec<Value> {
     let port = |((protocol, number), (owner, listen)): (Door, (&str, Port))| {
         // The API server keeps a node port for as long as its port keeps its name.
         let name = format!("{protocol}-{number}").to_lowercase();
         let mut port =
             json!({"name": name, "protocol": protocol, "port": number, "targetPort": listen});
-        if recall
-            && live.and_then(|it| find(it, (protocol, number))).is_none()
+        if live.and_then(|it| find(it, (protocol, number))).is_none()
             && let Some(node_port) = last_node_port(world, owner, (protocol, number))
+            && may_ask(node_port)
         {
             port["nodePort"] = node_port.into();
         }

@@ -2,11 +2,12 @@
 
 use super::{
     book::Book,
+    policy,
     reports::{Proxy, Word},
     request::Request,
 };
 use crate::{
-    model::{Port, status::ServiceState},
+    model::{Port, status::ServiceState, tenancy::Veto},
     operator::api::Obstacle,
 };
 
@@ -22,7 +23,8 @@ pub struct Census {
     pub serving: usize,
     /// Of those, the ones with its latest revision.
     current: usize,
-    outside_allowed_targets: usize,
+    /// Why one of them refuses the target.
+    veto: Option<Veto>,
     awaiting_interface: usize,
 }
 
@@ -56,7 +58,7 @@ impl Census {
             census.programmed += 1;
             census.serving += usize::from(is_up);
             census.current += usize::from(is_up && book.is_current(&request.key, &report.hash));
-            census.outside_allowed_targets += usize::from(sight.is_outside_allowed_targets);
+            census.veto = census.veto.or(sight.veto);
             census.awaiting_interface +=
                 usize::from(sight.state == ServiceState::AwaitingInterface);
         }
@@ -85,13 +87,8 @@ impl Census {
                 "NoProxies",
                 format!("ProxyGroup {group} has no ready proxy"),
             )
-        } else if self.outside_allowed_targets > 0 {
-            (
-                "TargetNotAllowed",
-                format!(
-                    "the target resolves to an address outside the allowedTargets of ProxyGroup {group}"
-                ),
-            )
+        } else if let Some(veto) = self.veto {
+            return Some(policy::refusal("an address of the target", veto, group));
         } else if self.awaiting_interface > 0 {
             (
                 "InterfaceDown",

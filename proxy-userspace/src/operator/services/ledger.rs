@@ -45,6 +45,16 @@ impl Ledger {
         Port::new(port).filter(|_| self.slots[&port].released.is_none())
     }
 
+    /// Whether the claim has a port, be it in quarantine.
+    pub fn knows(&self, claim: &Claim) -> bool {
+        self.by_claim.contains_key(claim)
+    }
+
+    /// How many ports are neither held nor in quarantine.
+    pub fn free(&self) -> usize {
+        PORTS.len() - NODE_PORTS.len() - self.slots.len()
+    }
+
     pub fn owner_of(&self, port: Port) -> Option<&str> {
         Some(&self.slots.get(&port.get())?.claim.owner)
     }

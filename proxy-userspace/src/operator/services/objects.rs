@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{
     ledger::{self, Claim},
     request::{Request, RequestedPort, backing_name, kind_of},
+    rotation,
 };
 use crate::{
     model::Port,
@@ -47,8 +48,16 @@ pub fn front(request: &Request, settings: &Settings) -> Value {
     })
 }
 
-/// No owner reference can cross namespaces, so it is swept instead.
-pub fn backing(request: &Request, listen_ports: &[Port], settings: &Settings) -> Value {
+/// No owner reference can cross namespaces, so it is swept instead. One that `is_narrow` selects
+/// only the proxies that are in its [`rotation`].
+pub fn backing(
+    request: &Request,
+    listen_ports: &[Port],
+    is_narrow: bool,
+    settings: &Settings,
+) -> Value {
+    let mut selector = names::selector(&request.group);
+    selector.extend(is_narrow.then(|| (rotation::label(&request.backing), rotation::VALUE.into())));
     let own = request
         .ports
         .iter()
@@ -66,7 +75,7 @@ pub fn backing(request: &Request, listen_ports: &[Port], settings: &Settings) ->
         "spec": {
             "type": "ClusterIP",
             "ipFamilyPolicy": "PreferDualStack",
-            "selector": names::selector(&request.group),
+            "selector": selector,
             "ports": Vec::from_iter(own.chain([health])),
         },
     })

@@ -1,7 +1,9 @@
 //! One pass, and what is remembered from one to the next.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashMap},
+    net::IpAddr,
     sync::Arc,
     time::Instant,
 };
@@ -14,7 +16,6 @@ use tracing::warn;
 
 use super::{
     book::Book,
-    clients::Clients,
     configs::{self, Admission},
     exposure::Exposure,
     ledger::Ledger,
@@ -24,11 +25,13 @@ use super::{
     reports::Reports,
     request::Request,
     resources,
+    topology::Sources,
     world::{Case, Resource, World, unix_time},
     writes::Writes,
 };
 use crate::{
-    config,
+    cluster::pod_addresses::PodAddresses,
+    config, dataplane,
     model::settings::Config,
     operator::{
         Context,
@@ -44,7 +47,8 @@ const RECORD_KEY: &str = "ports";
 
 pub struct Controller {
     context: Arc<Context>,
-    clients: Arc<Clients>,
+    pods: Arc<PodAddresses>,
+    sources: Sources,
     reports: Reports,
     trials: Trials,
     /// By the uid of their resource.
@@ -59,11 +63,17 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(context: Arc<Context>, clients: Arc<Clients>, changed: Arc<Notify>) -> Self {
+    pub fn new(
+        context: Arc<Context>,
+        pods: Arc<PodAddresses>,
+        sources: Sources,
+        changed: Arc<Notify>,
+    ) -> Self {
         let slices = Api::namespaced(context.link.client.clone(), &context.settings.namespace);
         Self {
             context,
-            clients,
+            pods,
+            sources,
             reports: Reports::new(changed.clone()),
             trials: Trials::new(slices, changed),
             requests: HashMap::new(),
@@ -101,7 +111,8 @@ impl Controller {
         let portless = match &recorded {
             Ok(()) => {
                 ledger = next;
-                Obstacle::new("NoFreePort", "every listen port is in use or in quarantine")
+                let why = "this namespace has its share of the listen ports that are left";
+                Obstacle::new("NoFreePort", why)
             }
             Err(why) => Obstacle::new("WriteFailed", why),
         };
@@ -112,7 +123,7 @@ impl Controller {
             let Some(book) = self.books.get(&group.name_any()) else {
                 continue;
             };
-            self.reports.expect(&group.name_any(), book.hash());
+            self.reports.expect(&group.name_any(), book.hashes());
             let metadata = names::config_metadata(group, &self.context.settings.namespace);
             if let Err(why) = self
                 .store(metadata, names::CONFIG_KEY, book.text().into())
@@ -140,6 +151,7 @@ impl Controller {
     fn look(&mut self, groups: &[Arc<ProxyGroup>]) -> World {
         let cases = self.cases();
         let (context, home) = (&self.context, &self.context.settings.namespace);
+        let topology = self.sources.read(context);
         let groups = groups.iter().map(|resource| {
             let name = resource.name_any();
             let class = resource
@@ -147,11 +159,10 @@ impl Controller {
                 .proxy_class
                 .as_ref()
                 .and_then(|it| context.classes.get("", it));
-            let before = self.books.get(&name).map(|it| it.base().clone());
-            let before = before.unwrap_or_else(|| Config {
-                services: Vec::new(),
-                ..self.stored_config(&name)
-            });
+            let before = match self.books.get(&name) {
+                Some(book) => Cow::Borrowed(book.config()),
+                None => Cow::Owned(self.stored_config(&name)),
+            };
             let pods = context.pods_of(&name);
             (
                 name,
@@ -160,6 +171,7 @@ impl Controller {
                     class.as_deref(),
                     &before,
                     pods.iter().map(|it| &**it),
+                    (&topology, &context.settings.cluster_domain),
                 ),
             )
         });
@@ -180,10 +192,9 @@ impl Controller {
         World {
             now: Instant::now(),
             time: unix_time(),
-            clients: self.clients.of(cases
-                .iter()
-                .flat_map(|it| it.request.clients.clone())
-                .collect()),
+            pods: self.pods.networks().unwrap_or_default(),
+            topology,
+            own_node: own_node(context),
             cases,
             groups,
             routes: backings
@@ -333,4 +344,13 @@ impl Controller {
         }
         outcome.map(drop)
     }
+}
+
+fn own_node(context: &Context) -> Option<IpAddr> {
+    let own = dataplane::assigned_addresses().ok()?;
+    context.pods.all().iter().find_map(|pod| {
+        let status = pod.status.as_ref()?;
+        let is_own = own.contains(&status.pod_ip.as_ref()?.parse().ok()?);
+        status.host_ip.as_ref().filter(|_| is_own)?.parse().ok()
+    })
 }

@@ -6,6 +6,8 @@ use super::{
     book::Book,
     ledger::{Claim, Ledger},
     request::{Request, backing_name},
+    room,
+    runs::FILLER,
     world::{Case, World},
 };
 use crate::model::{Port, settings::Config};
@@ -73,7 +75,18 @@ pub fn update<'a>(
             needed.insert(port.listen_port.get());
         }
     }
+    let mut held: HashMap<&str, usize> = HashMap::new();
+    for Case { request, .. } in &world.cases {
+        let known = (request.ports.iter()).filter(|it| ledger.knows(&request.claim(it)));
+        *held.entry(&request.namespace).or_default() += known.count();
+    }
     for request in admitted {
+        let new = (request.ports.iter()).filter(|it| !ledger.knows(&request.claim(it)));
+        let (new, held) = (new.count(), held.entry(&request.namespace).or_default());
+        if new > 0 && !room::is_within_share(*held + new, ledger.free().saturating_sub(new)) {
+            continue;
+        }
+        *held += new;
         for port in &request.ports {
             let neighbours = runs.entry((&request.group, port.protocol)).or_default();
             ledger.assign(&request.claim(port), neighbours);
@@ -108,9 +121,10 @@ pub fn update<'a>(
 pub fn vet(config: &mut Config, ledger: &mut Ledger, time: u64) {
     for service in &mut config.services {
         let owner = backing_name(service.name.as_str());
+        let is_filler = service.name.as_str() == FILLER;
         service.ports.retain(|it| {
             ledger.distrust(it.listen_port.get(), time);
-            ledger.owner_of(it.listen_port) == Some(&owner)
+            is_filler || ledger.owner_of(it.listen_port) == Some(&owner)
         });
     }
 }

@@ -16,10 +16,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::request::Revision;
+use super::{masquerade, request::Revision};
 use crate::{
     model::ServiceName,
     net::{dns::Resolver, http::Request},
+    operator::proxies,
 };
 
 /// What other nodes get to catch up with the operator's own. kube-proxy syncs once a second.
@@ -45,12 +46,16 @@ pub struct Way {
     pub listen_ports: Vec<i32>,
     /// The uids of the group's ready Pods.
     pub proxies: Vec<String>,
+    /// Its clients are admitted only if they keep their addresses on the way.
+    pub needs_pod_addresses: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reach {
     Unproven,
     Failing(String),
+    /// It is reached, but the proxies see this address in place of the Pod's.
+    Masqueraded(IpAddr),
     Proven,
 }
 
@@ -130,7 +135,8 @@ impl Tools {
             let _turn = self.turns.acquire().await;
             let outcome = timeout(TIME_LIMIT, self.attempt(&way)).await;
             match outcome.unwrap_or_else(|_| Err("DNS or the API gives no answer".into())) {
-                Ok(()) => break,
+                Ok(None) => break,
+                Ok(Some(seen)) => drop(tell.send_replace(Reach::Masqueraded(seen))),
                 Err(cause) if began.elapsed() > DISCRETION => {
                     drop(tell.send_replace(Reach::Failing(cause)))
                 }
@@ -144,7 +150,8 @@ impl Tools {
     }
 
     /// The name comes last: asked for too early, its absence would be cached for the workloads too.
-    async fn attempt(&self, way: &Way) -> Result<(), String> {
+    /// Gives the address that the proxy saw, if that shuts the Service's clients out.
+    async fn attempt(&self, way: &Way) -> Result<Option<IpAddr>, String> {
         let Way {
             host,
             service,
@@ -157,7 +164,11 @@ impl Tools {
             .headers_only()
             .send_to(*health)
             .await;
-        answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
+        let answer = answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
+        let seen = proxies::caller(answer.headers()).filter(|_| way.needs_pod_addresses);
+        if let Some(seen) = seen.and_then(masquerade::foreign) {
+            return Ok(Some(seen));
+        }
 
         // The health port may still answer by the rules for the former ports or group.
         let of_service =
@@ -171,12 +182,12 @@ impl Tools {
         }
 
         let Some(host) = host else {
-            return Ok(());
+            return Ok(None);
         };
         let found: Vec<IpAddr> = (self.resolver.addresses(&format!("{host}.")).await)
             .map_err(|cause| format!("{host}: {cause}"))?;
         match found.contains(&health.ip()) {
-            true => Ok(()),
+            true => Ok(None),
             false => Err(format!("{host} does not resolve to {}", health.ip())),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,12 +16,12 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::request::backing_name;
+use super::{masquerade, request::backing_name};
 use crate::{
     model::{
         ServiceName,
-        settings::TARGET_NOT_ALLOWED,
         status::{ServiceState, Status},
+        tenancy::Veto,
     },
     operator::{names, proxies},
 };
@@ -59,13 +59,16 @@ pub struct Report {
     pub ports: HashSet<u16>,
     /// The Services with live flows, by the names of their backing Services.
     pub with_flows: HashSet<String>,
+    /// The address from which it sees the operator come, if that is not the operator's.
+    pub masquerade: Option<IpAddr>,
 }
 
 /// One Service on one proxy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sight {
     pub state: ServiceState,
-    pub is_outside_allowed_targets: bool,
+    /// Why it refuses the target.
+    pub veto: Option<Veto>,
     pub ports: Vec<u16>,
     pub opened: u64,
     /// When `opened` was last seen to grow.
@@ -100,7 +103,7 @@ pub struct Reports {
 }
 
 struct Poll {
-    wanted: watch::Sender<String>,
+    wanted: watch::Sender<[String; 2]>,
     word: watch::Receiver<Word>,
     _task: JoinSet<()>,
 }
@@ -121,8 +124,10 @@ impl Reports {
         let hear = |pod: Arc<Pod>| {
             let proxy = Proxy::of(&pod)?;
             let poll = before.remove(&proxy).unwrap_or_else(|| {
-                let ((wanted, hash), (tell, word)) =
-                    (watch::channel(String::new()), watch::channel(Word::Awaited));
+                let ((wanted, hash), (tell, word)) = (
+                    watch::channel(Default::default()),
+                    watch::channel(Word::Awaited),
+                );
                 let task = poll(pod, hash, tell, self.turns.clone(), self.changed.clone());
                 let _task = JoinSet::from_iter([task]);
                 Poll {
@@ -139,10 +144,10 @@ impl Reports {
     }
 
     /// Says which config a group's proxies are about to report.
-    pub fn expect(&self, group: &str, hash: &str) {
+    pub fn expect(&self, group: &str, hashes: [String; 2]) {
         for (_, poll) in self.polls.iter().filter(|(it, _)| it.group == group) {
-            if *poll.wanted.borrow() != hash {
-                poll.wanted.send_replace(hash.into());
+            if *poll.wanted.borrow() != hashes {
+                poll.wanted.send_replace(hashes.clone());
             }
         }
     }
@@ -150,7 +155,7 @@ impl Reports {
 
 async fn poll(
     pod: Arc<Pod>,
-    mut wanted: watch::Receiver<String>,
+    mut wanted: watch::Receiver<[String; 2]>,
     tell: watch::Sender<Word>,
     turns: Arc<Semaphore>,
     changed: Arc<Notify>,
@@ -161,9 +166,9 @@ async fn poll(
         let began = Instant::now();
         let before = tell.borrow().clone();
         let word = match ask(&pod).await {
-            Ok(status) => {
+            Ok((status, caller)) => {
                 failures = 0;
-                Word::Said(Arc::new(digest(status, before.report())))
+                Word::Said(Arc::new(digest(status, caller, before.report())))
             }
             Err(cause) => {
                 debug!(pod = pod.name_any(), "a proxy gives no status: {cause}");
@@ -178,7 +183,7 @@ async fn poll(
         drop(turn);
         let is_settled = word.report().is_some_and(|it| {
             let is_resolving = |it: &Sight| it.state == ServiceState::Resolving;
-            it.hash == *wanted.borrow_and_update() && !it.services.values().any(is_resolving)
+            wanted.borrow_and_update().contains(&it.hash) && !it.services.values().any(is_resolving)
         });
         if word != before {
             tell.send_replace(word);
@@ -196,15 +201,17 @@ async fn poll(
     }
 }
 
-async fn ask(pod: &Pod) -> Result<Status, String> {
-    let status = proxies::status(pod).await.map_err(|it| it.to_string())?;
+async fn ask(pod: &Pod) -> Result<(Status, Option<IpAddr>), String> {
+    let (status, caller) = proxies::status_and_caller(pod)
+        .await
+        .map_err(|it| it.to_string())?;
     match status.dataplane.flows {
-        Some(_) => Ok(status),
+        Some(_) => Ok((status, caller)),
         None => Err("it cannot read its counters".into()),
     }
 }
 
-fn digest(status: Status, before: Option<&Report>) -> Report {
+fn digest(status: Status, caller: Option<IpAddr>, before: Option<&Report>) -> Report {
     let now = Instant::now();
     let ports = status.services.iter().flat_map(|it| &it.ports);
     let ports = ports.map(|it| it.listen_port.get()).collect();
@@ -220,7 +227,7 @@ fn digest(status: Status, before: Option<&Report>) -> Report {
         let old = before.and_then(|before| before.services.get(&it.name));
         let sight = Sight {
             state: it.state,
-            is_outside_allowed_targets: it.detail.is_some_and(|it| it.contains(TARGET_NOT_ALLOWED)),
+            veto: it.detail.as_deref().and_then(Veto::ending),
             ports: it.ports.iter().map(|it| it.listen_port.get()).collect(),
             opened,
             last_arrival: old
@@ -233,5 +240,6 @@ fn digest(status: Status, before: Option<&Report>) -> Report {
         services: services.collect(),
         ports,
         with_flows,
+        masquerade: caller.and_then(masquerade::foreign),
     }
 }

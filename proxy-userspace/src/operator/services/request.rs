@@ -1,17 +1,17 @@
-//! What a team asks for, what a group offers, and whether the two fit.
+//! What a team asks for, and what a group offers.
 
 use std::{collections::BTreeSet, net::IpAddr, num::NonZeroU32};
 
-use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::{clients::Networks, ledger::Claim};
+use super::ledger::Claim;
 use crate::model::{
-    Port, Protocol, ServiceName, Target,
+    Port, Protocol, ServiceName,
     settings::{Config, Service},
+    tenancy::TargetRule,
 };
 use crate::operator::{
-    api::{GroupType, Obstacle},
+    api::{Grant, GroupType, Obstacle},
     names,
 };
 
@@ -28,8 +28,6 @@ pub struct Request {
     pub backing: String,
     pub group: String,
     pub ports: Vec<RequestedPort>,
-    /// The namespaces whose Pods may connect, beside the networks in `settings`.
-    pub clients: Vec<String>,
     /// Its entry in a config, as yet without ports, or why it can have none.
     pub settings: Result<Service, Obstacle>,
 }
@@ -53,7 +51,12 @@ pub struct Group {
     /// Its config, as yet without Services.
     pub base: Config,
     pub allowed_namespaces: Option<Vec<String>>,
-    pub allowed_targets: Option<Vec<IpNet>>,
+    pub allowed_targets: Option<Vec<TargetRule>>,
+    pub grants: Vec<Grant>,
+    /// Clients outside come by a LoadBalancer.
+    pub has_balancer: bool,
+    /// Those that its owner has chosen for its address.
+    pub protocols: Option<Vec<Protocol>>,
     pub max_connections: Option<NonZeroU32>,
     /// Connections from outside reach its proxies with their own source address.
     pub sees_clients: bool,
@@ -98,68 +101,5 @@ impl Request {
         (9002..u16::MAX)
             .find(|it| !is_taken(it))
             .unwrap_or(u16::MAX)
-    }
-
-    /// Its entry in a config, with the Pods that may connect now, and as yet without ports.
-    pub fn entry(&self, pods: &Networks) -> Result<Service, Obstacle> {
-        let mut service = self.settings.clone()?;
-        let of_pods = self.clients.iter().filter_map(|it| pods.get(it)).flatten();
-        if let Some(networks) = &mut service.allow_from {
-            networks.extend(of_pods);
-        }
-        Ok(service)
-    }
-}
-
-impl Group {
-    /// Holds an entry to this group's limits, or says why the group does not take it.
-    pub fn admit(&self, mut service: Service) -> Result<Service, Obstacle> {
-        let (group, target) = (&self.name, &service.target);
-        let kind = kind_of(service.name.as_str());
-        if self.kind != kind {
-            let (has, needs) = (self.kind.as_str(), kind.as_str());
-            let why = format!("ProxyGroup {group} is of type {has}, not {needs}");
-            return Err(Obstacle::new("GroupUnfit", why));
-        }
-        if kind == GroupType::Ingress && service.allow_from.is_some() && !self.sees_clients {
-            let why = format!(
-                "allowFrom would see only the nodes' addresses, since ProxyGroup {group} lacks \
-                 service.externalTrafficPolicy: Local"
-            );
-            return Err(Obstacle::new("GroupUnfit", why));
-        }
-        let namespace = service
-            .name
-            .as_str()
-            .split(['/', ':'])
-            .next()
-            .unwrap_or_default();
-        let lists = |allowed: &Vec<String>| allowed.iter().any(|it| it == namespace);
-        if !self.allowed_namespaces.as_ref().is_none_or(lists) {
-            let why = format!(
-                "namespace {namespace} is not in the allowedNamespaces of ProxyGroup {group}"
-            );
-            return Err(Obstacle::new("NamespaceNotAllowed", why));
-        }
-        service.allowed_targets.clone_from(&self.allowed_targets);
-        let is_allowed = match *target {
-            Target::Address(address) => service.allows_target(address),
-            // The proxies judge each answer.
-            Target::Name(_) => self
-                .allowed_targets
-                .as_ref()
-                .is_none_or(|it| !it.is_empty()),
-        };
-        if !is_allowed {
-            let why = format!("{target} is outside the allowedTargets of ProxyGroup {group}");
-            return Err(Obstacle::new("TargetNotAllowed", why));
-        }
-        if matches!(target, Target::Address(it) if self.addresses.contains(it)) {
-            let why = format!("{target} is the address of a proxy of ProxyGroup {group}");
-            return Err(Obstacle::new("TargetNotAllowed", why));
-        }
-        let caps = [service.max_connections, self.max_connections];
-        service.max_connections = caps.into_iter().flatten().min();
-        Ok(service)
     }
 }

@@ -3,31 +3,33 @@
 
 use std::{collections::HashSet, net::IpAddr, num::NonZeroU32, time::Duration};
 
-use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{self as k8s, Pod};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{
-    ledger,
+    ledger, policy,
     request::{Group, Request, RequestedPort, backing_name},
+    topology::Topology,
 };
 use crate::{
     config,
     model::{
         Port, ServiceName,
         settings::{Config, Service},
+        tenancy::{Clients, Tenancy},
     },
     operator::{
         api::{
-            Client, EgressService, IngressService, Obstacle, ProxyClass, ProxyGroup, ServicePort,
+            Client, EgressService, GroupType, IngressService, Obstacle, ProxyClass, ProxyGroup,
+            ServicePort, ServiceType,
         },
         external,
     },
 };
 
-/// Long enough for a new Pod to be admitted before its repeated SYN is refused.
-const REFUSE_AFTER: Duration = Duration::from_secs(3);
+/// kubelet shows a Pod's address only once its containers have started and their hooks have run.
+const REFUSE_AFTER: Duration = Duration::from_secs(60);
 
 /// `home` is the operator's namespace. `None` for what no API server would have stored.
 pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
@@ -36,7 +38,7 @@ pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
     let own = [Client::Namespace {
         namespace: request.namespace.clone(),
     }];
-    let (clients, mut networks) = (&mut request.clients, Vec::new());
+    let (mut clients, mut networks) = (Vec::new(), Vec::new());
     for client in spec.allow_from.as_deref().unwrap_or(&own) {
         match client {
             Client::Namespace { namespace } if clients.contains(namespace) => {}
@@ -52,6 +54,15 @@ pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
         "sourceAddress": spec.source_address,
     });
     request.settings = settings(&request, home, entry);
+    if let Ok(service) = &mut request.settings
+        && !clients.is_empty()
+    {
+        service.refuse_after = Some(REFUSE_AFTER);
+        service.clients = Some(Clients {
+            namespaces: clients,
+            networks: service.allow_from.clone().unwrap_or_default(),
+        });
+    }
     Some(request)
 }
 
@@ -71,7 +82,11 @@ pub fn ingress(
             target_port: None,
         })
     }));
-    let ports = spec.ports.as_ref().unwrap_or(&offered);
+    // One that was stored without ports keeps those that it has published, and gains none.
+    let published = || resource.status.iter().flat_map(|it| &it.entrances);
+    let mut kept = offered.clone();
+    kept.retain(|port| published().any(|it| (it.protocol, it.port) == (port.protocol, port.port)));
+    let ports = spec.ports.as_ref().unwrap_or(&kept);
     let mut request = blank(resource, ':', &spec.proxy_group, ports)?;
     let name = format!("Service {}/{}", request.namespace, spec.service);
     let is_offered = |it: &&RequestedPort| {
@@ -97,7 +112,7 @@ pub fn ingress(
             invalid("has no ClusterIP; name one that is neither headless nor an alias")
         }
         (_, Some(it)) => invalid(&format!("has no {} port {}", it.protocol, it.target_port)),
-        _ if ports.is_empty() => invalid("has no TCP or UDP port"),
+        _ if ports.is_empty() => invalid("has no port that is published; set spec.ports"),
         (Some(Some(target)), None) => {
             let entry = json!({
                 "target": target,
@@ -127,7 +142,6 @@ fn blank(
         generation: resource.meta().generation.unwrap_or_default(),
         group: group.to_owned(),
         ports: ports.iter().map(port).collect::<Option<_>>()?,
-        clients: Vec::new(),
         settings: Err(Obstacle::new("Invalid", "")),
     })
 }
@@ -161,7 +175,6 @@ fn settings(request: &Request, home: &str, mut entry: Value) -> Result<Service, 
     });
     let mut service = config?.services.remove(0);
     service.ports.clear();
-    service.refuse_after = (!request.clients.is_empty()).then_some(REFUSE_AFTER);
     Ok(service)
 }
 
@@ -169,12 +182,13 @@ fn load(config: Value) -> Result<Config, config::Error> {
     config::parse("spec", config.to_string().as_bytes())
 }
 
-/// `before` is the base of its last config, which stands in for what cannot be read now.
+/// `before` is its last config, which stands in for what cannot be read now.
 pub fn group<'a>(
     resource: &ProxyGroup,
     class: Option<&ProxyClass>,
     before: &Config,
     pods: impl IntoIterator<Item = &'a Pod>,
+    (topology, cluster_domain): (&Topology, &str),
 ) -> Group {
     let spec = &resource.spec;
     let flows = match class {
@@ -182,18 +196,21 @@ pub fn group<'a>(
         class => class.and_then(|it| it.spec.flows),
     };
     let base = load(json!({"version": "v1", "drain": spec.drain, "limits": {"flows": flows}}));
-    let network = |text: &String| {
-        text.parse()
-            .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
-            .ok()
-    };
-    // A network that cannot be read allows nothing.
-    let networks = |list: &Vec<String>| {
-        list.iter()
-            .filter_map(network)
-            .map(|it| it.trunc())
-            .collect()
-    };
+    // An entry that cannot be read is one that no target can match.
+    let rules =
+        |list: &Vec<String>| Vec::from_iter(list.iter().filter_map(|it| config::target_rule(it)));
+    let allowed_targets = spec.allowed_targets.as_ref().map(rules);
+    let mut internal_targets = allowed_targets.clone().unwrap_or_default();
+    internal_targets.retain(|it| policy::names_the_inside(it, cluster_domain));
+    let tenancy = (spec.r#type == GroupType::Egress).then(|| Tenancy {
+        denied_targets: rules(&spec.denied_targets),
+        cluster_networks: topology.all.clone(),
+        internal_targets,
+        untranslated_networks: match spec.host_network {
+            true => topology.cluster_ips.clone(),
+            false => Default::default(),
+        },
+    });
     let ips = pods
         .into_iter()
         .flat_map(|it| &it.status)
@@ -202,9 +219,20 @@ pub fn group<'a>(
         name: resource.name_any(),
         kind: spec.r#type,
         host_network: spec.host_network,
-        base: base.unwrap_or_else(|_| before.clone()),
+        base: Config {
+            tenancy,
+            ..base.unwrap_or_else(|_| Config {
+                services: Vec::new(),
+                drain: before.drain.clone(),
+                tenancy: None,
+                ..*before
+            })
+        },
         allowed_namespaces: spec.allowed_namespaces.clone(),
-        allowed_targets: spec.allowed_targets.as_ref().map(networks),
+        allowed_targets,
+        grants: spec.grants.clone(),
+        has_balancer: spec.service_type() == ServiceType::LoadBalancer,
+        protocols: spec.service.as_ref().and_then(|it| it.protocols.clone()),
         max_connections: spec.max_connections.and_then(NonZeroU32::new),
         sees_clients: spec.is_local(),
         addresses: ips.filter_map(|it| it.ip.parse().ok()).collect(),

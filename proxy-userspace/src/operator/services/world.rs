@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    net::IpAddr,
     sync::Arc,
     time::{Instant, SystemTime},
 };
@@ -9,12 +10,15 @@ use std::{
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
 use super::{
-    clients::Networks,
     objects::Route,
     reports::{Proxy, Report, Word},
     request::{Group, Request},
+    topology::Topology,
 };
-use crate::operator::api::{CommonStatus, EgressService, IngressService};
+use crate::{
+    model::tenancy::PodNetworks,
+    operator::api::{CommonStatus, EgressService, IngressService},
+};
 
 pub struct World {
     pub now: Instant,
@@ -26,7 +30,10 @@ pub struct World {
     /// Where each backing Service leads, by its name. Some may have lost their resource.
     pub routes: HashMap<String, Route>,
     pub proxies: Vec<(Proxy, Word)>,
-    pub clients: Networks,
+    pub pods: Arc<PodNetworks>,
+    pub topology: Topology,
+    /// The address of the node that the operator runs on.
+    pub own_node: Option<IpAddr>,
 }
 
 /// A request, and the objects that stand under its names.

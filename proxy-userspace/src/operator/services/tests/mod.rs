@@ -1,5 +1,7 @@
 //! The decisions of a pass, on virtual time.
 
+mod sharing;
+
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
@@ -18,11 +20,16 @@ use super::{
     ports,
     reports::{Proxy, Report, Sight, Word},
     resources,
+    topology::Topology,
     world::{Case, Resource, World},
 };
 use crate::{
     config,
-    model::{settings::Config, status::ServiceState},
+    model::{
+        settings::Config,
+        status::ServiceState,
+        tenancy::{Networks, PodNetworks},
+    },
     operator::{
         Settings,
         api::{EgressService, Obstacle},
@@ -35,6 +42,13 @@ struct Rig {
     books: BTreeMap<String, Book>,
 }
 
+fn networks(texts: &[&str]) -> Networks {
+    texts
+        .iter()
+        .map(|it| it.parse::<ipnet::IpNet>().unwrap())
+        .collect()
+}
+
 impl Rig {
     fn new() -> Self {
         let world = World {
@@ -44,7 +58,16 @@ impl Rig {
             groups: BTreeMap::new(),
             routes: HashMap::new(),
             proxies: Vec::new(),
-            clients: [("a".into(), vec!["10.0.0.1/32".parse().unwrap()])].into(),
+            pods: Arc::new(PodNetworks {
+                by_namespace: [("a".into(), networks(&["10.0.0.1/32"]))].into(),
+                all: networks(&["10.0.0.1/32"]),
+            }),
+            topology: Topology {
+                nodes: networks(&["10.88.0.11/32"]),
+                cluster_ips: networks(&["10.96.0.0/16"]),
+                all: networks(&["10.88.0.11/32", "10.96.0.0/16"]),
+            },
+            own_node: None,
         };
         let mut rig = Self {
             world,
@@ -57,7 +80,8 @@ impl Rig {
 
     fn group(&mut self, name: &str, spec: Value) {
         let resource = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
-        let group = resources::group(&resource.unwrap(), None, &Config::default(), []);
+        let cluster = (&self.world.topology, "cluster.local");
+        let group = resources::group(&resource.unwrap(), None, &Config::default(), [], cluster);
         self.world.groups.insert(name.into(), group);
         self.books.entry(name.into()).or_default();
     }
@@ -94,8 +118,13 @@ impl Rig {
     /// Makes an IngressService, whose Service has this spec unless that is null.
     fn expose(&mut self, name: &str, mut spec: Value, service: Value) {
         (spec["proxyGroup"], spec["service"]) = (spec["group"].take(), "web".into());
+        let status = json!({"entrances": spec.get("published").unwrap_or(&json!([]))});
+        if spec["published"].is_null() && spec["ports"].is_null() {
+            spec["ports"] = json!([{"port": 80}]);
+        }
         let metadata = json!({"namespace": "a", "name": name, "uid": name, "generation": 1});
-        let resource = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let resource = json!({"metadata": metadata, "spec": spec, "status": status});
+        let resource = serde_json::from_value(resource).unwrap();
         let service =
             (!service.is_null()).then(|| serde_json::from_value(json!({"spec": service})).unwrap());
         let request = resources::ingress(&resource, service.as_ref(), "home");
@@ -132,7 +161,7 @@ impl Rig {
     fn route(&mut self) {
         let request = &self.world.cases[0].request;
         let listen_ports = ports::listen_ports(&self.ledger, request).unwrap();
-        let backing = objects::backing(request, &listen_ports, &Settings::default());
+        let backing = objects::backing(request, &listen_ports, false, &Settings::default());
         let route = Route::of(&serde_json::from_value(backing).unwrap());
         assert!(route.is_as_asked(request, &listen_ports));
         self.world.routes.insert(request.backing.clone(), route);
@@ -141,7 +170,8 @@ impl Rig {
     /// As a gateway reads it.
     fn config(&self, group: &str) -> Config {
         let config = config::parse(group, self.books[group].text().as_bytes()).unwrap();
-        assert_eq!(config::hash(&config), self.books[group].hash());
+        assert_eq!(config::hash(&config), self.books[group].hashes()[0]);
+        assert!(self.books[group].text().len() < 1 << 20);
         config
     }
 }
@@ -191,7 +221,10 @@ fn each_refusal_has_its_reason_and_leaves_the_others_alone() {
         panic!("{}", rig.books["one"].text())
     };
     assert_eq!(good.max_connections, 5.try_into().ok());
-    assert_eq!(good.allow_from.as_ref(), rig.world.clients.get("a"));
+    assert_eq!(
+        good.allow_from.as_deref(),
+        Some(rig.world.pods.of_namespace("a"))
+    );
     assert!(good.refuse_after.is_some() && good.allowed_targets.is_some());
 
     rig.route();
@@ -203,7 +236,10 @@ fn each_refusal_has_its_reason_and_leaves_the_others_alone() {
 #[test]
 fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
     let mut rig = Rig::new();
-    rig.group("two", json!({}));
+    rig.group(
+        "two",
+        json!({"grants": [{"namespaces": ["a"], "via": ["wg0"]}]}),
+    );
     rig.declare("a/db", json!({"ports": [{"port": 80}, {"port": 81}]}));
     rig.pass(NOW);
     rig.route();
@@ -236,22 +272,6 @@ fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
 }
 
 #[test]
-fn a_service_that_outgrows_the_config_map_is_left_out_and_not_its_neighbours() {
-    let mut rig = Rig::new();
-    for key in ["big/first", "a/second"] {
-        rig.declare(key, json!({}));
-    }
-    assert_eq!(rig.pass(NOW), ["", ""]);
-    let host =
-        |n: u128| std::net::IpAddr::from(std::net::Ipv6Addr::from(u128::MAX / 3 + 2 * n)).into();
-    rig.world
-        .clients
-        .insert("big".into(), (0..25_000).map(host).collect());
-    assert_eq!(rig.pass(NOW), ["GroupFull", ""]);
-    assert_eq!(rig.config("one").services.len(), 1);
-}
-
-#[test]
 fn on_the_hosts_network_a_newcomer_cannot_make_too_many_runs() {
     let mut rig = Rig::new();
     rig.group("one", json!({"hostNetwork": true}));
@@ -273,7 +293,7 @@ fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_f
     let mut rig = Rig::new();
     rig.declare("a/db", json!({}));
     rig.pass(NOW);
-    let stale = rig.books["one"].hash().to_owned();
+    let stale = rig.books["one"].hashes()[0].clone();
     rig.declare("a/db", json!({"target": "192.0.2.2"}));
     rig.pass(NOW);
     let (book, request) = (&rig.books["one"], &rig.world.cases[0].request);
@@ -281,7 +301,7 @@ fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_f
     let says = |hash: &str, state, port| {
         let sight = Sight {
             state,
-            is_outside_allowed_targets: false,
+            veto: None,
             ports: vec![port],
             opened: 0,
             last_arrival: None,
@@ -299,10 +319,11 @@ fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_f
         address: ([10, 0, 0, 2], 9002).into(),
         ready: true,
     };
-    let (hash, port) = (book.hash(), listen_ports[0].get());
+    let ([hash, v1_hash], port) = (&book.hashes(), listen_ports[0].get());
     let good = (proxy.clone(), says(hash, ServiceState::Up, port));
     for (other, expected) in [
         (good.1.clone(), [true, true]),
+        (says(v1_hash, ServiceState::Up, port), [true, true]),
         (says(&stale, ServiceState::Up, port), [true, false]),
         (says(hash, ServiceState::Down, port), [true, false]),
         (says(hash, ServiceState::Resolving, port), [false, false]),
@@ -348,10 +369,10 @@ fn web(cluster_ip: &str) -> Value {
 #[test]
 fn each_refusal_of_an_ingress_service_has_its_reason() {
     let mut rig = Rig::new();
-    rig.group("in", json!({"type": "ingress"}));
+    rig.group("in", json!({"type": "ingress", "allowedNamespaces": ["a"]}));
     rig.group(
         "local",
-        json!({"type": "ingress", "service": {"externalTrafficPolicy": "Local"}}),
+        json!({"type": "ingress", "allowedNamespaces": ["a"], "service": {"externalTrafficPolicy": "Local"}}),
     );
     let good = web("10.96.0.7");
     let cases = [
@@ -396,8 +417,8 @@ fn each_refusal_of_an_ingress_service_has_its_reason() {
 #[test]
 fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
     let mut rig = Rig::new();
-    rig.group("in", json!({"type": "ingress"}));
-    let open = |rig: &Rig| entrances::ports(&rig.world, "in", None, true);
+    rig.group("in", json!({"type": "ingress", "allowedNamespaces": ["a"]}));
+    let open = |rig: &Rig| entrances::ports(&rig.world, "in", None, |_| true);
     rig.expose("young", json!({"group": "in"}), web("10.96.0.7"));
     rig.pass(NOW);
     assert!(open(&rig).is_empty());

@@ -1,0 +1,146 @@
+//! What a group's owner allows, and whether a team's Service keeps to it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::request::{Group, kind_of};
+use crate::{
+    model::{
+        Target,
+        settings::Service,
+        tenancy::{PodNetworks, TargetRule, Veto},
+    },
+    operator::api::{Grant, GroupType, Obstacle},
+};
+
+/// Whether an entry of `allowedTargets` names addresses of the cluster that it covers. A network
+/// such as 10.0.0.0/8 is meant for what surrounds the cluster, and a name outside the cluster's
+/// domain can be pointed anywhere by whoever owns it.
+pub fn names_the_inside(rule: &TargetRule, cluster_domain: &str) -> bool {
+    match rule {
+        TargetRule::Network(IpNet::V4(network)) => network.prefix_len() >= 12,
+        TargetRule::Network(IpNet::V6(network)) => network.prefix_len() >= 48,
+        TargetRule::Name(name) | TargetRule::Domain(name) => {
+            let ends_in = |domain| format!(".{name}").ends_with(&format!(".{domain}"));
+            ends_in("svc") || ends_in(cluster_domain)
+        }
+    }
+}
+
+/// What a team reads when a target is refused. `subject` begins the sentence.
+pub fn refusal(subject: impl std::fmt::Display, veto: Veto, group: &str) -> Obstacle {
+    let (reason, cure) = match veto {
+        Veto::Untranslated => (
+            "TargetUnreachable",
+            format!("ProxyGroup {group} has hostNetwork, so use another group"),
+        ),
+        Veto::Denied => (
+            "TargetNotAllowed",
+            format!("the owner of ProxyGroup {group} can take it off spec.deniedTargets"),
+        ),
+        Veto::NotAllowed | Veto::Metadata | Veto::Internal => (
+            "TargetNotAllowed",
+            format!("the owner of ProxyGroup {group} can add it to spec.allowedTargets"),
+        ),
+    };
+    Obstacle::new(reason, format!("{subject} {veto}; {cure}"))
+}
+
+impl Group {
+    /// Holds an entry to this group's limits, or says why the group does not take it.
+    pub fn admit(&self, mut service: Service, pods: &PodNetworks) -> Result<Service, Obstacle> {
+        self.check_fit(&service)?;
+        self.check_namespace(service.namespace())?;
+        self.check_grants(&service)?;
+        service.allowed_targets = self.allowed_networks(&service.target);
+        let target = &service.target;
+        (self.check_target(&service, pods)).map_err(|veto| refusal(target, veto, &self.name))?;
+        if matches!(target, Target::Address(it) if self.addresses.contains(it)) {
+            let why = format!(
+                "{target} is the address of a proxy of ProxyGroup {}",
+                self.name
+            );
+            return Err(Obstacle::new("TargetNotAllowed", why));
+        }
+        let caps = [service.max_connections, self.max_connections];
+        service.max_connections = caps.into_iter().flatten().min();
+        Ok(service)
+    }
+
+    fn check_fit(&self, service: &Service) -> Result<(), Obstacle> {
+        let (group, kind) = (&self.name, kind_of(service.name.as_str()));
+        let why = if self.kind != kind {
+            let (has, needs) = (self.kind.as_str(), kind.as_str());
+            format!("ProxyGroup {group} is of type {has}, not {needs}")
+        } else if kind == GroupType::Ingress && service.allow_from.is_some() && !self.sees_clients {
+            format!(
+                "allowFrom would see only the nodes' addresses, since ProxyGroup {group} lacks \
+                 service.externalTrafficPolicy: Local"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Obstacle::new("GroupUnfit", why))
+    }
+
+    fn check_namespace(&self, namespace: &str) -> Result<(), Obstacle> {
+        let group = &self.name;
+        let why = match &self.allowed_namespaces {
+            Some(allowed) if !allowed.iter().any(|it| it == namespace) => format!(
+                "namespace {namespace} is not in the allowedNamespaces of ProxyGroup {group}"
+            ),
+            None if self.kind == GroupType::Ingress => format!(
+                "ProxyGroup {group} publishes nothing until its owner sets spec.allowedNamespaces"
+            ),
+            _ => return Ok(()),
+        };
+        Err(Obstacle::new("NamespaceNotAllowed", why))
+    }
+
+    fn check_grants(&self, service: &Service) -> Result<(), Obstacle> {
+        let namespace = service.namespace();
+        let is_ours = |grant: &&Grant| grant.namespaces.iter().any(|it| it == namespace);
+        let grants = || self.grants.iter().filter(is_ours);
+        let has_via = |via: &&String| grants().any(|it| it.via.contains(via));
+        let has_source = |source: &&IpAddr| {
+            let mut given = grants().flat_map(|it| &it.source_addresses);
+            given.any(|it| it.parse() == Ok(**source))
+        };
+        let via = service.via.iter().find(|it| !has_via(it));
+        let source = service.source_addresses.iter().find(|it| !has_source(it));
+        let (what, field) = match (via, source) {
+            (Some(via), _) => (format!("via {via}"), "via"),
+            (None, Some(source)) => (format!("sourceAddress {source}"), "sourceAddresses"),
+            (None, None) => return Ok(()),
+        };
+        let why = format!(
+            "ProxyGroup {} does not grant {what} to namespace {namespace}; its owner can add an \
+             entry with these `namespaces` and `{field}` to spec.grants",
+            self.name
+        );
+        Err(Obstacle::new("NotGranted", why))
+    }
+
+    /// The networks that the target must lie in. A name that is allowed may lead anywhere.
+    fn allowed_networks(&self, target: &Target) -> Option<Vec<IpNet>> {
+        let rules = self.allowed_targets.as_ref()?;
+        let networks = rules.iter().filter_map(TargetRule::network);
+        (!rules.iter().any(|it| it.names(target))).then(|| networks.collect())
+    }
+
+    /// The proxies judge each answer to a name.
+    fn check_target(&self, service: &Service, pods: &PodNetworks) -> Result<(), Veto> {
+        let (target, tenancy) = (&service.target, self.base.tenancy.as_ref());
+        let mut denied = tenancy.iter().flat_map(|it| &it.denied_targets);
+        match *target {
+            Target::Address(address) if !service.allows_target(address) => Err(Veto::NotAllowed),
+            Target::Address(address) => {
+                tenancy.map_or(Ok(()), |it| it.judge(target, address, pods))
+            }
+            Target::Name(_) if denied.any(|it| it.names(target)) => Err(Veto::Denied),
+            Target::Name(_) if service.allowed_targets == Some(Vec::new()) => Err(Veto::NotAllowed),
+            Target::Name(_) => Ok(()),
+        }
+    }
+}

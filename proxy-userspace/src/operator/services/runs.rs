@@ -1,0 +1,98 @@
+//! Keeps the listen ports of a group on the host's network within the limit of runs.
+//!
+//! A deletion can split a run in two. Past the limit, the freed ports therefore stay in the config
+//! under a *filler*, a Service that admits nobody, until the runs are few enough without them.
+
+use std::collections::BTreeSet;
+
+use crate::model::{
+    Port, Protocol, ServiceName, Target,
+    settings::{Config, PortMapping, Service},
+};
+
+/// The filler's name. Every other Service's has a namespace in it.
+pub const FILLER: &str = "reserved-ports";
+pub const LIMIT: &str = "128 runs of listen ports on the host's network";
+
+type ListenPort = (Protocol, u16);
+
+/// A set of ports that is within the limits, and of which any subset can be filled up again.
+pub struct Runs {
+    ports: BTreeSet<ListenPort>,
+    count: usize,
+}
+
+impl Runs {
+    pub fn of<'a>(services: impl Iterator<Item = &'a Service>) -> Self {
+        let ports: BTreeSet<_> = services.flat_map(listen_ports).collect();
+        let begins = |&&(protocol, port): &&ListenPort| !ports.contains(&(protocol, port - 1));
+        let count = ports.iter().filter(begins).count();
+        Self { ports, count }
+    }
+
+    /// Adds a Service's ports, unless that would pass a limit.
+    pub fn try_add(&mut self, service: &Service) -> bool {
+        let (mut count, mut added) = (self.count, Vec::new());
+        for (protocol, port) in listen_ports(service) {
+            if self.ports.insert((protocol, port)) {
+                let neighbours = [port - 1, port.wrapping_add(1)].map(|it| (protocol, it));
+                let joined = neighbours.iter().filter(|it| self.ports.contains(it));
+                count = count + 1 - joined.count();
+                added.push((protocol, port));
+            }
+        }
+        let fits = count <= Config::MAX_RUNS && self.ports.len() <= Config::MAX_PORTS;
+        if fits {
+            self.count = count;
+        } else {
+            added.iter().for_each(|it| _ = self.ports.remove(it));
+        }
+        fits || added.is_empty()
+    }
+
+    /// The filler that these Services need, if any, made of this set's ports.
+    pub fn filler<'a>(
+        &self,
+        services: impl Iterator<Item = &'a Service>,
+    ) -> Result<Option<Service>, &'static str> {
+        let used = Self::of(services);
+        let excess = used.count.saturating_sub(Config::MAX_RUNS);
+        if excess == 0 {
+            return Ok(None);
+        }
+        let pairs = used.ports.iter().zip(used.ports.iter().skip(1));
+        let mut gaps = Vec::from_iter(pairs.filter_map(|(&(protocol, last), next)| {
+            let gap = last + 1..next.1;
+            let is_spare = gap.clone().all(|it| self.ports.contains(&(protocol, it)));
+            (protocol == next.0 && !gap.is_empty() && is_spare).then_some((protocol, gap))
+        }));
+        gaps.sort_by_key(|(_, gap)| gap.len());
+        let gaps = gaps.get(..excess).ok_or(LIMIT)?.iter().cloned();
+        let ports = gaps.flat_map(|(protocol, gap)| {
+            gap.filter_map(Port::new).map(move |port| PortMapping {
+                protocol,
+                listen_port: port,
+                target_port: port,
+            })
+        });
+        Ok(Some(Service {
+            name: ServiceName::new(FILLER).expect("a short name"),
+            // An address for documentation. No packet goes there, since nobody is admitted.
+            target: Target::Address([192, 0, 2, 1].into()),
+            ports: ports.collect(),
+            health_check: None,
+            allow_from: Some(Vec::new()),
+            clients: None,
+            refuse_after: None,
+            allowed_targets: None,
+            via: None,
+            source_addresses: Vec::new(),
+            max_connections: None,
+            close_idle_after: None,
+        }))
+    }
+}
+
+fn listen_ports(service: &Service) -> impl Iterator<Item = ListenPort> {
+    (service.ports.iter()).map(|it| (it.protocol, it.listen_port.get()))
+}

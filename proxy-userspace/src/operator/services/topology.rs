@@ -1,0 +1,184 @@
+//! The cluster's own addresses, but for those of its Pods, which each proxy follows itself.
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+
+use ipnet::IpNet;
+use k8s_openapi::{
+    api::{core::v1::Node, discovery::v1::EndpointSlice},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{
+    Api, Client, Resource,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+    runtime::watcher,
+};
+use serde::Deserialize;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tracing::warn;
+
+use crate::{
+    model::tenancy::Networks,
+    operator::{Context, cache::Cache},
+};
+
+/// ServiceCIDRs hardly ever change, and an older API server has none to watch.
+const POLL: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(2);
+const TIME_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    pub nodes: Networks,
+    pub cluster_ips: Networks,
+    /// Those two, the nodes' Pod ranges, the API servers, and what the installation adds.
+    pub all: Networks,
+}
+
+/// What a [`Topology`] is read from.
+pub struct Sources {
+    nodes: Cache<NodeAddresses>,
+    api_servers: Cache<EndpointSlice>,
+    service_cidrs: watch::Receiver<Vec<IpNet>>,
+    _poll: JoinSet<()>,
+}
+
+impl Sources {
+    /// Returns once each has been read.
+    pub async fn start(context: &Context) -> Self {
+        let link = &context.link;
+        let (tell, mut service_cidrs) = watch::channel(Vec::new());
+        let _poll = JoinSet::from_iter([poll_service_cidrs(link.client.clone(), tell)]);
+        let slices = Api::namespaced(link.client.clone(), "default");
+        let only = watcher::Config::default().fields("metadata.name=kubernetes");
+        let (nodes, api_servers, _) = tokio::join!(
+            Cache::everywhere(link),
+            Cache::start(link, slices, only),
+            service_cidrs.changed(),
+        );
+        Self {
+            nodes,
+            api_servers,
+            service_cidrs,
+            _poll,
+        }
+    }
+
+    pub fn read(&self, context: &Context) -> Topology {
+        let (nodes, services) = (self.nodes.all(), context.services.all());
+        let specs = services.iter().flat_map(|it| &it.spec);
+        let cluster_ips = addresses(specs.flat_map(|it| it.cluster_ips.iter().flatten()));
+        let cluster_ips = service_ranges(&self.service_cidrs.borrow(), cluster_ips);
+        let slices = self.api_servers.all();
+        let endpoints = slices.iter().flat_map(|it| &it.endpoints);
+        let api_servers = addresses(endpoints.flat_map(|it| &it.addresses));
+        let pod_ranges = nodes.iter().flat_map(|it| &it.spec.pod_cidrs);
+        let pod_ranges = pod_ranges.filter_map(|it| it.parse().ok());
+        let nodes: Networks = addresses(nodes.iter().flat_map(own_addresses)).collect();
+        let lists = [
+            nodes.as_slice(),
+            cluster_ips.as_slice(),
+            &context.settings.cluster_cidrs,
+        ];
+        let others = pod_ranges.chain(api_servers.map(IpNet::from));
+        Topology {
+            all: lists.concat().into_iter().chain(others).collect(),
+            nodes,
+            cluster_ips,
+        }
+    }
+}
+
+fn own_addresses(node: &Arc<NodeAddresses>) -> impl Iterator<Item = &String> {
+    node.status.addresses.iter().map(|it| &it.address)
+}
+
+/// Passes over host names, and the `None` of a headless Service.
+fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
+    texts.filter_map(|it| Some(it.parse::<IpAddr>().ok()?.to_canonical()))
+}
+
+/// Where the API shows no range for some ClusterIPs, the smallest network around them stands for
+/// it. Such a range has at most 20 bits, so addresses that are further apart are of two ranges.
+fn service_ranges(shown: &[IpNet], cluster_ips: impl Iterator<Item = IpAddr>) -> Networks {
+    let mut inferred: HashMap<IpNet, IpNet> = HashMap::new();
+    for address in cluster_ips.filter(|it| !shown.iter().any(|range| range.contains(it))) {
+        let host = IpNet::from(address);
+        let widest = IpNet::new_assert(address, host.prefix_len() - 20).trunc();
+        let range = inferred.entry(widest).or_insert(host);
+        while !range.contains(&address) {
+            *range = range.supernet().unwrap_or(widest);
+        }
+    }
+    shown.iter().chain(inferred.values()).copied().collect()
+}
+
+async fn poll_service_cidrs(client: Client, tell: watch::Sender<Vec<IpNet>>) {
+    let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
+    let api = Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&kind));
+    loop {
+        let listed = match timeout(TIME_LIMIT, api.list(&Default::default())).await {
+            Ok(Ok(list)) => Ok(list.items),
+            // Kubernetes serves them from 1.33 on.
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(Vec::new()),
+            Ok(Err(cause)) => Err(cause.to_string()),
+            Err(_) => Err("the API server does not answer".into()),
+        };
+        match listed {
+            Ok(objects) => {
+                let lists = objects.iter().map(|it| &it.data["spec"]["cidrs"]);
+                let texts = lists.filter_map(|it| it.as_array()).flatten();
+                tell.send_replace(texts.filter_map(|it| it.as_str()?.parse().ok()).collect());
+                sleep(POLL).await;
+            }
+            Err(cause) => {
+                warn!("cannot list the ServiceCIDRs: {cause}");
+                sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Node)]
+struct NodeAddresses {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Spec {
+    #[serde(default, rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Status {
+    #[serde(default)]
+    addresses: Vec<Address>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Address {
+    address: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cluster_ips_with_no_range_shown_get_the_smallest_networks_around_them() {
+        let texts = ["10.96.0.1", "10.96.3.9", "172.20.0.1", "fd00::1", "fd00::f"];
+        let shown = ["172.20.0.0/16".parse().unwrap()];
+        let ranges = service_ranges(&shown, texts.iter().map(|it| it.parse().unwrap()));
+        let ranges = Vec::from_iter(ranges.as_slice().iter().map(IpNet::to_string));
+        assert_eq!(ranges, ["10.96.0.0/22", "172.20.0.0/16", "fd00::/124"]);
+    }
+}
