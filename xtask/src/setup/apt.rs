@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::shell::{Run, as_root};
 
 /// Packages that come with a service of their name. The labs start their own instances.
-const WITH_SERVICE: [&str; 3] = ["containerd", "haproxy", "prometheus"];
+const WITH_SERVICE: [&str; 4] = ["containerd", "haproxy", "postgresql", "prometheus"];
 
 /// Runs its arguments. A package asks `policy-rc.d` before it starts a service, and status 101
 /// forbids it. This policy binds only this script's children, and never replaces the machine's.

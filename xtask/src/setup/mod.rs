@@ -54,6 +54,7 @@ pub fn benchmark() -> Result<()> {
         ("iptables", "iptables"),
         ("haproxy", "haproxy"),
         ("openssl", "openssl"),
+        ("pgbench", "postgresql"),
     ])
 }
 

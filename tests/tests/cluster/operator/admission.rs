@@ -39,7 +39,13 @@ fn mistakes() -> Vec<(Value, &'static str)> {
         (group("a", json!({"drain": {"deadline": "721h"}})), "at most 720h"),
         (group("a", json!({"drain": {"quietPeriod": "soon"}})), "spec.drain.quietPeriod"),
         (group("a", json!({"allowedTargets": ["10.0.0.1/8"]})), "no bits beyond"),
-        (group("a", json!({"allowedTargets": ["db.test"]})), "write an address"),
+        (group("a", json!({"allowedTargets": ["db.*.test"]})), "write an address"),
+        (group("a", json!({"deniedTargets": ["192.0.2.300"]})), "write an address"),
+        (group("a", json!({"grants": [{"via": ["wg0"]}]})), "spec.grants[0].namespaces"),
+        (group("a", json!({"type": "ingress"})), "needs allowedNamespaces"),
+        (group("a", json!({"type": "ingress", "grants": []})), "are for type egress"),
+        (group("a", json!({"type": "ingress", "service": {"type": "NodePort", "loadBalancerSourceRanges": []}})), "needs service.type: LoadBalancer"),
+        (resource("IngressService", "default/a", json!({"proxyGroup": "a", "service": "web"})), "ports is required"),
         (group("a", json!({"allowedNamespaces": ["*"]})), "spec.allowedNamespaces[0]"),
         (group("a.b", json!({})), "no dot"),
         (group(&"a".repeat(64), json!({})), "at most 63"),
@@ -80,7 +86,7 @@ fn full_the_api_server_refuses_mistakes_and_fills_in_defaults() {
     let api = Operator::of(&cluster);
     let both_protocols = json!([{"port": 53}, {"port": 53, "protocol": "UDP"}]);
     let clients = json!(["10.0.0.0/8", "fd00::1", {"namespace": "shop"}]);
-    let strict = json!({"allowedTargets": ["10.0.0.0/8", "::/0", "192.0.2.1"], "drain": {"deadline": "1m30s"}});
+    let strict = json!({"allowedTargets": ["10.0.0.0/8", "::/0", "192.0.2.1", "db.test", "*.db.test"], "drain": {"deadline": "1m30s"}});
     for good in [
         group("main", json!({})),
         group("api", json!({"type": "kube-apiserver"})),

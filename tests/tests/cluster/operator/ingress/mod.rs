@@ -1,5 +1,6 @@
 //! Groups of type `ingress`, as a client outside the Pod network meets them.
 
+mod ports;
 mod rolls;
 
 use std::{
@@ -24,14 +25,20 @@ const BALANCER: &str = "203.0.113.80";
 fn expose<'a>(cluster: &'a Cluster, mut group: Value) -> (Operator<'a>, Server) {
     let operator = Operator::install(cluster);
     (group["type"], group["proxyClass"]) = ("ingress".into(), "door".into());
+    group["allowedNamespaces"] = json!(["egress"]);
     operator.apply("ProxyClass", "door", json!({}));
     operator.apply("ProxyGroup", "door", group);
     cluster.kubectl(&format!("run web --image={BOX_IMAGE}"));
     make_service(cluster);
     let server = cluster.pod("web").echo(TARGET_PORT);
     operator.await_ready("ProxyGroup", "door");
-    operator.apply(KIND, WEB, json!({"proxyGroup": "door", "service": "web"}));
+    operator.apply(KIND, WEB, both_ports());
     (operator, server)
+}
+
+fn both_ports() -> Value {
+    let ports = ["TCP", "UDP"].map(|it| json!({"protocol": it, "port": 80}));
+    json!({"proxyGroup": "door", "service": "web", "ports": ports})
 }
 
 fn make_service(cluster: &Cluster) {
@@ -86,11 +93,7 @@ fn a_service_is_reached_from_outside_at_the_groups_node_port() {
         2
     );
 
-    operator.apply(
-        KIND,
-        "egress/rival",
-        json!({"proxyGroup": "door", "service": "web"}),
-    );
+    operator.apply(KIND, "egress/rival", both_ports());
     operator.await_reason(KIND, "egress/rival", "PortTaken");
     cluster.kubectl("delete ingressservices --all");
     until("the port is closed", || !carries(client, doors[0]));
@@ -123,7 +126,7 @@ fn full_what_is_deleted_comes_back_at_the_same_node_ports() {
 #[ignore = "a long run"]
 fn full_allow_from_goes_by_the_clients_own_address() {
     let cluster = Cluster::exclusive(Mode::Nftables);
-    let local = json!({"perNode": true, "service": {"externalTrafficPolicy": "Local"}});
+    let local = json!({"perNode": true, "service": {"externalTrafficPolicy": "Local", "protocols": ["TCP", "UDP"]}});
     let (operator, _server) = expose(&cluster, local);
     operator.await_reason(KIND, WEB, "AwaitingAddress");
     provide_balancer(&cluster);

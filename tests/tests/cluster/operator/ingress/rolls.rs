@@ -34,7 +34,8 @@ fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Tally, Vec
 
 fn roll_at_one_node(mode: Mode, drain: Value) -> (Tally, Vec<Value>) {
     let cluster = Cluster::exclusive(mode);
-    let (operator, _server) = expose(&cluster, json!({"drain": drain}));
+    let group = json!({"drain": drain, "service": {"protocols": ["TCP", "UDP"]}});
+    let (operator, _server) = expose(&cluster, group);
     operator.await_reason(KIND, WEB, "AwaitingAddress");
     provide_balancer(&cluster);
     roll(&cluster, &operator, entrances(&operator, WEB)[0])
@@ -64,7 +65,7 @@ fn full_a_client_outside_loses_nothing_through_a_roll() {
 #[ignore = "a long run"]
 fn full_nor_does_one_behind_haproxy_which_checks_each_node_under_the_local_policy() {
     let cluster = Cluster::exclusive(Mode::Nftables);
-    let local = json!({"perNode": true, "service": {"externalTrafficPolicy": "Local"}});
+    let local = json!({"perNode": true, "service": {"externalTrafficPolicy": "Local", "protocols": ["TCP", "UDP"]}});
     let (operator, _server) = expose(&cluster, local);
     operator.await_reason(KIND, WEB, "AwaitingAddress");
     provide_balancer(&cluster);

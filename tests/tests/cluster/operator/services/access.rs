@@ -87,7 +87,7 @@ fn full_new_services_and_new_pods_are_served_within_seconds() {
 }
 
 /// Has cluster DNS answer `db.default.svc` with this address.
-fn point_name_at(cluster: &Cluster, address: impl ToString) {
+pub(super) fn point_name_at(cluster: &Cluster, address: impl ToString) {
     let labels = json!({"kubernetes.io/service-name": "db"});
     let metadata = json!({"namespace": "default", "name": "db", "labels": labels});
     let ports = json!([{"port": TARGET_PORT}]);

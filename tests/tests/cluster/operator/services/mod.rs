@@ -4,6 +4,7 @@ mod access;
 mod changes;
 mod mending;
 mod scale;
+mod tenants;
 
 use std::{io::ErrorKind, net::SocketAddr, time::Instant};
 
