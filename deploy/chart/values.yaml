@@ -9,7 +9,7 @@ services: []
 #        listenPort: 10001       # on the Pods; default: derived from name and port
 #        name: postgres          # default: as in tcp-5432
 #        appProtocol: postgresql
-#    allowFrom: [10.89.0.0/16]
+#    allowFrom: [10.89.0.0/16]   # required with hostNetwork
 #    via: wg0
 #    sourceAddress: 192.0.2.77   # another of the Pod's or node's addresses; a list takes one a family
 #    maxConnections: 500         # for each proxy
@@ -24,12 +24,12 @@ limits:
   flows: 262144
 timeouts: {}
 
-# The release's own proxies, which serve `services`. Turn them off to have only the operator's.
-proxies:
-  enabled: true
+# The release's own proxies, which serve `services`. They run unless the operator is on and `services`
+# is empty. `enabled: true` or `false` decides otherwise.
+proxies: {}
 
-# Runs ProxyGroups and their Services; a cluster takes one. Its groups get this release's image,
-# pull secrets and witnesses, and all else from their ProxyClass.
+# Runs ProxyGroups and their Services; a cluster takes one, and needs Kubernetes 1.31. Its groups get
+# this release's image, pull secrets and witnesses, and all else from their ProxyClass.
 operator:
   enabled: false
   # One leads, and the others wait for its lease.
@@ -66,7 +66,8 @@ clusterCIDRs: []
 
 # A small unprivileged Pod on every node, which tells a draining proxy when that node has let go of
 # it. Without them, other nodes get only drain.quietPeriod. They tolerate every taint, and share the
-# proxies' image, pull secrets and DNS settings.
+# proxies' image, pull secrets and DNS settings. The uninstall Job of `hostNetwork` takes their
+# securityContext, and their podLabels and podAnnotations over the proxies'.
 witness:
   enabled: true
   port: 9003
@@ -103,8 +104,9 @@ service:
 # to the next. Every process of the node can use the routes that are for loopback only.
 hostNetwork: false
 
-# DaemonSet or Deployment.
-kind: DaemonSet
+# Deployment or DaemonSet. The default is a Deployment, since `kubectl drain` and autoscalers wait for
+# its Pods before they remove a node. With hostNetwork it is a DaemonSet.
+kind: ""
 # Of a Deployment. null leaves it to an autoscaler.
 replicas: 2
 # A successor is ready before a proxy begins to drain. With hostNetwork only maxUnavailable counts,
@@ -121,8 +123,18 @@ podDisruptionBudget:
 
 # exec, httpGet, or none. With none the proxy exits at once, and its connections are reset.
 preStop: exec
-# For health checks, hooks and metrics.
+# For kubelet's checks, hooks, status and metrics.
 httpPort: 9002
+# Each Service's health port leads here, where only the checks are served. 0 means 9006, or 9007 if
+# that is httpPort.
+checksPort: 0
+
+# Closes httpPort of the proxies, and of the operator's groups, to all but Outfall's own Pods.
+networkPolicy:
+  enabled: false
+  # Further peers that may read status and metrics, such as Prometheus, as in a policy's `from`.
+  monitoringFrom: []
+
 # Health URLs are NAME.NAMESPACE.svc, which the Pod's search list completes under any cluster
 # domain. Setting the domain spells them out.
 clusterDomain: ""
@@ -150,16 +162,17 @@ resources:
 
 serviceAccount:
   create: true
-  # Default: the release's full name.
+  # Default: the release's full name. Required with `create: false`, unless rbac.create is off too.
   name: ""
   annotations: {}
 # Forwarding and draining work without either. Witnesses and handovers need both, but for a handover
 # to a new image, which needs only the first.
 rbac:
   # A Role: its own ConfigMap, the namespace's Pods, and Events. With witnesses, also Services,
-  # their DaemonSet, and the right to make and delete EndpointSlices.
+  # their DaemonSet, and the right to make and delete the marker's EndpointSlices.
   create: true
-  # With it, a ClusterRole that reads nodes, so that a cordoned node sheds new connections.
+  # With it, all that belongs to the whole cluster: a ClusterRole that reads nodes, the admission
+  # policies that narrow the Role, and the proxies' PriorityClass.
   nodes: true
 
 nodeSelector:
@@ -168,6 +181,7 @@ tolerations: []
 affinity: {}
 # Default for a Deployment: over nodes, where possible.
 topologySpreadConstraints: []
+# Default: a class that the chart makes, above all ordinary Pods.
 priorityClassName: ""
 runtimeClassName: ""
 # Or None. With hostNetwork, ClusterFirst becomes ClusterFirstWithHostNet.

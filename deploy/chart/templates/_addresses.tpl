@@ -76,3 +76,21 @@ bad value, so that value has to fail the render.
   {{- printf "%q is neither an IP address nor a DNS name; write it as in 192.0.2.10, 2001:db8::10 or db.example.com" . -}}
 {{- end -}}
 {{- end -}}
+
+{{/* Takes an entry, and says what is wrong with its sourceAddress, if anything. */}}
+{{- define "outfall.sourceFault" -}}
+{{- $fault := "" -}}
+{{- $lengths := list -}}
+{{- range ternary (list .sourceAddress) .sourceAddress (kindIs "string" .sourceAddress) -}}
+  {{- $fault = $fault | default (include "outfall.addressFault" .) -}}
+  {{- $lengths = append $lengths (len (include "outfall.hostBits" .)) -}}
+{{- end -}}
+{{- $target := len (include "outfall.hostBits" .target) -}}
+{{- if $fault -}}
+  {{- $fault -}}
+{{- else if ne (len (uniq $lengths)) (len $lengths) -}}
+  a list takes one address of each family
+{{- else if and $target (not (has $target $lengths)) -}}
+  it is not of the target's family
+{{- end -}}
+{{- end -}}

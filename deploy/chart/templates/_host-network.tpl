@@ -1,7 +1,7 @@
 {{/* Refuses what cannot work on the host's network. */}}
 {{- define "outfall.checkHostNetwork" -}}
 {{- $refusal := "" -}}
-{{- if ne .Values.kind "DaemonSet" -}}
+{{- if not (include "outfall.isDaemonSet" .) -}}
   {{- $refusal = "only a DaemonSet replaces a Pod on its own node, where the connections are; set kind: DaemonSet" -}}
 {{- else if not (has (toString .Values.rollingUpdate.maxSurge) (list "0" "0%" "25%")) -}}
   {{- $refusal = "a node has room for one proxy, so a roll cannot surge; remove rollingUpdate.maxSurge" -}}
@@ -10,8 +10,10 @@
 {{- else if and .Values.rbac.create (not .Values.rbac.nodes) -}}
   {{- $refusal = "a proxy that cannot read its node never hands over; set rbac.nodes" -}}
 {{- else -}}
-  {{- with include "outfall.nodeUse" (list "TCP" (int .Values.httpPort)) -}}
-    {{- $refusal = printf "httpPort is %s; choose another" . -}}
+  {{- range $key, $port := dict "httpPort" .Values.httpPort "checksPort" (include "outfall.checksPort" .) -}}
+    {{- with include "outfall.nodeUse" (list "TCP" (int $port)) -}}
+      {{- $refusal = printf "%s is %s; choose another" $key . -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 {{- with $refusal -}}
@@ -27,6 +29,8 @@
   "UDP/4789" "VXLAN" "UDP/6081" "Geneve" "UDP/8472" "VXLAN" -}}
 {{- if and (ge $port 30000) (le $port 32767) -}}
   a node port
+{{- else if eq $port 65535 -}}
+  one that no routing rule can match
 {{- else if and (eq (first .) "TCP") (ge $port 10248) (le $port 10259) -}}
   among the ports of kubelet, kube-proxy and the control plane
 {{- else -}}

@@ -1,5 +1,6 @@
 {{- define "outfall.name" -}}
-{{- .Values.nameOverride | default .Chart.Name -}}
+{{- /* The alias of a subchart may have capitals and underscores. */ -}}
+{{- .Values.nameOverride | default (.Chart.Name | lower | replace "_" "-") -}}
 {{- end -}}
 
 {{- define "outfall.fullname" -}}
@@ -12,15 +13,44 @@
 {{- printf "%s-witness" (include "outfall.fullname" . | trunc 55 | trimAll "-.") -}}
 {{- end -}}
 
-{{/* Unlike a release's, a Service's name has no dot and begins with a letter. */}}
+{{/* Takes the root and a suffix. Unlike a release's, a Service's name has no dot and begins with a letter. */}}
+{{- define "outfall.serviceName" -}}
+{{- $name := regexReplaceAll "^([0-9])" (include "outfall.fullname" (first .) | replace "." "-") "o${1}" -}}
+{{- printf "%s-%s" ($name | trunc (sub 62 (len (last .)) | int) | trimAll "-") (last .) -}}
+{{- end -}}
+
 {{- define "outfall.markerName" -}}
-{{- $name := regexReplaceAll "^([0-9])" (include "outfall.fullname" . | replace "." "-") "o${1}" -}}
-{{- printf "%s-marker" ($name | trunc 56 | trimAll "-") -}}
+{{- include "outfall.serviceName" (list . "marker") -}}
+{{- end -}}
+
+{{/*
+Takes the root and a name, and gives one for an object of the whole cluster. A namespace has no dot,
+so no two releases share it. Kubernetes keeps the prefix "system-" to itself.
+*/}}
+{{- define "outfall.clusterName" -}}
+{{- regexReplaceAll "^system-" (printf "%s.%s" (last .) (first .).Release.Namespace) "outfall-system-" -}}
 {{- end -}}
 
 {{- define "outfall.serviceAccountName" -}}
 {{- $account := .Values.serviceAccount -}}
 {{- $account.name | default (ternary (include "outfall.fullname" .) "default" $account.create) -}}
+{{- end -}}
+
+{{/* That of the release's own proxies, if they have one. */}}
+{{- define "outfall.priorityClassName" -}}
+{{- if .Values.priorityClassName -}}
+  {{- .Values.priorityClassName -}}
+{{- else if and (include "outfall.hasProxies" .) (include "outfall.isClusterWide" .) -}}
+  {{- include "outfall.clusterName" (list . (include "outfall.fullname" .)) -}}
+{{- end -}}
+{{- end -}}
+
+{{/*
+What a proxy drops from its Pod to leave its Services. No workload selects by it, and the Pods of
+every version of the chart have it, so an upgrade takes none of them out of a Service.
+*/}}
+{{- define "outfall.servingLabel" -}}
+app.kubernetes.io/managed-by
 {{- end -}}
 
 {{- define "outfall.selectorLabels" -}}

@@ -1,14 +1,3 @@
-{{/* Text if the release has proxies of its own, and nothing if not. */}}
-{{- define "outfall.hasProxies" -}}
-{{- if or (not .Values.proxies) .Values.proxies.enabled -}}
-  true
-{{- else if .Values.services -}}
-  {{- fail "proxies.enabled: nothing would serve `services`; leave it on, or make each entry an EgressService" -}}
-{{- else if not (.Values.operator).enabled -}}
-  {{- fail "proxies.enabled: the release would have no proxy at all; leave it on, or set operator.enabled" -}}
-{{- end -}}
-{{- end -}}
-
 {{- define "outfall.operatorName" -}}
 {{- printf "%s-operator" (include "outfall.fullname" . | trunc 54 | trimAll "-.") -}}
 {{- end -}}
@@ -16,6 +5,12 @@
 {{/* The account of all groups' Pods, and its roles. */}}
 {{- define "outfall.groupsName" -}}
 {{- printf "%s-groups" (include "outfall.fullname" . | trunc 56 | trimAll "-.") -}}
+{{- end -}}
+
+{{- define "outfall.groupsPriorityClassName" -}}
+{{- if (.Values.operator).enabled -}}
+  {{- include "outfall.clusterName" (list . (include "outfall.groupsName" .)) -}}
+{{- end -}}
 {{- end -}}
 
 {{/* The account of API proxies in mode auth, which nothing else may share. */}}

@@ -14,7 +14,8 @@ spec:
   {{- if and (eq .Values.dnsPolicy "None") (not .Values.clusterDomain) }}
     {{- fail "dnsPolicy: None drops the search list that completes the health URLs; set clusterDomain" }}
   {{- end }}
-  {{- $settings := pick .Values "affinity" "dnsConfig" "dnsPolicy" "hostAliases" "hostNetwork" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
+  {{- $settings := pick .Values "affinity" "dnsConfig" "dnsPolicy" "hostAliases" "hostNetwork" "imagePullSecrets" "nodeSelector" "runtimeClassName" "tolerations" }}
+  {{- $_ := set $settings "priorityClassName" (include "outfall.priorityClassName" .) }}
   {{- if and .Values.hostNetwork (eq .Values.dnsPolicy "ClusterFirst") }}
     {{- $_ := set $settings "dnsPolicy" "ClusterFirstWithHostNet" }}
   {{- end }}
@@ -25,11 +26,13 @@ spec:
   {{- end }}
   {{- if .Values.topologySpreadConstraints }}
   topologySpreadConstraints: {{- toYaml .Values.topologySpreadConstraints | nindent 4 }}
-  {{- else if eq .Values.kind "Deployment" }}
+  {{- else if not (include "outfall.isDaemonSet" .) }}
   topologySpreadConstraints:
     - maxSkew: 1
       topologyKey: kubernetes.io/hostname
       whenUnsatisfiable: ScheduleAnyway
+      {{- /* If the old Pods counted, a roll could leave all new ones on one node. */}}
+      matchLabelKeys: [pod-template-hash]
       labelSelector:
         matchLabels: {{- toYaml $selector | nindent 10 }}
   {{- end }}
@@ -77,6 +80,8 @@ env:
   {{- /* A variable and not the flag, so that the exec hook follows it. */}}
   - name: OUTFALL_LISTEN
     value: "[::]:{{ int .Values.httpPort }}"
+  - name: OUTFALL_CHECKS_LISTEN
+    value: "[::]:{{ include "outfall.checksPort" . }}"
   {{- if .Values.hostNetwork }}
   - name: OUTFALL_HOST_NETWORK
     value: "true"
@@ -85,6 +90,10 @@ env:
     value: {{ include "outfall.fullname" . | quote }}
   - name: OUTFALL_PEER_SELECTOR
     value: {{ join "," $peers | quote }}
+  {{- if include "outfall.shedsByLabel" . }}
+  - name: OUTFALL_SERVING_LABEL
+    value: "{{ include "outfall.servingLabel" . }}={{ .Release.Service }}"
+  {{- end }}
   {{- if (.Values.witness).enabled }}
   - name: OUTFALL_MARKER_SERVICE
     value: {{ include "outfall.markerName" . | quote }}
@@ -97,6 +106,8 @@ env:
 ports:
   - name: http
     containerPort: {{ int .Values.httpPort }}
+  - name: outfall-checks
+    containerPort: {{ include "outfall.checksPort" . }}
 {{- if eq .Values.preStop "exec" }}
 lifecycle:
   preStop:
@@ -127,7 +138,9 @@ livenessProbe:
   failureThreshold: 3
   terminationGracePeriodSeconds: 3
 readinessProbe:
-  httpGet: {path: /servingz, port: http}
+  {{- /* A Deployment's Pod can ignore a cordon, since it is evicted and drains before its node goes. */}}
+  {{- $shedsByReadiness := and (include "outfall.isDaemonSet" .) (not (include "outfall.shedsByLabel" .)) }}
+  httpGet: {path: "/servingz{{ if not $shedsByReadiness }}?exclude=cordon{{ end }}", port: http}
   periodSeconds: 2
   timeoutSeconds: 3
   failureThreshold: 2

@@ -5,7 +5,6 @@ Both the Services and the config are made from this, so they cannot disagree.
 {{- define "outfall.services" -}}
 {{- $services := list -}}
 {{- $names := dict -}}
-{{- $listeners := dict (printf "TCP/%d" (int .Values.httpPort)) "httpPort" -}}
 {{- range $entry := .Values.services -}}
   {{- $name := $entry.name -}}
   {{- if hasKey $names $name -}}
@@ -36,19 +35,8 @@ Both the Services and the config are made from this, so they cannot disagree.
     {{- end -}}
     {{- $_ = set $portNames $portName true -}}
 
-    {{- $listenPort := .listenPort | default (include "outfall.listenPort" (list $name $port)) | int -}}
-    {{- $listener := printf "%s/%d" $protocol $listenPort -}}
-    {{- $owner := printf "port %d of %q" $port $name -}}
-    {{- with get $listeners $listener -}}
-      {{- fail (printf "services: %s and %s would both listen on %s; give the newer one a `listenPort` of its own" . $owner $listener) -}}
-    {{- end -}}
-    {{- $_ = set $listeners $listener $owner -}}
-    {{- with and $.Values.hostNetwork (include "outfall.nodeUse" (list $protocol $listenPort)) -}}
-      {{- fail (printf "services: %s would listen on %s, which is %s; give it another `listenPort`" $owner $listener .) -}}
-    {{- end -}}
-
-    {{- $numbers := dict "port" $port "listenPort" $listenPort "targetPort" (.targetPort | default $port | int) -}}
-    {{- $ports = append $ports (merge (dict "name" $portName "protocol" $protocol) $numbers (pick . "appProtocol")) -}}
+    {{- $numbers := dict "port" $port "targetPort" (.targetPort | default $port | int) -}}
+    {{- $ports = append $ports (merge (dict "name" $portName "protocol" $protocol) $numbers (pick . "appProtocol" "listenPort")) -}}
   {{- end -}}
 
   {{- /* The health port steps aside for the Service's own. */ -}}
@@ -67,19 +55,8 @@ Both the Services and the config are made from this, so they cannot disagree.
   {{- $_ = set $service "healthCheck" (printf "http://%s:%d/healthz" $host $healthPort) -}}
   {{- $services = append $services $service -}}
 {{- end -}}
-{{- if gt (len $listeners) 16385 -}}
-  {{- fail "services: a gateway takes at most 16,384 ports; split them over several releases" -}}
-{{- end -}}
+{{- include "outfall.assignListenPorts" (list $ $services) -}}
 {{- dict "services" $services | toJson -}}
-{{- end -}}
-
-{{/*
-Takes a name and a port, and gives a port from 10000 to 29999: below the node ports and the ephemeral
-ones. A change to this formula would move the ports under every installed release.
-*/}}
-{{- define "outfall.listenPort" -}}
-{{- $hash := printf "%s:%d" (first .) (last .) | sha256sum | trunc 8 | printf "0x%s" | int64 -}}
-{{- add 10000 (mod $hash 20000) -}}
 {{- end -}}
 
 {{/* Takes the root, an entry and its Service's options, and refuses what cannot work. */}}
@@ -96,11 +73,24 @@ ones. A change to this formula would move the ports under every installed releas
   {{- $refusal = "a headless Service would blind the drain, and maps no port; remove clusterIP" -}}
 {{- else if hasKey $entry "healthCheck" -}}
   {{- $refusal = "the chart writes healthCheck, and another URL could blind the drain; remove it, or set clusterDomain" -}}
-{{- else if and (eq ($options.internalTrafficPolicy | default "") "Local") (or $values.hostNetwork (ne $values.kind "DaemonSet") (has (toString $values.rollingUpdate.maxSurge) (list "0" "0%"))) -}}
-  {{- $refusal = "internalTrafficPolicy: Local needs a successor on the same node; use a DaemonSet with a maxSurge, and no hostNetwork" -}}
-{{- else if regexMatch `^(127\.[0-9.]+|169\.254\.[0-9.]+|0\.0\.0\.0|\[?::1?\]?|(.*\.)?localhost\.?)$` (lower $entry.target) -}}
-  {{- $refusal = "a target cannot be loopback, link-local or unspecified; write the address or name of another host" -}}
+{{- else if and (eq ($options.internalTrafficPolicy | default "") "Local") (or $values.hostNetwork (not (include "outfall.isDaemonSet" (first .))) (has (toString $values.rollingUpdate.maxSurge) (list "0" "0%"))) -}}
+  {{- $refusal = "internalTrafficPolicy: Local needs a successor on the same node; set kind: DaemonSet, with a maxSurge, and no hostNetwork" -}}
+{{- else if and (eq (len ($options.ipFamilies | default list)) 2) (has ($options.ipFamilyPolicy | default "") (list "" "SingleStack")) -}}
+  {{- $refusal = "two ipFamilies need an ipFamilyPolicy of PreferDualStack or RequireDualStack" -}}
+{{- else if and $options.clusterIP (not (include "outfall.bits" ($options.clusterIP | default ""))) -}}
+  {{- $refusal = printf "clusterIP: %q is not an IP address" $options.clusterIP -}}
+{{- else if and $values.hostNetwork (not (hasKey $entry "allowFrom")) -}}
+  {{- $refusal = "with hostNetwork, any host that reaches a node could use it, ahead of the node's firewall; set allowFrom to the networks of your Pods and nodes" -}}
+{{- else if and (eq (toString $entry.closeIdleAfter) "never") (ne ($values.drain.closeIdleAfter | default "never") "never") -}}
+  {{- $refusal = "closeIdleAfter: `never` cannot undo drain.closeIdleAfter; write a time longer than drain.deadline" -}}
 {{- end -}}
+{{- with $entry.closeIdleAfter -}}
+  {{- $_ := include "outfall.seconds" (list (printf "services: %q: closeIdleAfter" $entry.name) .) -}}
+{{- end -}}
+{{- if $entry.sourceAddress -}}
+  {{- with include "outfall.sourceFault" $entry }}{{ $refusal = print "sourceAddress: " . }}{{ end -}}
+{{- end -}}
+{{- with include "outfall.targetFault" $entry.target }}{{ $refusal = print "target: " . }}{{ end -}}
 {{- with $refusal -}}
   {{- fail (printf "services: %q: %s" $entry.name .) -}}
 {{- end -}}

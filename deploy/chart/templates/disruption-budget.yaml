@@ -1,5 +1,5 @@
 {{- if and .Values.podDisruptionBudget.enabled (include "outfall.hasProxies" .) }}
-{{- $daemonSet := eq .Values.kind "DaemonSet" }}
+{{- $daemonSet := include "outfall.isDaemonSet" . | empty | not }}
 {{- $budget := pick .Values.podDisruptionBudget "minAvailable" "maxUnavailable" }}
 {{- if gt (len $budget) 1 }}
   {{- fail "podDisruptionBudget: set only one of minAvailable and maxUnavailable" }}

@@ -1,6 +1,12 @@
 {{- if include "outfall.hasProxies" . }}
 {{- $name := include "outfall.fullname" . }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" (include "outfall.serviceAccountName" .) "namespace" .Release.Namespace) }}
+{{- if and .Values.rbac.create (not .Values.serviceAccount.create) (not .Values.serviceAccount.name) }}
+  {{- fail "serviceAccount.name: with create: false and no name, the proxies' rights would go to every Pod that runs as `default`; name an account, or set rbac.create: false" }}
+{{- end }}
+{{- if and (.Values.operator).enabled (has .Values.serviceAccount.name (list (include "outfall.operatorName" .) (include "outfall.groupsName" .))) }}
+  {{- fail (printf "serviceAccount.name: %s is an account of the operator's; choose another name" .Values.serviceAccount.name) }}
+{{- end }}
 {{- if .Values.serviceAccount.create }}
 ---
 apiVersion: v1
@@ -32,6 +38,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if include "outfall.shedsByLabel" . }}
+  # The label that keeps it in its Services. An admission policy allows no other change.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  {{- end }}
   {{- if .Values.hostNetwork }}
   # Whether a successor will come to its node.
   - apiGroups: [apps]
@@ -43,8 +55,8 @@ rules:
     resourceNames: [{{ quote .Release.Namespace }}]
     verbs: [get]
   {{- end }}
-  {{- if (.Values.witness).enabled }}
-  # Whether it is withdrawn from its Services, and its marker.
+  {{- if and (.Values.witness).enabled .Values.rbac.nodes }}
+  # Whether it is withdrawn from its Services, and its marker. An admission policy allows no other slice.
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]

@@ -17,6 +17,9 @@ spec:
   {{- end }}
   {{- end }}
   selector: {{- include "outfall.selectorLabels" $ | nindent 4 }}
+    {{- if include "outfall.shedsByLabel" $ }}
+    {{ include "outfall.servingLabel" $ }}: {{ quote $.Release.Service }}
+    {{- end }}
   ports:
     {{- range .ports }}
     - name: {{ .name | quote }}
@@ -31,5 +34,5 @@ spec:
     - name: health
       protocol: TCP
       port: {{ int .healthPort }}
-      targetPort: http
+      targetPort: outfall-checks
 {{- end }}

@@ -1,5 +1,11 @@
 {{- if and .Values.hostNetwork (include "outfall.hasProxies" .) }}
 {{- $labels := mergeOverwrite (include "outfall.labels" . | fromYaml) (dict "app.kubernetes.io/component" "uninstall") }}
+{{- /* Like a witness, it is unprivileged and wants no mesh's sidecar. AppArmor's annotations name a container. */}}
+{{- $witness := .Values.witness | default dict }}
+{{- $annotations := dict }}
+{{- range $key, $value := mergeOverwrite dict (.Values.podAnnotations | default dict) ($witness.podAnnotations | default dict) }}
+  {{- if not (hasPrefix "container.apparmor." $key) }}{{ $_ := set $annotations $key $value }}{{ end }}
+{{- end }}
 # Each proxy cleans its own node. In the middle of a handover a node has none, so this waits for it.
 apiVersion: batch/v1
 kind: Job
@@ -16,14 +22,18 @@ spec:
   ttlSecondsAfterFinished: 3600
   template:
     metadata:
-      labels: {{- toYaml $labels | nindent 8 }}
+      labels: {{- mergeOverwrite dict (.Values.podLabels | default dict) ($witness.podLabels | default dict) $labels | toYaml | nindent 8 }}
+      {{- with $annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       restartPolicy: Never
       serviceAccountName: {{ include "outfall.serviceAccountName" . | quote }}
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
-      {{- range $key, $value := pick .Values "imagePullSecrets" "priorityClassName" "tolerations" }}
+      {{- $settings := pick .Values "imagePullSecrets" "tolerations" }}
+      {{- range $key, $value := set $settings "priorityClassName" (include "outfall.priorityClassName" .) }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}
       {{- end }}
@@ -36,12 +46,6 @@ spec:
           resources:
             requests: {cpu: 5m, memory: 16Mi}
             limits: {memory: 128Mi}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- toYaml ($witness.securityContext | default dict) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}

@@ -50,7 +50,7 @@ spec:
         - operator: Exists
       {{- $settings := pick .Values "dnsConfig" "dnsPolicy" "imagePullSecrets" }}
       {{- $_ := set $settings "nodeSelector" $witness.nodeSelector }}
-      {{- $_ = set $settings "priorityClassName" ($witness.priorityClassName | default .Values.priorityClassName) }}
+      {{- $_ = set $settings "priorityClassName" (coalesce $witness.priorityClassName (include "outfall.priorityClassName" .) (include "outfall.groupsPriorityClassName" .)) }}
       {{- range $key, $value := $settings }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}

@@ -1,5 +1,5 @@
 {{- if include "outfall.hasProxies" . }}
-{{- $daemonSet := eq .Values.kind "DaemonSet" }}
+{{- $daemonSet := include "outfall.isDaemonSet" . | empty | not }}
 {{- $surges := not (has (toString .Values.rollingUpdate.maxSurge) (list "0" "0%")) }}
 {{- $dips := not (has (toString .Values.rollingUpdate.maxUnavailable) (list "0" "0%")) }}
 {{- if .Values.hostNetwork }}
@@ -10,7 +10,7 @@
   {{- fail "rollingUpdate: a DaemonSet takes only one of maxSurge and maxUnavailable; set the other to 0" }}
 {{- end -}}
 apiVersion: apps/v1
-kind: {{ .Values.kind }}
+kind: {{ ternary "DaemonSet" "Deployment" $daemonSet }}
 metadata: {{- include "outfall.metadata" . | nindent 2 }}
 spec:
   {{- if not (or $daemonSet (kindIs "invalid" .Values.replicas)) }}
@@ -18,6 +18,10 @@ spec:
   {{- end }}
   {{- with .Values.minReadySeconds }}
   minReadySeconds: {{ int . }}
+  {{- if not $daemonSet }}
+  {{- /* The API server wants it longer. */}}
+  progressDeadlineSeconds: {{ add (int .) 600 }}
+  {{- end }}
   {{- end }}
   {{ ternary "updateStrategy" "strategy" $daemonSet }}:
     type: RollingUpdate

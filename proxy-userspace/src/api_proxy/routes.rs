@@ -87,6 +87,7 @@ impl Routes {
                 flows: Some(proxy.traffic.connections.get().into()),
                 capacity: proxy.limits().connections,
             },
+            checks_port: None,
             api_mode: Some(proxy.setup().config.mode().into()),
             services: Vec::new(),
             drain: self.drain(),

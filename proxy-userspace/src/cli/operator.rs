@@ -45,6 +45,10 @@ pub struct Args {
     #[arg(value_parser = Text::new())]
     impersonating_account: Option<String>,
 
+    /// The proxies' PriorityClass, unless their class names one [default: none]
+    #[arg(long, env = "OUTFALL_PRIORITY_CLASS", value_name = "NAME", value_parser = Text::new())]
+    priority_class: Option<String>,
+
     /// The witnesses' DaemonSet [default: no witnesses]
     #[arg(long, env = "OUTFALL_WITNESS_DAEMON_SET", value_name = "NAME")]
     #[arg(requires = "marker_service")]
@@ -123,6 +127,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
         image_pull_policy: args.image_pull_policy,
         image_pull_secrets: args.image_pull_secret,
         service_account: args.service_account,
+        priority_class: args.priority_class,
         impersonating_account: args.impersonating_account,
         witnesses: witnesses.map(|(daemon_set, marker_service)| Witnesses {
             daemon_set,

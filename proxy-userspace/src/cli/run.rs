@@ -32,6 +32,14 @@ pub struct Args {
     #[arg(default_value = "[::]:9002")]
     listen: SocketAddr,
 
+    /// Where to serve only the health checks, for the Services' health ports [default: nowhere]
+    #[arg(long, env = "OUTFALL_CHECKS_LISTEN", value_name = "ADDRESS:PORT")]
+    checks_listen: Option<SocketAddr>,
+
+    /// A label of this Pod that its Services select; it is removed while a cordoned node sheds
+    #[arg(long, env = "OUTFALL_SERVING_LABEL", value_name = "KEY=VALUE")]
+    serving_label: Option<gateway::ServingLabel>,
+
     /// Attach only to this interface; repeatable [default: all but loopback, also later ones]
     #[arg(long, env = "OUTFALL_INTERFACE", value_name = "NAME")]
     #[arg(value_delimiter = ',')]
@@ -76,6 +84,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let options = gateway::Options {
         config: args.config,
         listen: args.listen,
+        checks_listen: args.checks_listen,
+        serving_label: args.serving_label,
         dataplane: dataplane::Options {
             interfaces,
             loopback: args.loopback,
@@ -123,6 +133,9 @@ fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
     let options = args.pod.cluster()?;
     if args.await_config_map && options.config_map.is_none() {
         return Err("--await-config-map needs --config-map".into());
+    }
+    if args.serving_label.is_some() && options.pod.is_none() {
+        return Err("--serving-label needs POD_NAME".into());
     }
     Ok(cluster::Options {
         host_network: args.host_network,

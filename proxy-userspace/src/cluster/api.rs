@@ -5,7 +5,10 @@ use std::{error::Error as _, time::Duration};
 use futures_util::{StreamExt, stream::BoxStream};
 use kube::{
     Client,
-    api::{DeleteParams, GetParams, ListParams, PostParams, WatchEvent, WatchParams},
+    api::{
+        DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent,
+        WatchParams,
+    },
     core::Request,
 };
 use tracing::{debug, info, warn};
@@ -98,6 +101,16 @@ impl Api {
     pub async fn create<T: Object>(&self, object: &serde_json::Value) -> Result<(), Error> {
         let body = object.to_string().into_bytes();
         let request = self.of::<T>().create(&PostParams::default(), body)?;
+        limited(self.client.request_text(request)).await.map(drop)
+    }
+
+    pub async fn merge<T: Object>(
+        &self,
+        name: &str,
+        patch: serde_json::Value,
+    ) -> Result<(), Error> {
+        let request =
+            (self.of::<T>()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
         limited(self.client.request_text(request)).await.map(drop)
     }
 

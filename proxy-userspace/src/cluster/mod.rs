@@ -159,6 +159,15 @@ impl Cluster {
         self.api.is_some() && self.options.config_map.is_some()
     }
 
+    /// Sets a label of the Pod, or removes it.
+    pub async fn label_pod(&self, key: &str, value: Option<&str>) -> Result<(), String> {
+        let both = self.api.as_ref().zip(self.options.pod.as_ref());
+        let (api, name) = both.ok_or("there is no Kubernetes API")?;
+        let patch = serde_json::json!({"metadata": {"labels": {key: value}}});
+        let outcome = api.merge::<objects::Pod>(name, patch).await;
+        outcome.map_err(|cause| cause.to_string())
+    }
+
     /// The ConfigMap's config, if it is a good one and the API gives it soon. `file`, its mounted
     /// copy, may be older than what a predecessor has programmed.
     pub async fn stored_config<C: Format>(&self, file: &Path) -> Option<C> {

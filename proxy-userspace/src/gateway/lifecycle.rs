@@ -17,10 +17,11 @@ use tracing::{error, info, warn};
 
 use super::{
     Pod,
-    http::{self, Routes},
+    http::{self, Checks, Routes},
     memory,
     pod::Misfit,
     reconciler::Reconciler,
+    shedding::{self, ServingLabel},
     state::Gateway,
     targets::Targets,
 };
@@ -36,6 +37,9 @@ use crate::{
 pub struct Options {
     pub config: PathBuf,
     pub listen: SocketAddr,
+    /// Where only the checks are served.
+    pub checks_listen: Option<SocketAddr>,
+    pub serving_label: Option<ServingLabel>,
     pub dataplane: dataplane::Options,
     pub cluster: cluster::Options,
     /// Empty means the addresses of the default route's interface.
@@ -54,8 +58,9 @@ pub enum Error {
     Misfit { path: PathBuf, misfit: Misfit },
     #[error(transparent)]
     Dataplane(#[from] dataplane::Error),
-    #[error("cannot serve HTTP on {address}: {cause}; choose another address with --listen")]
+    #[error("cannot serve HTTP on {address}: {cause}; choose another address with {flag}")]
     Listen {
+        flag: &'static str,
         address: SocketAddr,
         cause: io::Error,
     },
@@ -83,6 +88,13 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let routes = Routes::new(gateway.clone(), closing.clone());
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(started.listener, routes, closing.clone()));
+    if let Some(listener) = started.checks_listener {
+        let checks = Checks::new(gateway.clone());
+        tasks.spawn(http::serve(listener, checks, closing.clone()));
+    }
+    if let Some(label) = options.serving_label {
+        tokio::spawn(shedding::follow(gateway.clone(), label));
+    }
     tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
     gateway.drainer.allow_for_resets(RESET_COST);
     let errands = Errands::start(&gateway.drainer, &gateway.cluster);
@@ -109,7 +121,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     };
     let _ = blocking(&gateway, Dataplane::finish_flow_log).await;
     closing.cancel();
-    tasks.join_next().await;
+    while tasks.join_next().await.is_some() {}
     errands.finish().await;
     exit.parting.iter().for_each(last_words::log);
     result
@@ -118,6 +130,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
 struct Started {
     gateway: Arc<Gateway>,
     listener: TcpListener,
+    checks_listener: Option<TcpListener>,
     reconciler: Reconciler,
     edits: Edits,
 }
@@ -128,7 +141,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let (path, address) = (&options.config, options.listen);
     let edits = config::follow(path);
     let loaded = config::load(path);
-    let mut pod = Pod::new(&options.pod_ips, address);
+    let mut pod = Pod::new(&options.pod_ips, address).with_checks(options.checks_listen);
     let cluster = Cluster::new(options.cluster.clone());
     let mut stored: Option<Config> = cluster.stored_config(path).await;
     while options.await_config_map && stored.is_none() {
@@ -151,10 +164,10 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     // Before the port, which the owner may hold too.
     let ownership = dataplane::Ownership::take(options.cluster.pod.as_deref())?;
 
-    let cannot_listen = |cause| Error::Listen { address, cause };
-    let listener = http::bind(address).map_err(cannot_listen)?;
-    let bound = listener.local_addr().map_err(cannot_listen)?;
-    pod = Pod::new(&options.pod_ips, bound);
+    let (listener, bound) = listen(address, "--listen")?;
+    let checks = (options.checks_listen).map(|it| listen(it, "--checks-listen"));
+    let (checks_listener, checks_bound) = checks.transpose()?.unzip();
+    pod = Pod::new(&options.pod_ips, bound).with_checks(checks_bound);
     if !bound.ip().is_unspecified() && !bound.ip().to_canonical().is_loopback() {
         warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
     }
@@ -184,7 +197,17 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,
         gateway,
         listener,
+        checks_listener,
         edits,
+    })
+}
+
+fn listen(address: SocketAddr, flag: &'static str) -> Result<(TcpListener, SocketAddr), Error> {
+    let bound = http::bind(address).and_then(|it| it.local_addr().map(|bound| (it, bound)));
+    bound.map_err(|cause| Error::Listen {
+        flag,
+        address,
+        cause,
     })
 }
 

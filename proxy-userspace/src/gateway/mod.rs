@@ -9,6 +9,7 @@ mod memory;
 mod metrics;
 mod pod;
 mod reconciler;
+mod shedding;
 mod state;
 mod targets;
 mod tenants;
@@ -16,4 +17,5 @@ mod views;
 
 pub use lifecycle::{Error, Options, run};
 pub use pod::Pod;
+pub use shedding::ServingLabel;
 pub use targets::{usable_address, usable_addresses};

@@ -26,6 +26,8 @@ pub struct Pod {
     /// Those of all its interfaces.
     assigned: OwnAddresses,
     pub http_port: Option<Port>,
+    /// Where only the checks are served.
+    pub checks_port: Option<Port>,
 }
 
 /// A config that is valid by itself, but not in this Pod.
@@ -33,7 +35,7 @@ pub struct Pod {
 pub enum Misfit {
     #[error(
         "services[{index}].ports[{port_index}].listenPort: {port} of Service \"{name}\" is the \
-         gateway's HTTP port; choose another, or move HTTP with --listen"
+         gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
     )]
     HttpPort {
         index: usize,
@@ -49,9 +51,20 @@ impl Pod {
             ips: ips.to_vec().into(),
             assigned: OwnAddresses::default(),
             http_port: Port::new(listen.port()),
+            checks_port: None,
         };
         pod.read_assigned();
         pod
+    }
+
+    pub fn with_checks(mut self, listen: Option<SocketAddr>) -> Self {
+        self.checks_port = listen.and_then(|it| Port::new(it.port()));
+        self
+    }
+
+    /// Those where the gateway serves HTTP.
+    pub fn ports(&self) -> Vec<Port> {
+        self.http_port.into_iter().chain(self.checks_port).collect()
     }
 
     /// The Pod's IPs, and whatever else its interfaces have.
@@ -97,9 +110,10 @@ impl Pod {
     /// Only what holds for every replica alike refuses a config. What depends on the node takes
     /// one Service down.
     pub fn check(&self, config: &Config) -> Result<(), Misfit> {
+        let own = self.ports();
         for (index, service) in config.services.iter().enumerate() {
             let mut ports = service.ports.iter().map(|it| it.listen_port).enumerate();
-            if let Some((port_index, port)) = ports.find(|it| Some(it.1) == self.http_port) {
+            if let Some((port_index, port)) = ports.find(|it| own.contains(&it.1)) {
                 return Err(Misfit::HttpPort {
                     index,
                     port_index,

@@ -80,10 +80,15 @@ impl Targets {
 
     /// The plan by the latest answers.
     pub fn resolve(&self, config: &Config, pod: &Pod) -> Resolved {
-        self.resolve_beside(config, &pod.own_addresses(), pod.http_port)
+        self.resolve_beside(config, &pod.own_addresses(), pod.ports())
     }
 
-    fn resolve_beside(&self, config: &Config, own: &[IpAddr], http_port: Option<Port>) -> Resolved {
+    fn resolve_beside(
+        &self,
+        config: &Config,
+        own: &[IpAddr],
+        reserved_ports: Vec<Port>,
+    ) -> Resolved {
         let basis = self.basis(own.into());
         let (mut pending, mut unanswered) = (BTreeSet::new(), BTreeSet::new());
         let services = config.services.iter().map(|service| {
@@ -114,7 +119,7 @@ impl Targets {
             limits: config.limits,
             timeouts: config.timeouts,
             unanswered,
-            reserved_ports: http_port.into_iter().collect(),
+            reserved_ports,
         };
         if let Some(tenancy) = &config.tenancy {
             let denied = denied_names(config).flat_map(|name| self.names.get(name));
@@ -199,7 +204,7 @@ mod tests {
         std::fs::write(etc.path().join("hosts"), hosts).unwrap();
         let targets = Targets::new(Resolver::with_files_in(etc.path()));
         let config = config(&["good", "own", "local", "mixed", "link", "group", "missing"]);
-        let resolve = || targets.resolve_beside(&config, &[at(1)], None);
+        let resolve = || targets.resolve_beside(&config, &[at(1)], Vec::new());
         assert_eq!(resolve().pending.len(), 7);
         while !resolve().pending.is_empty() {
             targets.prepare(&config).await;
@@ -250,7 +255,7 @@ mod tests {
             targets.prepare(&config).await;
         }
 
-        let plan = targets.resolve_beside(&config, &[], None).plan;
+        let plan = targets.resolve_beside(&config, &[], Vec::new()).plan;
         for (service, (name, veto)) in plan.services.iter().zip(cases) {
             let verdict = service.addresses.as_ref().err().map(|it| Veto::ending(it));
             assert_eq!(verdict, veto.map(Some), "{name}");

@@ -56,6 +56,7 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         config: config_status,
         dataplane,
         api_mode: None,
+        checks_port: gateway.pod.checks_port,
         services,
         drain: gateway.drain_status(),
     }

@@ -12,6 +12,13 @@ pub struct Facts {
     pub cluster: cluster::Facts,
 }
 
+impl Facts {
+    /// Whether new connections should go to proxies on other nodes.
+    pub fn sheds(&self) -> bool {
+        cordon(self).failure.is_some()
+    }
+}
+
 /// What the gateway still awaits from its start. Once empty it stays so, whatever is edited later.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Startup {

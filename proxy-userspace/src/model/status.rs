@@ -51,6 +51,9 @@ pub struct Status {
     /// Only an API proxy has it. Its `dataplane` counts connections.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api_mode: Option<String>,
+    /// Where a gateway serves only its checks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checks_port: Option<Port>,
     /// In the order of their names. Empty if the counters cannot be read.
     pub services: Vec<ServiceStatus>,
     pub drain: DrainStatus,

@@ -35,6 +35,8 @@ pub struct Settings {
     /// That of API proxies in mode `auth`, and of no others.
     pub impersonating_account: Option<String>,
     pub witnesses: Option<Witnesses>,
+    /// The proxies' PriorityClass, unless their class names one.
+    pub priority_class: Option<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -22,6 +22,8 @@ pub const CONFIG_KEY: &str = "config.yaml";
 /// The proxy's container, and the name of its HTTP port.
 pub const CONTAINER: &str = "proxy";
 pub const HTTP_PORT: &str = "http";
+/// The name of the port where a gateway serves only its checks.
+pub const CHECKS_PORT: &str = "outfall-checks";
 
 /// A StatefulSet's name must leave room for a revision's suffix within a label.
 const LONGEST: usize = 52;

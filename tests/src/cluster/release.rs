@@ -16,12 +16,13 @@ pub const WITNESS_SELECTOR: &str = "app.kubernetes.io/component=witness";
 
 impl Cluster {
     /// Values with one Service, which leads to the target's `TARGET_PORT` by TCP and UDP.
-    /// All else is the chart's default.
+    /// The proxies are a DaemonSet, so that each node has one. All else is the chart's default.
     pub fn values(&self) -> Value {
         let ports = ["TCP", "UDP"].map(
             |protocol| json!({"protocol": protocol, "port": TARGET_PORT, "targetPort": TARGET_PORT}),
         );
-        json!({"services": [{"name": SERVICE, "target": self.target.address(), "ports": ports}]})
+        let service = json!({"name": SERVICE, "target": self.target.address(), "ports": ports});
+        json!({"kind": "DaemonSet", "services": [service]})
     }
 
     /// Where clients reach the Service of [`Cluster::values`].
@@ -65,10 +66,9 @@ impl Cluster {
     #[track_caller]
     pub fn await_routed(&self, service: &str) {
         let object = self.get(&format!("services/{service}")).unwrap_or_default();
-        // The health port is the one that leads to the container's port named `http`.
         let ports = object["spec"]["ports"].as_array().into_iter().flatten();
         let port = ports
-            .filter(|port| port["targetPort"] == "http")
+            .filter(|port| port["name"] == "health")
             .find_map(|port| port["port"].as_u64()?.try_into().ok());
         let health = self.service(service, port.unwrap_or(HTTP_PORT));
         for client in &self.site.clients {

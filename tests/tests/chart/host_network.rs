@@ -9,6 +9,10 @@ use crate::{
 
 fn on_the_host(mut values: Value) -> Value {
     values["hostNetwork"] = json!(true);
+    let services = values.get_mut("services").and_then(Value::as_array_mut);
+    for service in services.into_iter().flatten() {
+        service["allowFrom"] = json!(["10.0.0.0/8"]);
+    }
     values
 }
 
@@ -26,6 +30,20 @@ fn the_proxies_alone_move_to_the_host_and_keep_cluster_dns_and_their_hook() {
     );
     let witness = &rendered.named("DaemonSet", "outfall-witness")["spec"]["template"]["spec"];
     assert_eq!(witness.get("hostNetwork"), None);
+}
+
+#[test]
+fn a_service_must_say_whom_it_admits() {
+    let values = json!({"hostNetwork": true, "services": [entry("db", 1)]});
+    refused(values, &["\"db\"", "set allowFrom"]);
+}
+
+#[test]
+fn a_derived_listen_port_steps_aside_for_the_nodes_own() {
+    let values = json!({"services": [entry("db5618", 5432)]});
+    let port = |values| render(values).config()["services"][0]["ports"][0]["listenPort"].clone();
+    assert_eq!(port(values.clone()), 10250);
+    assert_ne!(port(on_the_host(values)), 10250);
 }
 
 #[test]
@@ -60,8 +78,7 @@ fn what_cannot_work_on_the_host_is_refused_there_and_only_there() {
         service["ports"][0]["listenPort"] = json!(port);
         json!({"services": [service]})
     };
-    let local =
-        json!({"services": [entry("db", 1)], "service": {"internalTrafficPolicy": "Local"}});
+    let local = json!({"kind": "DaemonSet", "services": [entry("db", 1)], "service": {"internalTrafficPolicy": "Local"}});
     for (values, word) in [
         (json!({"kind": "Deployment"}), "kind: DaemonSet"),
         (json!({"rollingUpdate": {"maxSurge": 1}}), "cannot surge"),
@@ -69,6 +86,12 @@ fn what_cannot_work_on_the_host_is_refused_there_and_only_there() {
         (json!({"rbac": {"nodes": false}}), "rbac.nodes"),
         (json!({"httpPort": 10256}), "httpPort"),
         (listening(10250), "kubelet"),
+        (json!({"checksPort": 6443}), "checksPort"),
+        (listening(65535), "no routing rule"),
+        (
+            json!({"services": Vec::from_iter((0..140).map(|n| entry(&format!("s{n}"), 1)))}),
+            "allows 128",
+        ),
         (listening(22), "SSH"),
         (listening(30000), "a node port"),
         (local, "no hostNetwork"),

@@ -1,6 +1,9 @@
 //! What the Helm chart renders. These need `helm`, and neither root nor a cluster.
 
+mod agreement;
 mod config;
+mod conventions;
+mod defaults;
 mod helm;
 mod host_network;
 mod monitoring;

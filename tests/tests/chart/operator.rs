@@ -43,7 +43,10 @@ fn the_operator_only_adds_to_a_release() {
     assert!(without.0.iter().all(|object| with.0.contains(object)));
     assert_eq!(without.all("CustomResourceDefinition").count(), 0);
     assert_eq!(with.all("CustomResourceDefinition").count(), 4);
-    assert_eq!(with.only("Deployment")["spec"]["replicas"], 2);
+    assert_eq!(
+        with.named("Deployment", "outfall-operator")["spec"]["replicas"],
+        2
+    );
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn a_new_table_size_rolls_the_pods_even_with_fixed_memory() {
 #[test]
 fn both_kinds_surge_and_only_a_deployment_has_replicas() {
     let surge = json!({"maxSurge": "25%", "maxUnavailable": 0});
-    let rendered = render(json!({}));
+    let rendered = render(json!({"kind": "DaemonSet"}));
     let spec = &rendered.named("DaemonSet", "outfall")["spec"];
     assert_eq!(spec["updateStrategy"]["rollingUpdate"], surge);
     assert_eq!(spec.get("replicas"), None);
@@ -66,9 +66,9 @@ fn memory_follows_the_table_unless_it_is_given() {
         let rendered = render(values);
         json!(["requests", "limits"].map(|key| &rendered.proxy()["resources"][key]["memory"]))
     };
-    assert_eq!(memory(json!({})), json!(["148Mi", "328Mi"]));
+    assert_eq!(memory(json!({})), json!(["210Mi", "776Mi"]));
     let large = json!({"limits": {"flows": 4_194_304}});
-    assert_eq!(memory(large), json!(["1648Mi", "3328Mi"]));
+    assert_eq!(memory(large), json!(["1710Mi", "3776Mi"]));
     // A derived limit could be below this request.
     let given = json!({"resources": {"requests": {"memory": "1Gi"}}});
     assert_eq!(memory(given), json!(["1Gi", null]));
@@ -96,8 +96,8 @@ fn another_http_port_reaches_the_gateway_and_its_hook() {
     let listen = json!({"name": "OUTFALL_LISTEN", "value": "[::]:8080"});
     assert!(proxy["env"].as_array().unwrap().contains(&listen));
     assert_eq!(
-        proxy["ports"],
-        json!([{"name": "http", "containerPort": 8080}])
+        proxy["ports"][0],
+        json!({"name": "http", "containerPort": 8080})
     );
 }
 

@@ -21,15 +21,10 @@ fn entry_with(key: &str, value: Value) -> Value {
 }
 
 #[test]
-fn a_clash_of_derived_ports_asks_for_a_listen_port_which_cures_it() {
-    let mut values = json!({"services": [entry("db", 5432), entry("db3949", 5432)]});
-    refused(
-        values.clone(),
-        &["\"db\"", "\"db3949\"", "TCP/13772", "`listenPort`"],
-    );
-    values["services"][1]["ports"][0]["listenPort"] = json!(5000);
-    let config = render(values).config();
-    assert_eq!(config["services"][0]["ports"][0]["listenPort"], 13772);
+fn a_given_listen_port_cannot_be_an_earlier_entrys() {
+    let mut values = json!({"services": [entry("db", 5432), entry("mail", 25)]});
+    values["services"][1]["ports"][0]["listenPort"] = json!(13772);
+    refused(values, &["\"db\"", "\"mail\"", "TCP/13772", "`listenPort`"]);
 }
 
 #[test]
@@ -39,6 +34,9 @@ fn a_listen_port_cannot_be_the_http_port() {
         entry_with("ports", json!([{"port": 1, "listenPort": 9002}])),
         &words,
     );
+    let udp = |port| entry_with("ports", json!([{"listenPort": port, "protocol": "UDP"}]));
+    refused(udp(9002), &words);
+    refused(udp(9006), &["checksPort"]);
     refused(
         json!({"services": [entry("db", 5432)], "httpPort": 13772}),
         &words,
@@ -81,7 +79,8 @@ fn settings_that_would_blind_the_drain_are_refused() {
 
 #[test]
 fn local_traffic_needs_a_surging_daemon_set() {
-    let local = entry_with("service", json!({"internalTrafficPolicy": "Local"}));
+    let mut local = entry_with("service", json!({"internalTrafficPolicy": "Local"}));
+    local["kind"] = json!("DaemonSet");
     let rendered = render(local.clone());
     assert_eq!(
         rendered.service("db")["spec"]["internalTrafficPolicy"],
@@ -101,7 +100,7 @@ fn local_traffic_needs_a_surging_daemon_set() {
 fn a_budget_or_a_roll_that_could_never_proceed_is_refused() {
     for budget in [json!({"maxUnavailable": 1}), json!({"minAvailable": "50%"})] {
         refused(
-            json!({"podDisruptionBudget": budget}),
+            json!({"kind": "DaemonSet", "podDisruptionBudget": budget}),
             &["DaemonSet", "whole number"],
         );
     }
@@ -109,7 +108,7 @@ fn a_budget_or_a_roll_that_could_never_proceed_is_refused() {
     refused(json!({"podDisruptionBudget": both}), &["only one"]);
     refused(json!({"rollingUpdate": {"maxSurge": 0}}), &["both be 0"]);
     refused(
-        json!({"rollingUpdate": {"maxUnavailable": 1}}),
+        json!({"kind": "DaemonSet", "rollingUpdate": {"maxUnavailable": 1}}),
         &["only one"],
     );
 }

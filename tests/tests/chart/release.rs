@@ -8,8 +8,8 @@ use crate::helm::{CHART, Rendered, entry, helm, render, template};
 
 #[test]
 fn lint_passes_with_the_defaults_and_with_each_kind() {
-    let deployment = json!({"kind": "Deployment", "services": [entry("db", 5432)]});
-    for values in [json!({}), deployment] {
+    let daemon_set = json!({"kind": "DaemonSet", "services": [entry("db", 5432)]});
+    for values in [json!({}), daemon_set] {
         helm(&["lint", "--strict", CHART], &values).success();
     }
 }
@@ -84,7 +84,7 @@ fn each_kind_gets_a_budget_that_kubernetes_can_compute() {
         let spec = &rendered.only("PodDisruptionBudget")["spec"];
         json!([spec["minAvailable"], spec["maxUnavailable"]])
     };
-    assert_eq!(budget(json!({})), json!([1, null]));
+    assert_eq!(budget(json!({"kind": "DaemonSet"})), json!([1, null]));
     assert_eq!(budget(json!({"kind": "Deployment"})), json!([null, 1]));
     let half = json!({"kind": "Deployment", "podDisruptionBudget": {"minAvailable": "50%"}});
     assert_eq!(budget(half), json!(["50%", null]));

@@ -52,6 +52,18 @@ fn a_listen_port_is_the_same_in_every_version_whatever_the_target() {
 }
 
 #[test]
+fn of_two_that_derive_one_listen_port_the_later_moves_and_no_third() {
+    let clash = [entry("db", 5432), entry("db3949", 5432)];
+    let ports = listen_ports(&clash);
+    assert_eq!((ports["db"], ports["db3949"]), (13772, 24763));
+
+    let mut third = entry("mail", 25);
+    third["ports"][0]["listenPort"] = json!(24763);
+    let ports = listen_ports(&[&clash[..], &[third]].concat());
+    assert_eq!((ports["db"], ports["mail"]), (13772, 24763));
+}
+
+#[test]
 fn tcp_and_udp_share_a_number() {
     let mut dns = entry("dns", 53);
     dns["ports"] = json!([
@@ -63,7 +75,7 @@ fn tcp_and_udp_share_a_number() {
         json!([
             {"name": "tcp-53", "protocol": "TCP", "port": 53, "targetPort": 1053},
             {"name": "udp-53", "protocol": "UDP", "port": 53, "targetPort": 1053},
-            {"name": "health", "protocol": "TCP", "port": 9002, "targetPort": "http"},
+            {"name": "health", "protocol": "TCP", "port": 9002, "targetPort": "outfall-checks"},
         ])
     );
 }

@@ -43,7 +43,7 @@ fn no_label_makes_a_witness_pass_for_a_proxy() {
     for selector in [
         rendered.service("db")["spec"]["selector"].clone(),
         of(rendered.only("PodDisruptionBudget")),
-        of(rendered.named("DaemonSet", "outfall")),
+        of(rendered.named("Deployment", "outfall")),
     ] {
         assert_eq!(pods.map(|pod| selects(&selector, pod)), [true, false]);
     }
@@ -91,7 +91,7 @@ fn turning_them_off_takes_away_their_objects_variables_and_rights() {
         render(json!({})),
         render(json!({"witness": {"enabled": false}})),
     );
-    assert_eq!(on.0.len() - off.0.len(), 2);
+    assert_eq!(on.0.len() - off.0.len(), 4);
     assert!(!json!(off.0).to_string().to_lowercase().contains("witness"));
     assert_eq!(variable(&off, "OUTFALL_MARKER_SERVICE"), None);
     let [with, without] = [&on, &off].map(|it| it.only("Role")["rules"].as_array().unwrap());

@@ -22,6 +22,7 @@ fn install(cluster: &Cluster) {
     let ports = values["services"][0]["ports"].as_array_mut().unwrap();
     let cases = FIRST_CASE..FIRST_CASE + CASES;
     ports.extend(cases.map(|port| json!({"port": port, "targetPort": port})));
+    values["services"][0]["allowFrom"] = json!(["10.88.0.0/15"]);
     values["hostNetwork"] = json!(true);
     values["drain"] = json!({"quietPeriod": "500ms", "giveUpAfter": "1s"});
     values["limits"] = json!({"sourcePorts": format!("{SOURCE_PORT}-{}", SOURCE_PORT + 1)});

@@ -27,11 +27,14 @@ struct Scene {
 }
 
 impl Scene {
-    /// `settings` are laid over the chart's defaults.
+    /// `settings` are laid over the chart's defaults, but for the kind, which is a DaemonSet.
     fn new(cluster: Cluster, settings: Value, workload: Workload) -> Self {
         let _server = cluster.target.echo(TARGET_PORT);
         let mut values = settings;
         values["services"] = cluster.values()["services"].take();
+        if values["kind"].is_null() {
+            values["kind"] = json!("DaemonSet");
+        }
         cluster.install(&values);
         let quiet_period = values["drain"]["quietPeriod"].as_str().unwrap_or("10s");
         let seconds = quiet_period.trim_end_matches('s').parse().unwrap();

@@ -1,4 +1,4 @@
-{{- if .Values.monitoring.dashboard.enabled }}
+{{- if ((.Values.monitoring).dashboard).enabled }}
 {{- $options := .Values.monitoring.dashboard }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,4 @@
-{{- if .Values.monitoring.prometheusRule.enabled }}
+{{- if ((.Values.monitoring).prometheusRule).enabled }}
 {{- $options := .Values.monitoring.prometheusRule }}
 {{- /* Narrowed to this release, or two releases would each raise the other's alerts too. */}}
 {{- $job := `job="outfall"` }}

@@ -1,6 +1,6 @@
-{{- if and .Values.monitoring.serviceMonitor.enabled (include "outfall.hasProxies" .) }}
+{{- if and ((.Values.monitoring).serviceMonitor).enabled (include "outfall.hasProxies" .) }}
 {{- $monitor := .Values.monitoring.serviceMonitor }}
-{{- $name := printf "%s-metrics" (include "outfall.fullname" . | trunc 55 | trimSuffix "-") }}
+{{- $name := include "outfall.serviceName" (list . "metrics") }}
 {{- range .Values.services }}
   {{- if eq .name $name }}
     {{- fail (printf "services: %q is the name of the ServiceMonitor's own Service; choose another" $name) }}
@@ -37,7 +37,7 @@ spec:
     matchLabels: {{- mergeOverwrite (include "outfall.selectorLabels" . | fromYaml) $component | toYaml | nindent 6 }}
   endpoints:
     - port: metrics
-      interval: {{ $monitor.interval | quote }}
+      interval: {{ $monitor.interval | default "15s" | quote }}
       relabelings:
         {{- /* The operator's `service` would push Outfall's own aside, to `exported_service`. */}}
         - {action: labeldrop, regex: service}

@@ -2,6 +2,9 @@
   {{- with include "outfall.networkFault" . }}{{ fail (printf "clusterCIDRs: %s" .) }}{{ end }}
 {{- end }}
 {{- if (.Values.operator).enabled }}
+{{- if semverCompare "<1.31.0-0" .Capabilities.KubeVersion.Version }}
+  {{- fail (printf "operator.enabled: the operator needs Kubernetes 1.31 or later, and this is %s; upgrade the cluster, or use `services` (`helm template` takes --kube-version)" .Capabilities.KubeVersion.Version) }}
+{{- end }}
 {{- $operator := .Values.operator }}
 {{- $selector := include "outfall.operatorSelector" . }}
 {{- $labels := include "outfall.operatorLabels" . | fromYaml }}
@@ -67,6 +70,8 @@ spec:
                 fieldRef:
                   fieldPath: {{ $field }}
             {{- end }}
+            - name: OUTFALL_PRIORITY_CLASS
+              value: {{ include "outfall.groupsPriorityClassName" . | quote }}
             {{- with .Values.clusterCIDRs }}
             - name: OUTFALL_CLUSTER_CIDRS
               value: {{ join "," . | quote }}

@@ -49,5 +49,9 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch, create, delete]
+---
+{{- $metadata := dict "labels" (include "outfall.operatorLabels" . | fromYaml) "annotations" $keep }}
+{{- $_ := set $metadata "name" (include "outfall.clusterName" (list . (printf "%s.marker" $name))) }}
+{{ include "outfall.markerPolicy" (dict "root" . "metadata" $metadata "accounts" (list $name (include "outfall.impersonatorName" .))) }}
   {{- end }}
 {{- end }}

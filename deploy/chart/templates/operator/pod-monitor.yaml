@@ -1,4 +1,4 @@
-{{- if and (.Values.operator).enabled .Values.monitoring.serviceMonitor.enabled }}
+{{- if and (.Values.operator).enabled ((.Values.monitoring).serviceMonitor).enabled }}
 {{- $monitor := .Values.monitoring.serviceMonitor }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -11,7 +11,7 @@ spec:
     matchLabels: {{- include "outfall.operatorSelector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: http
-      interval: {{ $monitor.interval | quote }}
+      interval: {{ $monitor.interval | default "15s" | quote }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: outfall-operator}
 {{- end }}

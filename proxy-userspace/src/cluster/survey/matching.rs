@@ -109,7 +109,10 @@ impl<'a> Directory<'a> {
             families.retain(|&it| front.has(it) && pod_ips.iter().any(|&ip| Family::of(ip) == it));
             // Under a Local policy it is the balancer that lets go, within the quiet period.
             let local = false;
-            (Some(&front.selector) == selector).then_some((&**name, Policy { families, local }))
+            // One that leaves out a label, such as the serving label, selects these Pods too.
+            let is_shared = |(key, it)| selector.and_then(|own| own.get(key)) == Some(it);
+            let selects = !front.selector.is_empty() && front.selector.iter().all(is_shared);
+            selects.then_some((&**name, Policy { families, local }))
         };
         self.external.iter().filter_map(entrance).collect()
     }

@@ -72,11 +72,8 @@ impl Router for Routes {
             audience: Audience::of(seat.peer()),
         };
         let result = self.route(request.uri.path(), &call).await;
-        let mut answer = self.signature.sign(result, self.gateway.is_draining());
-        if let Ok(peer) = HeaderValue::try_from(seat.peer().to_canonical().to_string()) {
-            answer.headers_mut().insert(CALLER_HEADER, peer);
-        }
-        answer
+        let answer = self.signature.sign(result, self.gateway.is_draining());
+        name_caller(answer, seat)
     }
 }
 
@@ -250,6 +247,14 @@ impl Call<'_> {
         }
         Ok(())
     }
+}
+
+/// Tells a caller the address from which it is seen to come.
+pub(super) fn name_caller(mut answer: Answer, seat: &Seat) -> Answer {
+    if let Ok(peer) = HeaderValue::try_from(seat.peer().to_canonical().to_string()) {
+        answer.headers_mut().insert(CALLER_HEADER, peer);
+    }
+    answer
 }
 
 fn unreadable(audience: Audience, cause: impl std::fmt::Display) -> Refusal {

@@ -27,6 +27,7 @@ impl Sample {
                 image_pull_policy: "IfNotPresent".into(),
                 service_account: "proxies".into(),
                 impersonating_account: Some("impersonator".into()),
+                priority_class: Some("group-shared.default".into()),
                 witnesses: Some(witnesses),
                 ..Settings::default()
             },

@@ -16,6 +16,7 @@ use super::{
     configs::Admission,
     entrances,
     gate::Census,
+    health_port,
     ledger::Ledger,
     masquerade, objects, ports,
     reach::{Reach, Trials, Way},
@@ -160,14 +161,15 @@ impl<'a> Exposure<'a> {
         ];
         if is_routed || census.is_open(is_moving) {
             let ports = listen_ports.to_vec();
+            let health = health_port::target(&ready, case.backing.as_deref());
             let backing = move |request: &Request, settings: &Settings| {
-                objects::backing(request, &ports, is_narrow, settings)
+                objects::backing(request, &ports, is_narrow, health, settings)
             };
             found.services.push(self.apply(
                 &names[0],
                 &case.backing,
                 request,
-                (listen_ports, is_narrow),
+                (listen_ports, is_narrow, health),
                 backing,
             ));
         }

@@ -16,6 +16,7 @@ mod configs;
 mod entrances;
 mod exposure;
 mod gate;
+mod health_port;
 mod ledger;
 mod masquerade;
 mod objects;

@@ -54,6 +54,7 @@ pub fn backing(
     request: &Request,
     listen_ports: &[Port],
     is_narrow: bool,
+    health: &str,
     settings: &Settings,
 ) -> Value {
     let mut selector = names::selector(&request.group);
@@ -63,7 +64,7 @@ pub fn backing(
         .iter()
         .zip(listen_ports)
         .map(|(it, listen)| port(it, listen.get()));
-    let health = json!({"name": "health", "protocol": "TCP", "port": request.health_port(), "targetPort": names::HTTP_PORT});
+    let health = json!({"name": "health", "protocol": "TCP", "port": request.health_port(), "targetPort": health});
     let component = format!("{}-service", kind_of(request.key.as_str()).as_str());
     json!({
         "metadata": {

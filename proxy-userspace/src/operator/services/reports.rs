@@ -61,6 +61,7 @@ pub struct Report {
     pub with_flows: HashSet<String>,
     /// The address from which it sees the operator come, if that is not the operator's.
     pub masquerade: Option<IpAddr>,
+    pub has_checks_port: bool,
 }
 
 /// One Service on one proxy.
@@ -241,5 +242,6 @@ fn digest(status: Status, caller: Option<IpAddr>, before: Option<&Report>) -> Re
         ports,
         with_flows,
         masquerade: caller.and_then(masquerade::foreign),
+        has_checks_port: status.checks_port.is_some(),
     }
 }

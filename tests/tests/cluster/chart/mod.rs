@@ -1,7 +1,10 @@
 //! The chart in use: installing, upgrading and removing a release.
 
 mod budget;
+mod confinement;
 mod liveness;
+mod memory;
+mod nodes;
 mod privileges;
 mod quick_start;
 mod uninstall;

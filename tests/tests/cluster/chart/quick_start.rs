@@ -51,6 +51,7 @@ fn the_quick_start_gives_a_working_service() {
             .echo(1, 100_000)
             .unwrap();
     }
+    cluster.helm("uninstall outfall --namespace=egress");
     cluster.kubectl("delete namespace egress --wait=false");
 }
 

@@ -82,7 +82,8 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
     );
 
     follow(&cluster, MANUAL, "Removing everything");
-    let kinds = "namespaces,crds,clusterroles,clusterrolebindings,services";
+    let kinds = "namespaces,crds,clusterroles,clusterrolebindings,services,priorityclasses,\
+                 validatingadmissionpolicies,validatingadmissionpolicybindings";
     let left = cluster.kubectl(&format!("get {kinds} --all-namespaces --output=name"));
     for trace in ["outfall", "orders-db", "namespace/egress"] {
         assert!(!left.contains(trace), "{trace} in {left}");

@@ -18,6 +18,10 @@ const HELD_THROUGHOUT: Workload = Workload {
 /// `settings` are laid over the chart's defaults.
 fn values(cluster: &Cluster, mut settings: Value) -> Value {
     settings["services"] = cluster.values()["services"].take();
+    settings["services"][0]["allowFrom"] = json!(["10.88.0.0/15"]);
+    if settings["kind"].is_null() {
+        settings["kind"] = json!("DaemonSet");
+    }
     settings
 }
 

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::operator::{
     api::{GroupType, Raw},
-    names::{self, CONTAINER, HTTP_PORT},
+    names::{self, CHECKS_PORT, CONTAINER, HTTP_PORT},
 };
 
 const OWN_PREFIX: &str = "outfall.dev/";
@@ -144,7 +144,7 @@ impl Judge<'_> {
     fn ports(&mut self, key: &str, container: &str, ports: &Value) {
         for port in items(ports) {
             let number = port["containerPort"].as_u64().unwrap_or_default();
-            let clash = if port["name"] == HTTP_PORT {
+            let clash = if port["name"] == HTTP_PORT || port["name"] == CHECKS_PORT {
                 "has the name of the proxy's, which health checks go by"
             } else if number == u64::from(self.inputs.http_port()) {
                 "is the proxy's httpPort"

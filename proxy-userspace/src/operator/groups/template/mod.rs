@@ -2,6 +2,7 @@
 //! A test holds it to the chart's.
 
 mod api_proxy;
+mod memory;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,7 @@ use std::time::Duration;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use self::memory::memory;
 use crate::{
     model::{
         drain::RESET_COST,
@@ -18,7 +20,7 @@ use crate::{
     operator::{
         api::{GroupType, ProxyClassSpec, ProxyGroup, Raw},
         context::Settings,
-        names::{self, CONFIG_KEY, CONTAINER, HTTP_PORT},
+        names::{self, CHECKS_PORT, CONFIG_KEY, CONTAINER, HTTP_PORT},
     },
 };
 
@@ -37,11 +39,11 @@ pub const POD_FIELDS: [(&str, &str); 4] = [
 ];
 
 const DEFAULT_HTTP_PORT: u16 = 9002;
+const FIRST_CHECKS_PORT: u16 = 9006;
 /// After a drain's deadline, for the handover's checks and the report.
 const LAST_WORDS_SECONDS: u64 = 15;
 /// The least that is left after the resets of a full table, which can outlast the deadline.
 const AFTER_RESETS_SECONDS: u64 = 5;
-const BYTES_PER_FLOW: u64 = 400;
 
 /// All that a group's objects are made from.
 #[derive(Clone, Copy)]
@@ -95,6 +97,20 @@ impl Inputs<'_> {
         self.class.http_port.unwrap_or(DEFAULT_HTTP_PORT)
     }
 
+    /// The first that nothing else in the Pod declares.
+    fn checks_port(self) -> u16 {
+        let containers =
+            (self.class.extra_init_containers.iter()).chain(&self.class.extra_containers);
+        let ports = containers.filter_map(|it| json!(it)["ports"].as_array().cloned());
+        let ports = Vec::from_iter(ports.flatten());
+        let is_free = |&port: &u16| {
+            port != self.http_port() && ports.iter().all(|it| it["containerPort"] != port)
+        };
+        (FIRST_CHECKS_PORT..=u16::MAX)
+            .find(is_free)
+            .unwrap_or(FIRST_CHECKS_PORT)
+    }
+
     /// One that cannot be read is refused with the group's config, for which the Pods wait.
     pub fn deadline(self) -> Duration {
         let drain = self.group.spec.drain.as_ref();
@@ -128,7 +144,7 @@ impl Inputs<'_> {
             "affinity": class.affinity,
             "tolerations": class.tolerations,
             "topologySpreadConstraints": self.spread(),
-            "priorityClassName": class.priority_class_name,
+            "priorityClassName": class.priority_class_name.as_ref().or(self.settings.priority_class.as_ref()),
             "runtimeClassName": class.runtime_class_name,
             "securityContext": class.pod_security_context,
             "initContainers": class.extra_init_containers,
@@ -173,19 +189,26 @@ impl Inputs<'_> {
         let fatal = |probe| merged(probe, json!({"terminationGracePeriodSeconds": 3}));
         let config = json!({"name": CONFIG_VOLUME, "mountPath": CONFIG_FOLDER, "readOnly": true});
         let policy = self.class.image_pull_policy.as_ref();
-        // The kernel charges the table to the container, and a migration has two.
-        let table = (u64::from(self.flows()) * BYTES_PER_FLOW).div_ceil(1 << 20);
+        let (request, limit) = memory(self.flows());
+        // A StatefulSet's Pod can ignore a cordon, since it is evicted and drains before its node goes.
+        let serving = match self.group.spec.per_node {
+            true => "/servingz",
+            false => "/servingz?exclude=cordon",
+        };
         json!({
             "name": CONTAINER,
             "imagePullPolicy": policy.unwrap_or(&self.settings.image_pull_policy),
             "args": ["run", format!("--config={CONFIG_FOLDER}/{CONFIG_KEY}")],
             "env": listed(self.variables(), &self.class.env),
-            "ports": [{"name": HTTP_PORT, "containerPort": self.http_port()}],
+            "ports": [
+                {"name": HTTP_PORT, "containerPort": self.http_port()},
+                {"name": CHECKS_PORT, "containerPort": self.checks_port()},
+            ],
             "lifecycle": {"preStop": {"exec": {"command": ["/outfall", "drain", "--hook"]}}},
             "startupProbe": fatal(probe("/livez", 1, 120)),
             "livenessProbe": fatal(probe("/livez", 5, 3)),
-            "readinessProbe": probe("/servingz", 2, 2),
-            "resources": self.resources(table + 48, 2 * table + 128),
+            "readinessProbe": probe(serving, 2, 2),
+            "resources": self.resources(request, limit),
             "securityContext": self.security_context(),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": listed([config], &self.class.extra_volume_mounts),
@@ -201,6 +224,7 @@ impl Inputs<'_> {
             "HEALTH_LISTEN"
         };
         let mut own = vec![(listen, format!("[::]:{}", self.http_port()))];
+        own.extend(is_gateway.then(|| ("CHECKS_LISTEN", format!("[::]:{}", self.checks_port()))));
         if self.group.spec.host_network {
             own.push(("HOST_NETWORK", "true".into()));
         }

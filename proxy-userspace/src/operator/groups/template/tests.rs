@@ -39,11 +39,23 @@ fn comparable(mut template: Value) -> Value {
             map.retain(|key, _| !is_own(key));
         }
     }
+    // Only a Deployment has old and new Pods side by side.
+    if let Some(Value::Object(spread)) = template.pointer_mut("/spec/topologySpreadConstraints/0") {
+        spread.remove("matchLabelKeys");
+    }
     let env = template["spec"]["containers"][0]["env"].as_array_mut();
     let env = env.unwrap();
     env.retain(|it| it["name"] != "OUTFALL_AWAIT_CONFIG_MAP");
+    let by_label = env
+        .iter()
+        .position(|it| it["name"] == "OUTFALL_SERVING_LABEL");
+    let by_label = by_label.map(|index| env.remove(index));
     let is_peers = |it: &&mut Value| it["name"] == "OUTFALL_PEER_SELECTOR";
     env.iter_mut().find(is_peers).unwrap()["value"].take();
+    // The operator's roll passes over an unready Pod, so its DaemonSets shed by readiness.
+    if by_label.is_some() {
+        template["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] = "/servingz".into();
+    }
     template
 }
 
@@ -57,8 +69,11 @@ fn assert_in_step(sample: Sample, values: Value) {
 #[test]
 fn the_default_pods_are_the_chart_s() {
     let group = |spec| Sample::new(spec, json!({}));
-    assert_in_step(group(json!({})), json!({"kind": "Deployment"}));
-    assert_in_step(group(json!({"perNode": true})), json!({}));
+    assert_in_step(group(json!({})), json!({}));
+    assert_in_step(
+        group(json!({"perNode": true})),
+        json!({"kind": "DaemonSet"}),
+    );
     assert_in_step(
         group(json!({"perNode": true, "hostNetwork": true})),
         json!({"hostNetwork": true}),
@@ -68,13 +83,13 @@ fn the_default_pods_are_the_chart_s() {
         json!({"securityContext": {"privileged": true}}),
     );
     plain.settings.witnesses = None;
-    let values = json!({"privileged": true, "witness": {"enabled": false}});
+    let values = json!({"kind": "DaemonSet", "privileged": true, "witness": {"enabled": false}});
     assert_in_step(plain, values);
 }
 
 #[test]
 fn the_largest_table_gets_the_chart_s_grace_period() {
-    let sample = Sample::new(json!({"perNode": true}), json!({"flows": 1 << 24}));
+    let sample = Sample::new(json!({}), json!({"flows": 1 << 24}));
     assert_in_step(sample, json!({"limits": {"flows": 1 << 24}}));
 }
 
@@ -110,6 +125,17 @@ fn each_setting_of_a_class_does_what_the_chart_s_value_does() {
     let group = json!({"drain": {"deadline": "1m30.5s"}});
     let sample = Sample::new(group, merged(same.clone(), class));
     assert_in_step(sample, merged(same, values));
+}
+
+#[test]
+fn the_checks_step_aside_for_the_ports_of_a_class() {
+    let logs = json!({"name": "logs", "ports": [{"containerPort": 9007}]});
+    let class = json!({"httpPort": 9006, "extraContainers": [logs]});
+    let pod = Sample::new(json!({}), class).inputs().template().body;
+    assert_eq!(
+        pod["spec"]["containers"][0]["ports"][1]["containerPort"],
+        9008
+    );
 }
 
 #[test]

@@ -161,7 +161,7 @@ impl Rig {
     fn route(&mut self) {
         let request = &self.world.cases[0].request;
         let listen_ports = ports::listen_ports(&self.ledger, request).unwrap();
-        let backing = objects::backing(request, &listen_ports, false, &Settings::default());
+        let backing = objects::backing(request, &listen_ports, false, "http", &Settings::default());
         let route = Route::of(&serde_json::from_value(backing).unwrap());
         assert!(route.is_as_asked(request, &listen_ports));
         self.world.routes.insert(request.backing.clone(), route);
