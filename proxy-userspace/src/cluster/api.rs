@@ -9,11 +9,17 @@ use kube::{
         DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams, WatchEvent,
         WatchParams,
     },
+    client::ClientBuilder,
     core::Request,
 };
+use tokio::time::{Instant, sleep, timeout_at};
+use tower::util::MapResponseLayer;
 use tracing::{debug, info, warn};
 
-use super::objects::{List, Object};
+use super::{
+    objects::{List, Object},
+    retry_after::RetryAfter,
+};
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -48,6 +54,7 @@ pub type Changes<T> = BoxStream<'static, Result<WatchEvent<T>, Error>>;
 #[derive(Clone)]
 pub struct Api {
     client: Client,
+    retry_after: RetryAfter,
     pub namespace: String,
 }
 
@@ -57,9 +64,16 @@ impl Api {
         let mut config = kube::Config::incluster()?;
         // Each caller has its own pace for retries.
         config.default_retry = false;
+        let retry_after = RetryAfter::new();
+        let noting = retry_after.clone();
+        let layer = MapResponseLayer::new(move |response| {
+            noting.note(&response);
+            response
+        });
         Ok(Self {
             namespace: namespace.unwrap_or_else(|| config.default_namespace.clone()),
-            client: config.try_into()?,
+            client: ClientBuilder::try_from(config)?.with_layer(&layer).build(),
+            retry_after,
         })
     }
 
@@ -78,14 +92,14 @@ impl Api {
         params: &GetParams,
     ) -> Result<Option<T>, Error> {
         let request = self.of::<T>().get(name, params)?;
-        match limited(self.client.request(request)).await {
+        match self.limited(self.client.request(request)).await {
             Err(Error::Refused { code: 404, .. }) => Ok(None),
             answer => answer.map(Some),
         }
     }
 
     pub async fn list<T: Object>(&self, params: &ListParams) -> Result<List<T>, Error> {
-        limited(self.client.request(self.of::<T>().list(params)?)).await
+        self.limited(self.client.request(self.of::<T>().list(params)?)).await
     }
 
     pub async fn watch<T: Object>(
@@ -94,14 +108,14 @@ impl Api {
         version: &str,
     ) -> Result<Changes<T>, Error> {
         let request = self.of::<T>().watch(params, version)?;
-        let changes = limited(self.client.request_events(request)).await?;
+        let changes = self.limited(self.client.request_events(request)).await?;
         Ok(changes.map(|change| Ok(change?)).boxed())
     }
 
     pub async fn create<T: Object>(&self, object: &serde_json::Value) -> Result<(), Error> {
         let body = object.to_string().into_bytes();
         let request = self.of::<T>().create(&PostParams::default(), body)?;
-        limited(self.client.request_text(request)).await.map(drop)
+        self.limited(self.client.request_text(request)).await.map(drop)
     }
 
     pub async fn merge<T: Object>(
@@ -111,13 +125,13 @@ impl Api {
     ) -> Result<(), Error> {
         let request =
             (self.of::<T>()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
-        limited(self.client.request_text(request)).await.map(drop)
+        self.limited(self.client.request_text(request)).await.map(drop)
     }
 
     /// An object that is already gone is no error.
     pub async fn delete<T: Object>(&self, name: &str) -> Result<(), Error> {
         let request = self.of::<T>().delete(name, &DeleteParams::default())?;
-        match limited(self.client.request_text(request)).await {
+        match self.limited(self.client.request_text(request)).await {
             Err(Error::Refused { code: 404, .. }) => Ok(()),
             answer => answer.map(drop),
         }
@@ -130,11 +144,19 @@ impl Api {
             false => format!("{group}/{resource}"),
         })
     }
-}
 
-async fn limited<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
-    let answer = tokio::time::timeout(TIME_LIMIT, request).await;
-    Ok(answer.map_err(|_| Error::Silent)??)
+    /// A pause that the server has asked for counts towards the time limit.
+    async fn limited<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+        let (deadline, pause) = (Instant::now() + TIME_LIMIT, self.retry_after.left());
+        if pause > TIME_LIMIT / 2 {
+            let message = "it has asked for a pause, by Retry-After".into();
+            return Err(Error::Refused { code: 429, message });
+        } else if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        let answer = timeout_at(deadline, request).await;
+        Ok(answer.map_err(|_| Error::Silent)??)
+    }
 }
 
 /// Logs a lasting failure once, and then its end.

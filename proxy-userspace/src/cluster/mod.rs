@@ -16,6 +16,7 @@ mod objects;
 mod pod;
 pub mod pod_addresses;
 mod relief;
+mod retry_after;
 mod succession;
 mod survey;
 

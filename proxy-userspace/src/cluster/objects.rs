@@ -1,7 +1,7 @@
 //! The few fields of Kubernetes objects that a gateway reads. The rest is skipped in parsing, so a
 //! node's list of images, say, takes no memory.
 
-use std::{collections::BTreeMap, net::IpAddr, time::SystemTime};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -9,6 +9,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// Since its version 1, and before.
 const KARPENTER_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "karpenter.sh/disruption"];
+const SHUTDOWN_TAINTS: [&str; 2] = [
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+];
 
 /// A kind of object, as the API serves it.
 pub trait Object: Clone + DeserializeOwned + Send + 'static {
@@ -125,7 +129,6 @@ struct Condition {
     status: String,
     #[serde(default)]
     reason: String,
-    last_transition_time: Option<Time>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -197,19 +200,9 @@ impl Pod {
 }
 
 impl Node {
-    /// `None` while it is Ready. A node that has yet to report counts from its creation.
-    pub fn not_ready_since(&self) -> Option<SystemTime> {
-        if self.status.is_ready() {
-            return None;
-        }
-        let ready = (self.status.conditions.iter()).find(|it| it.r#type == "Ready");
-        let since = ready.and_then(|it| it.last_transition_time.as_ref());
-        Some(
-            since
-                .or(self.metadata.creation_timestamp.as_ref())?
-                .0
-                .into(),
-        )
+    /// Whether its owner or its cloud says that the machine is off.
+    pub fn is_shut_down(&self) -> bool {
+        !self.is_ready() && SHUTDOWN_TAINTS.iter().any(|key| self.has_taint(key))
     }
 
     pub fn is_ready(&self) -> bool {

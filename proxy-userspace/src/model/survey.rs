@@ -96,7 +96,7 @@ pub struct Marker {
 
 pub type NodeName = Arc<str>;
 
-/// The nodes that count. One that is gone, or has long been NotReady, is left out.
+/// The nodes that count. One that is gone, or is known to be shut down, is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
     /// The node that this Pod runs on.

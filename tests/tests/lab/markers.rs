@@ -121,3 +121,45 @@ fn without_a_right_or_a_part_the_drain_does_without_witnesses_and_says_why() {
         assert!(note.contains(cause), "{report}");
     }
 }
+
+#[test]
+fn a_node_that_has_long_been_not_ready_holds_the_drain_until_it_is_out_of_service() {
+    let world = world("300ms");
+    let since = "2020-01-01T00:00:00Z";
+    let lost = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": since});
+    let mut node = json!({"metadata": {"name": "node-1"}, "status": {"conditions": [lost]}});
+    world.store().put("nodes", node.clone());
+    world.withdraw();
+    let drain = world.drain();
+    eventually("the own node confirms", || {
+        world.nodes().confirmed.contains_key(&0)
+    });
+    throughout(Duration::from_millis(1500), "the drain waits", || {
+        !drain.is_answered()
+    });
+
+    node["spec"] = json!({"taints": [{"key": "node.kubernetes.io/out-of-service"}]});
+    world.store().put("nodes", node);
+    assert_eq!(drain.response().json()["outcome"], "safe");
+}
+
+#[test]
+fn a_server_that_asks_for_a_pause_gets_it() {
+    let world = World::new(vec![Duration::ZERO], 1, json!({}));
+    let store = world.store();
+    world.withdraw();
+    store.state().retry_after = Some(3);
+    let drain = world.drain();
+    let first = eventually_some("a request", || store.state().throttled.first().copied());
+    // Requests that were on their way together get a second.
+    let pause = first + Duration::from_secs(1)..first + Duration::from_secs(3);
+    eventually("a request after the pause", || {
+        store.state().throttled.last() > Some(&pause.end)
+    });
+    let throttled = store.state().throttled.clone();
+    assert_eq!(throttled.iter().filter(|at| pause.contains(at)).count(), 0);
+
+    store.state().retry_after = None;
+    let report = drain.response().json();
+    assert_eq!(report["nodes"]["confirmed"]["count"], 1, "{report}");
+}

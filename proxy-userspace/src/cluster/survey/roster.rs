@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::{IpAddr, SocketAddr},
-    time::{Duration, SystemTime},
 };
 
 use super::objects::DaemonSet;
@@ -19,8 +18,6 @@ use crate::{
     },
 };
 
-/// How long a node counts after it has become NotReady.
-const NOT_READY_LIMIT: Duration = Duration::from_secs(60);
 const PORT_NAME: &str = "witness";
 
 /// Which Pods are witnesses, and which nodes get one.
@@ -33,7 +30,7 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     selected: bool,
-    not_ready_since: Option<SystemTime>,
+    is_shut_down: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,19 +55,8 @@ impl Placement {
         let labels = &node.metadata().labels;
         Member {
             selected: (self.node_selector.iter()).all(|(key, it)| labels.get(key) == Some(it)),
-            not_ready_since: node.not_ready_since(),
+            is_shut_down: node.is_shut_down(),
         }
-    }
-}
-
-impl Member {
-    /// Whether the mere passing of time can take it off the roster.
-    pub fn is_fading(&self) -> bool {
-        self.not_ready_since.is_some()
-    }
-
-    fn counts(&self, now: SystemTime) -> bool {
-        (self.not_ready_since).is_none_or(|since| now < since + NOT_READY_LIMIT)
     }
 }
 
@@ -93,12 +79,12 @@ impl Witness {
     }
 }
 
-/// This Pod runs, so its `own` node counts however long it has been NotReady.
+/// A node that is NotReady counts, since its Pods may go on using rules that no longer change.
+/// This Pod runs, so its `own` node counts whatever its taints say.
 pub fn draw_up(
     members: &Table<Member>,
     witnesses: &Table<Witness>,
     own: &str,
-    now: SystemTime,
 ) -> Roster {
     let mut best = HashMap::new();
     for witness in witnesses.values() {
@@ -108,7 +94,7 @@ pub fn draw_up(
             *chosen = candidate.max(*chosen);
         }
     }
-    let counted = (members.iter()).filter(|(name, it)| it.counts(now) || *name == own);
+    let counted = (members.iter()).filter(|(name, it)| !it.is_shut_down || *name == own);
     let nodes = counted.map(|(name, member)| {
         let post = match best.get(&**name) {
             Some(&(_, address)) => Post::At(address),

@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     net::IpAddr,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use tokio::{
@@ -136,10 +136,8 @@ impl Surveyor {
             publisher.void();
             self.slices = mirror_slices(&self.site, &self.pod_ips);
         }
-        if std::mem::take(&mut self.roster_changed) || self.members.values().any(Member::is_fading)
-        {
-            let (own, now) = (&self.site.node, SystemTime::now());
-            let roster = roster::draw_up(&self.members, &self.witnesses, own, now);
+        if std::mem::take(&mut self.roster_changed) {
+            let roster = roster::draw_up(&self.members, &self.witnesses, &self.site.node);
             renew(&mut self.findings.roster, roster);
         }
         if !(self.routing_changed && self.services.is_listed() && self.slices.is_listed()) {

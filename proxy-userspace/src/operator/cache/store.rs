@@ -1,6 +1,9 @@
 //! The newest known version of each object, whether a watch or a write brought it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use kube::{Resource, ResourceExt, runtime::watcher::Event};
 
@@ -18,6 +21,10 @@ pub struct Store<K> {
     entries: BTreeMap<Key, Entry<K>>,
     /// A list that is still coming in.
     listing: BTreeMap<Key, Entry<K>>,
+    /// What has been written since that list was asked for. The list may be older.
+    written: Option<BTreeSet<Key>>,
+    /// Writes that the last list lacked, by version. Each is newer than it, or was deleted before.
+    unlisted: BTreeMap<u64, Key>,
     /// The version that the watch has reached.
     watched: u64,
 }
@@ -27,6 +34,8 @@ impl<K> Default for Store<K> {
         Self {
             entries: BTreeMap::new(),
             listing: BTreeMap::new(),
+            written: None,
+            unlisted: BTreeMap::new(),
             watched: 0,
         }
     }
@@ -50,19 +59,25 @@ impl<K: Resource> Store<K> {
 
     /// Says whether anything may have changed.
     pub fn observe(&mut self, event: Event<K>) -> bool {
+        self.apply(event) | self.drop_unconfirmed()
+    }
+
+    fn apply(&mut self, event: Event<K>) -> bool {
         match event {
-            Event::Init => self.listing.clear(),
+            Event::Init => {
+                self.listing.clear();
+                self.written = Some(BTreeSet::new());
+            }
             Event::InitApply(object) => {
                 self.listing.insert(key(&object), entry(object));
             }
             Event::InitDone => {
-                self.entries = std::mem::take(&mut self.listing);
-                let versions = self.entries.values().map(|it| version(&*it.object));
-                self.watched = versions.max().unwrap_or_default();
+                self.adopt_list();
                 return true;
             }
             Event::Apply(object) => {
                 self.watched = version(&object);
+                self.unlisted.remove(&self.watched);
                 if self.known(&object) < version(&object) {
                     self.entries.insert(key(&object), entry(object));
                     return true;
@@ -78,6 +93,32 @@ impl<K: Resource> Store<K> {
         false
     }
 
+    /// Replaces all entries with the list, but for the writes that came after it.
+    fn adopt_list(&mut self) {
+        let mut old = std::mem::replace(&mut self.entries, std::mem::take(&mut self.listing));
+        let versions = self.entries.values().map(|it| version(&*it.object));
+        self.watched = versions.max().unwrap_or_default();
+        self.unlisted.clear();
+        let written = self.written.take().into_iter().flatten();
+        for (key, entry) in written.filter_map(|key| old.remove_entry(&key)) {
+            let version = version(&*entry.object);
+            if version > self.watched && self.entries.insert(key.clone(), entry).is_none() {
+                self.unlisted.insert(version, key);
+            }
+        }
+    }
+
+    /// A write that the watch has passed without showing it was deleted before the list.
+    fn drop_unconfirmed(&mut self) -> bool {
+        let mut has_dropped = false;
+        for (written, key) in self.unlisted.extract_if(..self.watched, |_, _| true) {
+            if (self.entries.get(&key)).is_some_and(|it| version(&*it.object) == written) {
+                has_dropped |= self.entries.remove(&key).is_some();
+            }
+        }
+        has_dropped
+    }
+
     /// Takes the answer to a write, and says whether it is news. What the watch has passed may
     /// since have been deleted, and stays out.
     pub fn record(&mut self, object: K, answers: Option<String>) -> (Arc<K>, bool) {
@@ -85,6 +126,9 @@ impl<K: Resource> Store<K> {
         let is_news = new > known.max(self.watched);
         let (key, object) = (key(&object), entry(object).object);
         if is_news || new == known {
+            if let Some(written) = &mut self.written {
+                written.insert(key.clone());
+            }
             let object = object.clone();
             self.entries.insert(key, Entry { object, answers });
         }
@@ -122,8 +166,12 @@ mod tests {
     use super::*;
 
     fn at(version: u64) -> ConfigMap {
+        named("a", version)
+    }
+
+    fn named(name: &str, version: u64) -> ConfigMap {
         let mut object = ConfigMap::default();
-        object.metadata.name = Some("a".into());
+        object.metadata.name = Some(name.into());
         object.metadata.resource_version = Some(version.to_string());
         object
     }
@@ -135,6 +183,44 @@ mod tests {
         assert!(!store.observe(Event::Apply(at(8))));
         assert!(!store.observe(Event::Delete(at(9))));
         assert_eq!(store.known(&at(0)), 10);
+    }
+
+    /// A store that has listed `listed` anew, while `written` was written.
+    fn relisted(listed: &[ConfigMap], written: ConfigMap) -> Store<ConfigMap> {
+        let mut store = Store::default();
+        store.observe(Event::Init);
+        store.record(written, None);
+        for object in listed {
+            store.observe(Event::InitApply(object.clone()));
+        }
+        store.observe(Event::InitDone);
+        store
+    }
+
+    #[test]
+    fn a_relist_does_not_undo_a_newer_write() {
+        assert_eq!(relisted(&[at(8)], at(10)).known(&at(0)), 10);
+        assert_eq!(relisted(&[at(12)], at(10)).known(&at(0)), 12);
+        let mut store = relisted(&[named("b", 8)], at(10));
+        assert_eq!(store.known(&at(0)), 10);
+        store.observe(Event::Apply(at(10)));
+        store.observe(Event::Apply(named("b", 11)));
+        assert_eq!(store.known(&at(0)), 10);
+    }
+
+    #[test]
+    fn a_relist_drops_a_write_that_was_deleted_or_rolled_back_before_it() {
+        assert!(relisted(&[named("b", 12)], at(10)).get("", "a").is_none());
+        let mut store = relisted(&[named("b", 8)], at(10));
+        store.observe(Event::Apply(named("b", 12)));
+        assert!(store.get("", "a").is_none());
+
+        // As after etcd is restored from a backup.
+        store.record(at(20), None);
+        for event in [Event::Init, Event::InitApply(at(3)), Event::InitDone] {
+            store.observe(event);
+        }
+        assert_eq!(store.known(&at(0)), 3);
     }
 
     #[test]

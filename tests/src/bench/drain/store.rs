@@ -7,6 +7,7 @@ use std::{
     io::{self, Write},
     net::TcpStream,
     sync::{Condvar, Mutex, MutexGuard},
+    time::Instant,
 };
 
 use serde::Serialize;
@@ -47,6 +48,10 @@ pub struct State {
     pub watched: BTreeSet<String>,
     /// Methods and resources that are answered 403.
     pub forbidden: Vec<(&'static str, &'static str)>,
+    /// While it is set, all is answered 429 with this `Retry-After`.
+    pub retry_after: Option<u32>,
+    /// When each of those answers was given.
+    pub throttled: Vec<Instant>,
 }
 
 type Hook = Box<dyn Fn(&Value) + Send + Sync>;
@@ -112,6 +117,13 @@ impl Store {
     }
 
     pub(super) fn handle(&self, request: Request, to: &TcpStream) -> io::Result<()> {
+        let retry_after = self.state().retry_after;
+        if let Some(seconds) = retry_after {
+            self.state().throttled.push(Instant::now());
+            // As API Priority and Fairness does, it gives the pause in the header alone.
+            let header = format!("Retry-After: {seconds}\r\n");
+            return answer(to, 429, &header, "Too many requests");
+        }
         let mut parts = request.path.rsplit('/');
         let name = (request.method == "DELETE").then(|| parts.next()).flatten();
         let (method, resource) = (&*request.method, parts.next().unwrap_or_default());

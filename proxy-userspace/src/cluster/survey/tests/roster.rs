@@ -1,5 +1,3 @@
-use std::time::{Duration, SystemTime};
-
 use serde_json::{Value, json};
 
 use super::read;
@@ -8,12 +6,10 @@ use crate::{
     model::survey::Post,
 };
 
-const EPOCH: &str = "1970-01-01T00:00:00Z";
-
 fn node(os: &str, ready: &str) -> Value {
     json!({
         "metadata": {"labels": {"kubernetes.io/os": os}},
-        "status": {"conditions": [{"type": "Ready", "status": ready, "lastTransitionTime": EPOCH}]},
+        "status": {"conditions": [{"type": "Ready", "status": ready}]},
     })
 }
 
@@ -32,21 +28,20 @@ fn pod(ip: &str, phase: &str, ready: &str) -> Value {
 }
 
 /// The post of node `a`, for a proxy on node `own` that has only IPv4.
-fn post(node: Value, pods: &[Value], own: &str, seconds: u64) -> Option<Post> {
+fn post(node: Value, pods: &[Value], own: &str) -> Option<Post> {
     let placement = Placement::of(&read(json!({"spec": {
         "template": {"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}},
     }})));
     let witness = |pod: &Value| Witness::of(&read(pod.clone()), &[[10, 0, 0, 9].into()]);
     let witnesses = (pods.iter().enumerate()).map(|(n, pod)| (n.to_string(), witness(pod)));
     let members = [("a".into(), placement.member(&read(node)))].into();
-    let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-    let roster = draw_up(&members, &witnesses.collect(), own, now);
+    let roster = draw_up(&members, &witnesses.collect(), own);
     roster.nodes.get("a").copied()
 }
 
 #[test]
 fn a_node_has_a_witness_lacks_one_or_cannot_run_one() {
-    let with = |os, pods: &[Value]| post(node(os, "True"), pods, "b", 1000).unwrap();
+    let with = |os, pods: &[Value]| post(node(os, "True"), pods, "b").unwrap();
     let at = Post::At("10.0.0.1:7".parse().unwrap());
     let ready = pod("10.0.0.1", "Running", "True");
     let unready = pod("10.0.0.2", "Running", "False");
@@ -60,10 +55,19 @@ fn a_node_has_a_witness_lacks_one_or_cannot_run_one() {
 }
 
 #[test]
-fn a_node_stops_counting_after_a_minute_of_not_being_ready_unless_this_pod_is_on_it() {
-    let unreported = json!({"metadata": {"creationTimestamp": EPOCH}});
-    for node in [node("linux", "Unknown"), node("linux", "False"), unreported] {
-        let counts = |own, seconds| post(node.clone(), &[], own, seconds).is_some();
-        assert!(counts("b", 59) && !counts("b", 60) && counts("a", 60));
+fn a_node_that_is_not_ready_counts_until_it_is_known_to_be_shut_down() {
+    let counts = |ready, taint, own| {
+        let mut node = node("linux", ready);
+        node["spec"] = json!({"taints": [{"key": taint}]});
+        post(node, &[], own).is_some()
+    };
+    assert!(counts("Unknown", "node.kubernetes.io/unreachable", "b"));
+    assert!(counts("False", "node.kubernetes.io/not-ready", "b"));
+    for taint in [
+        "node.kubernetes.io/out-of-service",
+        "node.cloudprovider.kubernetes.io/shutdown",
+    ] {
+        assert!(!counts("Unknown", taint, "b"));
+        assert!(counts("True", taint, "b") && counts("Unknown", taint, "a"));
     }
 }
