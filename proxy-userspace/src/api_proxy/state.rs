@@ -70,7 +70,8 @@ impl Proxy {
         Facts {
             drain: DrainFacts {
                 draining: self.signalled.get(),
-                successor: self.drainer.successor_answers(),
+                successor: self.drainer.may_withdraw(),
+                routed_while_serving: self.drainer.is_routed_while_serving(),
                 udp_lingers: false,
             },
             cluster: self.cluster.facts(),

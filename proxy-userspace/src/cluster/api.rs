@@ -77,6 +77,15 @@ impl Api {
         })
     }
 
+    /// For cluster-wide reads by a client that has its own retries.
+    pub fn over(client: Client) -> Self {
+        Self {
+            namespace: client.default_namespace().into(),
+            client,
+            retry_after: RetryAfter::new(),
+        }
+    }
+
     /// From the API server's cache, which may lag.
     pub async fn get<T: Object>(&self, name: &str) -> Result<Option<T>, Error> {
         self.get_with(name, &GetParams::any()).await

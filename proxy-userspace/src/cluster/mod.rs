@@ -1,8 +1,9 @@
 //! What a gateway learns from the Kubernetes API, and tells it.
 //!
 //! Each part is a task of its own, and does without the others: `pod`, `node` with `relief`,
-//! `config_map`, `event` and, during a drain, `survey`. They read `objects` through `api`, one
-//! with a `follower` and many with a `mirror`. Callers see only the latest [`Facts`] or [`Survey`].
+//! `config_map`, `service_proxy`, `event` and, during a drain, `survey`. They read `objects`
+//! through `api`, one with a `follower` and many with a `mirror`. Callers see only the latest
+//! [`Facts`] or [`Survey`].
 //! Just two things wait for the API server, and briefly: the first config, and the `succession`.
 
 mod api;
@@ -17,6 +18,7 @@ mod pod;
 pub mod pod_addresses;
 mod relief;
 mod retry_after;
+pub mod service_proxy;
 mod succession;
 mod survey;
 
@@ -35,7 +37,7 @@ use crate::{
     config::{Edit, Edits, Format},
     model::{
         drain::Report,
-        survey::{Brief, OpenBeacon, Survey},
+        survey::{Brief, OpenBeacon, ServiceProxy, Survey},
     },
 };
 
@@ -77,6 +79,7 @@ pub struct Facts {
     pub node_stops_pods: bool,
     /// A proxy on another, healthy node is ready. Looked for only while this node sheds.
     pub relief_elsewhere: bool,
+    pub service_proxy: ServiceProxy,
 }
 
 impl Facts {
@@ -127,6 +130,7 @@ impl Cluster {
             Some(name) => {
                 let (peers, facts) = (self.options.peer_selector.clone(), self.facts.clone());
                 tokio::spawn(node::follow(api.clone(), name.clone(), facts.clone()));
+                tokio::spawn(service_proxy::follow(api.clone(), facts.clone()));
                 tokio::spawn(relief::follow(api.clone(), name, peers, facts));
             }
             None => info!("NODE_NAME is not set, so {}", node::LOSS),

@@ -29,11 +29,11 @@ pub trait Object: Clone + DeserializeOwned + Send + 'static {
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub name: String,
+    pub namespace: String,
     pub uid: String,
     pub resource_version: String,
     pub labels: BTreeMap<String, String>,
     pub owner_references: Vec<Owner>,
-    pub creation_timestamp: Option<Time>,
     /// When the grace period ends, not when it began.
     pub deletion_timestamp: Option<Time>,
     pub deletion_grace_period_seconds: Option<u32>,

@@ -28,7 +28,10 @@ const PAUSE_AMONG_MANY: Duration = Duration::from_secs(60);
 const WATCH_SPAN: Duration = Duration::from_secs(30);
 
 pub async fn follow(api: Api, node: String, peers: Option<String>, facts: watch::Sender<Facts>) {
-    let sheds = |facts: &Facts| facts.node_cordoned || facts.node_leaving;
+    // Where turning unready resets connections, the drain that follows an eviction does less harm.
+    let sheds = |facts: &Facts| {
+        (facts.node_cordoned || facts.node_leaving) && !facts.service_proxy.resets_unready
+    };
     let mut changes = facts.subscribe();
     let Some(peers) = peers else {
         let _ = changes.wait_for(sheds).await;

@@ -84,6 +84,9 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Testimony {
     Seen,
+    /// Seen on a node whose rules may be written one Service at a time. The sync that brought the
+    /// marker may have yet to reach the withdrawals.
+    SeenMidSync,
     /// With what may explain it.
     Unseen(String),
     /// No evidence, for this cause.

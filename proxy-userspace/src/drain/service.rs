@@ -27,6 +27,8 @@ pub(super) struct Service {
     cover_since: Duration,
     /// Since when the marker has stood in for this Pod's own probes.
     vouched_at: Option<Duration>,
+    /// Its own probes go on all the same, for one row, to check the marker for all Services.
+    is_sentinel: bool,
 }
 
 /// What the tests go by, besides the Service itself.
@@ -46,6 +48,7 @@ impl Service {
             cover: Cover::None,
             cover_since: now,
             vouched_at: None,
+            is_sentinel: false,
         }
     }
 
@@ -77,18 +80,23 @@ impl Service {
         }
     }
 
-    /// Takes what the marker now does for it.
-    pub fn take_cover(&mut self, now: Duration, cover: Cover, own_node_confirmed: bool) {
+    /// Takes what the marker now does for it. `vouches` is whether it stands in for the probes.
+    pub fn take_cover(&mut self, now: Duration, cover: Cover, vouches: bool, is_sentinel: bool) {
         if cover != self.cover {
             (self.cover, self.cover_since) = (cover, now);
         }
-        if cover == Cover::Marked && own_node_confirmed {
-            self.vouched_at.get_or_insert(now);
-        } else if self.vouched_at.take().is_some() {
-            // What the probes had shown before they stopped is out of date.
+        // Earlier probes are out of date for a check, and so are those from before a pause.
+        if (is_sentinel && !self.is_sentinel) || (self.is_vouched() && !vouches) {
             let own = self.tracks.iter_mut().filter(|track| track.via.is_none());
             own.for_each(|track| track.restart(now));
         }
+        self.vouched_at = vouches.then(|| self.vouched_at.unwrap_or(now));
+        self.is_sentinel = is_sentinel;
+    }
+
+    /// The tracks that check the marker.
+    pub fn sentinels(&self) -> impl Iterator<Item = &Track> {
+        (self.tracks.iter()).filter(|track| self.is_sentinel && track.via.is_none())
     }
 
     pub fn is_vouched(&self) -> bool {
@@ -116,8 +124,10 @@ impl Service {
             self.check.as_ref().map(|it| &it.url),
             self.vouched_at.is_some(),
         );
-        let tracks = self.tracks.iter_mut();
-        let counted = tracks.filter(move |track| track.via.is_some() || !vouched);
+        let is_sentinel = self.is_sentinel;
+        let counted = self.tracks.iter_mut().filter(move |track| {
+            track.via.is_some() || !vouched || (is_sentinel && !track.has_checked())
+        });
         counted.filter_map(move |track| Some((url?, track)))
     }
 
@@ -154,7 +164,7 @@ impl Service {
             }
             Cover::Marked => scene.nodes.are_given_up(now, patience),
         };
-        nodes_settled && self.tracks().all(settled) && self.quiet_left(load, scene).is_zero()
+        nodes_settled && self.sentinels().all(Track::has_checked) && self.tracks().all(settled) && self.quiet_left(load, scene).is_zero()
     }
 
     /// How much longer no new flow may come.

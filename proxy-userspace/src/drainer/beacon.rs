@@ -51,8 +51,12 @@ impl Beacons {
         spent.extend(ports);
     }
 
-    pub fn open(&self) -> io::Result<Beacon> {
-        let (port, listener) = self.fresh(|| server::bind((Ipv6Addr::UNSPECIFIED, 0).into()))?;
+    /// Takes the first fresh port `from` that one upwards, or else any that the kernel offers.
+    pub fn open(&self, from: Option<Port>) -> io::Result<Beacon> {
+        let bind = |port| server::bind((Ipv6Addr::UNSPECIFIED, port).into());
+        let wanted = from.into_iter().flat_map(|port| port.get()..=u16::MAX);
+        let mut wanted = wanted.take(DRAWS / 2).filter_map(|port| bind(port).ok());
+        let (port, listener) = self.fresh(|| wanted.next().map_or_else(|| bind(0), Ok))?;
         // The standard library keys these hashes from the kernel's random source.
         let half = || u128::from(RandomState::new().hash_one(port));
         let token = Token(half() << 64 | half());

@@ -247,11 +247,17 @@ impl Drainer {
         self.0.draining.load(Ordering::SeqCst)
     }
 
-    /// Whether the drain's probes show a proxy that would take this one's traffic. False outside
-    /// a drain.
-    pub fn successor_answers(&self) -> bool {
+    /// Whether the drain's probes show a proxy that would take this one's traffic, and the Pod may
+    /// turn unready. False outside a drain.
+    pub fn may_withdraw(&self) -> bool {
         let mut inner = self.0.lock();
-        inner.drain().is_some_and(|d| d.machine.successor_answers())
+        inner.drain().is_some_and(|d| d.machine.may_withdraw())
+    }
+
+    /// Whether deletion alone may not withdraw the Pod. False outside a drain.
+    pub fn is_routed_while_serving(&self) -> bool {
+        let mut inner = self.0.lock();
+        (inner.drain()).is_some_and(|d| d.machine.is_routed_while_serving())
     }
 
     /// Whether the drain has nothing left to wait for but the work in flight. False outside one.

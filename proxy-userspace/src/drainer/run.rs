@@ -77,8 +77,11 @@ impl Current {
             .configure(self.now(), plan.settings.clone(), subjects);
     }
 
-    /// Tells the machine what the survey has found meanwhile.
+    /// Tells the machine what the survey has found meanwhile, and the survey what it must do.
     pub fn hear_survey(&mut self) {
+        if let Some((line, token)) = self.survey.as_ref().zip(self.machine.superseded()) {
+            line.supersede(token);
+        }
         if let Some(survey) = self.survey.as_mut().and_then(Line::news) {
             self.machine.handle(self.now(), Event::Surveyed(survey));
         }

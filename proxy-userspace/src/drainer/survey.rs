@@ -6,7 +6,10 @@ use super::{Drainer, Inner, Shared, run::Current};
 use crate::{
     cluster::Cluster,
     drain::Subject,
-    model::survey::{Brief, Survey},
+    model::{
+        survey::{Brief, Survey},
+        witness::Token,
+    },
 };
 
 /// The survey goes on for as long as this value lives, and then removes its marker.
@@ -40,11 +43,13 @@ impl Shared {
         let Some(cluster) = &inner.cluster else {
             return;
         };
-        let (pod_ips, services) = (self.pod_ips.get(), Default::default());
-        let brief = watch::Sender::new(Brief { pod_ips, services });
+        let brief = watch::Sender::new(Brief {
+            pod_ips: self.pod_ips.get(),
+            ..Brief::default()
+        });
         update(&brief, &inner.plan.resolved(&self.prober));
         let beacons = self.beacons.clone();
-        let survey = cluster.survey(brief.subscribe(), Box::new(move || beacons.open()));
+        let survey = cluster.survey(brief.subscribe(), Box::new(move |from| beacons.open(from)));
         inner.survey_task = survey.task;
         current.survey = Some(Line {
             brief,
@@ -58,6 +63,10 @@ impl Shared {
 impl Line {
     pub fn brief(&self, subjects: &[Subject]) {
         update(&self.brief, subjects);
+    }
+
+    pub fn supersede(&self, marker: Token) {
+        (self.brief).send_if_modified(|brief| brief.superseded.replace(marker) != Some(marker));
     }
 
     /// The findings, if they have changed since the last call.

@@ -41,6 +41,10 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
             current.configure(&inner.plan, &shared.prober);
             resolved_at = current.now();
         }
+        if let Some(cluster) = &inner.cluster {
+            let proxy = cluster.facts().service_proxy;
+            current.machine.expect(current.now(), proxy);
+        }
         current.hear_survey();
         while let Some(job) = jobs.try_join_next() {
             match job {

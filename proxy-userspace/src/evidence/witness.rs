@@ -9,7 +9,7 @@ use crate::{
     drain::{Call, Testimony, Voice},
     model::{
         status::Problem,
-        witness::{KubeProxy, MAX_REPLY_BYTES, MarkerReply},
+        witness::{KubeProxy, KubeProxyState, MAX_REPLY_BYTES, MarkerReply},
     },
     net::http::Request,
 };
@@ -39,7 +39,12 @@ pub async fn ask_for_marker(call: &Call) -> Testimony {
             let other = plain(&reply.node);
             Testimony::Silent(format!("the witness of {other} answers at its address"))
         }
-        Ok(reply) if reply.seen => Testimony::Seen,
+        Ok(reply) if reply.seen => {
+            match reply.ipvs || reply.kube_proxy.state == KubeProxyState::Absent {
+                true => Testimony::SeenMidSync,
+                false => Testimony::Seen,
+            }
+        }
         Ok(reply) => {
             let mut why = voice(&reply.node, &reply.kube_proxy).kube_proxy;
             if let Some(error) = &reply.error {
@@ -137,6 +142,11 @@ mod tests {
             testimony(200, reply("a", false, "healthy")).await,
             Testimony::Unseen("kube-proxy is healthy (a b)".into())
         );
+        let mut ipvs = reply("a", true, "healthy");
+        ipvs["ipvs"] = true.into();
+        for body in [ipvs, reply("a", true, "absent")] {
+            assert_eq!(testimony(200, body).await, Testimony::SeenMidSync);
+        }
         for (status, body) in [
             (200, reply("b", true, "healthy")),
             (429, reply("a", true, "healthy")),

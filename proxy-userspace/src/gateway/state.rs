@@ -89,7 +89,8 @@ impl Gateway {
         let fault = self.dataplane.health().err();
         let drain = DrainFacts {
             draining: self.is_draining(),
-            successor: self.drainer.successor_answers(),
+            successor: self.drainer.may_withdraw(),
+            routed_while_serving: self.drainer.is_routed_while_serving(),
             udp_lingers: self.drainer.should_shed_udp(),
         };
         let state = self.state();

@@ -31,8 +31,10 @@ pub struct Startup {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DrainFacts {
     pub draining: bool,
-    /// Another proxy answers, and is not draining.
+    /// Another proxy answers, and is not draining, and this one may leave its Services to it.
     pub successor: bool,
+    /// The Service proxy may route to a terminating Pod until that stops serving.
+    pub routed_while_serving: bool,
     /// UDP flows are still busy a quiet period after new flows stopped being routed here.
     pub udp_lingers: bool,
 }
@@ -137,9 +139,10 @@ fn drain(facts: &Facts) -> Check {
     fails_if("drain", facts.drain.draining, "the proxy is draining")
 }
 
-/// A deleted Pod is withdrawn by its deletion. Any other drain has to withdraw itself.
+/// kube-proxy withdraws a Pod for its deletion. Any other drain has to withdraw itself.
 fn handover(Facts { drain, cluster, .. }: &Facts) -> Check {
-    let failing = drain.draining && drain.successor && !cluster.pod_deleted;
+    let is_withdrawn = cluster.pod_deleted && !drain.routed_while_serving;
+    let failing = drain.draining && drain.successor && !is_withdrawn;
     fails_if("handover", failing, "draining, and a successor answers")
 }
 

@@ -22,6 +22,17 @@ pub struct Brief {
     pub pod_ips: Vec<IpAddr>,
     /// The Services that have a `healthCheck`.
     pub services: BTreeMap<ServiceName, Check>,
+    /// A marker that is to be followed by another of its series.
+    pub superseded: Option<Token>,
+}
+
+/// How the cluster's Service proxy is known to differ from kube-proxy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ServiceProxy {
+    /// It routes to a terminating Pod for as long as that is serving.
+    pub routes_to_terminating: bool,
+    /// It resets a Pod's open connections when the Pod turns unready.
+    pub resets_unready: bool,
 }
 
 /// How a Service's routing is tested.
@@ -47,8 +58,9 @@ pub struct Beacon {
     pub guard: Box<dyn Any + Send + Sync>,
 }
 
-/// Opens a beacon with a port and a token that no earlier one had.
-pub type OpenBeacon = Box<dyn FnMut() -> io::Result<Beacon> + Send + Sync>;
+/// Opens a beacon with a port and a token that no earlier one had. Given a port, it takes the
+/// first such one from there upwards.
+pub type OpenBeacon = Box<dyn FnMut(Option<Port>) -> io::Result<Beacon> + Send + Sync>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Survey {
@@ -86,6 +98,10 @@ pub enum Standing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Marker {
     pub token: Token,
+    /// The token of the first marker for the same withdrawals, none of which was undone since.
+    pub series: Token,
+    /// This Pod is terminating but still serving, which not every Service proxy takes for a withdrawal.
+    pub is_serving: bool,
     /// A node must have seen it in each of them. Never empty.
     pub families: Vec<Family>,
     /// The Services that were withdrawn before it was published, as the brief gave them.

@@ -74,6 +74,9 @@ pub struct MarkerReply {
     /// While not seen, why the last dial failed, if it did. Rules with no endpoint refuse.
     #[serde(default)]
     pub error: Option<String>,
+    /// The node's kernel has IPVS loaded, whose rules are written one Service at a time.
+    #[serde(default)]
+    pub ipvs: bool,
     pub kube_proxy: KubeProxy,
 }
 

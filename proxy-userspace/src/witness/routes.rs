@@ -1,6 +1,6 @@
 //! Which request gets which answer.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use hyper::{Method, StatusCode, http::request::Parts};
 
@@ -61,6 +61,8 @@ impl Routes {
             node: self.node.clone(),
             seen,
             error,
+            // Every network namespace has this file once the module is loaded.
+            ipvs: Path::new("/proc/net/ip_vs").exists(),
             kube_proxy: self.kube_proxy.latest(),
         };
         json(StatusCode::OK, &reply)

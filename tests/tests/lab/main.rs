@@ -30,6 +30,7 @@ mod packets;
 mod paths;
 mod port_reuse;
 mod rolling;
+mod service_proxies;
 mod shifted;
 mod sidecar;
 mod soak;

@@ -1,4 +1,8 @@
 //! Publishes one marker at a time, and deletes the slices of those that are void.
+//!
+//! OVN-Kubernetes sends all of a Service port's connections to one target port, so the markers of
+//! concurrent drains must share theirs. Yet no Pod may use a port twice. So each takes the highest
+//! that the others have, or the next that it can, and the others follow it there.
 
 use std::{collections::HashSet, net::IpAddr, sync::Arc, time::Duration};
 
@@ -19,8 +23,9 @@ use super::{
 use crate::{
     cluster::api::{Api, Error, Outage, jittered},
     model::{
-        Family,
-        survey::{Beacon, Marker, OpenBeacon},
+        Family, Port,
+        survey::{Beacon, Brief, Marker, OpenBeacon},
+        witness::Token,
     },
 };
 
@@ -44,6 +49,8 @@ struct Published {
     marker: Arc<Marker>,
     slices: Vec<String>,
     since: Instant,
+    /// Its own port, or the common one at the time if that was higher.
+    port: Port,
     /// Its slices have come back on the watch, so every earlier change has been judged.
     echoed: bool,
     refusal: oneshot::Receiver<Error>,
@@ -100,29 +107,49 @@ impl Publisher {
     }
 
     /// Makes the marker say `due`. Returns the time to try again, if that has to wait.
-    pub fn pursue(&mut self, due: Option<Claim>, pod_ips: &[IpAddr]) -> Option<Instant> {
+    pub fn pursue(
+        &mut self,
+        due: Option<Claim>,
+        brief: &Brief,
+        common_port: Option<Port>,
+    ) -> Option<Instant> {
         if due.is_none() {
             (self.failure).take_if(|it| matches!(it, Failure::Passing(_)));
         }
-        if self.claim() == due.as_ref() {
+        if self.claim() != due.as_ref() {
+            self.void();
+        }
+        let claim = due?;
+        if let Some(current) = &self.current
+            && brief.superseded != Some(current.marker.token)
+            && common_port <= Some(current.port)
+        {
             return None;
         }
+        if Instant::now() < self.not_before {
+            return Some(self.not_before);
+        }
+        self.not_before = Instant::now() + SPACING;
+        let series = self.current.as_ref().map(|it| it.marker.series);
         self.void();
-        let claim = due?;
-        if Instant::now() >= self.not_before {
-            self.not_before = Instant::now() + SPACING;
-            match (self.open)() {
-                Ok(beacon) => self.publish(claim, beacon, pod_ips),
-                Err(cause) => {
-                    let cause = format!("cannot open a port for the marker: {cause}");
-                    self.failure = Some(Failure::Passing(cause));
-                }
+        match (self.open)(common_port) {
+            Ok(beacon) => self.publish(claim, beacon, series, common_port, &brief.pod_ips),
+            Err(cause) => {
+                let cause = format!("cannot open a port for the marker: {cause}");
+                self.failure = Some(Failure::Passing(cause));
             }
         }
         self.current.is_none().then_some(self.not_before)
     }
 
-    fn publish(&mut self, claim: Claim, beacon: Beacon, pod_ips: &[IpAddr]) {
+    fn publish(
+        &mut self,
+        claim: Claim,
+        beacon: Beacon,
+        series: Option<Token>,
+        common_port: Option<Port>,
+        pod_ips: &[IpAddr],
+    ) {
         let address = |&family| pod_ips.iter().find(|&&it| Family::of(it) == family);
         let (slices, objects): (Vec<_>, Vec<_>) = (claim.families.iter().filter_map(address))
             .map(|&address| slice(&self.site, &claim, &beacon, address))
@@ -149,6 +176,8 @@ impl Publisher {
         self.current = Some(Published {
             marker: Arc::new(Marker {
                 token: beacon.token,
+                series: series.unwrap_or(beacon.token),
+                is_serving: claim.is_serving,
                 families: claim.families.iter().copied().collect(),
                 covers: claim.covers.clone(),
                 has_entrance: claim.has_entrance,
@@ -156,6 +185,7 @@ impl Publisher {
             claim,
             slices,
             since: Instant::now(),
+            port: common_port.map_or(beacon.port, |it| it.max(beacon.port)),
             echoed: false,
             refusal,
             _held: (beacon, hold),

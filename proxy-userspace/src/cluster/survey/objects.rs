@@ -32,6 +32,7 @@ pub struct ServiceSpec {
 #[serde(default)]
 pub struct NamedPort {
     pub name: String,
+    pub port: Option<u16>,
 }
 
 /// Its empty lists are written as `null`.

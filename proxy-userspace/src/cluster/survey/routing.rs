@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cluster::mirror::{Table, Update},
     model::{
-        Family, ServiceName,
+        Family, Port, ServiceName,
         survey::{Brief, Check, Standing},
     },
 };
@@ -21,6 +21,8 @@ pub struct Claim {
     pub families: BTreeSet<Family>,
     /// Some of them are reached from outside the cluster.
     pub has_entrance: bool,
+    /// Some of them list this Pod as serving and terminating.
+    pub is_serving: bool,
     /// The marker Service's port, by name.
     pub port: String,
     /// By the names of the Kubernetes Services.
@@ -71,7 +73,10 @@ impl Routing {
                 claim.is_some_and(|claim| {
                     let is_withdrawn = |service: &String| {
                         let policy = claim.policies.get(service);
-                        policy.is_none_or(|policy| self.check(service, policy).is_ok())
+                        policy.is_none_or(|policy| {
+                            self.check(service, policy).is_ok()
+                                && (claim.is_serving || !self.is_serving(service))
+                        })
                     };
                     services.iter().flatten().all(is_withdrawn)
                 })
@@ -109,6 +114,17 @@ impl Routing {
 
     fn check(&self, service: &str, policy: &Policy) -> Result<(), Listed> {
         policy.check(self.slices_of(service).map(|(_, slice)| slice))
+    }
+
+    fn is_serving(&self, service: &str) -> bool {
+        self.slices_of(service).any(|(_, slice)| slice.fallback)
+    }
+
+    /// The highest port among the markers of other Pods.
+    pub fn common_port(&self) -> Option<Port> {
+        let slices = self.slices_of(&self.marker_service);
+        let others = slices.filter(|(_, slice)| !slice.ready);
+        others.filter_map(|(_, slice)| slice.first_port).max()
     }
 
     /// The marker Service's slices that lead to this Pod.
@@ -156,6 +172,7 @@ impl Routing {
             let standing = stand(name, check).unwrap_or_else(Standing::Unmatched);
             standings.insert(name.clone(), standing);
         }
+        claim.is_serving = claim.policies.keys().any(|it| self.is_serving(it));
         let is_listed = (standings.values()).any(|it| matches!(it, Standing::Listed(_)));
         let is_due = !is_listed && !claim.covers.is_empty();
         (standings, is_due.then_some(claim))

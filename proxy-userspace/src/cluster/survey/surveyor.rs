@@ -149,7 +149,7 @@ impl Surveyor {
         // While anything is amiss, a marker may stay but no new one is published.
         let is_held = self.trouble().is_some() && claim.as_ref() != publisher.claim();
         claim.take_if(|_| is_held);
-        let retry = publisher.pursue(claim, &self.pod_ips);
+        let retry = publisher.pursue(claim, brief, self.routing.common_port());
         self.routing_changed = is_held || retry.is_some();
         retry
     }

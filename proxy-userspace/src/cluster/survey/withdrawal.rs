@@ -8,7 +8,7 @@
 use std::{collections::HashSet, net::IpAddr};
 
 use super::objects::{EndpointSlice, SERVICE_LABEL};
-use crate::model::Family;
+use crate::model::{Family, Port};
 
 /// What one slice says about this Pod. Its size does not grow with the endpoints.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,9 +16,10 @@ pub struct Slice {
     pub service: String,
     family: Option<Family>,
     ports: Vec<String>,
+    pub first_port: Option<Port>,
     pub ready: bool,
     /// This Pod is serving and terminating.
-    fallback: bool,
+    pub fallback: bool,
     /// Another Pod is ready: anywhere, and on this node.
     successor: bool,
     local_successor: bool,
@@ -53,6 +54,7 @@ impl Slice {
                 "IPv6" => Some(Family::V6),
                 _ => None,
             },
+            first_port: ports.clone().next().and_then(|it| Port::new(it.port?)),
             ports: ports.map(|it| it.name.clone()).collect(),
             ..Self::default()
         };

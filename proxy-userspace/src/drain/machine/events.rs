@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{CLOSE_EVERY, Drain};
-use crate::drain::{Event, ProbeId, nodes::Cover, track::Track};
+use crate::drain::{Event, ProbeId, nodes::Nodes, track::Track};
 
 impl Drain {
     pub fn handle(&mut self, now: Duration, event: Event) {
@@ -12,6 +12,7 @@ impl Drain {
                 if let Some(track) = self.settle(id) {
                     track.record(now, id, answer);
                 }
+                self.hear_sentinel(now);
             }
             Event::Relayed(id, answer, voice) => {
                 if let Some(track) = self.settle(id) {
@@ -26,9 +27,10 @@ impl Drain {
                 }
             }
             Event::Called(id, testimony) => {
-                let before = self.nodes.own_is_confirmed();
+                let state = |nodes: &Nodes| (nodes.own_is_confirmed(), nodes.superseded());
+                let before = state(&self.nodes);
                 self.nodes.record(now, id, testimony);
-                if self.nodes.own_is_confirmed() != before {
+                if state(&self.nodes) != before {
                     self.spread_cover(now);
                 }
             }
@@ -44,16 +46,6 @@ impl Drain {
                 self.closed_idle += flows as u64;
                 self.close_at = Some(now + CLOSE_EVERY);
             }
-        }
-    }
-
-    /// Tells each Service what the marker does for it now.
-    pub(super) fn spread_cover(&mut self, now: Duration) {
-        let own_node_confirmed = self.nodes.own_is_confirmed();
-        for (name, service) in &mut self.services {
-            let check = service.check.as_ref();
-            let cover = check.map_or(Cover::None, |check| self.nodes.cover(name, check));
-            service.take_cover(now, cover, own_node_confirmed);
         }
     }
 

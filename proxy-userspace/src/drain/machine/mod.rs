@@ -2,6 +2,7 @@
 
 mod events;
 mod report;
+mod veto;
 mod witnesses;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 use hyper::Uri;
+use veto::Veto;
 
 use super::{
     Action, Subject, Voice, bound,
@@ -23,6 +25,7 @@ use crate::model::{
     ServiceName,
     drain::{Outcome, Report},
     settings::DrainSettings,
+    witness::Token,
 };
 
 /// The pause between two searches for idle connections.
@@ -53,6 +56,12 @@ pub struct Drain {
     close_at: Option<Duration>,
     closed_idle: u64,
     udp_lingers: bool,
+    /// The Service whose probes check the marker.
+    sentinel: Option<ServiceName>,
+    veto: Veto,
+    resets_unready: bool,
+    /// Open connections have had what time can be given them before the Pod turns unready.
+    has_spared: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +99,10 @@ impl Drain {
             close_at: Some(Duration::ZERO),
             closed_idle: 0,
             udp_lingers: false,
+            sentinel: None,
+            veto: Veto::None,
+            resets_unready: false,
+            has_spared: false,
         }
     }
 
@@ -151,6 +164,7 @@ impl Drain {
 
     /// What to do now.
     pub fn poll(&mut self, now: Duration) -> Vec<Action> {
+        self.spare(now);
         let verdict = match self.phase {
             Phase::Finished(_) => return Vec::new(),
             Phase::Reopened(outcome) => self.is_empty(now).then_some(outcome),
@@ -183,6 +197,11 @@ impl Drain {
             actions.extend(probes.into_iter().map(Action::Probe));
         }
         actions
+    }
+
+    /// The marker that another should follow.
+    pub fn superseded(&self) -> Option<Token> {
+        self.nodes.superseded()
     }
 
     /// Whether a successor answers, and no working Service would be left without one.

@@ -22,6 +22,10 @@ impl Drain {
         for (name, service) in &self.services {
             let open = service.tracks().filter(|track| track.cleared_at.is_none());
             waits.extend(open.map(|track| self.track_wait(name, track, track.explain())));
+            waits.extend(service.sentinels().filter(|it| !it.has_checked()).map(|track| {
+                let why = (Reason::Routed, "probes are checking the marker".into());
+                self.track_wait(name, track, why)
+            }));
             match (service.cover, self.nodes.standing(name)) {
                 // While probes do not clear it either, they say as much.
                 (Cover::Missing, Some(Standing::Listed(cause))) => {
@@ -32,11 +36,22 @@ impl Drain {
                 _ => {}
             }
         }
-        waits.extend(lacks_marker.then(|| self.nodes.lack()));
+        waits.extend(lacks_marker.then(|| self.lack()));
         if self.relies_on_marker() {
             waits.extend(self.nodes.waits(now));
         }
         waits
+    }
+
+    fn lack(&self) -> Wait {
+        if !self.is_marker_vetoed() {
+            return self.nodes.lack();
+        }
+        let detail = match self.resets_unready && !self.has_spared {
+            true => "the Service proxy resets an unready Pod's connections, so this one still serves",
+            false => "the Service proxy may route here until this Pod fails its readiness probe",
+        };
+        Wait::new(None, Reason::Routed, detail.into())
     }
 
     /// A wait for one row. That of a witness names its node, and its kube-proxy's health.

@@ -5,7 +5,7 @@ pub(super) mod calls;
 mod report;
 mod roll;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use calls::Calls;
 use roll::{Node, Roll, Word};
@@ -14,7 +14,7 @@ use super::{Call, CallId, Check, Testimony};
 use crate::model::{
     ServiceName,
     survey::{Findings, Marker, NodeName, Post, Roster, Standing, Survey},
-    witness::{DIAL_TIME, MarkerQuery},
+    witness::{DIAL_TIME, MarkerQuery, Token},
 };
 
 /// The time limit of a call to a witness.
@@ -38,6 +38,11 @@ pub(super) struct Nodes {
     asked: Option<Arc<Marker>>,
     /// When the marker `asked` became void.
     voided_at: Option<Duration>,
+    /// The nodes that have seen an earlier marker of the same series. Syncs do not overlap, so
+    /// the one that brought it has ended by the time that they see this one.
+    primed: HashSet<NodeName>,
+    /// A node that is not primed has seen the marker, perhaps in mid-sync.
+    needs_another: bool,
     roll: Roll,
     calls: Calls,
     /// When a node last ceased to be awaited.
@@ -50,6 +55,8 @@ impl Nodes {
             survey: Survey::Unavailable("no marker is published for this run".into()),
             asked: None,
             voided_at: None,
+            primed: HashSet::new(),
+            needs_another: false,
             roll: Roll::default(),
             calls: Calls::default(),
             changed_at: Duration::ZERO,
@@ -63,6 +70,14 @@ impl Nodes {
         let token = |marker: &Option<Arc<Marker>>| marker.as_ref().map(|it| it.token);
         let is_new = marker.is_some() && (token(&marker) != token(&self.asked) || self.is_void());
         if is_new {
+            let series = |marker: &Option<Arc<Marker>>| marker.as_ref().map(|it| it.series);
+            if series(&marker) != series(&self.asked) {
+                self.primed.clear();
+            } else if token(&marker) != token(&self.asked) {
+                let confirmed = self.roll.iter().filter(|(_, node)| node.is_confirmed());
+                self.primed.extend(confirmed.map(|(name, _)| name.clone()));
+            }
+            self.needs_another = false;
             self.roll = Roll::default();
             self.calls.forget_plans();
             (self.asked, self.voided_at) = (marker, None);
@@ -149,8 +164,9 @@ impl Nodes {
         };
         let families = self.asked.as_ref().map_or(0, |it| it.families.len());
         let sums = &self.roll.sums;
+        self.needs_another |= testimony == Testimony::SeenMidSync && !self.primed.contains(&name);
         let due = match testimony {
-            Testimony::Seen => {
+            Testimony::Seen | Testimony::SeenMidSync => {
                 node.seen += 1;
                 node.word = match node.seen >= families {
                     true => Word::Confirmed,
@@ -185,6 +201,7 @@ impl Nodes {
         };
         // Through an outage, nobody would learn that the marker is void.
         let marker = (findings.marker.as_ref()).filter(|_| findings.trouble.is_none());
+        let marker = marker.filter(|_| self.superseded().is_none());
         let covered = marker.and_then(|it| it.covers.get(name)).is_some_and(|it| {
             it.url == check.url && check.families.iter().all(|f| it.families.contains(f))
         });
@@ -193,6 +210,18 @@ impl Nodes {
             Some(Standing::Withdrawn) if covered => Cover::Marked,
             _ => Cover::Missing,
         }
+    }
+
+    /// The marker, once it has done all that it can and another must follow.
+    pub fn superseded(&self) -> Option<Token> {
+        let sums = &self.roll.sums;
+        let is_due = self.needs_another && sums.awaited == sums.silent.len();
+        self.asked.as_ref().filter(|_| is_due).map(|it| it.token)
+    }
+
+    /// Whether the marker was published with this Pod still serving.
+    pub fn marker_is_serving(&self) -> bool {
+        self.asked.as_ref().is_some_and(|it| it.is_serving)
     }
 
     pub fn standing(&self, name: &ServiceName) -> Option<&Standing> {
@@ -206,8 +235,8 @@ impl Nodes {
 
     pub fn own_is_confirmed(&self) -> bool {
         let own = self.findings().and_then(|it| it.roster.own.as_ref());
-        own.and_then(|name| self.roll.get(name))
-            .is_some_and(Node::is_confirmed)
+        let own = own.and_then(|name| self.roll.get(name));
+        own.is_some_and(Node::is_confirmed) && !self.needs_another
     }
 
     /// Since when no node is awaited.

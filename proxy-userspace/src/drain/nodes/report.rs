@@ -58,6 +58,9 @@ impl Nodes {
         let trouble = self.findings().map(|it| it.trouble.clone());
         let detail = match trouble {
             None => "the Kubernetes API has yet to tell the nodes".into(),
+            Some(None) if self.superseded().is_some() => {
+                "a second marker is due, since some nodes write one Service at a time".into()
+            }
             Some(None) => "no marker has been published yet".into(),
             Some(Some(cause)) => format!("no marker can be relied on: {cause}"),
         };

@@ -26,6 +26,8 @@ pub struct Node {
     pub vacant: Range<f64>,
     pub present: Range<f64>,
     pub exempt: bool,
+    /// How long its first sync goes on, after the marker and before the withdrawal.
+    pub sync: f64,
 }
 
 /// Node 0 is the proxy's own.
@@ -41,6 +43,14 @@ pub struct Fleet {
     pub families: Vec<Family>,
     /// For controls: the first marker stays in force for ever.
     pub never_voids: bool,
+    /// When the API shows that this Pod has stopped serving.
+    pub unready_at: f64,
+    /// The nodes route to a terminating Pod until then, as kube-router does.
+    pub routes_to_terminating: bool,
+    /// Probes that are routed to this Pod arrive.
+    pub hairpin: bool,
+    /// When the first marker was followed by a second.
+    pub superseded_at: f64,
 }
 
 impl Default for Node {
@@ -52,6 +62,7 @@ impl Default for Node {
             vacant: 0.0..0.0,
             present: 0.0..NEVER,
             exempt: false,
+            sync: 0.0,
         }
     }
 }
@@ -67,6 +78,10 @@ impl Fleet {
             unmatched: 0,
             families: vec![Family::V4],
             never_voids: false,
+            unready_at: NEVER,
+            routes_to_terminating: false,
+            hairpin: true,
+            superseded_at: NEVER,
         }
     }
 
@@ -77,17 +92,18 @@ impl Fleet {
 
     /// A world in which probes meet the rules of node 0.
     pub fn world(&self) -> World {
-        let fleet = self.clone();
-        let mut world = World::new(self.services, move |time, _, rng| {
-            pick(rng, 3, fleet.routes(0, time))
-        });
+        let mut world = World::new(self.services, |_, _, rng| pick(rng, 3, false));
         world.fleet = Some(self.clone());
+        world.rules = Some(self.clone());
         world
     }
 
     /// Whether a node sends new connections here.
     pub fn routes(&self, node: usize, time: f64) -> bool {
-        self.nodes[node].present.contains(&time) && self.spell(self.view(node, time)).is_none()
+        let view = self.view(node, time);
+        let is_listed = self.spell(view - self.nodes[node].sync).is_none()
+            || (self.routes_to_terminating && view < self.unready_at);
+        self.nodes[node].present.contains(&time) && is_listed
     }
 
     /// The time up to which a node has applied the API's changes.
@@ -111,7 +127,9 @@ impl Fleet {
             .spell(time)
             .filter(|&at| time >= self.withdrawn[at].start + PUBLISHING)?;
         let after_outage = !self.outage.is_empty() && time >= self.outage.end;
-        Some(Token(2 * spell as u128 + u128::from(after_outage)))
+        let changes = [after_outage, time >= self.unready_at, time >= self.superseded_at];
+        let append = |bits, change| bits << 1 | u128::from(change);
+        Some(Token(changes.into_iter().fold(spell as u128, append)))
     }
 
     /// Changes whenever the survey does.
@@ -156,6 +174,8 @@ impl Fleet {
             marker: token.map(|token| {
                 Arc::new(Marker {
                     token,
+                    series: Token(token.0 & !1),
+                    is_serving: told < self.unready_at,
                     families,
                     covers,
                     has_entrance: false,
@@ -179,9 +199,14 @@ impl Fleet {
                 Testimony::Silent("timed out".into()),
             );
         }
-        let sees =
-            |after: &f64| self.token(self.view(node, time + after)) == Some(call.query.token);
+        // A second marker waits for the sync that brought the first.
+        let sync = self.nodes[node].sync;
+        let is_behind = call.query.token.0 & 1 == 1 && self.spell(time - sync).is_none();
+        let sees = |after: &f64| {
+            !is_behind && self.token(self.view(node, time + after)) == Some(call.query.token)
+        };
         match (0..8).map(|dial| f64::from(dial) * 0.1).find(sees) {
+            Some(after) if sync > 0.0 => (after + 0.002, Testimony::SeenMidSync),
             Some(after) => (after + 0.002, Testimony::Seen),
             None => (0.8, Testimony::Unseen("kube-proxy is unhealthy".into())),
         }

@@ -6,5 +6,6 @@ mod listed;
 mod markers;
 mod pacing;
 mod random_fleets;
+mod service_proxies;
 mod simulation;
 mod world;

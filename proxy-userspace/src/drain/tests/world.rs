@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub const NEVER: f64 = 1e9;
+/// From the first failure of `/servingz` until the API shows it.
+const READINESS_LAG: f64 = 4.0;
 
 /// Says who answers a probe sent at a time, in seconds.
 type Balancer = Box<dyn FnMut(f64, &Probe, &mut Rng) -> Answer>;
@@ -36,6 +38,8 @@ pub struct World {
     pub closes: Vec<(f64, BTreeMap<ServiceName, Duration>)>,
     pub most_under_way: usize,
     pub fleet: Option<Fleet>,
+    /// Probes meet the rules of its first node, in place of the balancer.
+    pub rules: Option<Fleet>,
     /// When each witness call was made.
     pub calls: Vec<f64>,
     surveyed: Option<(Option<Token>, usize)>,
@@ -114,6 +118,7 @@ impl World {
             closes: Vec::new(),
             most_under_way: 0,
             fleet: None,
+            rules: None,
             calls: Vec::new(),
             surveyed: None,
             counted: Vec::new(),
@@ -165,6 +170,7 @@ impl World {
         while self.now.as_secs_f64() < time {
             self.now += TICK;
             let time = self.now.as_secs_f64();
+            self.play_kubelet_and_publisher(time);
             if let Some(fleet) = &self.fleet
                 && self.surveyed.replace(fleet.epoch(time)) != self.surveyed
             {
@@ -206,9 +212,27 @@ impl World {
         None
     }
 
+    fn play_kubelet_and_publisher(&mut self, time: f64) {
+        let is_failing = self.drain.is_routed_while_serving() && self.drain.may_withdraw();
+        for fleet in self.fleet.iter_mut().chain(&mut self.rules) {
+            if is_failing {
+                fleet.unready_at = fleet.unready_at.min(time + READINESS_LAG);
+            }
+            if self.drain.superseded().is_some() {
+                fleet.superseded_at = fleet.superseded_at.min(time + 1.0);
+            }
+        }
+    }
+
     fn probe(&mut self, probe: Probe) -> (Duration, Event) {
         let time = self.now.as_secs_f64();
-        let answer = (self.balancer)(time, &probe, &mut self.rng);
+        let answer = match &self.rules {
+            Some(rules) => match pick(&mut self.rng, 3, rules.routes(0, time)) {
+                Answer::Here if !rules.hairpin => lost(),
+                answer => answer,
+            },
+            None => (self.balancer)(time, &probe, &mut self.rng),
+        };
         let latency = Duration::from_micros(self.rng.u64(200..15_000));
         let delay = match answer {
             Answer::Here => latency + self.own_delay,

@@ -15,6 +15,8 @@ use crate::model::{Family, drain::Reason};
 const WINDOW: usize = 32;
 /// After so many results with no successor among them, there is taken to be none.
 pub(super) const SEARCH: u32 = 20;
+/// The most probes that check a marker, so that its cost does not grow with the backends.
+const CHECK_LENGTH: usize = 1000;
 /// The pause after a witness has declined a probe.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
@@ -146,6 +148,11 @@ impl Track {
     /// Whether the row has its length, with or without a successor.
     pub fn is_full(&self) -> bool {
         self.row.length >= self.row.needed
+    }
+
+    /// Whether it has checked a marker: its first row is broken, or long enough.
+    pub fn has_checked(&self) -> bool {
+        self.broken.is_some() || self.is_full() || self.row.length >= CHECK_LENGTH
     }
 
     /// Whether it has yet to get an answer, or its URL may hang.

@@ -15,12 +15,12 @@ async fn a_drain_holds_while_routed_and_while_a_connection_is_open() {
     drop(rig.drainer.begin(Trigger::Hook));
     assert!(rig.drainer.is_draining());
     rig.waits_for(&[Routed, Connections]).await;
-    assert!(!rig.drainer.successor_answers());
+    assert!(!rig.drainer.may_withdraw());
 
     let second_caller = rig.drainer.begin(Trigger::Hook);
     rig.answer("503 Service Unavailable\r\nPod-IPv4: 192.0.2.2");
     rig.waits_for(&[Connections]).await;
-    assert!(rig.drainer.successor_answers());
+    assert!(rig.drainer.may_withdraw());
 
     rig.hold(&[]);
     let ended = report(second_caller).await;

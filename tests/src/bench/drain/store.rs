@@ -18,7 +18,7 @@ use super::{
     server::{Request, answer},
 };
 
-/// What the server was asked, but for Events and the proxy's reads of its own Pod.
+/// What the server was asked, but for Events and the proxy's reads of its Pod and Service proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Requests {
@@ -87,6 +87,10 @@ impl Store {
         let state = self.state();
         let objects = state.objects.get(resource).into_iter().flatten();
         objects.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn get(&self, resource: &str, name: &str) -> Option<Value> {
+        serde_json::from_str(self.state().objects.get(resource)?.get(name)?).ok()
     }
 
     /// Ends every watch, and forgets the changes that one could be resumed with.
@@ -173,7 +177,8 @@ impl Store {
         let items = items.map(|(_, text)| &**text).collect::<Vec<_>>().join(",");
         let next = rest.next().map(|(name, _)| format!("{version}_{name}"));
         let metadata = json!({"resourceVersion": version, "continue": next});
-        state.requests.pages += usize::from(only != Some(PROXY));
+        let is_routine = matches!(only, Some(PROXY | "cilium" | "kube-router"));
+        state.requests.pages += usize::from(!is_routine);
         state.requests.bytes_served += items.len();
         format!("{{\"metadata\":{metadata},\"items\":[{items}]}}")
     }

@@ -30,7 +30,10 @@ pub struct Nodes {
     pub confirmed: HashMap<u32, String>,
     pub witness_calls: usize,
     pub probes: usize,
-    withdrawn: bool,
+    /// The ClusterIPs no longer lead to the proxy.
+    pub withdrawn: bool,
+    /// The witnesses say that their nodes have IPVS.
+    pub ipvs: bool,
 }
 
 pub struct World {
@@ -48,6 +51,11 @@ fn lock(nodes: &Mutex<Nodes>) -> MutexGuard<'_, Nodes> {
 impl World {
     /// A node for each of `lags`, and a ready proxy on the first. `drain` is its config's section.
     pub fn new(lags: Vec<Duration>, services: u32, drain: Value) -> Self {
+        Self::prepared(lags, services, drain, |_| ())
+    }
+
+    /// The same, with objects that `prepare` adds before the proxy starts.
+    pub fn prepared(lags: Vec<Duration>, services: u32, drain: Value, prepare: fn(&Store)) -> Self {
         let lab = Lab::new();
         let (host, mut proxy) = (&lab.target, lab.add_proxy());
         host.ip(&format!("route add local {NETWORK} dev lo"));
@@ -88,8 +96,10 @@ impl World {
             let url = format!("http://{address}:{HTTP_PORT}/healthz");
             config = config.service(entry.set("healthCheck", url));
         }
+        prepare(store);
         let launch = (api.introduce(Launch::new(config)))
             .flags(&["--marker-service=marker", "--witness-daemon-set=witness"])
+            .flags(&["--peer-selector=app=proxy"])
             .env("POD_NAME", PROXY)
             .env("NODE_NAME", &objects::node_name(0));
         proxy.start(launch);
@@ -127,8 +137,8 @@ impl World {
 
     /// Withdraws the proxy from every Service.
     pub fn withdraw(&self) {
-        (0..self.services).for_each(|service| self.list(service, false));
         self.nodes().withdrawn = true;
+        (0..self.services).for_each(|service| self.list(service, false));
     }
 
     /// The names of the markers' slices.
@@ -172,9 +182,10 @@ fn witnesses(netns: &Netns, nodes: Arc<Mutex<Nodes>>) -> Server {
         let lag = nodes.lags[node as usize];
         let seen = (nodes.markers.get(token)).is_some_and(|since| since.elapsed() >= lag);
         nodes.confirmed.extend(seen.then(|| (node, token.into())));
+        let ipvs = nodes.ipvs;
         drop(nodes);
         let (node, kube_proxy) = (objects::node_name(node), json!({"state": "healthy"}));
-        let reply = json!({"node": node, "seen": seen, "kubeProxy": kube_proxy});
+        let reply = json!({"node": node, "seen": seen, "ipvs": ipvs, "kubeProxy": kube_proxy});
         answer(to, 200, "", &reply.to_string())
     })
 }

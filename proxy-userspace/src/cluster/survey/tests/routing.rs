@@ -69,6 +69,7 @@ fn assess(routing: &Routing, hosts: &[&str]) -> (Vec<Standing>, Option<Claim>) {
     let (standings, claim) = routing.assess(&Brief {
         pod_ips: pod_ips(),
         services: hosts.iter().map(entry).collect(),
+        superseded: None,
     });
     (standings.into_values().collect(), claim)
 }
