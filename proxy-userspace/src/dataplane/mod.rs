@@ -22,6 +22,7 @@ mod reconcile;
 mod resets;
 mod routing;
 mod services;
+mod socket_lb;
 mod source_ports;
 mod steering;
 mod succession;

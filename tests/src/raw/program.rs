@@ -3,6 +3,7 @@
 use std::{
     ffi::CStr,
     fs, io,
+    net::Ipv4Addr,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
 };
 
@@ -17,6 +18,8 @@ const PROG_GET_FD_BY_ID: u32 = 13;
 const MAP_GET_FD_BY_ID: u32 = 14;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const TYPE_SCHED_CLS: u32 = 3;
+const TYPE_CGROUP_SOCK_ADDR: u32 = 18;
+const CGROUP_INET4_CONNECT: u32 = 10;
 const TCX_INGRESS: u32 = 46;
 const F_BEFORE: u32 = 1 << 3;
 const EXIT: [u8; 8] = [0x95, 0, 0, 0, 0, 0, 0, 0];
@@ -112,7 +115,7 @@ pub fn redescribe(proxy: &Proxy, text: &str) {
     unsafe { update.call(MAP_UPDATE_ELEM) }.expect("write a map");
 }
 
-/// A loaded TC program.
+/// A loaded program.
 pub(crate) struct Program(OwnedFd);
 
 impl Program {
@@ -132,9 +135,35 @@ impl Program {
         ])
     }
 
+    /// Has `connect` swap one IPv4 address for another, for the processes of a cgroup.
+    pub fn rewrite_connect(cgroup: &fs::File, from: Ipv4Addr, to: Ipv4Addr) {
+        let with = |head: [u8; 4], value: [u8; 4]| std::array::from_fn(|n| [head, value][n / 4][n % 4]);
+        let code = [
+            // if (ctx->user_ip4 == from) ctx->user_ip4 = to; return 1;
+            [0x61, 0x12, 4, 0, 0, 0, 0, 0],
+            with([0x56, 0x02, 2, 0], from.octets()),
+            with([0xb4, 0x02, 0, 0], to.octets()),
+            [0x63, 0x21, 4, 0, 0, 0, 0, 0],
+            [0xb7, 0, 0, 0, 1, 0, 0, 0],
+            EXIT,
+        ];
+        let program = Self::load_as(TYPE_CGROUP_SOCK_ADDR, CGROUP_INET4_CONNECT, &code);
+        let mut attach = Attributes::new()
+            .word(0, cgroup.as_raw_fd().cast_unsigned())
+            .word(4, program.descriptor())
+            .word(8, CGROUP_INET4_CONNECT);
+        // SAFETY: there is no pointer.
+        unsafe { attach.call(PROG_ATTACH) }.expect("attach to a cgroup");
+    }
+
     fn load(code: &[[u8; 8]]) -> Self {
+        Self::load_as(TYPE_SCHED_CLS, 0, code)
+    }
+
+    fn load_as(kind: u32, hook: u32, code: &[[u8; 8]]) -> Self {
         let mut load = Attributes::new()
-            .word(0, TYPE_SCHED_CLS)
+            .word(0, kind)
+            .word(68, hook)
             .word(4, code.len() as u32)
             .pointer(8, code.as_ptr())
             .pointer(16, c"MIT".as_ptr());

@@ -34,6 +34,7 @@ mod service_proxies;
 mod shifted;
 mod sidecar;
 mod soak;
+mod socket_lb;
 mod source_address;
 mod succession;
 mod waiting;

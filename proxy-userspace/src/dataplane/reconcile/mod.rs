@@ -28,6 +28,7 @@ use super::{
     readings::Usage,
     routing::{Misses, Router},
     services::{self, Placement, Services},
+    socket_lb::SocketLb,
     source_ports,
     steering::{self, Steering},
     succession,
@@ -52,6 +53,8 @@ pub struct Reconciler {
     pub(super) services: Services,
     pub(super) router: Router,
     pub(super) outliers: Outliers,
+    /// Only in a Pod's own network.
+    socket_lb: Option<SocketLb>,
     pub(super) ports: Vec<u16>,
     /// The most ports that each Service holds towards one target, as of the last survey.
     pub(super) ports_used: HashMap<ServiceId, u32>,
@@ -96,6 +99,7 @@ impl Reconciler {
         let flags = flags | guests.as_ref().map_or(0, |_| Settings::GUESTS);
         let (router, misses) = (Router::open(object, &maps)?, Misses::open(object)?);
         let mut reconciler = Self {
+            socket_lb: (!options.host_network).then(SocketLb::start).flatten(),
             options,
             plan,
             placements: Vec::new(),
@@ -215,7 +219,8 @@ impl Reconciler {
 
     /// Steers new flows away from target addresses that have stopped answering, and back again.
     pub fn follow_targets(&mut self) -> Result<(), Error> {
-        if self.outliers.tend(self.router.paths.all())? {
+        let has_news = self.socket_lb.as_mut().is_some_and(SocketLb::tend);
+        if self.outliers.tend(self.router.paths.all())? || has_news {
             self.write_services()?;
         }
         Ok(())
@@ -334,6 +339,7 @@ impl Reconciler {
 
     fn write_services(&mut self) -> Result<(), Error> {
         self.check_ports()?;
+        (self.socket_lb.iter_mut()).for_each(|it| it.follow(&self.plan));
         let planned = std::mem::take(&mut self.plan.services);
         let most = place::addresses_each(&planned);
         let placements: Result<Vec<Placement>, Error> = planned

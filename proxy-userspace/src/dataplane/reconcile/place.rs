@@ -10,6 +10,7 @@ use crate::{
         Error, PlannedService,
         network::{Destination, NoRoute},
         services::{Placement, TOO_MANY_REMOVED, listen_key},
+        socket_lb::BLACK_HOLE,
     },
     model::{
         Family, Protocol,
@@ -115,6 +116,9 @@ impl Reconciler {
     }
 
     fn path_to(&mut self, service: &Service, address: IpAddr) -> Result<PathId, Condition> {
+        if (self.socket_lb.as_ref()).is_some_and(|it| it.is_black_hole(address)) {
+            return Err(Condition::Down(format!("{address} {BLACK_HOLE}")));
+        }
         let to = Destination::of(service, address, &self.addresses)
             .map_err(|cause| Condition::Down(cause.to_string()))?;
         let source = match self.router.paths.route(&mut self.netlink, &self.links, &to) {
