@@ -89,6 +89,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  # Whether the Service proxy resets the connections of a Pod that turns unready.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [cilium, kube-router]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

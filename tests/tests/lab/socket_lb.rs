@@ -12,7 +12,7 @@ fn a_cluster_ip_that_only_sockets_reach_is_down_with_its_cure() {
     for translates_packets in [false, true] {
         let lab = Lab::new();
         let server = lab.target.echo(TARGET_PORT);
-        let balancer = lab.balancer();
+        let balancer = lab.add_balancer();
         if translates_packets {
             balancer.route(&[&lab.target]);
         }

@@ -18,6 +18,11 @@ rules:
   - apiGroups: [outfall.dev]
     resources: [proxygroups/finalizers, egressservices/finalizers]
     verbs: [update]
+  # Whether the Service proxy resets the connections of a Pod that turns unready.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [cilium, kube-router]
+    verbs: [list]
   # The Service in each team's namespace.
   - apiGroups: [""]
     resources: [services]

@@ -175,7 +175,15 @@ impl<'a> Pass<'a> {
         if !is_observed || size != self.size() {
             return Ok(Step::Wait(format!("{} is being updated", self.name)));
         }
-        let step = roll::next(size, members);
+        let mut step = roll::next(size, members);
+        // An upgrade in place turns the Pod unready, which some Service proxies answer with resets.
+        if let Step::Upgrade(name) = &step {
+            match crate::cluster::service_proxy::resets_unready(self.context.link.client.clone()).await {
+                Ok(true) => step = Step::Replace(name.clone()),
+                Ok(false) => {}
+                Err(cause) => step = Step::Wait(cause),
+            }
+        }
         let taken = self.take(&step, &template.version.image).await;
         Ok(match self.note(taken) {
             Some(cause) => Step::Stalled(format!("cannot roll: {cause}")),

@@ -125,3 +125,30 @@ fn full_a_roll_with_no_time_to_drain_or_with_no_extra_replica_loses_connections(
     });
     assert!(finish(load).short_lost() > 0);
 }
+
+#[test]
+#[ignore = "a long run"]
+fn full_under_an_old_cilium_a_new_image_takes_new_pods() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    // Only its name and tag are read, so it selects no node.
+    let labels = json!({"app": "cilium"});
+    let agent = json!({"name": "cilium-agent", "image": "localhost/cilium:v1.17.9"});
+    let daemon_set = json!({
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": "cilium", "namespace": "kube-system"},
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "template": {
+                "metadata": {"labels": labels},
+                "spec": {"nodeSelector": labels, "containers": [agent]},
+            },
+        },
+    });
+    cluster.apply(&daemon_set.to_string());
+    let scene = Scene::new(&cluster, json!({}));
+    let image = cluster.second_tag(&scene.proxies()[0]);
+    (scene.operator).apply("ProxyClass", MAIN, json!({"image": image}));
+    scene.settle("both run the new image", 2, |pod| *image_of(pod) == image);
+    assert_eq!(scene.outcomes(), ["safe"; 2]);
+}
