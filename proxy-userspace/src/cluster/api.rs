@@ -108,7 +108,8 @@ impl Api {
     }
 
     pub async fn list<T: Object>(&self, params: &ListParams) -> Result<List<T>, Error> {
-        self.limited(self.client.request(self.of::<T>().list(params)?)).await
+        self.limited(self.client.request(self.of::<T>().list(params)?))
+            .await
     }
 
     pub async fn watch<T: Object>(
@@ -124,7 +125,9 @@ impl Api {
     pub async fn create<T: Object>(&self, object: &serde_json::Value) -> Result<(), Error> {
         let body = object.to_string().into_bytes();
         let request = self.of::<T>().create(&PostParams::default(), body)?;
-        self.limited(self.client.request_text(request)).await.map(drop)
+        self.limited(self.client.request_text(request))
+            .await
+            .map(drop)
     }
 
     pub async fn merge<T: Object>(
@@ -134,7 +137,9 @@ impl Api {
     ) -> Result<(), Error> {
         let request =
             (self.of::<T>()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
-        self.limited(self.client.request_text(request)).await.map(drop)
+        self.limited(self.client.request_text(request))
+            .await
+            .map(drop)
     }
 
     /// An object that is already gone is no error.

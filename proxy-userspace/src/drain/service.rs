@@ -164,7 +164,10 @@ impl Service {
             }
             Cover::Marked => scene.nodes.are_given_up(now, patience),
         };
-        nodes_settled && self.sentinels().all(Track::has_checked) && self.tracks().all(settled) && self.quiet_left(load, scene).is_zero()
+        nodes_settled
+            && self.sentinels().all(Track::has_checked)
+            && self.tracks().all(settled)
+            && self.quiet_left(load, scene).is_zero()
     }
 
     /// How much longer no new flow may come.

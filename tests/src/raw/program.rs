@@ -137,7 +137,8 @@ impl Program {
 
     /// Has `connect` swap one IPv4 address for another, for the processes of a cgroup.
     pub fn rewrite_connect(cgroup: &fs::File, from: Ipv4Addr, to: Ipv4Addr) {
-        let with = |head: [u8; 4], value: [u8; 4]| std::array::from_fn(|n| [head, value][n / 4][n % 4]);
+        let with =
+            |head: [u8; 4], value: [u8; 4]| std::array::from_fn(|n| [head, value][n / 4][n % 4]);
         let code = [
             // if (ctx->user_ip4 == from) ctx->user_ip4 = to; return 1;
             [0x61, 0x12, 4, 0, 0, 0, 0, 0],

@@ -54,7 +54,10 @@ fn without_witnesses_the_roles_only_read_but_for_events() {
     );
     assert_eq!(
         rendered.only("ClusterRole")["rules"],
-        json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": read}])
+        json!([
+            {"apiGroups": [""], "resources": ["nodes"], "verbs": read},
+            {"apiGroups": ["apps"], "resources": ["daemonsets"], "resourceNames": ["cilium", "kube-router"], "verbs": ["list"]},
+        ])
     );
 }
 

@@ -157,7 +157,7 @@ fn a_server_that_asks_for_a_pause_gets_it() {
         store.state().throttled.last() > Some(&pause.end)
     });
     let throttled = store.state().throttled.clone();
-    assert_eq!(throttled.iter().filter(|at| pause.contains(at)).count(), 0);
+    assert_eq!(throttled.iter().filter(|at| pause.contains(*at)).count(), 0);
 
     store.state().retry_after = None;
     let report = drain.response().json();

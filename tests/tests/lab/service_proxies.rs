@@ -72,7 +72,8 @@ fn concurrent_markers_share_a_port_that_no_pod_uses_twice() {
         store.put("endpointslices", slice);
     };
     let moves_to = |port: u16| {
-        let port_of = |name: &String| Some(store.get("endpointslices", name)?["ports"][0]["port"].take());
+        let port_of =
+            |name: &String| Some(store.get("endpointslices", name)?["ports"][0]["port"].take());
         eventually_eq("the marker's port", vec![Value::from(port)], || {
             Vec::from_iter(world.marker_slices().iter().filter_map(port_of))
         });

@@ -11,16 +11,18 @@ use outfall_tests::{
 fn a_cluster_ip_that_only_sockets_reach_is_down_with_its_cure() {
     for translates_packets in [false, true] {
         let lab = Lab::new();
-        let server = lab.target.echo(TARGET_PORT);
+        // The node translates nothing for the lab's target.
+        let backend = lab.add_client();
+        let server = backend.echo(TARGET_PORT);
         let balancer = lab.add_balancer();
         if translates_packets {
-            balancer.route(&[&lab.target]);
+            balancer.route(&[&backend]);
         }
         let cluster_ip = balancer.at(TARGET_PORT).ip();
         let plain = Config::default().service(lab.service("plain").tcp(LISTEN_PORT, TARGET_PORT));
         let mut proxy = lab.add_proxy();
         proxy.start(Launch::new(plain.to_string()).env("KUBERNETES_SERVICE_HOST", "api.invalid"));
-        let _hook = SocketLb::new(&proxy, cluster_ip, lab.target.address());
+        let _hook = SocketLb::new(&proxy, cluster_ip, backend.address());
         let inner = Service::new("inner", cluster_ip).tcp(LISTEN_PORT + 1, TARGET_PORT);
         proxy.rewrite_config(plain.service(inner));
         let is_up = |name| proxy.metric("outfall_service_up", &[("service", name)]);

@@ -81,11 +81,7 @@ impl Witness {
 
 /// A node that is NotReady counts, since its Pods may go on using rules that no longer change.
 /// This Pod runs, so its `own` node counts whatever its taints say.
-pub fn draw_up(
-    members: &Table<Member>,
-    witnesses: &Table<Witness>,
-    own: &str,
-) -> Roster {
+pub fn draw_up(members: &Table<Member>, witnesses: &Table<Witness>, own: &str) -> Roster {
     let mut best = HashMap::new();
     for witness in witnesses.values() {
         if let Some(address) = witness.address {

@@ -1,11 +1,6 @@
 //! Follows the four collections of a survey, and tells the drain what they add up to.
 
-use std::{
-    convert::Infallible,
-    net::IpAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use tokio::{
     sync::watch,

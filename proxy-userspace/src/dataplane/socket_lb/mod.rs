@@ -65,7 +65,10 @@ impl SocketLb {
             let (service, addresses) = (&planned.service, planned.addresses.iter().flatten());
             for &address in addresses.filter(|address| service.allows_target(**address)) {
                 targets.extend((service.ports.first()).map(|port| {
-                    (SocketAddr::new(address, port.target_port.get()), port.protocol)
+                    (
+                        SocketAddr::new(address, port.target_port.get()),
+                        port.protocol,
+                    )
                 }));
             }
         }
@@ -82,7 +85,11 @@ impl SocketLb {
     }
 }
 
-fn watch(api: Option<SocketAddr>, wanted: &Receiver<BTreeSet<Target>>, found: &Sender<HashSet<IpAddr>>) {
+fn watch(
+    api: Option<SocketAddr>,
+    wanted: &Receiver<BTreeSet<Target>>,
+    found: &Sender<HashSet<IpAddr>>,
+) {
     let (mut targets, mut trial) = (BTreeSet::new(), None::<(bool, Instant)>);
     loop {
         match wanted.recv_timeout(PAUSE) {
@@ -96,7 +103,10 @@ fn watch(api: Option<SocketAddr>, wanted: &Receiver<BTreeSet<Target>>, found: &S
         } else if trial.is_none_or(|(_, at)| at.elapsed() > TRIAL_STANDS) {
             // Any ClusterIP speaks for all, and the API server's is the likeliest to answer.
             let api = sockets::rewritten(api.map(|address| (address, Protocol::Tcp)));
-            let tcp = api.iter().chain(&rewritten).filter(|it| it.1 == Protocol::Tcp);
+            let tcp = api
+                .iter()
+                .chain(&rewritten)
+                .filter(|it| it.1 == Protocol::Tcp);
             let verdict = tcp.take(3).find_map(|it| packets::are_translated(it.0));
             trial = verdict.map(|it| (it, Instant::now())).or(trial);
         }

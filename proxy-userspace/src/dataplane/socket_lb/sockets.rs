@@ -26,7 +26,10 @@ pub fn rewritten(targets: impl IntoIterator<Item = Target>) -> Vec<Target> {
         let peers = peers();
         for (target, socket) in &sockets {
             let peer = fstat(socket).ok().and_then(|it| peers.get(&it.st_ino));
-            found.extend(peer.filter(|peer| **peer != spell(target.0)).map(|_| *target));
+            found.extend(
+                peer.filter(|peer| **peer != spell(target.0))
+                    .map(|_| *target),
+            );
         }
     }
     found

@@ -22,10 +22,15 @@ impl Drain {
         for (name, service) in &self.services {
             let open = service.tracks().filter(|track| track.cleared_at.is_none());
             waits.extend(open.map(|track| self.track_wait(name, track, track.explain())));
-            waits.extend(service.sentinels().filter(|it| !it.has_checked()).map(|track| {
-                let why = (Reason::Routed, "probes are checking the marker".into());
-                self.track_wait(name, track, why)
-            }));
+            waits.extend(
+                service
+                    .sentinels()
+                    .filter(|it| !it.has_checked())
+                    .map(|track| {
+                        let why = (Reason::Routed, "probes are checking the marker".into());
+                        self.track_wait(name, track, why)
+                    }),
+            );
             match (service.cover, self.nodes.standing(name)) {
                 // While probes do not clear it either, they say as much.
                 (Cover::Missing, Some(Standing::Listed(cause))) => {
@@ -48,7 +53,9 @@ impl Drain {
             return self.nodes.lack();
         }
         let detail = match self.resets_unready && !self.has_spared {
-            true => "the Service proxy resets an unready Pod's connections, so this one still serves",
+            true => {
+                "the Service proxy resets an unready Pod's connections, so this one still serves"
+            }
             false => "the Service proxy may route here until this Pod fails its readiness probe",
         };
         Wait::new(None, Reason::Routed, detail.into())

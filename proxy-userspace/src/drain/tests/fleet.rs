@@ -127,7 +127,11 @@ impl Fleet {
             .spell(time)
             .filter(|&at| time >= self.withdrawn[at].start + PUBLISHING)?;
         let after_outage = !self.outage.is_empty() && time >= self.outage.end;
-        let changes = [after_outage, time >= self.unready_at, time >= self.superseded_at];
+        let changes = [
+            after_outage,
+            time >= self.unready_at,
+            time >= self.superseded_at,
+        ];
         let append = |bits, change| bits << 1 | u128::from(change);
         Some(Token(changes.into_iter().fold(spell as u128, append)))
     }

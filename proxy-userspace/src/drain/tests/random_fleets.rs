@@ -41,6 +41,7 @@ fn draw(rng: &mut Rng) -> Fleet {
             vacant: spell(12, -1.0..3.0),
             present: joins_or_goes.unwrap_or(0.0..NEVER),
             exempt: !spell(30, 0.0..1.0).is_empty(),
+            sync: 0.0,
         };
         // Nothing can notice an exempt node that lags by more than the quiet period.
         if node.exempt {
@@ -92,6 +93,25 @@ fn fault(seed: u64, spoil: impl Fn(&mut World)) -> Option<String> {
 #[test]
 fn random_fleets_are_never_wrongly_safe_and_never_late() {
     assert_eq!((0..150).find_map(|seed| fault(seed, |_| ())), None);
+}
+
+#[test]
+fn random_fleets_that_route_to_terminating_pods_are_never_wrongly_safe() {
+    let mut safe = 0;
+    for seed in 0..100 {
+        let mut fleet = draw(&mut Rng::with_seed(seed));
+        (fleet.routes_to_terminating, fleet.hairpin) = (true, seed % 2 == 0);
+        let mut world = fleet.world().seed(seed);
+        world.drain.cap_deadline(Duration::from_secs_f64(DEADLINE));
+        let report = world.finish();
+        if report.outcome == Safe {
+            let (fleet, end) = (world.fleet.unwrap(), report.duration_seconds);
+            let routes = (0..fleet.nodes.len()).any(|node| fleet.routes(node, end));
+            assert!(!routes, "seed {seed}, {report:?}, {fleet:?}");
+            safe += 1;
+        }
+    }
+    assert!(safe > 50, "{safe}");
 }
 
 #[test]

@@ -58,7 +58,10 @@ fn where_turning_unready_resets_connections_it_waits_for_them_or_the_last_call()
         world.drain.expect(Duration::ZERO, proxy);
         world.finish();
         let unready_at = unready_at(&world);
-        assert!((stops_at..stops_at + 1.0).contains(&unready_at), "{unready_at}");
+        assert!(
+            (stops_at..stops_at + 1.0).contains(&unready_at),
+            "{unready_at}"
+        );
     }
 }
 

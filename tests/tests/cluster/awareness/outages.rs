@@ -47,6 +47,7 @@ fn full_with_no_rights_each_part_says_so_once_and_the_rest_works() {
         "watch Node",
         "watch ConfigMap",
         "watch daemonsets",
+        "list the DaemonSets",
         "create an Event",
     ];
     assert_warnings(&log, &parts);
@@ -81,6 +82,7 @@ fn full_a_proxy_starts_without_the_api_server_and_drains_without_dns_too() {
             "watch Pod",
             "watch Node",
             "watch ConfigMap",
+            "list the DaemonSets",
             "keeping the last good addresses",
             "without the drain's Event",
         ],
