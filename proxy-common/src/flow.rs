@@ -115,7 +115,9 @@ pub struct Flow {
     /// By the side that packets go to.
     pub next_hop: [CachedHop; 2],
     /// Where its source port stands in the list: see [`crate::room::Crowd`].
-    pub port_group: u32,
+    pub port_group: u16,
+    /// Non-zero if its Service had other addresses, so that this one's answer is worth noting.
+    pub is_balanced: u16,
 
     /// IP bytes, by the side that sent them.
     pub bytes: [u64; 2],

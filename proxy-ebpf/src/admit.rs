@@ -204,6 +204,8 @@ fn describe(flow: &mut Flow, skb: Skb, work: &Work, listener: &Listener, path: P
     (flow.client, flow.client_port) = (key.remote, key.remote_port);
     (flow.local, flow.listen_port) = (packet.destination, key.local_port);
     (flow.client_interface, flow.next_hop) = (skb.interface(), Default::default());
+    let family = key.family.index();
+    flow.is_balanced = (listener.path_count[family] + listener.avoided_count[family] > 1).into();
     (flow.bytes, flow.tcp) = ([0; 2], Tracker::default());
     (flow.created, flow.last_seen, flow.last_payload) = (work.now, work.now, work.now);
 }
@@ -237,7 +239,9 @@ fn publish(skb: Skb, work: &mut Work) -> Step {
     if let Some(cursors) = maps::cursors() {
         kernel::add(&mut cursors.live, 1);
     }
-    health::attempt(flow, work.now);
+    if flow.is_balanced != 0 {
+        health::attempt(flow, work.now);
+    }
     let claimed = kernel::load(&flow.state);
     let state = claimed.in_phase(Phase::OPENING).with(flags);
     kernel::swap(&mut flow.state, claimed, state);

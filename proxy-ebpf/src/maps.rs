@@ -63,7 +63,7 @@ pub static REOPENING: LruHashMap<u32, PendingSyn> = LruHashMap::with_max_entries
 /// RSTs that came while the predecessor was paused.
 #[map]
 pub static HELD_RESETS: HashMap<Key, Segment> =
-    HashMap::with_max_entries(1 << 15, BPF_F_NO_PREALLOC);
+    HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
 #[map]
 static ANSWERS: Array<Answers> = Array::with_max_entries(ANSWER_RECORDS, 0);
 /// Backends that leave flows unanswered, until the gateway has taken note.

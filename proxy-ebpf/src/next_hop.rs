@@ -48,17 +48,33 @@ pub fn towards(flow: &mut Flow, to: Side, settings: &Settings, work: &mut Work) 
     }
 }
 
-/// Gives a new flow both of its hops.
+/// Gives a new flow both of its hops, if they are cached and no IPsec policy is in force. Its
+/// first packet looks up any others.
 #[inline(always)]
 pub fn prime(flow: &mut Flow, settings: &Settings, work: &mut Work) {
-    look_up(flow, Side::CLIENT, settings, work);
+    let generation = kernel::load(&settings.routing.generation);
+    work.lookup.route = flow.client_route();
+    let routes = (
+        maps::client_route(&work.lookup.route),
+        maps::path(flow.path),
+    );
+    let ((Some(back), Some(path)), 0) = (routes, settings.routing.policies) else {
+        return look_up(flow, Side::CLIENT, settings, work);
+    };
+    let (to_client, to_target) = (choose(back, flow), choose(&path.route, flow));
+    flow.next_hop = [to_client, to_target].map(|id| CachedHop::new(id, generation));
     // The address may have passed to another machine an instant ago, which the kernel learns
     // before the cache does. So the first reply goes by the kernel's own neighbour table.
-    if work.hop.kind == Hop::CACHED && !work.hop.macs.answers(&work.packet.macs) {
-        let hop = &mut flow.next_hop[Side::CLIENT.index()];
-        *hop = CachedHop::new(hop.id(), 0);
+    let is_doubtful = |hop: &Hop| hop.kind == Hop::CACHED && !hop.macs.answers(&work.packet.macs);
+    if maps::hop(to_client).is_some_and(is_doubtful) {
+        flow.next_hop[Side::CLIENT.index()] = CachedHop::new(to_client, 0);
     }
-    look_up(flow, Side::TARGET, settings, work);
+}
+
+#[inline(always)]
+fn choose(route: &Route, flow: &Flow) -> HopId {
+    let place = route.place(flow.client_port.0, flow.source_port.0);
+    route.hops[kernel::opaque(place) % MAX_MULTIPATH]
 }
 
 /// The MTU towards one side, as last looked up. Zero if there is no route.
@@ -122,8 +138,7 @@ fn look_up(flow: &mut Flow, to: Side, settings: &Settings, work: &mut Work) {
         client_route(&mut work.lookup, &mut work.hop)
     };
     let Some(route) = route else { return };
-    let place = route.place(flow.client_port.0, flow.source_port.0);
-    let id = route.hops[kernel::opaque(place) % MAX_MULTIPATH];
+    let id = choose(route, flow);
     copy(id, &mut work.hop);
     let remembered = &mut flow.next_hop[to.index()];
     *remembered = CachedHop::new(id, generation);

@@ -79,6 +79,6 @@ pub fn note_closed(flow: &Flow) {
     };
     let pool = PortPool::new(&path.source, &path.target, flow.target_port, flow.protocol);
     if let Some(crowd) = maps::crowd(&pool) {
-        mark_open(crowd, flow.port_group);
+        mark_open(crowd, flow.port_group.into());
     }
 }

@@ -51,7 +51,7 @@ fn makes_way(work: &mut Work) -> bool {
     } else {
         Port(0)
     };
-    work.search.cleared_group = flow.port_group;
+    work.search.cleared_group = flow.port_group.into();
     life::retire(&work.handle, work.now);
     true
 }

@@ -94,7 +94,7 @@ pub fn claim(skb: Skb, work: &mut Work) -> Step {
     if kernel::load(&work.search.found) == 0 {
         return Err(Reason::PortsExhausted);
     }
-    flow.port_group = work.search.group;
+    flow.port_group = work.search.group as u16;
     Ok(())
 }
 

@@ -43,7 +43,9 @@ pub fn track(skb: Skb, flow: &mut Flow, work: &mut Work) -> Step {
 pub fn datagram(flow: &mut Flow, work: &Work, state: State) {
     flow.last_payload = work.now;
     if state.phase() == Phase::OPENING && work.handle.side == Side::TARGET {
-        health::answered(flow, work.now);
+        if flow.is_balanced != 0 {
+            health::answered(flow, work.now);
+        }
         life::advance(
             flow,
             work.handle.slot,
@@ -107,7 +109,7 @@ fn step(flow: &mut Flow, work: &Work) -> bool {
     if next == state {
         return true;
     }
-    if (next.0 ^ state.0) & State::ANSWERED != 0 {
+    if (next.0 ^ state.0) & State::ANSWERED != 0 && flow.is_balanced != 0 {
         health::answered(flow, work.now);
     }
     life::advance(flow, work.handle.slot, state, next, work.now)

@@ -74,9 +74,10 @@ impl Outliers {
     pub fn follow<'a>(&mut self, listeners: impl Iterator<Item = (&'a ListenKey, &'a Listener)>) {
         self.balanced.clear();
         for (key, listener) in listeners {
-            for paths in [0, 1].map(|family| listener.all_paths(family)) {
+            let lists = [0, 1].map(|family| listener.all_paths(family));
+            for paths in lists.into_iter().filter(|paths| paths.len() > 1) {
                 let all: Arc<[PathId]> = paths.into();
-                for path in paths.iter().filter(|_| paths.len() > 1) {
+                for path in paths {
                     let backend = Backend::new(*path, listener.target_port, key.protocol);
                     self.balanced.insert(backend, Arc::clone(&all));
                 }

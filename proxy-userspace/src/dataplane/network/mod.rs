@@ -5,6 +5,7 @@ mod decode;
 mod links;
 mod neighbours;
 mod netlink;
+mod port_rules;
 mod routes;
 pub mod xfrm;
 

@@ -108,15 +108,7 @@ impl Netlink {
         via: Option<&Link>,
         links: &[Link],
     ) -> Result<Route, NoRoute> {
-        let mut request = RouteMessage::default();
-        request.header.address_family = family(to);
-        request.header.destination_prefix_length = if to.is_ipv4() { 32 } else { 128 };
-        (request.attributes).push(RouteAttribute::Destination(to.into()));
-        if let Some(source) = from {
-            request.header.source_prefix_length = request.header.destination_prefix_length;
-            (request.attributes).push(RouteAttribute::Source(source.into()));
-        }
-        (request.attributes).extend(via.map(|link| RouteAttribute::Oif(link.index)));
+        let mut request = route_request(to, from, via);
         let reply = self.get_route(to, request.clone())?;
 
         let refused = |cause: &str| NoRoute::Refused(to, cause.to_owned());
@@ -170,7 +162,11 @@ impl Netlink {
         })
     }
 
-    fn get_route(&mut self, to: IpAddr, request: RouteMessage) -> Result<RouteMessage, NoRoute> {
+    pub(super) fn get_route(
+        &mut self,
+        to: IpAddr,
+        request: RouteMessage,
+    ) -> Result<RouteMessage, NoRoute> {
         let refused = |cause: &str| NoRoute::Refused(to, cause.to_owned());
         let replies = self.request(Message::GetRoute(request), 0);
         match replies.map_err(|error| refused(&error.to_string()))?.pop() {
@@ -223,6 +219,19 @@ impl Netlink {
     }
 }
 
+pub(super) fn route_request(to: IpAddr, from: Option<IpAddr>, via: Option<&Link>) -> RouteMessage {
+    let mut request = RouteMessage::default();
+    request.header.address_family = family(to);
+    request.header.destination_prefix_length = if to.is_ipv4() { 32 } else { 128 };
+    (request.attributes).push(RouteAttribute::Destination(to.into()));
+    if let Some(source) = from {
+        request.header.source_prefix_length = request.header.destination_prefix_length;
+        (request.attributes).push(RouteAttribute::Source(source.into()));
+    }
+    (request.attributes).extend(via.map(|link| RouteAttribute::Oif(link.index)));
+    request
+}
+
 /// Whether the kernel spreads the flows to one address over the next hops of a multipath route.
 fn hashes_ports(to: IpAddr) -> bool {
     let family = if to.is_ipv4() { "ipv4" } else { "ipv6" };
@@ -245,7 +254,7 @@ fn multipath(route: RouteMessage) -> Vec<(u32, u32, Vec<RouteAttribute>)> {
         .collect()
 }
 
-fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+pub(super) fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
     attributes.iter().find_map(|attribute| match attribute {
         RouteAttribute::Gateway(address) => ip(address),
         RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),

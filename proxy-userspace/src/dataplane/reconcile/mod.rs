@@ -66,6 +66,7 @@ pub struct Reconciler {
     netlink: Netlink,
     links: Vec<Link>,
     addresses: Vec<LinkAddress>,
+    has_port_rules: bool,
     /// Only on a node's own network.
     steering: Option<Steering>,
     /// The TCP listen ports on which a process of the node listens.
@@ -120,6 +121,7 @@ impl Reconciler {
             netlink,
             links: Vec::new(),
             addresses: Vec::new(),
+            has_port_rules: false,
             steering: None,
             occupied: BTreeSet::new(),
             seen: HashSet::new(),
@@ -182,6 +184,7 @@ impl Reconciler {
     /// Reads links, addresses, routes and IPsec policies again.
     pub fn follow_network(&mut self) -> Result<(), Error> {
         self.read_links()?;
+        self.has_port_rules = self.netlink.has_port_rules()?;
         self.seen.extend(
             self.links
                 .iter()

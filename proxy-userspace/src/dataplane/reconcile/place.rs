@@ -122,7 +122,19 @@ impl Reconciler {
         let to = Destination::of(service, address, &self.addresses)
             .map_err(|cause| Condition::Down(cause.to_string()))?;
         let source = match self.router.paths.route(&mut self.netlink, &self.links, &to) {
-            Ok(route) if self.options.covers(&route.link) => route.source,
+            Ok(route) if self.options.covers(&route.link) => {
+                let mut ports = service.ports.iter().filter(|_| self.has_port_rules);
+                if let Some(port) =
+                    ports.find(|port| !self.netlink.routes_port_alike(&to, port, route))
+                {
+                    return Err(Condition::Down(format!(
+                        "an `ip rule` routes port {} of {address} by itself, which Outfall cannot \
+                         follow; route the address, or set `via` or `sourceAddress`",
+                        port.target_port
+                    )));
+                }
+                route.source
+            }
             Ok(route) => {
                 let name = &route.link.name;
                 return Err(Condition::Down(format!(

@@ -2,7 +2,7 @@
 
 use super::{
     flows::{TRANSIT, receive},
-    site::Hop,
+    site::{Family, Hop},
     *,
 };
 
@@ -166,5 +166,30 @@ fn a_route_that_rejects_stops_packets_until_it_is_removed(mut site: Site, side: 
         site.route(side, &site.hop(side).via());
         soon("a new flow passes", || site.try_udp().is_some());
         tcp.stream(side).expect_seeded(2, 100).unwrap();
+    }
+}
+
+#[test]
+fn a_rule_that_routes_the_targets_port_elsewhere_takes_the_service_down() {
+    for family in [Family::V4, Family::V6] {
+        let mut site = Site::new(Outfall, [family; 2]);
+        site.start();
+        let (to, via) = (site.address(Target), site.spare_hop(Target).via());
+        site.proxy.ip(&format!("route add {to} {via} table 100"));
+        let rule = |verb: &str, port: u16| {
+            let flag = family.choose("-4", "-6");
+            (site.proxy).exec(&format!("ip {flag} rule {verb} dport {port} lookup 100"))
+        };
+
+        rule("add", TARGET_PORT - 1);
+        rule("add", TARGET_PORT);
+        soon("the Service's detail names the rule", || {
+            let detail = &site.status()["detail"];
+            detail.as_str().is_some_and(|text| text.contains("ip rule"))
+        });
+        assert!(site.try_udp().is_none(), "a new flow took the usual route");
+
+        rule("del", TARGET_PORT);
+        soon("a new flow passes", || site.try_udp().is_some());
     }
 }
