@@ -1,5 +1,5 @@
-//! Builds `outfall-released`: the last release, from the repository's history, for the tests of
-//! upgrades.
+//! Builds the last release from the repository's history, for the tests of upgrades: the binary
+//! `outfall-released`, and in `target/released/dist` its image, its chart and its manual.
 
 use std::{fs, path::Path, process::Command};
 
@@ -7,14 +7,22 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     build::{Profile, target_directory},
+    dist,
     shell::{Run, workspace},
 };
 
+const VERSION: &str = "0.1.0";
 const COMMIT: &str = "fccc6009e572e0f3e40e586d6554ce05023be7f9";
 
 /// A file, some text in it, and what takes its place. With a version and a name of its own, cargo
 /// keeps this build apart from the current one.
-const EDITS: [(&str, &str, &str); 2] = [
+const EDITS: [(&str, &str, &str); 3] = [
+    // Its image has a tag of its own, too.
+    (
+        "deploy/chart/Chart.yaml",
+        "appVersion: \"",
+        "appVersion: \"released-",
+    ),
     ("Cargo.toml", "\"\nedition", "+released\"\nedition"),
     (
         "proxy-userspace/Cargo.toml",
@@ -29,9 +37,23 @@ pub fn build(profile: Profile) -> Result<()> {
     if !source.exists() {
         unpack(&source)?;
     }
-    let mut cargo = profile.cargo("build --bin outfall-released");
+    let mut cargo = profile.cargo("rustc --package outfall --bin outfall-released");
     cargo.arg("--target-dir").arg(target_directory());
-    cargo.current_dir(&source).run()
+    cargo.current_dir(&source);
+    dist::link_statically(cargo)?;
+
+    let directory = source.with_file_name("dist");
+    fs::create_dir_all(&directory)?;
+    let binary = fs::read(profile.binary("outfall-released"))?;
+    let image = dist::host_image(&binary, &format!("released-{VERSION}"))?;
+    fs::write(directory.join("outfall-image.tar"), image)?;
+    let chart = dist::chart(&source.join("deploy/chart"))?;
+    fs::write(directory.join(format!("outfall-{VERSION}.tgz")), chart)?;
+    for page in fs::read_dir(source.join("docs"))? {
+        let page = page?;
+        fs::copy(page.path(), directory.join(page.file_name()))?;
+    }
+    Ok(())
 }
 
 /// `source` appears only once it is complete.

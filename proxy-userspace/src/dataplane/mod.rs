@@ -6,6 +6,7 @@
 mod cleanup;
 mod doctor;
 mod error;
+mod expiries;
 mod flow_log;
 mod guests;
 mod hooks;
@@ -38,6 +39,7 @@ use std::{
 pub use cleanup::cleanup;
 pub use doctor::{Finding, Level, diagnose};
 pub use error::Error;
+use expiries::Expiries;
 use flow_log::FlowLog;
 pub use flow_log::FlowLogOutput;
 use keeper::Keeper;
@@ -47,6 +49,7 @@ use network::{Changes, Netlink};
 pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
 pub use privileges::require as check_privilege;
+use proxy_common::time::Tick;
 use readings::{Directory, Usage};
 use reconcile::{Attachment, Reconciler};
 use resets::Resets;
@@ -69,6 +72,8 @@ struct Shared {
     /// Apart from the reconciler, so that a health check never waits for a reload.
     attachment: Mutex<Attachment>,
     table: FlowTable,
+    /// When the last survey began.
+    surveyed: Mutex<Tick>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -84,24 +89,26 @@ impl Shared {
         result
     }
 
-    /// Scans the table, and frees the ids and routes that nothing uses.
+    /// Scans the table, frees the ids and routes that nothing uses, and resets what has expired.
     fn survey(&self) -> Result<(), Error> {
         if lock(&self.reconciler).router.are_clients_due_for_eviction() {
             let in_use = routing::clients_in_use(&self.table)?;
             self.change(|reconciler| reconciler.evict_clients(&in_use))?;
         }
-        let began = Instant::now();
-        let usage = Usage::survey(&self.table)?;
+        let (began, now) = (Instant::now(), kernel::now());
+        let last = std::mem::replace(&mut *lock(&self.surveyed), now);
+        let mut expiries = Expiries::between(last, now, lock(&self.reconciler).timeouts());
+        let usage = Usage::survey(&self.table, |flow| expiries.note(flow))?;
+        self.reset(&expiries.flows);
         self.change(|reconciler| reconciler.absorb(usage, began))
     }
 
-    /// Passes on the RSTs that a migration's pause has held back.
-    fn pass_on_held_resets(&self) -> Result<(), Error> {
-        let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
-        for flow in self.table.apply_held_resets()? {
-            resets.send(&flow, directory.path(flow.path));
+    /// Tells both ends of flows that have ended.
+    fn reset(&self, flows: &[proxy_common::flow::Flow]) {
+        if !flows.is_empty() {
+            let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
+            (flows.iter()).for_each(|flow| resets.send(flow, directory.path(flow.path)));
         }
-        Ok(())
     }
 }
 
@@ -120,12 +127,13 @@ impl Dataplane {
             attachment: Mutex::new(reconciler.attachment()),
             reconciler: Mutex::new(reconciler),
             table,
+            surveyed: Mutex::new(kernel::now()),
         });
         let flow_log = match output {
             Some(output) => Some(FlowLog::start(Arc::clone(&shared), output)?),
             None => flow_log::discard(&shared).map(|()| None)?,
         };
-        shared.pass_on_held_resets()?;
+        shared.reset(&shared.table.apply_held_resets()?);
         let keeper = Keeper::spawn(Arc::clone(&shared), changes, misses, log)?;
         Ok(Self {
             shared,

@@ -190,10 +190,12 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn survey(table: &FlowTable) -> Result<Self, Error> {
+    /// `visit` gets each slot too.
+    pub fn survey(table: &FlowTable, mut visit: impl FnMut(&Slot)) -> Result<Self, Error> {
         let mut live = HashMap::new();
         let mut listen_ports = BTreeSet::new();
         table.scan(|_, slot| {
+            visit(slot);
             listen_ports.insert((protocol(slot), slot.listen_port.get()));
             let key = (slot.service, slot.path, slot.target_port, slot.protocol);
             *live.entry(key).or_insert(0) += u32::from(slot.state.is_live());

@@ -79,13 +79,17 @@ impl Node {
         node.make_files_private();
         node.start_containerd();
         for image in images {
-            let mut import = node.command("ctr --namespace=k8s.io images import -");
-            import.stdin(fs::File::open(image).expect("open an image"));
-            let end = import.output().expect("run ctr");
-            let complaint = String::from_utf8_lossy(&end.stderr);
-            assert!(end.status.success(), "{}: {complaint}", image.display());
+            node.load_image(image);
         }
         node
+    }
+
+    pub fn load_image(&self, image: &Path) {
+        let mut import = self.command("ctr --namespace=k8s.io images import -");
+        import.stdin(fs::File::open(image).expect("open an image"));
+        let end = import.output().expect("run ctr");
+        let complaint = String::from_utf8_lossy(&end.stderr);
+        assert!(end.status.success(), "{}: {complaint}", image.display());
     }
 
     fn make_files_private(&self) {

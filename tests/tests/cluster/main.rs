@@ -9,6 +9,7 @@ mod chart;
 mod host_network;
 mod monitoring;
 mod operator;
+mod release;
 mod rolling;
 mod sidecars;
 mod succession;

@@ -148,19 +148,14 @@ fn resets_refusals_and_unreachable_targets_are_told_apart() {
 }
 
 #[test]
-fn an_unanswered_flow_that_gives_way_is_logged_as_displaced() {
+fn a_stalled_handshake_that_gives_way_is_logged_as_displaced() {
     let lab = Lab::new();
-    let _mute = lab.target.bind_udp(lab.target.at(TARGET_PORT));
-    let proxy = lab.start_proxy(to_stdout(lab.config().set("limits.flows", 1024)));
+    let _server = lab.target.echo(TARGET_PORT);
+    let proxy = lab.start_proxy(to_stdout(lab.config().set("limits.flows", 16)));
 
-    let mut ports = 10_000..30_000;
+    let mut opener = raw::HalfOpener::new(&lab);
     eventually("a flow is displaced", || {
-        lab.client.run(|| {
-            for port in ports.by_ref().take(200) {
-                let socket = std::net::UdpSocket::bind(lab.client.at(port)).unwrap();
-                socket.send_to(b"?", proxy.at(LISTEN_PORT)).unwrap();
-            }
-        });
+        opener.open(proxy.at(LISTEN_PORT));
         let log = proxy.process().stdout();
         log.contains(r#""ending":"displaced""#)
     });

@@ -72,8 +72,6 @@ pub fn make(profile: Profile, arch: Arch) -> Result<()> {
     for name in LICENCES {
         tarball.file(name, &fs::read(workspace().join(name))?)?;
     }
-    let mut chart = Archive::default();
-    chart.tree(Path::new("outfall"), &chart_source()?)?;
 
     let directory = target_directory().join("dist");
     fs::create_dir_all(&directory)?;
@@ -84,7 +82,7 @@ pub fn make(profile: Profile, arch: Arch) -> Result<()> {
         ),
         (
             format!("outfall-{VERSION}.tgz"),
-            archive::gzip(&chart.finish()?)?,
+            chart(&chart_source()?)?,
         ),
         (
             "outfall-image.tar".to_owned(),
@@ -102,6 +100,18 @@ pub fn make(profile: Profile, arch: Arch) -> Result<()> {
     Ok(())
 }
 
+/// The packaged chart.
+pub fn chart(source: &Path) -> Result<Vec<u8>> {
+    let mut chart = Archive::default();
+    chart.tree(Path::new("outfall"), source)?;
+    archive::gzip(&chart.finish()?)
+}
+
+/// An image for this machine's processor.
+pub fn host_image(binary: &[u8], tag: &str) -> Result<Vec<u8>> {
+    image::build(binary, Arch::HOST.names().0, tag)
+}
+
 fn chart_source() -> Result<PathBuf> {
     let source = workspace().join("deploy/chart");
     let manifest =
@@ -117,7 +127,7 @@ fn chart_source() -> Result<PathBuf> {
 }
 
 /// Only the last link differs from an ordinary build, so the dependencies are shared with it.
-fn link_statically(mut cargo: Command) -> Result<()> {
+pub fn link_statically(mut cargo: Command) -> Result<()> {
     cargo
         .args(["--", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"])
         .run()

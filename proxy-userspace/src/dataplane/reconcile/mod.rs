@@ -143,6 +143,10 @@ impl Reconciler {
         attachment
     }
 
+    pub fn timeouts(&self) -> Timeouts {
+        self.settings.timeouts
+    }
+
     pub fn has_ids_for(&self, plan: &Plan) -> bool {
         let names = plan.services.iter().map(|planned| &planned.service.name);
         self.services.have_room_for(names)

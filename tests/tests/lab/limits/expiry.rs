@@ -143,3 +143,18 @@ fn silent_flows_expire_and_are_counted_while_talking_ones_stay() {
         3
     );
 }
+
+#[test]
+fn both_ends_of_an_expired_connection_are_reset_though_neither_sends() {
+    let lab = Lab::new();
+    let target = lab.target.listen(TARGET_PORT);
+    let proxy = lab.start_proxy(lab.config().set("timeouts.tcpEstablished", "2s"));
+    let pair = || (lab.client.connect(proxy.at(LISTEN_PORT)), target.accept().0);
+    let (idle, half_closed) = (pair(), pair());
+    half_closed.0.shutdown(std::net::Shutdown::Write).unwrap();
+
+    for end in [&idle.0, &idle.1, &half_closed.0, &half_closed.1] {
+        eventually("the end is reset", || end.take_error().unwrap().is_some());
+    }
+    assert_eq!(expired(&proxy, "tcp"), 2);
+}
