@@ -96,12 +96,13 @@ impl Rig {
     /// Takes every source port towards every target at once, and with them every slot of the
     /// table. A leaked one shows as a refusal, whatever the gateway's own figures say.
     pub(super) fn fill(&mut self) {
-        self.apply(&self.config().set("timeouts.udp", "1h"));
         let (ports, table) = (u64::from(self.setup.source_ports), self.setup.tables[0]);
         let tcp = CLOSING_PROBE_PORTS.into_iter().chain(PROBE_PORTS);
         let groups = (tcp.map(|port| (port, true))).chain(PROBE_PORTS.map(|port| (port, false)));
         let (mut held, mut live) = (VecDeque::<Vec<TcpStream>>::new(), 0);
-        for (port, is_tcp) in groups {
+        for ((port, is_tcp), family) in groups.zip([0, 1].into_iter().cycle()) {
+            let config = self.setup.lone_probe(&self.lab, family);
+            self.apply(&config.set("timeouts.udp", "1h"));
             if live + ports > table.into() {
                 let oldest = held.pop_front().expect("the table holds all UDP ports");
                 oldest.into_iter().for_each(TcpStream::reset);

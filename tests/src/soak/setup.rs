@@ -42,25 +42,37 @@ impl Setup {
     }
 
     pub(super) fn config(&self, lab: &Lab) -> Config {
-        let targets = [lab.target.address(), lab.target.address6()];
         let lanes = self.lanes.iter().map(|lane| lane.service(lab));
-        let probes = [0, 1].map(|family| {
-            Service::new(&format!("probe-{family}"), targets[family])
-                .tcp(PROBE_PORTS[family], TARGET_PORT)
-                .udp(PROBE_PORTS[family], TARGET_PORT)
-                .tcp(CLOSING_PROBE_PORTS[family], CLOSING_PORT)
-        });
+        let probes = [0, 1].map(|family| probe(lab, family));
         let spares = self.new_ports().step_by(PORTS_EACH.into()).map(|first| {
-            let spare = Service::new(&format!("spare-{}-{first}", self.edition), targets[0]);
+            let spare = Service::new(
+                &format!("spare-{}-{first}", self.edition),
+                lab.target.address(),
+            );
             (first..first + PORTS_EACH).fold(spare, |spare, port| spare.tcp(port, TARGET_PORT))
         });
+        self.config_of(lanes.chain(probes).chain(spares))
+    }
+
+    /// Only a Service with no rival may take every port and slot.
+    pub fn lone_probe(&self, lab: &Lab, family: usize) -> Config {
+        self.config_of([probe(lab, family)].into_iter())
+    }
+
+    fn config_of(&self, services: impl Iterator<Item = Service>) -> Config {
         let ports = format!("20000-{}", 20_000 + self.source_ports - 1);
-        lanes
-            .chain(probes)
-            .chain(spares)
+        services
             .fold(Config::default(), Config::service)
             .set("limits.flows", self.tables[0])
             .set("limits.sourcePorts", ports)
             .set("timeouts.udp", "40s")
     }
+}
+
+fn probe(lab: &Lab, family: usize) -> Service {
+    let target = [lab.target.address(), lab.target.address6()][family];
+    Service::new(&format!("probe-{family}"), target)
+        .tcp(PROBE_PORTS[family], TARGET_PORT)
+        .udp(PROBE_PORTS[family], TARGET_PORT)
+        .tcp(CLOSING_PROBE_PORTS[family], CLOSING_PORT)
 }

@@ -39,7 +39,10 @@ fn install(cluster: &Cluster, page: &str) {
 }
 
 fn upgrade(cluster: &Cluster, arguments: &str) {
-    cluster.helm(&format!("upgrade outfall {} {arguments}", chart().display()));
+    cluster.helm(&format!(
+        "upgrade outfall {} {arguments}",
+        chart().display()
+    ));
 }
 
 fn is_released(pod: &Pod) -> bool {
@@ -76,10 +79,15 @@ fn full_the_charts_proxies_are_upgraded_with_no_connection_cut() {
     let held = hold(&cluster, front);
     let loads = load_from_both_nodes(&cluster, front);
 
-    upgrade(&cluster, &format!("--values={}/egress.yaml", cluster.directory().display()));
+    upgrade(
+        &cluster,
+        &format!("--values={}/egress.yaml", cluster.directory().display()),
+    );
     until("a new proxy is ready, and an old one drains", || {
         let serving = cluster.proxies();
-        serving.iter().any(|pod| pod.is_ready() && !is_released(pod))
+        serving
+            .iter()
+            .any(|pod| pod.is_ready() && !is_released(pod))
             && serving.iter().filter(|pod| is_released(pod)).count() < 2
     });
     all_echo(&held);
@@ -123,12 +131,16 @@ fn full_groups_are_upgraded_and_what_the_new_defaults_forbid_says_what_to_set() 
     all_echo(&held);
     let loads = load_from_both_nodes(&cluster, operator.front("default/orders-db", PORT));
 
-    upgrade(&cluster, "--set operator.enabled=true --set proxies.enabled=false");
+    upgrade(
+        &cluster,
+        "--set operator.enabled=true --set proxies.enabled=false",
+    );
     until("the ingress says what to set", || {
         let ready = operator.condition("IngressService", WEB, "Ready");
         ready.is_some_and(|ready| {
             ready["status"] == "False"
-                && (ready["message"].as_str()).is_some_and(|text| text.contains("allowedNamespaces"))
+                && (ready["message"].as_str())
+                    .is_some_and(|text| text.contains("allowedNamespaces"))
         })
     });
     until("new connections through it are refused", || {
@@ -137,14 +149,18 @@ fn full_groups_are_upgraded_and_what_the_new_defaults_forbid_says_what_to_set() 
     });
     until("a proxy runs the new release", || {
         let proxies = operator.proxies("shared");
-        proxies.iter().any(|pod| pod.is_ready() && !is_released(pod))
+        proxies
+            .iter()
+            .any(|pod| pod.is_ready() && !is_released(pod))
     });
     all_echo(&held);
     drop(held);
 
     // The changelog's upgrade step.
-    let patch = json!({"spec": {"allowedNamespaces": {"matchLabels": {"kubernetes.io/metadata.name": "egress"}}}});
-    cluster.kubectl(&format!("patch proxygroup door --type=merge --patch={patch}"));
+    let patch = json!({"spec": {"allowedNamespaces": ["egress"]}});
+    cluster.kubectl(&format!(
+        "patch proxygroup door --type=merge --patch={patch}"
+    ));
     operator.await_ready("IngressService", WEB);
     assert_eq!(entrance(), door);
     until("the ingress carries connections again", || {
@@ -153,7 +169,10 @@ fn full_groups_are_upgraded_and_what_the_new_defaults_forbid_says_what_to_set() 
     });
     until("every proxy runs the new release", || {
         let proxies = operator.proxies("shared");
-        proxies.len() == 2 && proxies.iter().all(|pod| pod.is_ready() && !is_released(pod))
+        proxies.len() == 2
+            && proxies
+                .iter()
+                .all(|pod| pod.is_ready() && !is_released(pod))
     });
     operator.await_ready("EgressService", "default/orders-db");
     assert_eq!(losses(loads), 0);

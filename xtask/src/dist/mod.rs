@@ -80,10 +80,7 @@ pub fn make(profile: Profile, arch: Arch) -> Result<()> {
             format!("outfall-{VERSION}-linux-{arch}.tar.gz"),
             archive::gzip(&tarball.finish()?)?,
         ),
-        (
-            format!("outfall-{VERSION}.tgz"),
-            chart(&chart_source()?)?,
-        ),
+        (format!("outfall-{VERSION}.tgz"), chart(&chart_source()?)?),
         (
             "outfall-image.tar".to_owned(),
             image::build(&binary, arch, VERSION)?,

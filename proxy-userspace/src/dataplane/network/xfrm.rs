@@ -83,27 +83,35 @@ pub fn catch_all(directions: u8) -> Policy {
     }
 }
 
-/// The policies that can apply to forwarded packets, by precedence. Empty if none protects anything.
-pub fn policies() -> Result<Vec<Policy>, Error> {
-    let read = || -> io::Result<Vec<Policy>> {
-        let Some(socket) = open()? else {
-            return Ok(Vec::new());
-        };
-        let listed = ask(&socket, GET_POLICY, NLM_F_DUMP)?;
-        let mut ranked: Vec<_> = listed.iter().filter_map(|body| parse(body)).collect();
-        // Among equals the kernel goes by age. Here the stricter wins.
-        ranked.sort_by_key(|(priority, policy)| (*priority, policy.protects == 0));
-        let mut list: Vec<Policy> = ranked.into_iter().map(|(_, policy)| policy).collect();
-        // The defaults come in the order `in`, `fwd`, `out`.
-        for defaults in ask(&socket, GET_DEFAULT, 0)? {
-            let blocked = (defaults.iter().zip([0, FORWARD, OUT])).filter(|(it, _)| **it == BLOCK);
-            list.extend(blocked.map(|(_, direction)| catch_all(1 << direction)));
-        }
-        let needed = list.iter().rposition(|policy| policy.protects != 0);
-        list.truncate(needed.map_or(0, |last| last + 1));
-        Ok(list)
-    };
-    read().doing("list the IPsec policies")
+/// Holds its socket, so that a process with no descriptor to spare still follows the policies.
+pub struct Xfrm(Option<Socket>);
+
+impl Xfrm {
+    pub fn open() -> Result<Self, Error> {
+        open().map(Self).doing("open a netlink socket for IPsec")
+    }
+
+    /// The policies that can apply to forwarded packets, by precedence. Empty if none protects anything.
+    pub fn policies(&self) -> Result<Vec<Policy>, Error> {
+        let listed = self.0.as_ref().map_or(Ok(Vec::new()), policies);
+        listed.doing("list the IPsec policies")
+    }
+}
+
+fn policies(socket: &Socket) -> io::Result<Vec<Policy>> {
+    let listed = ask(socket, GET_POLICY, NLM_F_DUMP)?;
+    let mut ranked: Vec<_> = listed.iter().filter_map(|body| parse(body)).collect();
+    // Among equals the kernel goes by age. Here the stricter wins.
+    ranked.sort_by_key(|(priority, policy)| (*priority, policy.protects == 0));
+    let mut list: Vec<Policy> = ranked.into_iter().map(|(_, policy)| policy).collect();
+    // The defaults come in the order `in`, `fwd`, `out`.
+    for defaults in ask(socket, GET_DEFAULT, 0)? {
+        let blocked = (defaults.iter().zip([0, FORWARD, OUT])).filter(|(it, _)| **it == BLOCK);
+        list.extend(blocked.map(|(_, direction)| catch_all(1 << direction)));
+    }
+    let needed = list.iter().rposition(|policy| policy.protects != 0);
+    list.truncate(needed.map_or(0, |last| last + 1));
+    Ok(list)
 }
 
 /// The bodies of the replies to a request that has no arguments.

@@ -12,13 +12,14 @@ use proxy_common::{
 use crate::dataplane::{
     error::Error,
     kernel::{Array, Object},
-    network::xfrm,
+    network::xfrm::{self, Xfrm},
 };
 
 const MOST: usize = MAX_POLICIES as usize;
 
 pub struct Policies {
     map: Array<Policy>,
+    xfrm: Xfrm,
     first: u16,
     list: Vec<Policy>,
 }
@@ -30,6 +31,7 @@ impl Policies {
         Ok(Self {
             list: list.collect::<Result<_, _>>()?,
             map,
+            xfrm: Xfrm::open()?,
             first,
         })
     }
@@ -41,7 +43,7 @@ impl Policies {
 
     /// Reads the namespace's policies. True if they have changed.
     pub(super) fn follow(&mut self) -> Result<bool, Error> {
-        let mut list = xfrm::policies()?;
+        let mut list = self.xfrm.policies()?;
         let count = list.len();
         if count > MOST {
             list.truncate(MOST - 1);

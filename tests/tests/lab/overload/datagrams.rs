@@ -48,22 +48,13 @@ fn a_single_exchange_gives_up_its_port_after_thirty_seconds_and_a_stream_keeps_i
     const PER_SECOND: u32 = 20;
     let in_seconds = |seconds: u32| (seconds * PER_SECOND) as usize;
     let lab = Lab::new();
-    let target = lab.target.bind_udp(lab.target.at(TARGET_PORT));
+    let server = lab.target.echo(TARGET_PORT);
     let proxy = lab.start_proxy(Shortage::Ports.limit(lab.config(), in_seconds(34)));
     let front = proxy.at(LISTEN_PORT);
     let stream = lab.client.udp(front);
-    let exchange = |seed| {
-        let mut datagram = [0; 100];
-        stream.send(&seeded_bytes(seed, datagram.len())).unwrap();
-        let (_, source) = target.recv_from(&mut datagram).unwrap();
-        target.send_to(&datagram, source).unwrap();
-        expect_datagram(&stream, seed, datagram.len()).unwrap();
-        source
-    };
-    let sources: Vec<_> = paced(4, 1).map(|seed| exchange(seed as u64)).collect();
-    drop(target);
+    paced(4, 1).for_each(|seed| echo_datagram(&stream, seed as u64, 100).unwrap());
+    let sources = server.peers();
 
-    let server = lab.target.echo(TARGET_PORT);
     let fresh = |number| {
         let socket = lab.client.udp(front);
         (echo_datagram(&socket, number as u64, 100), socket)
@@ -72,7 +63,7 @@ fn a_single_exchange_gives_up_its_port_after_thirty_seconds_and_a_stream_keeps_i
 
     let lost = exchanges.iter().filter(|(echo, _)| echo.is_err()).count();
     assert_eq!(lost, 0, "lost, of {}", exchanges.len());
-    let peers = server.peers();
+    let peers = server.peers().split_off(sources.len());
     // The port of the first exchange was not handed on early.
     assert!(!peers[1..in_seconds(28)].contains(&peers[0]));
     assert!(!peers.contains(&sources[0]), "the stream lost its port");
