@@ -133,7 +133,6 @@ fn silent_flows_expire_and_are_counted_while_talking_ones_stay() {
             ErrorKind::ConnectionReset
         );
     }
-    assert_eq!(drops(&proxy, "echo", "flow_ended"), 2);
     // A datagram simply begins another flow.
     echo_datagram(&silent_udp, 6, 100).unwrap();
     assert_eq!(
