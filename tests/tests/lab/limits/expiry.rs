@@ -157,3 +157,22 @@ fn both_ends_of_an_expired_connection_are_reset_though_neither_sends() {
     }
     assert_eq!(expired(&proxy, "tcp"), 2);
 }
+
+#[test]
+fn a_segment_of_an_expired_connection_gets_a_reset_while_no_gateway_runs() {
+    let lab = Lab::new();
+    let target = lab.target.listen(TARGET_PORT);
+    let proxy = lab.start_proxy(lab.config().set("timeouts.tcpEstablished", "2s"));
+    let control = Control::of(&proxy);
+    let ends = [lab.client.connect(proxy.at(LISTEN_PORT)), target.accept().0];
+    raw::freeze(&proxy);
+    thread::sleep(Duration::from_millis(2100));
+    control.sweep();
+
+    for end in ends {
+        let error = end.echo(5, 100).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    }
+    proxy.signal(Signal::SIGCONT);
+    assert_eq!(drops(&proxy, "echo", "flow_ended"), 2);
+}
