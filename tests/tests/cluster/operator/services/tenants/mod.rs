@@ -4,7 +4,11 @@ mod postgres;
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use outfall_tests::{Process, cluster::BOX_IMAGE, eventually};
+use outfall_tests::{
+    Process,
+    cluster::{BOX_IMAGE, until_some},
+    eventually,
+};
 
 use self::postgres::Bench;
 use super::*;
@@ -40,7 +44,7 @@ impl<'a> Rival<'a> {
             "spec": {"nodeName": "n1", "containers": [container]},
         });
         self.cluster.apply(&pod.to_string());
-        outfall_tests::cluster::until_some("the Pod runs", || {
+        until_some("the Pod runs", || {
             let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
             let status = self.cluster.api(&path)?["status"].take();
             let address = status["podIP"].as_str()?.parse().ok();
@@ -67,7 +71,11 @@ impl<'a> Rival<'a> {
     fn is_told(&self, name: &str, changes: Value, reason: &str) -> String {
         let name = format!("rival/{name}");
         declare(self.operator, &name, changes);
-        let message = self.operator.await_reason(KIND, &name, reason);
+        let message = until_some(&format!("{name} says {reason}"), || {
+            let ready = self.operator.condition(KIND, &name, "Ready")?;
+            assert_ne!(ready["status"], "True", "{name} is served");
+            (ready["reason"] == reason).then(|| ready["message"].to_string())
+        });
         println!("{name}: {reason}: {message}");
         message
     }
@@ -273,4 +281,22 @@ fn full_with_no_operator_a_new_pod_is_admitted_and_a_reused_address_is_not() {
     });
     rival.start_pod("default/new", json!({}));
     assert_eq!(rival.run("default/new", &dial).trim(), "hello");
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_where_all_traffic_to_services_is_masqueraded_ready_says_so() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    let _server = cluster.target.echo(TARGET_PORT);
+    for node in [0, 1].map(|it| cluster.node(it)) {
+        // What kube-proxy does under --masquerade-all.
+        (node.netns()).nft("add rule ip lab leaving ct status dnat masquerade");
+    }
+    let operator = Operator::install(&cluster);
+    add_group(&operator, GROUP, 1);
+    let rival = Rival::new(&cluster, &operator);
+    rival.is_told("own", json!({}), "ClientsMasqueraded");
+    // A node masquerades to its own address, or on a Pod's link to its range's first.
+    let nodes = json!({"allowFrom": ["10.88.0.0/24", "10.89.1.1", "10.89.2.1"]});
+    assert_eq!(rival.echoes(serve(&operator, OWN, nodes), 4), 4);
 }
