@@ -5,11 +5,13 @@ use std::{
     net::{Ipv4Addr, SocketAddr, TcpStream},
     os::unix::fs::symlink,
     path::PathBuf,
+    time::Duration,
 };
 
 use outfall_tests::{
     Conversation, TARGET_PORT,
     cluster::{BOX_IMAGE, Cluster, Mode, Operator, Pod, chart, dist, until},
+    throughout,
 };
 use serde_json::json;
 
@@ -147,13 +149,13 @@ fn full_groups_are_upgraded_and_what_the_new_defaults_forbid_says_what_to_set() 
         let stream = cluster.target.try_connect(door);
         stream.and_then(|stream| stream.echo(1, 100)).is_err()
     });
-    until("a proxy runs the new release", || {
-        let proxies = operator.proxies("shared");
-        proxies
-            .iter()
-            .any(|pod| pod.is_ready() && !is_released(pod))
+    until("an old proxy drains", || {
+        operator.proxies("shared").len() < 2
     });
-    all_echo(&held);
+    // For longer than its quiet period, after which only these connections hold it.
+    throughout(Duration::from_secs(15), "open connections go on", || {
+        held.iter().all(|stream| stream.echo(1, 1000).is_ok())
+    });
     drop(held);
 
     // The changelog's upgrade step.
