@@ -69,6 +69,13 @@ fn mirror(path: &Path, copy: &Path) -> Result<()> {
         for entry in fs::read_dir(&from)? {
             mirror(&path.join(entry?.file_name()), copy)?;
         }
+        // A module that has become a folder would be found twice.
+        for entry in fs::read_dir(&to).into_iter().flatten() {
+            let entry = entry?;
+            if entry.file_type()?.is_file() && !from.join(entry.file_name()).exists() {
+                fs::remove_file(entry.path())?;
+            }
+        }
         return Ok(());
     }
     let mut bytes = fs::read(&from).with_context(|| format!("cannot read {}", from.display()))?;

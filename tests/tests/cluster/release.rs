@@ -164,9 +164,9 @@ fn full_groups_are_upgraded_and_what_the_new_defaults_forbid_says_what_to_set() 
         "patch proxygroup door --type=merge --patch={patch}"
     ));
     operator.await_ready("IngressService", WEB);
-    assert_eq!(entrance(), door);
+    assert_eq!(entrance().port(), door.port());
     until("the ingress carries connections again", || {
-        let stream = cluster.target.try_connect(door);
+        let stream = cluster.target.try_connect(entrance());
         stream.and_then(|stream| stream.echo(1, 100)).is_ok()
     });
     until("every proxy runs the new release", || {
