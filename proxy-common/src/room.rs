@@ -47,7 +47,7 @@ impl PortShare {
     /// the last eighth is a reserve, of which it may use less the more it holds.
     #[inline(always)]
     pub const fn new(ports: u32, held: u32, is_shared: bool) -> Self {
-        let group_size = ports / (Crowd::GROUPS + 1) + 1;
+        let group_size = ports.saturating_sub(1) / Crowd::GROUPS + 1;
         let all = ports.div_ceil(group_size);
         let reserve = if is_shared { all / (GREED + 1) } else { 0 };
         let barred = held / (GREED * group_size);

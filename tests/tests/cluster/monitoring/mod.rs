@@ -93,13 +93,14 @@ fn values(cluster: &Cluster) -> Value {
     })
 }
 
+/// Past the alerts' thresholds, and short of the eighth that is kept for other Services.
 fn nearly_fill(client: &Pod, proxy: &Pod) -> Vec<TcpStream> {
     let open = |seed: u16| {
         let stream = client.connect(proxy.at(LISTEN_PORT));
         stream.echo(seed.into(), 100).unwrap();
         stream
     };
-    (0..ROOM * 9 / 10).map(open).collect()
+    (0..ROOM * 85 / 100).map(open).collect()
 }
 
 fn assert_every_rule_evaluates(prometheus: &Prometheus) {

@@ -42,6 +42,10 @@ impl Crowd {
                 type filter hook prerouting priority raw; ip daddr {address} notrack
             }}; }}"
         ));
+        // Real handshakes would have had the proxy's neighbours resolved.
+        for host in [&client, &lab.target] {
+            proxy.try_connect(host.at(9)).expect_err("nothing listens");
+        }
         let ingress = Ingress::of(lab, proxy);
         let pass = |from, to, segment| {
             let packet = Packet::tcp(from, to, &segment, &[]).bytes();
