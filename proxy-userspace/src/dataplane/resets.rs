@@ -9,6 +9,7 @@ use std::{
     io,
     net::SocketAddr,
     num::NonZeroU32,
+    sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
@@ -35,6 +36,10 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const RETRY_AFTER: Duration = Duration::from_micros(200);
 /// A filter that drops packets looks like a full queue, so only this many RSTs wait in vain.
 const MAX_VAIN_WAITS: u32 = 4;
+
+/// Threads send one at a time. When two meet at a full queue, the kernel may drop the RST of one
+/// and still report it as sent.
+static SENDING: Mutex<()> = Mutex::new(());
 
 /// A RST that cannot be sent holds up no other. Dropping the sender logs how many there were.
 #[derive(Default)]
@@ -111,7 +116,11 @@ impl Resets {
         };
         let (address, began) = (SocketAddr::new(to.ip(), 0).into(), Instant::now());
         loop {
-            let Err(error) = socket.send_to(packet, &address) else {
+            let sent = {
+                let _turn = super::lock(&SENDING);
+                socket.send_to(packet, &address)
+            };
+            let Err(error) = sent else {
                 return Ok(());
             };
             let is_full = matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN));

@@ -19,8 +19,8 @@ use super::{
     resets::Resets,
 };
 
-/// The sender's CPU carries each RST through the node's whole stack, so more CPUs finish sooner.
-const MAX_THREADS: usize = 8;
+/// One thread ends flows while another sends. More would only wait for their turn to send.
+const MAX_THREADS: usize = 2;
 /// The flows that a thread takes at a time.
 const BATCH: usize = 256;
 

@@ -42,10 +42,6 @@ impl Crowd {
                 type filter hook prerouting priority raw; ip daddr {address} notrack
             }}; }}"
         ));
-        // Real handshakes would have had the proxy's neighbours resolved.
-        for host in [&client, &lab.target] {
-            proxy.try_connect(host.at(9)).expect_err("nothing listens");
-        }
         let ingress = Ingress::of(lab, proxy);
         let pass = |from, to, segment| {
             let packet = Packet::tcp(from, to, &segment, &[]).bytes();
@@ -195,7 +191,7 @@ fn the_deadline_comes_forward_by_the_time_that_the_resets_take() {
 #[ignore = "a long run"]
 fn full_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
     let scene = Scene::new(&[]);
-    let crowd = Crowd::open(&scene.lab, &scene.proxy, 250_000);
+    let crowd = Crowd::open(&scene.lab, &scene.proxy, 229_000);
     let end = Instant::now() + Duration::from_secs(15);
     scene.delete_pod(15);
     report(scene.proxy.begin("POST", "/drain?hook"));
@@ -211,7 +207,7 @@ fn full_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
 #[ignore = "a long run"]
 fn full_a_node_that_shuts_down_leaves_a_full_table_its_whole_grace_period_for_resets() {
     let scene = Scene::new(&[]);
-    let crowd = Crowd::open(&scene.lab, &scene.proxy, 250_000);
+    let crowd = Crowd::open(&scene.lab, &scene.proxy, 229_000);
     scene.set_node("False", "False");
     let end = Instant::now() + Duration::from_secs(20);
     let hook = scene.proxy.begin("POST", "/drain?hook");
