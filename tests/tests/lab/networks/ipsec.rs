@@ -149,7 +149,7 @@ fn a_policy_applies_by_prefix_source_protocol_and_port(mut site: Site) {
             let selectors = [
                 format!("dst {far}/{prefix}"),
                 format!("src {own} dst {far}"),
-                format!("dst {far} proto udp dport {port}"),
+                format!("dst {far} proto 17 dport {port}"),
             ];
             add_policy(&site, &format!("{} dir out {ESP}", selectors[selector]));
             expect_refusals(&site, || flow.expect_no_delivery(side));
