@@ -2,25 +2,25 @@
 //!
 //! ```text
 //! cli
-//! api_proxy  gateway  wait  witness
+//! api_proxy  proxy  wait  witness
 //! drainer  health  operator
-//! dataplane  cluster  evidence
+//! datapath  k8s  evidence
 //! drain  config  net
 //! model
 //! ```
 
 pub mod api_proxy;
 pub mod cli;
-pub mod cluster;
 pub mod config;
-pub mod dataplane;
+pub mod datapath;
 pub mod drain;
 pub mod drainer;
 pub mod evidence;
-pub mod gateway;
 pub mod health;
+pub mod k8s;
 pub mod model;
 pub mod net;
 pub mod operator;
+pub mod proxy;
 pub mod wait;
 pub mod witness;

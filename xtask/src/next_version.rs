@@ -49,7 +49,7 @@ const EDITS: [(&str, &str, &str); 8] = [
     (LAYOUT, "record!(Tally: ", "record!(Tally: added, "),
 ];
 const FLOW: &str = "proxy-common/src/flow.rs";
-const LAYOUT: &str = "proxy-userspace/src/dataplane/succession/layout.rs";
+const LAYOUT: &str = "proxy-userspace/src/datapath/hot_restart/layout.rs";
 
 /// It goes beside `outfall`, and shares its compiled dependencies.
 pub fn build(profile: Profile) -> Result<()> {

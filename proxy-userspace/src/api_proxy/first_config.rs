@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::{
-    cluster::Cluster,
+    k8s::Cluster,
     model::api_proxy::ApiConfig,
     net::server::{
         self, Router, Seat,

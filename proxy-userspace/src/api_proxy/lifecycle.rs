@@ -28,9 +28,9 @@ use super::{
     state::{self, Proxy, Traffic},
 };
 use crate::{
-    cluster::{self, Cluster},
     config::{self, Format},
     drainer::{Drainer, Errands, last_words, signals::Signals},
+    k8s::{self, Cluster},
     model::{api_proxy::ApiConfig, drain::Report, status::ConfigStatus},
     net::server,
 };
@@ -43,7 +43,7 @@ pub struct Options {
     pub config: PathBuf,
     pub listen: SocketAddr,
     pub health_listen: SocketAddr,
-    pub cluster: cluster::Options,
+    pub cluster: k8s::Options,
     pub pod_ips: Vec<IpAddr>,
     pub termination_log: PathBuf,
 }

@@ -15,10 +15,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{audit::Audit, metrics::Metrics, setup::Setup, strangers::Strangers};
 use crate::{
-    cluster::Cluster,
     drain::{Check, Subject},
     drainer::{Drainer, FlowTable, Plan, signals::Signalled},
     health::{DrainFacts, Facts},
+    k8s::Cluster,
     model::{
         ServiceName,
         api_proxy::{ApiConfig, ApiLimits},

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use super::output::{list, print};
-use crate::dataplane;
+use crate::datapath;
 
 pub fn run() -> anyhow::Result<ExitCode> {
-    let interfaces = dataplane::cleanup()?;
+    let interfaces = datapath::cleanup()?;
     if interfaces.is_empty() {
         print("nothing of Outfall's is attached in this network namespace")?;
     } else {

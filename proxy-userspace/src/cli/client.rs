@@ -11,7 +11,7 @@ use hyper::{Method, Uri, http::uri::Authority};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     model::{Port, status::Problem},
     net::http::{self, Request},
 };

@@ -12,10 +12,10 @@ use super::{
 };
 use crate::{
     config,
-    dataplane::{self, Finding, Level, Options, Plan, PlannedService},
-    gateway::{Pod, usable_address, usable_addresses},
+    datapath::{self, Finding, Level, Options, Plan, PlannedService},
     model::{Target, settings::Config},
     net::dns::Resolver,
+    proxy::{Pod, usable_address, usable_addresses},
 };
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -63,7 +63,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         pod_ips: pod_ips.map(parse).collect::<Result<_, _>>()?,
         ..Options::default()
     };
-    let findings = dataplane::diagnose(&options, plan.as_ref());
+    let findings = datapath::diagnose(&options, plan.as_ref());
     print_as(args.json, &findings, |findings| {
         table(
             ["RESULT", "CHECK", "DETAIL"],

@@ -14,7 +14,7 @@ use super::{
     output::{list, table},
 };
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     model::status::{ServiceState, ServiceStatus, Status},
     operator::{api::Condition, inspect::Found, proxies},
     wait::BadInput,

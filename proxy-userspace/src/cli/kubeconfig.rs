@@ -18,7 +18,7 @@ use super::{
     output::print,
 };
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     operator::{
         api::{ApiMode, Condition, GroupType, ProxyGroup},
         inspect::Found,

@@ -2,7 +2,7 @@
 
 use std::{env, net::IpAddr, path::PathBuf};
 
-use crate::cluster;
+use crate::k8s;
 
 #[derive(clap::Args)]
 pub struct PodArgs {
@@ -38,9 +38,9 @@ impl PodArgs {
         pod_ips(&self.pod_ip, &env::var("POD_IPS").unwrap_or_default())
     }
 
-    pub fn cluster(&self) -> Result<cluster::Options, String> {
+    pub fn cluster(&self) -> Result<k8s::Options, String> {
         let variable = |name| object_name(name, env::var(name).ok());
-        Ok(cluster::Options {
+        Ok(k8s::Options {
             namespace: variable("POD_NAMESPACE")?,
             pod: variable("POD_NAME")?,
             node: variable("NODE_NAME")?,

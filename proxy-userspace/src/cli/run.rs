@@ -12,9 +12,8 @@ use clap::builder::BoolishValueParser;
 
 use super::{output::refuse, pod::PodArgs};
 use crate::{
-    cluster,
-    dataplane::{self, FlowLogOutput},
-    gateway,
+    datapath::{self, FlowLogOutput},
+    k8s, proxy,
 };
 
 #[derive(clap::Args)]
@@ -38,7 +37,7 @@ pub struct Args {
 
     /// A label of this Pod that its Services select; it is removed while a cordoned node sheds
     #[arg(long, env = "OUTFALL_SERVING_LABEL", value_name = "KEY=VALUE")]
-    serving_label: Option<gateway::ServingLabel>,
+    serving_label: Option<proxy::ServingLabel>,
 
     /// Attach only to this interface; repeatable [default: all but loopback, also later ones]
     #[arg(long, env = "OUTFALL_INTERFACE", value_name = "NAME")]
@@ -81,12 +80,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let mut interfaces = args.interface;
     interfaces.retain(|name| !name.is_empty());
-    let options = gateway::Options {
+    let options = proxy::Options {
         config: args.config,
         listen: args.listen,
         checks_listen: args.checks_listen,
         serving_label: args.serving_label,
-        dataplane: dataplane::Options {
+        datapath: datapath::Options {
             interfaces,
             loopback: args.loopback,
             host_network: args.host_network,
@@ -105,13 +104,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         .enable_all()
         .build()
         .context("cannot start the runtime")?;
-    let result = runtime.block_on(gateway::run(options));
+    let result = runtime.block_on(proxy::run(options));
     // A scan for a caller who has gone must not hold up the exit.
     runtime.shutdown_background();
     match result {
         Ok(()) => Ok(ExitCode::SUCCESS),
-        Err(gateway::Error::NotRemoved) => Ok(ExitCode::FAILURE),
-        Err(error @ (gateway::Error::Config(_) | gateway::Error::Misfit { .. })) => {
+        Err(proxy::Error::NotRemoved) => Ok(ExitCode::FAILURE),
+        Err(error @ (proxy::Error::Config(_) | proxy::Error::Misfit { .. })) => {
             Ok(refuse(&error.to_string()))
         }
         Err(error) => Err(error.into()),
@@ -129,7 +128,7 @@ fn flow_log(place: &OsStr) -> Result<Option<FlowLogOutput>, String> {
     output.map(Some).map_err(refusal)
 }
 
-fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
+fn cluster_options(args: &Args) -> Result<k8s::Options, String> {
     let options = args.pod.cluster()?;
     if args.await_config_map && options.config_map.is_none() {
         return Err("--await-config-map needs --config-map".into());
@@ -137,7 +136,7 @@ fn cluster_options(args: &Args) -> Result<cluster::Options, String> {
     if args.serving_label.is_some() && options.pod.is_none() {
         return Err("--serving-label needs POD_NAME".into());
     }
-    Ok(cluster::Options {
+    Ok(k8s::Options {
         host_network: args.host_network,
         ..options
     })

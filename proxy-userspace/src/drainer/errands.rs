@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::Drainer;
-use crate::cluster::Cluster;
+use crate::k8s::Cluster;
 
 /// How long the exit waits for the API server to take the drain's Event and remove its marker.
 const PATIENCE: Duration = Duration::from_secs(1);

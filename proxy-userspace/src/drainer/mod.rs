@@ -33,8 +33,8 @@ pub use run::Run;
 use tokio::{sync::mpsc, task::JoinHandle};
 
 use crate::{
-    cluster::Cluster,
     evidence::Prober,
+    k8s::Cluster,
     model::{
         drain::{Outcome, Progress, Report},
         status::DrainStatus,

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use super::{Drainer, Inner};
-use crate::cluster::Cluster;
+use crate::k8s::Cluster;
 
 /// kubelet's `minimumGracePeriodInSeconds`.
 const LEAST_NOTICE: Duration = Duration::from_secs(2);

@@ -4,8 +4,8 @@ use tokio::sync::watch;
 
 use super::{Drainer, Inner, Shared, run::Current};
 use crate::{
-    cluster::Cluster,
     drain::Subject,
+    k8s::Cluster,
     model::{
         survey::{Brief, Survey},
         witness::Token,

@@ -1,6 +1,6 @@
 //! What `/livez`, `/healthz`, `/readyz` and `/servingz` check, as functions of plain facts.
 
-use crate::cluster;
+use crate::k8s;
 
 /// Everything that the checks depend on.
 #[derive(Clone, Debug, Default)]
@@ -9,7 +9,7 @@ pub struct Facts {
     pub dataplane_fault: Option<String>,
     pub startup: Startup,
     pub drain: DrainFacts,
-    pub cluster: cluster::Facts,
+    pub cluster: k8s::Facts,
 }
 
 impl Facts {

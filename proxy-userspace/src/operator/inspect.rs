@@ -9,7 +9,7 @@ use super::{
     names,
     proxies::Summary,
 };
-use crate::cluster::lookup::{Error, Pods};
+use crate::k8s::lookup::{Error, Pods};
 
 /// A group that the operator has seen. Callers set their own time limits.
 pub struct Found {

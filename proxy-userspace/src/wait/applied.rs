@@ -17,7 +17,7 @@ use super::{
     within,
 };
 use crate::{
-    cluster::lookup::{Pod, Pods},
+    k8s::lookup::{Pod, Pods},
     model::status::ConfigStatus,
     net::{dialer::Dialer, http::Request},
 };

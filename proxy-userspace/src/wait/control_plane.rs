@@ -14,7 +14,7 @@ use super::{
     read_object,
 };
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     model::container::Container,
     net::{dialer::Dialer, tls::Trust},
 };

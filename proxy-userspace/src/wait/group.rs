@@ -10,7 +10,7 @@ use super::{
     living_pods, within,
 };
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     net::dialer::Dialer,
     operator::{inspect::Found, names},
 };

@@ -10,7 +10,7 @@ use hyper::{StatusCode, Uri, header::LOCATION};
 
 use super::{BadInput, Check, Miss, Subject, within};
 use crate::{
-    cluster::lookup::Pods,
+    k8s::lookup::Pods,
     net::{
         dialer::Dialer,
         http::{Request, Response},

@@ -23,7 +23,7 @@ pub use runner::{Pace, Run};
 use serde::Serialize;
 
 use crate::{
-    cluster::lookup::{self, yaml},
+    k8s::lookup::{self, yaml},
     net::http,
 };
 

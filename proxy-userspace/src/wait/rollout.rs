@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use serde::Deserialize;
 
 use super::{Check, Miss, Subject, within};
-use crate::cluster::lookup::{Pod, Pods};
+use crate::k8s::lookup::{Pod, Pods};
 
 pub struct Rollout {
     pub pods: Pods,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 
 use super::{Check, Miss, Subject, within};
-use crate::cluster::lookup::Pods;
+use crate::k8s::lookup::Pods;
 
 pub struct Changed {
     pub pods: Pods,

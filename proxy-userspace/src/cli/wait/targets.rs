@@ -7,8 +7,8 @@ use hyper::Uri;
 use super::{Tls, urls};
 use crate::{
     cli::client::{DEFAULT_PORT, Via, object_name, parse_address, usual_address},
-    cluster::lookup::Pods,
     config,
+    k8s::lookup::Pods,
     net::{dialer::Dialer, proxies::Proxies},
     wait::{
         BadInput, Check, Plan,

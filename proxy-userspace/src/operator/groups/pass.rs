@@ -178,8 +178,7 @@ impl<'a> Pass<'a> {
         let mut step = roll::next(size, members);
         // An upgrade in place turns the Pod unready, which some Service proxies answer with resets.
         if let Step::Upgrade(name) = &step {
-            match crate::cluster::service_proxy::resets_unready(self.context.link.client.clone())
-                .await
+            match crate::k8s::service_proxy::resets_unready(self.context.link.client.clone()).await
             {
                 Ok(true) => step = Step::Replace(name.clone()),
                 Ok(false) => {}

@@ -5,11 +5,11 @@
 use std::net::IpAddr;
 
 use super::{request::Request, world::World};
-use crate::{dataplane, operator::api::Obstacle};
+use crate::{datapath, operator::api::Obstacle};
 
 /// The address that a proxy says it has seen, if that is not the operator's own.
 pub fn foreign(seen: IpAddr) -> Option<IpAddr> {
-    let own = dataplane::assigned_addresses().ok()?;
+    let own = datapath::assigned_addresses().ok()?;
     // A mesh's sidecar relays from loopback, and has no part in the Services' traffic.
     (!seen.is_loopback() && !own.contains(&seen)).then_some(seen)
 }

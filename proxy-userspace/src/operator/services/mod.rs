@@ -46,7 +46,7 @@ use tokio::{
 
 use self::{pass::Controller, topology::Sources};
 use super::{Context, cache::Changes};
-use crate::cluster::pod_addresses::PodAddresses;
+use crate::k8s::pod_addresses::PodAddresses;
 
 /// The longest time between two passes, and so the precision of every delay.
 const TICK: Duration = Duration::from_secs(1);

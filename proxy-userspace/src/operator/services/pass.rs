@@ -30,8 +30,8 @@ use super::{
     writes::Writes,
 };
 use crate::{
-    cluster::pod_addresses::PodAddresses,
-    config, dataplane,
+    config, datapath,
+    k8s::pod_addresses::PodAddresses,
     model::settings::Config,
     operator::{
         Context,
@@ -347,7 +347,7 @@ impl Controller {
 }
 
 fn own_node(context: &Context) -> Option<IpAddr> {
-    let own = dataplane::assigned_addresses().ok()?;
+    let own = datapath::assigned_addresses().ok()?;
     context.pods.all().iter().find_map(|pod| {
         let status = pod.status.as_ref()?;
         let is_own = own.contains(&status.pod_ip.as_ref()?.parse().ok()?);

@@ -1,0 +1,31 @@
+//! Removes a data plane that no process owns.
+
+use super::{
+    Error, Ownership, hooks, hot_restart::Abandoned, network::Netlink, privileges, resets::Resets,
+    steering,
+};
+
+/// Detaches all that Outfall left in this network namespace, resets its connections, and names
+/// the interfaces.
+pub fn cleanup() -> Result<Vec<String>, Error> {
+    privileges::require()?;
+    let _ownership = Ownership::take(None)?;
+    let mut netlink = Netlink::open()?;
+    let abandoned = Abandoned::find(&mut netlink);
+    let mut names = hooks::detach_all(&mut netlink)?;
+    // The table stands still from here on, and the kernel answers a peer's packet with a RST.
+    let mut resets = Resets::default();
+    let reset = abandoned.and_then(|plane| match plane {
+        Some(plane) => plane.each_live_flow(|flow, path| resets.send(flow, Some(path))),
+        None => Ok(()),
+    });
+    // This command is also the way out for a plane that this release cannot read.
+    if let Err(error) = reset {
+        tracing::warn!("open connections get no RST: {error}");
+    }
+    let far = local_clients::End::Far.name().to_owned();
+    if local_clients::remove(&mut netlink)? && !names.contains(&far) {
+        names.push(far);
+    }
+    Ok(names)
+}

@@ -1,0 +1,186 @@
+//! Attachments as filters of a clsact qdisc. The qdisc is never removed: nothing shows who made it.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+};
+
+use super::Filter;
+use crate::datapath::{
+    kernel::{Hook, PROGRAM_PREFIX},
+    network::{Link, Netlink},
+};
+
+/// Priority 1, for all protocols. Among eBPF filters of one priority the newest runs first.
+const FIRST: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+
+/// Other tools add or replace "their" filter by a low handle, mostly 1, which the kernel would
+/// otherwise give to ours.
+const HANDLE_MAJOR: u16 = 0x0fa1;
+
+/// Priority and protocol, and the handle.
+#[derive(Clone, Copy)]
+pub struct Place(u32, TcHandle);
+
+fn parent(hook: Hook) -> TcHandle {
+    TcHandle {
+        major: 0xffff,
+        minor: match hook {
+            Hook::Ingress => TcHandle::MIN_INGRESS,
+            Hook::Egress => TcHandle::MIN_EGRESS,
+        },
+    }
+}
+
+/// The older `ingress` qdisc takes clsact's place, and takes any filter for one at the ingress.
+fn lacks(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<bool> {
+    if hook == Hook::Ingress {
+        return Ok(false);
+    }
+    let qdiscs = netlink.dump(&Message::GetQueueDiscipline(TcMessage::default()))?;
+    let plain = TcAttribute::Kind("ingress".into());
+    Ok(qdiscs.iter().any(|reply| {
+        matches!(reply, Message::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == link.index.cast_signed() && qdisc.attributes.contains(&plain))
+    }))
+}
+
+fn message(link: &Link, parent: TcHandle, Place(info, handle): Place) -> TcMessage {
+    let mut message = TcMessage::with_index(link.index.cast_signed());
+    (
+        message.header.parent,
+        message.header.info,
+        message.header.handle,
+    ) = (parent, info, handle);
+    message
+}
+
+pub fn list(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<Vec<Filter>> {
+    let request =
+        Message::GetTrafficFilter(message(link, parent(hook), Place(0, TcHandle::UNSPEC)));
+    let filters = netlink
+        .dump(&request)?
+        .into_iter()
+        .filter_map(|reply| match reply {
+            Message::NewTrafficFilter(entry) if is_at_hook(&entry) => Some(filter(entry, hook)),
+            _ => None,
+        });
+    let filters: Vec<Filter> = filters.collect();
+    if !filters.is_empty() && lacks(netlink, link, hook)? {
+        return Ok(Vec::new());
+    }
+    Ok(filters)
+}
+
+/// Each priority also has an entry with no handle, which is no filter. Packets start at chain 0,
+/// though the kernel lists older chains before it.
+fn is_at_hook(entry: &TcMessage) -> bool {
+    let is_other_chain = |it: &TcAttribute| matches!(it, TcAttribute::Chain(1..));
+    entry.header.handle != TcHandle::UNSPEC && !entry.attributes.iter().any(is_other_chain)
+}
+
+fn free_handle(present: &[Filter]) -> TcHandle {
+    let taken = || present.iter().filter_map(|filter| filter.place);
+    let mut handles = (1..=u16::MAX).map(|minor| TcHandle {
+        major: HANDLE_MAJOR,
+        minor,
+    });
+    let free = handles.find(|handle| taken().all(|place| place.1 != *handle));
+    free.unwrap_or(TcHandle::UNSPEC)
+}
+
+fn filter(entry: TcMessage, hook: Hook) -> Filter {
+    let place = Some(Place(entry.header.info, entry.header.handle));
+    let mut filter = Filter {
+        name: String::new(),
+        program: None,
+        hook,
+        place,
+    };
+    for attribute in entry.attributes {
+        match attribute {
+            TcAttribute::Kind(kind) => filter.name = kind,
+            TcAttribute::Options(options) => {
+                for option in options {
+                    match option {
+                        TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.name = name,
+                        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => filter.program = Some(id),
+                        _ => {}
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    filter
+}
+
+pub fn attach_first(
+    netlink: &mut Netlink,
+    link: &Link,
+    hook: Hook,
+    program: BorrowedFd<'_>,
+    present: &[Filter],
+) -> io::Result<()> {
+    let mut qdisc = message(
+        link,
+        TcHandle::CLSACT,
+        Place(
+            0,
+            TcHandle {
+                major: 0xffff,
+                minor: 0,
+            },
+        ),
+    );
+    qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
+    match netlink.request(
+        Message::NewQueueDiscipline(qdisc),
+        NLM_F_CREATE | NLM_F_EXCL,
+    ) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+        _ => {}
+    }
+    if lacks(netlink, link, hook)? {
+        return Err(io::Error::other(
+            "its `ingress` qdisc has no egress hook; replace that with `clsact`",
+        ));
+    }
+    let name = format!("{PROGRAM_PREFIX}{hook:?}").to_lowercase();
+    let options = [
+        TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
+        TcFilterBpfOption::ProgName(name),
+        TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+    ];
+    let mut filter = message(link, parent(hook), Place(FIRST, free_handle(present)));
+    filter.attributes.push(TcAttribute::Kind("bpf".into()));
+    filter
+        .attributes
+        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    match (
+        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_EXCL),
+        present.first(),
+    ) {
+        (Err(error), Some(other)) if error.kind() == io::ErrorKind::InvalidInput => {
+            Err(io::Error::other(format!(
+                "the filter `{}` holds priority 1 and would run first; give it a higher number",
+                other.name
+            )))
+        }
+        (result, _) => result.map(drop),
+    }
+}
+
+pub fn detach(netlink: &mut Netlink, link: &Link, hook: Hook, place: Place) -> io::Result<()> {
+    let mut filter = message(link, parent(hook), place);
+    filter.attributes.push(TcAttribute::Kind("bpf".into()));
+    netlink
+        .request(Message::DelTrafficFilter(filter), 0)
+        .map(drop)
+}

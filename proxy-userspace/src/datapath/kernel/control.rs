@@ -1,0 +1,40 @@
+//! The control program, which the gateway runs by hand.
+
+use std::sync::Arc;
+
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+use proxy_common::{control::Request, flow::Key};
+
+use super::Object;
+use crate::datapath::error::{Doing, Error};
+
+#[derive(Clone)]
+pub struct Control(Arc<SchedClassifier>);
+
+impl Control {
+    pub(super) fn load(object: &mut Object) -> Result<Self, Error> {
+        Ok(Self(Arc::new(object.load_control()?)))
+    }
+
+    /// Whether a flow, live or closed, has this key.
+    pub fn knows(&self, key: &Key) -> Result<bool, Error> {
+        self.request(Request {
+            operation: Request::FIND,
+            key: *key,
+            ..Request::default()
+        })
+    }
+
+    pub(super) fn request(&self, request: Request) -> Result<bool, Error> {
+        Ok(self.answer(request)? == 1)
+    }
+
+    pub(super) fn answer(&self, request: Request) -> Result<u32, Error> {
+        let options = TestRunOptions {
+            data_in: Some(bytemuck::bytes_of(&request)),
+            ..TestRunOptions::default()
+        };
+        let run = self.0.test_run(options).doing("run the control program")?;
+        Ok(run.return_value)
+    }
+}

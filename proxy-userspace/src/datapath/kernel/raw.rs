@@ -1,0 +1,152 @@
+//! A map as plain bytes, for one whose layout is known only at run time.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    ptr,
+};
+
+use aya::maps::{MapData, MapType};
+use aya_obj::generated::bpf_cmd;
+
+use super::MapIds;
+use crate::datapath::error::{Doing, Error, absent};
+
+pub struct RawMap {
+    data: MapData,
+    name: String,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub entries: u32,
+    /// Of a per-CPU map, how many values an entry has. Each is padded to eight bytes.
+    cpus: Option<usize>,
+}
+
+impl RawMap {
+    pub fn open(maps: &MapIds, name: &str) -> Result<Self, Error> {
+        let action = &format!("open the map {name}");
+        let id = maps.get(name).ok_or_else(|| absent("such map"));
+        let data = MapData::from_id(*id.doing(action)?).doing(action)?;
+        let info = data.info().doing(action)?;
+        let is_per_cpu = info.map_type().doing(action)? == MapType::PerCpuArray;
+        let cpus = is_per_cpu.then(aya::util::nr_cpus).transpose();
+        Ok(Self {
+            name: name.to_owned(),
+            key_size: info.key_size() as usize,
+            value_size: info.value_size() as usize,
+            entries: info.max_entries(),
+            cpus: cpus.map_err(|(_, error)| error).doing(action)?,
+            data,
+        })
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.data.fd().as_fd()
+    }
+
+    /// The bytes from one value of an entry to the next.
+    pub fn stride(&self) -> usize {
+        match self.cpus {
+            Some(_) => self.value_size.next_multiple_of(8),
+            None => self.value_size,
+        }
+    }
+
+    /// An entry of zeros.
+    pub fn blank(&self) -> Vec<u8> {
+        vec![0; self.stride() * self.cpus.unwrap_or(1)]
+    }
+
+    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        let mut value = self.blank();
+        let found = self.call(bpf_cmd::BPF_MAP_LOOKUP_ELEM, Some(key), &mut value)?;
+        Ok(found.then_some(value))
+    }
+
+    /// An entry of an array.
+    pub fn at(&self, index: u32) -> Result<Vec<u8>, Error> {
+        let value = self.get(&index.to_ne_bytes())?;
+        let value = value.ok_or_else(|| absent("such entry"));
+        value.doing(&format!("read the map {}", self.name))
+    }
+
+    /// Writes an entry. A queue takes an empty key, and appends.
+    pub fn set(&self, key: &[u8], value: &[u8]) -> Result<(), Error> {
+        let key = Some(key).filter(|key| !key.is_empty());
+        self.call(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &mut value.to_vec())
+            .map(drop)
+    }
+
+    pub fn remove(&self, key: &[u8]) -> Result<(), Error> {
+        self.call(bpf_cmd::BPF_MAP_DELETE_ELEM, Some(key), &mut [])
+            .map(drop)
+    }
+
+    /// Takes the oldest entry of a queue.
+    pub fn pop(&self) -> Result<Option<Vec<u8>>, Error> {
+        let mut value = self.blank();
+        let found = self.call(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, None, &mut value)?;
+        Ok(found.then_some(value))
+    }
+
+    pub fn keys(&self) -> Result<Vec<Vec<u8>>, Error> {
+        let mut keys: Vec<Vec<u8>> = Vec::new();
+        let mut next = vec![0; self.key_size];
+        while self.call(
+            bpf_cmd::BPF_MAP_GET_NEXT_KEY,
+            keys.last().map(Vec::as_slice),
+            &mut next,
+        )? {
+            keys.push(next.clone());
+        }
+        Ok(keys)
+    }
+
+    /// False if there is no such entry.
+    fn call(&self, command: bpf_cmd, key: Option<&[u8]>, value: &mut [u8]) -> Result<bool, Error> {
+        let expected = match command {
+            bpf_cmd::BPF_MAP_GET_NEXT_KEY => self.key_size,
+            bpf_cmd::BPF_MAP_DELETE_ELEM => 0,
+            _ => self.stride() * self.cpus.unwrap_or(1),
+        };
+        let fail = |error: io::Error| Err(error).doing(&format!("use the map {}", self.name));
+        if value.len() != expected || key.is_some_and(|key| key.len() != self.key_size) {
+            return fail(io::Error::other("its entries have another size"));
+        }
+        let value = if expected == 0 {
+            ptr::null_mut()
+        } else {
+            value.as_mut_ptr()
+        };
+        let mut attributes = Attributes {
+            map: self.fd().as_raw_fd(),
+            padding: 0,
+            key: key.map_or(ptr::null(), <[u8]>::as_ptr) as u64,
+            value: value as u64,
+        };
+        // SAFETY: each pointer is null, or leads to as many bytes as the kernel uses for this map
+        // and command. It takes the attributes past their size as zero.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                command as u32,
+                &raw mut attributes,
+                size_of::<Attributes>(),
+            )
+        };
+        match (status < 0).then(io::Error::last_os_error) {
+            None => Ok(true),
+            Some(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Some(error) => fail(error),
+        }
+    }
+}
+
+/// The start of `bpf_attr`, for the commands on one entry.
+#[repr(C)]
+struct Attributes {
+    map: i32,
+    padding: u32,
+    key: u64,
+    value: u64,
+}

@@ -1,0 +1,275 @@
+//! The eBPF programs and their maps, seen from userspace.
+//!
+//! [`Datapath`] is the whole interface. Behind it, `reconcile` makes the maps and hooks match
+//! the plan and the network, and `keeper` does so again whenever the network changes.
+
+mod cleanup;
+mod doctor;
+mod error;
+mod expiries;
+mod flow_log;
+mod hooks;
+mod host_ports;
+mod hot_restart;
+mod ids;
+mod keeper;
+mod kernel;
+mod local_clients;
+mod network;
+mod outliers;
+mod owner;
+mod plan;
+mod privileges;
+mod readings;
+mod reconcile;
+mod resets;
+mod routing;
+mod services;
+mod socket_lb;
+mod source_ports;
+mod teardown;
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use cleanup::cleanup;
+pub use doctor::{Finding, Level, diagnose};
+pub use error::Error;
+use expiries::Expiries;
+use flow_log::FlowLog;
+pub use flow_log::FlowLogOutput;
+use keeper::Keeper;
+use kernel::FlowTable;
+pub use network::assigned_addresses;
+use network::{Changes, Netlink};
+pub use owner::Ownership;
+pub use plan::{Options, Plan, PlannedService};
+pub use privileges::require as check_privilege;
+use proxy_common::time::Tick;
+use readings::{Directory, Usage};
+use reconcile::{Attachment, Reconciler};
+use resets::Resets;
+
+use crate::model::traffic::{Census, Flow, ServiceReading};
+
+/// Long enough for a peer's delayed ACK to arrive and be answered with an exact RST.
+const RESET_LINGER: Duration = Duration::from_millis(300);
+
+/// This network namespace's data plane. Calls block. Dropping it leaves forwarding in place.
+pub struct Datapath {
+    shared: Arc<Shared>,
+    flow_log: Option<FlowLog>,
+    _keeper: Keeper,
+    _ownership: Ownership,
+}
+
+struct Shared {
+    reconciler: Mutex<Reconciler>,
+    /// Apart from the reconciler, so that a health check never waits for a reload.
+    attachment: Mutex<Attachment>,
+    table: FlowTable,
+    /// When the last survey began.
+    surveyed: Mutex<Tick>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    /// Runs a change, and publishes where it left the hooks.
+    fn change<T>(&self, change: impl FnOnce(&mut Reconciler) -> T) -> T {
+        let mut reconciler = lock(&self.reconciler);
+        let result = change(&mut reconciler);
+        *lock(&self.attachment) = reconciler.attachment();
+        result
+    }
+
+    /// Scans the table, frees the ids and routes that nothing uses, and resets what has expired.
+    fn survey(&self) -> Result<(), Error> {
+        if lock(&self.reconciler).router.are_clients_due_for_eviction() {
+            let in_use = routing::clients_in_use(&self.table)?;
+            self.change(|reconciler| reconciler.evict_clients(&in_use))?;
+        }
+        let (began, now) = (Instant::now(), kernel::now());
+        let last = std::mem::replace(&mut *lock(&self.surveyed), now);
+        let mut expiries = Expiries::between(last, now, lock(&self.reconciler).timeouts());
+        let usage = Usage::survey(&self.table, |flow| expiries.note(flow))?;
+        self.reset(&expiries.flows);
+        self.change(|reconciler| reconciler.absorb(usage, began))
+    }
+
+    /// Tells both ends of flows that have ended.
+    fn reset(&self, flows: &[proxy_common::flow::Flow]) {
+        if !flows.is_empty() {
+            let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
+            (flows.iter()).for_each(|flow| resets.send(flow, directory.path(flow.path)));
+        }
+    }
+}
+
+impl Datapath {
+    /// Adopts the state that a predecessor left here, or makes it, and attaches.
+    pub fn start(ownership: Ownership, options: Options, plan: Plan) -> Result<Self, Error> {
+        privileges::require()?;
+        if options.host_network {
+            local_clients::check(&local_clients::listen_ports(&plan))?;
+        }
+        // Subscribed first, so that no change falls between the first look and the first event.
+        let changes = Changes::subscribe()?;
+        let output = options.flow_log.clone();
+        let (reconciler, table, log, misses) = Reconciler::start(options, plan)?;
+        let shared = Arc::new(Shared {
+            attachment: Mutex::new(reconciler.attachment()),
+            reconciler: Mutex::new(reconciler),
+            table,
+            surveyed: Mutex::new(kernel::now()),
+        });
+        let flow_log = match output {
+            Some(output) => Some(FlowLog::start(Arc::clone(&shared), output)?),
+            None => flow_log::discard(&shared).map(|()| None)?,
+        };
+        shared.reset(&shared.table.apply_held_resets()?);
+        let keeper = Keeper::spawn(Arc::clone(&shared), changes, misses, log)?;
+        Ok(Self {
+            shared,
+            flow_log,
+            _keeper: keeper,
+            _ownership: ownership,
+        })
+    }
+
+    pub fn apply(&self, plan: Plan) -> Result<(), Error> {
+        if !lock(&self.shared.reconciler).has_ids_for(&plan) {
+            // The ids of Services that the last edit removed may be free by then.
+            thread::sleep(reconcile::GRACE);
+            self.shared.survey()?;
+        }
+        self.shared.change(|reconciler| reconciler.apply(plan))
+    }
+
+    /// The cause, if the programs are not attached where they should be.
+    pub fn health(&self) -> Result<(), String> {
+        lock(&self.shared.attachment)
+            .trouble
+            .clone()
+            .map_or(Ok(()), Err)
+    }
+
+    /// The interfaces that the programs are attached to.
+    pub fn interfaces(&self) -> Vec<String> {
+        lock(&self.shared.attachment).interfaces.clone()
+    }
+
+    /// The size of the table, which is fixed until the next start.
+    pub fn capacity(&self) -> u32 {
+        self.shared.table.capacity()
+    }
+
+    /// The addresses of the default route's interface.
+    pub fn default_addresses(&self) -> Vec<IpAddr> {
+        Netlink::open()
+            .and_then(|mut netlink| netlink.default_addresses())
+            .unwrap_or_else(|error| {
+                tracing::warn!("cannot find this namespace's addresses: {error}");
+                Vec::new()
+            })
+    }
+
+    pub fn readings(&self) -> Result<Vec<ServiceReading>, Error> {
+        lock(&self.shared.reconciler).readings()
+    }
+
+    /// Scans the table. A UDP flow is busy if it carried a packet within `udp_window`.
+    pub fn census(&self, udp_window: Duration) -> Result<Census, Error> {
+        let counts = readings::count(&self.shared.table, udp_window)?;
+        // Arrivals are read last, so a flow that the scan missed shows as one.
+        lock(&self.shared.reconciler).census(&counts)
+    }
+
+    /// The live flows that `pick` accepts, at most `limit`.
+    pub fn flows(&self, pick: impl Fn(&Flow) -> bool, limit: usize) -> Result<Vec<Flow>, Error> {
+        let (directory, now) = (self.directory(), kernel::now());
+        let mut flows = Vec::new();
+        self.shared.table.scan(|_, slot| {
+            if flows.len() < limit {
+                flows.extend(directory.describe(slot, now).filter(&pick));
+            }
+        })?;
+        Ok(flows)
+    }
+
+    /// Ends the flows that `pick` accepts, and returns them. Both ends of a TCP flow get a RST.
+    /// With `spare_busy`, a flow that carries payload after it was picked lives on.
+    pub fn close(
+        &self,
+        pick: impl Fn(&Flow) -> bool,
+        spare_busy: bool,
+    ) -> Result<Vec<Flow>, Error> {
+        let (directory, now, table) = (self.directory(), kernel::now(), &self.shared.table);
+        let mut picked = Vec::new();
+        table.scan(|index, slot| {
+            if let Some(flow) = directory.describe(slot, now).filter(&pick) {
+                picked.push((index, slot.state.generation(), slot.last_payload, flow));
+            }
+        })?;
+        let mut resets = Resets::default();
+        let mut closed = Vec::new();
+        for (index, generation, last_payload, flow) in picked {
+            if let Some(slot) = table.cut(index, generation, spare_busy.then_some(last_payload))? {
+                resets.send(&slot, directory.path(slot.path));
+                closed.push(flow);
+            }
+        }
+        Ok(closed)
+    }
+
+    /// Refuses new flows, and resets every live TCP flow. Returns how many it reset.
+    pub fn reset_all(&self) -> Result<usize, Error> {
+        let refused = self.shared.change(Reconciler::refuse_new_flows);
+        let reset_live = || teardown::reset_all(&self.shared.table, &self.directory());
+        let first = reset_live();
+        if !matches!(first, Ok(0)) {
+            thread::sleep(RESET_LINGER);
+        }
+        // A SYN that was past the check for refusal may have become a flow behind the first scan.
+        let late = reset_live();
+        refused?;
+        Ok(first? + late?)
+    }
+
+    /// Detaches. Connections that [`Self::reset_all`] has not ended are left without a word.
+    pub fn remove(&self) -> Result<(), Error> {
+        self.shared.change(Reconciler::detach)?;
+        if self.flow_log.is_some() {
+            // UDP flows need no reset, but they are owed their last line.
+            self.close(|_| true, false)?;
+        }
+        Ok(())
+    }
+
+    /// The lines that the flow log lacks. `None` if it is off, or the count cannot be read.
+    pub fn flow_log_losses(&self) -> Option<u64> {
+        Some(self.flow_log.as_ref()?.lost() + self.shared.table.lost_events().ok()?)
+    }
+
+    /// Writes the flow log's last lines, and ends it.
+    pub fn finish_flow_log(&self) {
+        let unwritten = self.flow_log.as_ref().map_or(0, FlowLog::finish);
+        if unwritten > 0 {
+            tracing::warn!(unwritten, "the flow log's last lines were not taken");
+        }
+        // No scrape will see what the exit itself lost.
+        if let Some(lost @ 1..) = self.flow_log_losses() {
+            tracing::warn!(lost, "the flow log has gaps");
+        }
+    }
+
+    fn directory(&self) -> Directory {
+        lock(&self.shared.reconciler).directory()
+    }
+}

@@ -1,0 +1,178 @@
+//! Tells both ends of a flow that the proxy has ended it.
+//!
+//! A peer takes a RST only at the very sequence number that it expects next (RFC 5961). That is
+//! the end of what was sent to it, or, if its window is shut, what it last acknowledged; it gets
+//! both. Should it stand in between, it answers with an ACK, which eBPF meets with an exact RST.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    io,
+    net::SocketAddr,
+    num::NonZeroU32,
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+use etherparse::PacketBuilder;
+use nix::{
+    net::if_::if_nametoindex,
+    sys::socket::{setsockopt, sockopt},
+};
+use proxy_common::{
+    address::Protocol,
+    flow::{Flow, Side},
+    tables::Path,
+};
+use socket2::{Domain, Socket, Type};
+
+use super::{local_clients::End, readings::endpoint, routing::Exits};
+
+const TTL: u8 = 64;
+/// Holds a burst of resets while a device or a neighbour is slow.
+const SEND_BUFFER: usize = 8 << 20;
+/// How long one RST waits for room in a queue, and how often it tries.
+const PATIENCE: Duration = Duration::from_millis(50);
+const RETRY_AFTER: Duration = Duration::from_micros(200);
+/// A filter that drops packets looks like a full queue, so only this many RSTs wait in vain.
+const MAX_VAIN_WAITS: u32 = 4;
+
+/// Threads send one at a time. When two meet at a full queue, the kernel may drop the RST of one
+/// and still report it as sent.
+static SENDING: Mutex<()> = Mutex::new(());
+
+/// A RST that cannot be sent holds up no other. Dropping the sender logs how many there were.
+#[derive(Default)]
+pub struct Resets {
+    /// Raw sockets, by interface and whether they are IPv4.
+    sockets: HashMap<(u32, bool), Socket>,
+    exits: Exits,
+    vain_waits: u32,
+    unsent: u64,
+    last_error: Option<(SocketAddr, io::Error)>,
+}
+
+impl Drop for Resets {
+    fn drop(&mut self) {
+        if let Some((to, error)) = &self.last_error {
+            let unsent = self.unsent;
+            tracing::warn!(unsent, "cannot send every RST, such as to {to}: {error}");
+        }
+    }
+}
+
+impl Resets {
+    pub fn send(&mut self, flow: &Flow, path: Option<&Path>) {
+        if flow.protocol != Protocol::TCP {
+            return;
+        }
+        let (tcp, client, target) = (&flow.tcp, Side::CLIENT.index(), Side::TARGET.index());
+        let ends = (
+            endpoint(flow.local, flow.listen_port),
+            endpoint(flow.client, flow.client_port),
+        );
+        let interface = self.exits.towards_client(flow);
+        self.reset(
+            interface,
+            ends,
+            [tcp.next[target], tcp.acked[client]],
+            tcp.next[client],
+        );
+        let Some((path, interface)) =
+            path.and_then(|path| Some((path, self.exits.towards_target(path)?)))
+        else {
+            return;
+        };
+        let ends = (
+            endpoint(path.source, flow.source_port),
+            endpoint(path.target, flow.target_port),
+        );
+        let numbers =
+            [tcp.next[client], tcp.acked[target]].map(|seq| seq.wrapping_add(tcp.seq_shift));
+        self.reset(interface, ends, numbers, tcp.next[target]);
+    }
+
+    fn reset(
+        &mut self,
+        interface: u32,
+        (from, to): (SocketAddr, SocketAddr),
+        numbers: [u32; 2],
+        ack: u32,
+    ) {
+        for seq in &numbers[..if numbers[0] == numbers[1] { 1 } else { 2 }] {
+            let packet = segment(from, to, *seq, ack);
+            if let Err(error) = packet.and_then(|packet| self.transmit(interface, to, &packet)) {
+                self.unsent += 1;
+                self.last_error = Some((to, error));
+            }
+        }
+    }
+
+    /// Resets come faster than a slow link takes them, and an idle peer never asks for another.
+    fn transmit(&mut self, interface: u32, to: SocketAddr, packet: &[u8]) -> io::Result<()> {
+        let socket = match self.sockets.entry((interface, to.is_ipv4())) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(open(interface, to)?),
+        };
+        let (address, began) = (SocketAddr::new(to.ip(), 0).into(), Instant::now());
+        loop {
+            let sent = {
+                let _turn = super::lock(&SENDING);
+                socket.send_to(packet, &address)
+            };
+            let Err(error) = sent else {
+                return Ok(());
+            };
+            let is_full = matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN));
+            if !is_full || self.vain_waits == MAX_VAIN_WAITS {
+                return Err(error);
+            }
+            if began.elapsed() > PATIENCE {
+                self.vain_waits += 1;
+                return Err(error);
+            }
+            thread::sleep(RETRY_AFTER);
+        }
+    }
+}
+
+fn open(interface: u32, to: SocketAddr) -> io::Result<Socket> {
+    let kind = Type::from(libc::SOCK_RAW).nonblocking();
+    let socket = Socket::new(
+        Domain::for_address(to),
+        kind,
+        Some(libc::IPPROTO_RAW.into()),
+    )?;
+    // A client behind the pair is reached by the routes, on which conntrack undoes the translation.
+    if if_nametoindex(End::Far.name()) != Ok(interface) {
+        // Despite its name this sets `SO_BINDTOIFINDEX`, which serves both families.
+        socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
+    }
+    // Refused in a user namespace, where the default has to do.
+    let _ = setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER);
+    // Without this, a packet that the device's queue has no room for counts as sent.
+    match to {
+        SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
+        SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
+    }
+    Ok(socket)
+}
+
+fn segment(from: SocketAddr, to: SocketAddr, seq: u32, ack: u32) -> io::Result<Vec<u8>> {
+    let ip = match (from, to) {
+        (SocketAddr::V4(from), SocketAddr::V4(to)) => {
+            PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), TTL)
+        }
+        (SocketAddr::V6(from), SocketAddr::V6(to)) => {
+            PacketBuilder::ipv6(from.ip().octets(), to.ip().octets(), TTL)
+        }
+        _ => return Err(io::Error::other("its addresses are of two families")),
+    };
+    let mut packet = Vec::new();
+    ip.tcp(from.port(), to.port(), seq, 0)
+        .rst()
+        .ack(ack)
+        .write(&mut packet, &[])
+        .map_err(io::Error::other)?;
+    Ok(packet)
+}

@@ -1,0 +1,54 @@
+//! The interfaces by which a flow's packets leave. It asks the kernel and reads no map, so that it
+//! serves a data plane of any layout.
+
+use std::collections::HashMap;
+
+use proxy_common::{flow::Flow, next_hop::RouteKey, tables::Path};
+
+use super::{
+    clients::{WayBack, way_back},
+    paths::destination,
+};
+use crate::datapath::network::{Destination, Link, Netlink};
+
+#[derive(Default)]
+pub struct Exits {
+    network: Option<(Netlink, Vec<Link>)>,
+    clients: HashMap<RouteKey, u32>,
+    targets: HashMap<Destination, Option<u32>>,
+}
+
+impl Exits {
+    /// With no route, the interface that the client came by.
+    pub fn towards_client(&mut self, flow: &Flow) -> u32 {
+        *(self.clients.entry(flow.client_route())).or_insert_with_key(|key| {
+            let way = open(&mut self.network).map(|(netlink, links)| way_back(netlink, links, key));
+            match way {
+                Some(WayBack::Routed(hops)) if !hops.is_empty() => hops[0].interface,
+                _ => key.interface,
+            }
+        })
+    }
+
+    pub fn towards_target(&mut self, path: &Path) -> Option<u32> {
+        *(self.targets.entry(destination(path))).or_insert_with_key(|to| {
+            let (netlink, links) = open(&mut self.network)?;
+            // Flows keep a source address that the namespace has lost.
+            let unbound = Destination {
+                from: None,
+                ..to.clone()
+            };
+            let route = (netlink.route(to, links)).or_else(|_| netlink.route(&unbound, links));
+            Some(route.ok()?.link.index)
+        })
+    }
+}
+
+fn open(network: &mut Option<(Netlink, Vec<Link>)>) -> Option<&mut (Netlink, Vec<Link>)> {
+    if network.is_none() {
+        let mut netlink = Netlink::open().ok()?;
+        let links = netlink.links().ok()?;
+        *network = Some((netlink, links));
+    }
+    network.as_mut()
+}

@@ -1,0 +1,289 @@
+//! From the start of a gateway to its exit.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    net::TcpListener,
+    task::{self, JoinError, JoinSet},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::{
+    Pod,
+    http::{self, Checks, Routes},
+    memory,
+    pod::Misfit,
+    reconciler::Reconciler,
+    shedding::{self, ServingLabel},
+    state::Gateway,
+    targets::Targets,
+};
+use crate::{
+    config::{self, Edits},
+    datapath::{self, Datapath},
+    drainer::{Errands, last_words, signals::Signals},
+    k8s::{self, Asker, Cluster},
+    model::{drain::RESET_COST, handover::Parting, settings::Config},
+    net::dns::Resolver,
+};
+
+pub struct Options {
+    pub config: PathBuf,
+    pub listen: SocketAddr,
+    /// Where only the checks are served.
+    pub checks_listen: Option<SocketAddr>,
+    pub serving_label: Option<ServingLabel>,
+    pub datapath: datapath::Options,
+    pub cluster: k8s::Options,
+    /// Empty means the addresses of the default route's interface.
+    pub pod_ips: Vec<IpAddr>,
+    pub keep_dataplane: bool,
+    /// Never start from the mounted file, which may be stale.
+    pub await_config_map: bool,
+    pub termination_log: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(config::Error),
+    #[error("{}: {misfit}", path.display())]
+    Misfit { path: PathBuf, misfit: Misfit },
+    #[error(transparent)]
+    Datapath(#[from] datapath::Error),
+    #[error("cannot serve HTTP on {address}: {cause}; choose another address with {flag}")]
+    Listen {
+        flag: &'static str,
+        address: SocketAddr,
+        cause: io::Error,
+    },
+    #[error("stopped before the ConfigMap gave a config")]
+    NoConfigMap,
+    #[error("cannot handle signals: {0}")]
+    Signals(io::Error),
+    #[error("a part of the gateway has failed, and forwarding stays in place: {0}")]
+    Task(JoinError),
+    /// The cause has been logged, and the drain's report after it.
+    #[error("the data plane was not removed")]
+    NotRemoved,
+}
+
+/// Runs a gateway until a signal ends it.
+pub async fn run(options: Options) -> Result<(), Error> {
+    memory::be_frugal();
+    let mut signals = Signals::install().map_err(Error::Signals)?;
+    let started = start(&options, &signals).await?;
+    let gateway = started.gateway;
+    memory::trim();
+    memory::shed_code();
+
+    let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
+    let routes = Routes::new(gateway.clone(), closing.clone());
+    let mut tasks = JoinSet::new();
+    tasks.spawn(http::serve(started.listener, routes, closing.clone()));
+    if let Some(listener) = started.checks_listener {
+        let checks = Checks::new(gateway.clone());
+        tasks.spawn(http::serve(listener, checks, closing.clone()));
+    }
+    if let Some(label) = options.serving_label {
+        tokio::spawn(shedding::follow(gateway.clone(), label));
+    }
+    tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
+    gateway.drainer.allow_for_resets(RESET_COST);
+    let errands = Errands::start(&gateway.drainer, &gateway.cluster);
+
+    let exit = tokio::select! {
+        exit = await_exit(&gateway, &mut signals, options.keep_dataplane) => exit,
+        Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
+    };
+    if let Some(parting) = &exit.parting {
+        last_words::leave(parting, &options.termination_log);
+    }
+
+    stop_edits.cancel();
+    // SIGKILL may be near, so the resets wait for nothing.
+    let reset = match exit.keeps_dataplane {
+        true => None,
+        false => Some(blocking(&gateway, Datapath::reset_all).await?),
+    };
+    // The reconciler ends first, so that no edit attaches the data plane again.
+    tasks.join_next().await;
+    let result = match reset {
+        Some(reset) => remove(&gateway, reset).await,
+        None => Ok(()),
+    };
+    let _ = blocking(&gateway, Datapath::finish_flow_log).await;
+    closing.cancel();
+    while tasks.join_next().await.is_some() {}
+    errands.finish().await;
+    exit.parting.iter().for_each(last_words::log);
+    result
+}
+
+struct Started {
+    gateway: Arc<Gateway>,
+    listener: TcpListener,
+    checks_listener: Option<TcpListener>,
+    reconciler: Reconciler,
+    edits: Edits,
+}
+
+/// Fails for a bad config first, then for missing privilege, and attaches only after all else
+/// has worked. Nothing is served yet, so it may block.
+async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
+    let (path, address) = (&options.config, options.listen);
+    let edits = config::follow(path);
+    let loaded = config::load(path);
+    let mut pod = Pod::new(&options.pod_ips, address).with_checks(options.checks_listen);
+    let cluster = Cluster::new(options.cluster.clone());
+    let mut stored: Option<Config> = cluster.stored_config(path).await;
+    while options.await_config_map && stored.is_none() {
+        if signals.signalled().get() {
+            return Err(Error::NoConfigMap);
+        }
+        warn!("the ConfigMap has given no valid config, and --await-config-map is set");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        stored = cluster.stored_config(path).await;
+    }
+    let config = match stored.filter(|it| options.await_config_map || pod.check(it).is_ok()) {
+        Some(stored) => stored,
+        None => loaded.clone().map_err(Error::Config)?,
+    };
+    pod.check(&config).map_err(|misfit| Error::Misfit {
+        path: path.clone(),
+        misfit,
+    })?;
+    datapath::check_privilege()?;
+    // Before the port, which the owner may hold too.
+    let ownership = datapath::Ownership::take(options.cluster.pod.as_deref())?;
+
+    let (listener, bound) = listen(address, "--listen")?;
+    let checks = (options.checks_listen).map(|it| listen(it, "--checks-listen"));
+    let (checks_listener, checks_bound) = checks.transpose()?.unzip();
+    pod = Pod::new(&options.pod_ips, bound).with_checks(checks_bound);
+    if !bound.ip().is_unspecified() && !bound.ip().to_canonical().is_loopback() {
+        warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
+    }
+
+    let targets = Targets::new(Resolver::system());
+    targets.prepare(&config).await;
+    let resolved = targets.resolve(&config, &pod);
+    let datapath = Datapath::start(ownership, options.datapath.clone(), resolved.plan.clone())?;
+    let datapath = Arc::new(datapath);
+    pod.follow(&datapath);
+    if pod.ips.get().is_empty() {
+        warn!("the Pod's address is unknown, so no drain can tell who answers; set --pod-ip");
+    }
+    info!(
+        version = %env!("CARGO_PKG_VERSION"),
+        listen = %bound,
+        pod_ips = ?pod.ips.get(),
+        interfaces = ?datapath.interfaces(),
+        "started"
+    );
+
+    cluster.follow();
+    let edits = cluster.with_config_map(path, &loaded, &config, edits);
+    let gateway = Gateway::new(pod, datapath, cluster, config, signals.signalled());
+    let (gateway, origin) = (Arc::new(gateway), path.display().to_string());
+    Ok(Started {
+        reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,
+        gateway,
+        listener,
+        checks_listener,
+        edits,
+    })
+}
+
+fn listen(address: SocketAddr, flag: &'static str) -> Result<(TcpListener, SocketAddr), Error> {
+    let bound = http::bind(address).and_then(|it| it.local_addr().map(|bound| (it, bound)));
+    bound.map_err(|cause| Error::Listen {
+        flag,
+        address,
+        cause,
+    })
+}
+
+struct Exit {
+    parting: Option<Parting>,
+    keeps_dataplane: bool,
+}
+
+/// Waits for a signal, and then for a drain, unless the data plane has an heir.
+async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exit {
+    let Gateway {
+        cluster, drainer, ..
+    } = gateway;
+    let signal = signals.next().await;
+    info!("got {signal}");
+    if keep {
+        return exit_at_once(gateway).await;
+    }
+    if drainer.is_hook_waiting() {
+        warn!("the grace period has ended before the preStop hook: ending the wait");
+        drainer.cap_deadline(Instant::now());
+    } else if let Some(heir) = cluster.heir(Asker::Signal).await {
+        // A drain that somebody began ends here, and takes its marker with it.
+        let _ = drainer.cancel();
+        return Exit {
+            parting: Some(Parting::to(heir)),
+            keeps_dataplane: true,
+        };
+    } else if cluster.facts().grace_is_unknown() {
+        warn!("kubelet may be evicting the Pod or shutting down: ending the wait");
+        drainer.cap_deadline(Instant::now());
+    }
+    cluster.recheck_pod();
+    Exit {
+        parting: Some(drainer.see_out(signals).await.into()),
+        keeps_dataplane: false,
+    }
+}
+
+/// The exit under `--keep-dataplane`.
+async fn exit_at_once(gateway: &Gateway) -> Exit {
+    let keeps_dataplane = !gateway.cluster.network_goes().await;
+    if keeps_dataplane {
+        info!("forwarding stays in place for a successor");
+    } else {
+        info!("the Pod is deleted and its network goes with it, so no successor can come");
+    }
+    // Only a hook can have drained.
+    let drain = gateway.drainer.state();
+    let ended = drain.draining && drain.progress.is_none();
+    Exit {
+        parting: drain.last_report.filter(|_| ended).map(Parting::from),
+        keeps_dataplane,
+    }
+}
+
+async fn remove(gateway: &Gateway, reset: Result<usize, datapath::Error>) -> Result<(), Error> {
+    match blocking(gateway, Datapath::remove).await?.and(reset) {
+        Ok(0) => info!("removed the data plane"),
+        Ok(reset) => warn!(
+            reset,
+            "reset the open connections and removed the data plane"
+        ),
+        Err(cause) => {
+            error!("cannot remove the data plane: {cause}; run `outfall cleanup`");
+            return Err(Error::NotRemoved);
+        }
+    }
+    Ok(())
+}
+
+async fn blocking<T: Send + 'static>(
+    gateway: &Gateway,
+    work: fn(&Datapath) -> T,
+) -> Result<T, Error> {
+    let datapath = gateway.datapath.clone();
+    let done = task::spawn_blocking(move || work(&datapath));
+    done.await.map_err(Error::Task)
+}

@@ -1,0 +1,127 @@
+//! The Pod that the gateway runs in, and the configs that do not fit it.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Weak},
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    datapath::{self, Datapath},
+    model::{Port, ServiceName, settings::Config},
+    net::own::OwnAddresses,
+};
+
+/// The pause between two looks at the addresses, and more where a look takes long.
+const PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const REST: u32 = 100;
+
+/// The Pod's addresses and the gateway's port. Clones share the addresses.
+#[derive(Clone, Debug)]
+pub struct Pod {
+    /// Those by which others know the Pod.
+    pub ips: OwnAddresses,
+    /// Those of all its interfaces.
+    assigned: OwnAddresses,
+    pub http_port: Option<Port>,
+    /// Where only the checks are served.
+    pub checks_port: Option<Port>,
+}
+
+/// A config that is valid by itself, but not in this Pod.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Misfit {
+    #[error(
+        "services[{index}].ports[{port_index}].listenPort: {port} of Service \"{name}\" is the \
+         gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
+    )]
+    HttpPort {
+        index: usize,
+        port_index: usize,
+        name: ServiceName,
+        port: Port,
+    },
+}
+
+impl Pod {
+    pub fn new(ips: &[IpAddr], listen: SocketAddr) -> Self {
+        let pod = Self {
+            ips: ips.to_vec().into(),
+            assigned: OwnAddresses::default(),
+            http_port: Port::new(listen.port()),
+            checks_port: None,
+        };
+        pod.read_assigned();
+        pod
+    }
+
+    pub fn with_checks(mut self, listen: Option<SocketAddr>) -> Self {
+        self.checks_port = listen.and_then(|it| Port::new(it.port()));
+        self
+    }
+
+    /// Those where the gateway serves HTTP.
+    pub fn ports(&self) -> Vec<Port> {
+        self.http_port.into_iter().chain(self.checks_port).collect()
+    }
+
+    /// The Pod's IPs, and whatever else its interfaces have.
+    pub fn own_addresses(&self) -> Vec<IpAddr> {
+        [self.assigned.get(), self.ips.get()].concat()
+    }
+
+    /// Keeps the addresses current for as long as the data plane lasts. A Pod that was given no
+    /// IPs has those of the default route's interface.
+    pub fn follow(&self, datapath: &Arc<Datapath>) {
+        let finds_ips = self.ips.get().is_empty();
+        if finds_ips {
+            self.ips.set(&datapath.default_addresses());
+        }
+        let (pod, datapath) = (self.clone(), Arc::downgrade(datapath));
+        thread::spawn(move || pod.keep_current(&datapath, finds_ips));
+    }
+
+    fn keep_current(&self, datapath: &Weak<Datapath>, finds_ips: bool) {
+        let mut pause = PAUSE;
+        loop {
+            thread::sleep(pause);
+            let (began, Some(datapath)) = (Instant::now(), datapath.upgrade()) else {
+                return;
+            };
+            if self.read_assigned() && finds_ips {
+                // Between two addresses the last one stands, so that no answer goes unsigned.
+                let ips = datapath.default_addresses();
+                if !ips.is_empty() && self.ips.set(&ips) {
+                    tracing::info!(pod_ips = ?ips, "the Pod's addresses have changed");
+                }
+            }
+            pause = (REST * began.elapsed()).clamp(PAUSE, LONGEST_PAUSE);
+        }
+    }
+
+    /// False if they cannot be read, which leaves the last ones.
+    fn read_assigned(&self) -> bool {
+        let assigned = datapath::assigned_addresses();
+        assigned.map(|it| self.assigned.set(&it)).is_ok()
+    }
+
+    /// Only what holds for every replica alike refuses a config. What depends on the node takes
+    /// one Service down.
+    pub fn check(&self, config: &Config) -> Result<(), Misfit> {
+        let own = self.ports();
+        for (index, service) in config.services.iter().enumerate() {
+            let mut ports = service.ports.iter().map(|it| it.listen_port).enumerate();
+            if let Some((port_index, port)) = ports.find(|it| own.contains(&it.1)) {
+                return Err(Misfit::HttpPort {
+                    index,
+                    port_index,
+                    name: service.name.clone(),
+                    port,
+                });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! What the gateway shows of itself. Every function here reads the data plane, and so blocks.
+
+use std::{cell::Cell, collections::HashMap};
+
+use super::{
+    metrics::{self, Scrape},
+    state::Gateway,
+};
+use crate::{
+    datapath,
+    health::{Audience, Probe},
+    model::{
+        settings::Service,
+        status::{
+            DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState, ServiceStatus,
+            Status,
+        },
+        tenancy::Veto,
+        traffic::{Condition, Flow, ServiceReading},
+    },
+};
+
+pub fn status(gateway: &Gateway, audience: Audience) -> Status {
+    let (config, mut config_status, resolving) = {
+        let state = gateway.state();
+        let (status, resolving) = (state.config_status.clone(), state.resolving.clone());
+        (state.config.clone(), status, resolving)
+    };
+    config_status.error = (config_status.error.take())
+        .map(|cause| audience.tell("the latest edit was refused", cause));
+
+    let (facts, readings) = (gateway.facts(audience), gateway.datapath.readings());
+    let unreadable = readings.as_ref().err();
+    let unreadable = unreadable.map(|cause| audience.tell("the counters cannot be read", cause));
+    let dataplane = DataplaneStatus {
+        error: facts.dataplane_fault.clone().or(unreadable),
+        interfaces: gateway.datapath.interfaces(),
+        flows: readings.as_deref().ok().map(metrics::live_flows),
+        capacity: gateway.datapath.capacity(),
+    };
+
+    let settings: HashMap<_, _> = config.services.iter().map(|it| (&it.name, it)).collect();
+    let describe = |reading: ServiceReading| {
+        let settings = settings.get(&reading.name).copied();
+        let resolving = resolving.contains(&reading.name);
+        service(reading, settings, resolving, audience)
+    };
+    let mut services: Vec<_> = readings.into_iter().flatten().map(describe).collect();
+    services.sort_by(|a, b| a.name.cmp(&b.name));
+
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        uptime_seconds: gateway.started.elapsed().as_secs_f64(),
+        pod_ips: gateway.pod.ips.get(),
+        ready: Probe::Readyz.passes(&facts),
+        config: config_status,
+        dataplane,
+        api_mode: None,
+        checks_port: gateway.pod.checks_port,
+        services,
+        drain: gateway.drain_status(),
+    }
+}
+
+fn service(
+    reading: ServiceReading,
+    settings: Option<&Service>,
+    resolving: bool,
+    audience: Audience,
+) -> ServiceStatus {
+    let local = audience.is_local();
+    let (state, detail) = match reading.condition {
+        Condition::Up => (ServiceState::Up, None),
+        Condition::Removed => (ServiceState::Removed, None),
+        Condition::Down(cause) if resolving => (ServiceState::Resolving, Some(cause)),
+        Condition::Down(cause) => (ServiceState::Down, Some(cause)),
+        Condition::AwaitingInterface(name) => (
+            ServiceState::AwaitingInterface,
+            Some(format!("{name} has not come up yet")),
+        ),
+    };
+    let ports = settings.iter().flat_map(|it| &it.ports);
+    let ports = ports.map(|port| PortStatus {
+        protocol: port.protocol,
+        listen_port: port.listen_port,
+        target_port: local.then_some(port.target_port),
+    });
+    let sum = |counts: &[(&str, u64)]| counts.iter().map(|(_, count)| count).sum();
+    ServiceStatus {
+        name: reading.name,
+        state,
+        detail: match detail {
+            // Whoever set the limit must learn of it, and this much names no address.
+            Some(cause) if !local => Veto::ending(&cause).map(|veto| format!("the target {veto}")),
+            detail => detail,
+        },
+        target: settings.filter(|_| local).map(|it| it.target.to_string()),
+        addresses: if local { reading.targets } else { Vec::new() },
+        down_addresses: if local {
+            reading.down_addresses
+        } else {
+            Vec::new()
+        },
+        ports: ports.collect(),
+        active: reading.active,
+        opened: reading.opened,
+        packets: reading.packets,
+        bytes: reading.bytes,
+        drops: sum(&reading.drops),
+        connect_failures: sum(&reading.connect_failures),
+    }
+}
+
+pub fn flows(
+    gateway: &Gateway,
+    query: &FlowQuery,
+    audience: Audience,
+) -> Result<Flows, datapath::Error> {
+    // The scan goes on past the limit, to count, but keeps no more flows.
+    let total = Cell::new(0);
+    let pick = |flow: &Flow| {
+        query.picks(flow) && {
+            total.set(total.get() + 1);
+            total.get() <= query.limit
+        }
+    };
+    let flows = gateway.datapath.flows(pick, usize::MAX)?;
+    Ok(listing(flows, total.get(), audience))
+}
+
+/// Ends the picked flows, and shows which.
+pub fn close_flows(gateway: &Gateway, query: &FlowQuery) -> Result<Flows, datapath::Error> {
+    let mut flows = gateway.datapath.close(|flow| query.picks(flow), false)?;
+    let total = flows.len();
+    tracing::info!(flows = total, query = %query.path(), "closed flows on request");
+    flows.truncate(query.limit);
+    Ok(listing(flows, total, Audience::Loopback))
+}
+
+/// The oldest come first.
+fn listing(mut flows: Vec<Flow>, total: usize, audience: Audience) -> Flows {
+    flows.sort_by(|a, b| b.age_seconds.total_cmp(&a.age_seconds));
+    let show = |flow| FlowStatus::new(flow, audience.is_local());
+    Flows {
+        flows: flows.into_iter().map(show).collect(),
+        total: total as u64,
+    }
+}
+
+pub fn scrape(gateway: &Gateway) -> Scrape {
+    let readings = gateway.datapath.readings();
+    let readings = readings.inspect_err(|cause| tracing::warn!("cannot read counters: {cause}"));
+    let (drain, drains) = (gateway.drain_status(), gateway.drainer.state().outcomes);
+    let capacity = gateway.datapath.capacity();
+    let flow_log_losses = gateway.datapath.flow_log_losses();
+    let state = gateway.state();
+    Scrape {
+        readings: readings.ok(),
+        capacity,
+        drain,
+        drains,
+        flow_log_losses,
+        reloads_ok: state.reloads_ok,
+        reloads_failed: state.reloads_failed,
+        config_stale: state.config_status.error.is_some(),
+    }
+}
