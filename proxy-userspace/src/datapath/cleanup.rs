@@ -1,8 +1,8 @@
 //! Removes a data plane that no process owns.
 
 use super::{
-    Error, Ownership, hooks, hot_restart::Abandoned, network::Netlink, privileges, resets::Resets,
-    steering,
+    Error, Ownership, hooks, hot_restart::Abandoned, local_clients, network::Netlink, privileges,
+    resets::Resets,
 };
 
 /// Detaches all that Outfall left in this network namespace, resets its connections, and names

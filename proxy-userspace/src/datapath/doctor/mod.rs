@@ -9,8 +9,9 @@ use super::{
     error::{Doing, Error},
     hooks,
     kernel::{FlowTable, Framing, Object, Size},
+    local_clients,
     network::{Destination, Link, LinkAddress, Netlink, NoRoute},
-    privileges, source_ports, steering,
+    privileges, source_ports,
 };
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
