@@ -14,8 +14,6 @@ pub mod cli;
 pub mod config;
 pub mod datapath;
 pub mod drain;
-pub mod drainer;
-pub mod evidence;
 pub mod health;
 pub mod k8s;
 pub mod model;

@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     config::{self, Format},
-    drainer::{Drainer, Errands, last_words, signals::Signals},
+    drain::{Drainer, ShutdownTasks, Signals, termination_message},
     k8s::{self, Cluster},
     model::{api_proxy::ApiConfig, drain::Report, status::ConfigStatus},
     net::server,
@@ -75,7 +75,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let accepting = tokio::spawn(connection::accept(api, proxy.clone()));
     let (routes, never) = (Routes::new(proxy.clone()), CancellationToken::new());
     tokio::spawn(server::serve(health, routes, never));
-    let errands = Errands::start(&proxy.drainer, &proxy.cluster);
+    let shutdown_tasks = ShutdownTasks::start(&proxy.drainer);
     info!(
         version = %env!("CARGO_PKG_VERSION"),
         %listen,
@@ -86,10 +86,10 @@ pub async fn run(options: Options) -> Result<(), Error> {
     );
 
     let parting = leave(&proxy, &mut signals, accepting).await.into();
-    last_words::leave(&parting, &options.termination_log);
-    errands.finish().await;
+    termination_message::write(&parting, &options.termination_log);
+    shutdown_tasks.finish().await;
     let _ = timeout(LAST_MOMENTS, proxy.audit.flush()).await;
-    last_words::log(&parting);
+    termination_message::log(&parting);
     match proxy.audit.unwritten() + proxy.audit.pending() {
         0 => Ok(()),
         lines => Err(Error::Audit(lines)),
@@ -126,7 +126,12 @@ async fn start(options: &Options, signals: &mut Signals) -> Result<Option<Arc<Pr
     cluster.follow();
     let edits = cluster.with_config_map(path, &loaded, &*setup.config, edits);
     let (traffic, pod_ips) = (Arc::<Traffic>::default(), options.pod_ips.clone());
-    let drainer = Drainer::new(traffic.clone(), pod_ips.clone(), state::plan(&setup.config));
+    let drainer = Drainer::new(
+        traffic.clone(),
+        pod_ips.clone(),
+        state::plan(&setup.config),
+        cluster.clone(),
+    );
     let config_status = ConfigStatus {
         hash: setup.config.hash(),
         ..ConfigStatus::default()
@@ -140,7 +145,7 @@ async fn start(options: &Options, signals: &mut Signals) -> Result<Option<Arc<Pr
         closing: Default::default(),
         exiting: CancellationToken::new(),
         signalled: signals.signalled(),
-        drainer: drainer.with_cluster(cluster.clone()),
+        drainer,
         cluster,
         audit: Audit::to_stdout(),
         metrics: Metrics::new(),
@@ -172,7 +177,7 @@ async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infal
         accepting.abort();
     }
     let report = tokio::select! {
-        report = drainer.see_out(signals) => report,
+        report = drainer.drain_to_end(signals) => report,
         never = send_clients_away(proxy) => match never {},
     };
     accepting.abort();
@@ -191,7 +196,7 @@ async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infal
 async fn send_clients_away(proxy: &Proxy) -> Infallible {
     loop {
         sleep(TICK).await;
-        let now = proxy.drainer.has_let_go();
+        let now = proxy.drainer.is_unrouted_and_quiet();
         if (proxy.closing).send_if_modified(|it| std::mem::replace(it, now) != now) && now {
             info!("nothing is routed here: ending watches, followed logs and idle connections");
         }

@@ -15,8 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{audit::Audit, metrics::Metrics, setup::Setup, strangers::Strangers};
 use crate::{
-    drain::{Check, Subject},
-    drainer::{Drainer, FlowTable, Plan, signals::Signalled},
+    drain::{Drainer, FlowTable, HealthCheck, Plan, ServicePlan, Signalled},
     health::{DrainFacts, Facts},
     k8s::Cluster,
     model::{
@@ -132,14 +131,14 @@ fn service() -> ServiceName {
 
 /// Without a `healthCheck` there is no routing to test, and `shutdownDelay` stands in for it.
 pub fn plan(config: &ApiConfig) -> Plan {
-    let subject = |url| Subject {
+    let subject = |url| ServicePlan {
         name: service(),
-        check: Some(Check::unresolved(url)),
+        check: Some(HealthCheck::unresolved(url)),
         close_idle_after: None,
     };
     Plan {
         settings: config.drain.clone(),
-        subjects: Vec::from_iter(config.health_check.clone().map(subject)),
+        services: Vec::from_iter(config.health_check.clone().map(subject)),
         listen_ports: Vec::new(),
     }
 }

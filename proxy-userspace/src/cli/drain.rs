@@ -14,8 +14,8 @@ use super::{
     output::{count, print_as, seconds},
 };
 use crate::model::{
-    drain::{NodeTally, Outcome, Progress, Report, Wait},
-    handover::Parting,
+    drain::{NodeSummary, Outcome, Progress, Report, Wait},
+    handover::ExitReport,
     status::DrainStatus,
 };
 
@@ -55,17 +55,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         false if args.hook => (Method::POST, "/drain?hook"),
         false => (Method::POST, "/drain?wait"),
     };
-    let parting: Parting = block_on(async {
+    let parting: ExitReport = block_on(async {
         tokio::select! {
             parting = args.gateway.hold(method, path) => parting,
             never = show_progress(&args.gateway) => match never {},
         }
     })?;
     print_as(args.json, &parting, |parting| match parting {
-        Parting::Drained(report) => report_text(report),
-        Parting::HandedOver(handover) => handover.to_string(),
+        ExitReport::Drained(report) => report_text(report),
+        ExitReport::HandedOver(handover) => handover.to_string(),
     })?;
-    let failed = matches!(parting, Parting::Drained(it) if !it.outcome.is_drained());
+    let failed = matches!(parting, ExitReport::Drained(it) if !it.outcome.is_drained());
     Ok(ExitCode::from(u8::from(failed)))
 }
 
@@ -161,7 +161,7 @@ pub fn report_text(report: &Report) -> String {
     text
 }
 
-fn nodes_line(nodes: &NodeTally) -> String {
+fn nodes_line(nodes: &NodeSummary) -> String {
     match nodes.to_string() {
         text if text.is_empty() => text,
         text => format!("\n  {text}"),

@@ -153,7 +153,7 @@ fn udp(Facts { drain, .. }: &Facts) -> Check {
 }
 
 fn cordon(Facts { cluster, .. }: &Facts) -> Check {
-    let failing = (cluster.node_cordoned || cluster.node_leaving) && cluster.relief_elsewhere;
+    let failing = (cluster.node_cordoned || cluster.node_leaving) && cluster.has_replacement;
     let cause = "the node is cordoned or leaving, and a proxy on another is ready";
     fails_if("cordon", failing, cause)
 }
@@ -212,7 +212,7 @@ mod tests {
         assert_eq!(failing(|f| f.cluster.node_cordoned = true), []);
         assert_eq!(failing(|f| f.cluster.node_leaving = true), [Healthz]);
         let relieved =
-            |f: &mut Facts| (f.cluster.node_cordoned, f.cluster.relief_elsewhere) = (true, true);
+            |f: &mut Facts| (f.cluster.node_cordoned, f.cluster.has_replacement) = (true, true);
         assert_eq!(failing(relieved), [Servingz]);
     }
 }

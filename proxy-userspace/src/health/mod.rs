@@ -9,7 +9,7 @@ pub use checks::{Check, DrainFacts, Facts, Probe, Startup};
 use hyper::{Method, StatusCode, header::HeaderValue};
 
 use crate::{
-    evidence::{DRAINING, POD_IPV4, POD_IPV6},
+    drain::{DRAINING, POD_IPV4, POD_IPV6},
     net::{
         own::OwnAddresses,
         server::answer::{Answer, Refusal, TEXT, answer},

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::{
     api::{Api, Changes, Error, Outage, jittered},
     objects::Object,
-    survey::LOSS,
 };
 
+const LOSS: &str = "witnesses cannot clear the drain";
 /// A Node can take tens of kilobytes, and a page is held whole while it is parsed.
 const PAGE: u32 = 250;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);

@@ -1,47 +1,32 @@
-//! What a gateway learns from the Kubernetes API, and tells it.
+//! What a proxy learns from the Kubernetes API. It must work without it too.
 //!
-//! Each part is a task of its own, and does without the others: `pod`, `node` with `relief`,
-//! `config_map`, `service_proxy`, `event` and, during a drain, `survey`. They read `objects`
-//! through `api`, one with a `follower` and many with a `mirror`. Callers see only the latest
-//! [`Facts`] or [`Survey`].
-//! Just two things wait for the API server, and briefly: the first config, and the `succession`.
+//! Each part is a task of its own, and does without the others: `pod`, `node`, `service_proxy` and
+//! `config_map`. They read slim `objects`, and callers see only the latest [`Facts`].
 
-mod api;
+pub mod api;
 mod config_map;
-mod event;
-mod follower;
+pub mod follower;
 pub mod lookup;
-mod mirror;
+pub mod mirror;
 mod node;
-mod objects;
-mod pod;
+pub mod objects;
+pub mod pod;
 pub mod pod_addresses;
-mod relief;
 mod retry_after;
 pub mod service_proxy;
-mod succession;
-mod survey;
 
 use std::{path::Path, sync::Arc, time::Instant};
 
 use api::Api;
-pub use succession::Asker;
-use tokio::{
-    sync::{mpsc, watch},
-    task::JoinHandle,
-};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::{
     config::{Edit, Edits, Format},
-    model::{
-        drain::Report,
-        survey::{Brief, OpenBeacon, ServiceProxy, Survey},
-    },
+    model::drain::ServiceProxy,
 };
 
-/// Who the gateway is in its cluster. A part whose name is missing stays off.
+/// Who the proxy is in its cluster. A part whose name is missing stays off.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// By default the service account's.
@@ -58,13 +43,6 @@ pub struct Options {
     pub host_network: bool,
 }
 
-/// A survey under way.
-pub struct SurveyHandle {
-    pub findings: watch::Receiver<Survey>,
-    /// Ends once the survey has, and its markers are deleted.
-    pub task: Option<JoinHandle<()>>,
-}
-
 /// What only the Kubernetes API can tell. Without it, all are false.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Facts {
@@ -78,7 +56,7 @@ pub struct Facts {
     /// The node is under pressure or not ready, as when kubelet evicts Pods or shuts down.
     pub node_stops_pods: bool,
     /// A proxy on another, healthy node is ready. Looked for only while this node sheds.
-    pub relief_elsewhere: bool,
+    pub has_replacement: bool,
     pub service_proxy: ServiceProxy,
 }
 
@@ -89,14 +67,13 @@ impl Facts {
     }
 }
 
-/// A handle to the gateway's view of its cluster. Clones share it.
+/// A handle to the proxy's view of its cluster. Clones share it.
 #[derive(Clone)]
 pub struct Cluster {
-    api: Option<Api>,
-    options: Options,
+    pub api: Option<Api>,
+    pub options: Options,
     facts: watch::Sender<Facts>,
-    pod: Arc<pod::Own>,
-    inquiries: Arc<succession::Inquiries>,
+    pub pod: Arc<pod::Own>,
 }
 
 impl Cluster {
@@ -107,7 +84,6 @@ impl Cluster {
             options,
             facts: watch::Sender::default(),
             pod: Arc::default(),
-            inquiries: Arc::default(),
         }
     }
 
@@ -128,10 +104,8 @@ impl Cluster {
         }
         match self.options.node.clone() {
             Some(name) => {
-                let (peers, facts) = (self.options.peer_selector.clone(), self.facts.clone());
-                tokio::spawn(node::follow(api.clone(), name.clone(), facts.clone()));
-                tokio::spawn(service_proxy::follow(api.clone(), facts.clone()));
-                tokio::spawn(relief::follow(api.clone(), name, peers, facts));
+                tokio::spawn(node::follow(api.clone(), name, self.facts.clone()));
+                tokio::spawn(service_proxy::follow(api.clone(), self.facts.clone()));
             }
             None => info!("NODE_NAME is not set, so {}", node::LOSS),
         }
@@ -144,6 +118,11 @@ impl Cluster {
 
     pub fn facts(&self) -> Facts {
         *self.facts.borrow()
+    }
+
+    pub fn set_has_replacement(&self, found: bool) {
+        self.facts
+            .send_modify(|facts| facts.has_replacement = found);
     }
 
     /// Waits until the facts are `wanted`, which without the API is for ever.
@@ -194,40 +173,6 @@ impl Cluster {
                 config_map::merge(api.clone(), name, file, loaded, in_force, edits)
             }
             _ => edits,
-        }
-    }
-
-    /// Starts to follow the Services of `brief` and the nodes, and to publish markers, until the
-    /// brief's sender is dropped. Returns at once.
-    pub fn survey(&self, brief: watch::Receiver<Brief>, open: OpenBeacon) -> SurveyHandle {
-        let (sender, findings) = watch::channel(Survey::Pending);
-        let task = match self.site() {
-            Ok(site) => Some(tokio::spawn(survey::run(site, brief, open, sender))),
-            Err(cause) => {
-                sender.send_replace(Survey::Unavailable(cause.into()));
-                None
-            }
-        };
-        SurveyHandle { findings, task }
-    }
-
-    fn site(&self) -> Result<survey::Site, &'static str> {
-        let options = self.options.clone();
-        Ok(survey::Site {
-            api: self.api.clone().ok_or("there is no Kubernetes API")?,
-            daemon_set: (options.witness_daemon_set).ok_or("--witness-daemon-set is not set")?,
-            marker_service: (options.marker_service).ok_or("--marker-service is not set")?,
-            node: options.node.ok_or("NODE_NAME is not set")?,
-            pod: options.pod.ok_or("POD_NAME is not set")?,
-            own: self.pod.clone(),
-        })
-    }
-
-    /// Leaves an Event for each report. Ends once `stop` is cancelled and none is left to send.
-    pub async fn record(self, reports: mpsc::Receiver<Report>, stop: CancellationToken) {
-        if let (Some(api), Some(name)) = (self.api, self.options.pod) {
-            let recorder = event::Recorder::new(api, name, self.options.node, self.pod);
-            recorder.run(reports, stop).await;
         }
     }
 }

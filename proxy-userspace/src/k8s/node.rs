@@ -1,4 +1,4 @@
-//! The gateway's own node: whether it is cordoned, on its way out, or stopping its Pods.
+//! The proxy's own node: whether it is cordoned, on its way out, or stopping its Pods.
 
 use tokio::sync::watch;
 use tracing::{info, warn};

@@ -1,4 +1,4 @@
-//! The few fields of Kubernetes objects that a gateway reads. The rest is skipped in parsing, so a
+//! The few fields of Kubernetes objects that a proxy reads. The rest is skipped in parsing, so a
 //! node's list of images, say, takes no memory.
 
 use std::{collections::BTreeMap, net::IpAddr};
@@ -152,13 +152,14 @@ pub struct ConfigMap {
 impl Metadata {
     /// The object that controls this one, if it is of this kind.
     pub fn controller(&self, kind: &str) -> Option<&Owner> {
-        (self.owner_references.iter()).find(|it| it.controller && it.kind == kind)
+        (self.owner_references.iter()).find(|owner| owner.controller && owner.kind == kind)
     }
 }
 
 impl Status {
     fn holding(&self, kind: &str) -> Option<&Condition> {
-        (self.conditions.iter()).find(|it| it.r#type == kind && it.status == "True")
+        (self.conditions.iter())
+            .find(|condition| condition.r#type == kind && condition.status == "True")
     }
 
     fn is_ready(&self) -> bool {
@@ -178,7 +179,9 @@ impl Pod {
 
     pub fn images(&self) -> Vec<String> {
         let containers = (self.spec.containers.iter()).chain(&self.spec.init_containers);
-        containers.map(|it| it.image.clone()).collect()
+        containers
+            .map(|container| container.image.clone())
+            .collect()
     }
 
     /// Whether its Services send it new connections.
@@ -190,12 +193,16 @@ impl Pod {
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         let has_ended = matches!(&*self.status.phase, "Succeeded" | "Failed");
         let held = self.status.pod_ips.iter().filter(move |_| !has_ended);
-        held.filter_map(|it| it.ip.parse().ok())
+        held.filter_map(|entry| entry.ip.parse().ok())
     }
 
     pub fn port_named(&self, name: &str) -> Option<u16> {
-        let mut ports = self.spec.containers.iter().flat_map(|it| &it.ports);
-        Some(ports.find(|it| it.name == name)?.container_port)
+        let mut ports = self
+            .spec
+            .containers
+            .iter()
+            .flat_map(|container| &container.ports);
+        Some(ports.find(|port| port.name == name)?.container_port)
     }
 }
 
@@ -251,7 +258,7 @@ macro_rules! object {
     };
 }
 
-pub(super) use object;
+pub(crate) use object;
 
 object!(Pod, "/api/v1", "pods", namespaced: true);
 object!(Node, "/api/v1", "nodes", namespaced: false);

@@ -1,4 +1,4 @@
-//! The gateway's own Pod: whether it is deleted, how long it has left, and its images.
+//! The proxy's own Pod: whether it is deleted, how long it has left, and its images.
 
 use std::{
     sync::{Arc, Mutex, OnceLock, PoisonError},
@@ -47,7 +47,7 @@ impl Images {
         if !earlier.is_empty() && earlier != *known {
             *changed = Some(Instant::now());
         }
-        changed.is_some_and(|it| it.elapsed() < IMAGE_IS_NEW)
+        changed.is_some_and(|time| time.elapsed() < IMAGE_IS_NEW)
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     api::{Api, Error, Outage, jittered},
     objects::{Metadata, Object, object},
 };
-use crate::model::survey::ServiceProxy;
+use crate::model::drain::ServiceProxy;
 
 const LOSS: &str = "the Service proxy is taken to act as kube-proxy does";
 const PAUSE: Duration = Duration::from_secs(600);
@@ -108,7 +108,9 @@ fn judge(daemon_sets: &[DaemonSet]) -> ServiceProxy {
             continue;
         };
         if metadata.name == "cilium" {
-            proxy.resets_unready |= agent.release().is_some_and(|it| it < CILIUM_KEEPS_UNREADY);
+            proxy.resets_unready |= agent
+                .release()
+                .is_some_and(|release| release < CILIUM_KEEPS_UNREADY);
         } else if agent.flag("--run-service-proxy") != Some(false) {
             proxy.routes_to_terminating = true;
             proxy.resets_unready |= agent.flag("--ipvs-graceful-termination") != Some(true);

@@ -24,8 +24,9 @@ impl Container {
         let (mut words, mut is_script) = (Vec::new(), false);
         for item in self.command.iter().chain(&self.args).flatten() {
             if is_script {
-                let parts = Shlex::new(item).map(|it| it.trim_end_matches([';', '&']).to_owned());
-                words.extend(parts.filter(|it| !it.is_empty()));
+                let parts =
+                    Shlex::new(item).map(|part| part.trim_end_matches([';', '&']).to_owned());
+                words.extend(parts.filter(|part| !part.is_empty()));
             } else {
                 words.push(item.clone());
                 let letters = item.strip_prefix('-').unwrap_or_default();
@@ -46,7 +47,11 @@ impl Container {
 
     /// A variable's value, if the spec spells it out.
     pub fn variable(&self, name: &str) -> Option<&str> {
-        let variable = self.env.iter().flatten().rfind(|it| it.name == name)?;
+        let variable = self
+            .env
+            .iter()
+            .flatten()
+            .rfind(|variable| variable.name == name)?;
         variable.value.as_deref()
     }
 
@@ -63,10 +68,12 @@ impl Container {
             }
         }
         let value = last?.trim_matches(['"', '\'']);
-        let reference = value.strip_prefix("$(").and_then(|it| it.strip_suffix(')'));
+        let reference = value
+            .strip_prefix("$(")
+            .and_then(|rest| rest.strip_suffix(')'));
         Some(
             reference
-                .and_then(|it| self.variable(it))
+                .and_then(|name| self.variable(name))
                 .unwrap_or(value)
                 .to_owned(),
         )

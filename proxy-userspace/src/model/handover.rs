@@ -1,4 +1,4 @@
-//! What a gateway says when it leaves without a drain, since its data plane will be taken over.
+//! What a proxy says when it leaves without a drain, since its datapath will be taken over.
 
 use std::fmt;
 
@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::drain::Report;
 
-/// Who takes the data plane over.
+/// Who takes the datapath over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Heir {
+pub enum NextProcess {
     /// The next container of this Pod.
     Container,
     /// The next Pod on this node, in the host's network namespace.
@@ -20,24 +20,24 @@ pub enum Heir {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "outcome", rename_all = "lowercase")]
 pub enum Handover {
-    Handover { to: Heir },
+    Handover { to: NextProcess },
 }
 
-/// How a gateway came to be free to exit.
+/// Why a proxy may exit: the answer to its hook, and its termination message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Parting {
+pub enum ExitReport {
     Drained(Box<Report>),
     HandedOver(Handover),
 }
 
-impl Parting {
-    pub fn to(heir: Heir) -> Self {
-        Self::HandedOver(Handover::Handover { to: heir })
+impl ExitReport {
+    pub fn to(next_process: NextProcess) -> Self {
+        Self::HandedOver(Handover::Handover { to: next_process })
     }
 }
 
-impl From<Report> for Parting {
+impl From<Report> for ExitReport {
     fn from(report: Report) -> Self {
         Self::Drained(Box::new(report))
     }
@@ -46,10 +46,10 @@ impl From<Report> for Parting {
 impl fmt::Display for Handover {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self::Handover { to } = self;
-        let heir = match to {
-            Heir::Container => "this Pod's next container",
-            Heir::Pod => "this node's next Pod",
+        let next_process = match to {
+            NextProcess::Container => "this Pod's next container",
+            NextProcess::Pod => "this node's next Pod",
         };
-        write!(f, "handover: forwarding stays in place for {heir}")
+        write!(f, "handover: forwarding stays in place for {next_process}")
     }
 }

@@ -7,7 +7,7 @@ pub mod handover;
 pub mod names;
 pub mod settings;
 pub mod status;
-pub mod survey;
+
 pub mod tenancy;
 pub mod traffic;
 pub mod witness;

@@ -39,7 +39,7 @@ impl FromStr for Token {
 
     fn from_str(text: &str) -> Result<Self, BadToken> {
         // `from_str_radix` alone would take a sign.
-        let is_hex = text.len() == 32 && text.bytes().all(|it| it.is_ascii_hexdigit());
+        let is_hex = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         let bits = u128::from_str_radix(text, 16).ok().filter(|_| is_hex);
         bits.map(Self).ok_or(BadToken)
     }
@@ -72,9 +72,9 @@ pub struct MarkerReply {
     pub node: String,
     pub seen: bool,
     /// While not seen, why the last dial failed, if it did. Rules with no endpoint refuse.
-    #[serde(default)]
     pub error: Option<String>,
     /// The node's kernel has IPVS loaded, whose rules are written one Service at a time.
+    /// An older witness leaves it out.
     #[serde(default)]
     pub ipvs: bool,
     pub kube_proxy: KubeProxy,
@@ -84,14 +84,14 @@ pub struct MarkerReply {
 #[serde(rename_all = "camelCase")]
 pub struct ProbeReply {
     pub node: String,
-    pub answer: Sighting,
+    pub answer: ProbeResult,
     pub kube_proxy: KubeProxy,
 }
 
 /// What one probe met.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Sighting {
+pub enum ProbeResult {
     /// `pod` is the answer's `Pod-IPv4` header, or without one its `Pod-IPv6`.
     Pod { pod: IpAddr, draining: bool },
     /// No evidence.
@@ -103,7 +103,6 @@ pub enum Sighting {
 pub struct KubeProxy {
     pub state: KubeProxyState,
     /// For people, such as "/livez answers 503".
-    #[serde(default)]
     pub detail: String,
 }
 
@@ -142,7 +141,7 @@ impl fmt::Display for KubeProxy {
 
 /// Why a query was not understood.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BadQuestion {
+pub enum BadQuery {
     #[error("the only parameters are {0} and family, once each")]
     Stray(&'static str),
     #[error("{0} is missing")]
@@ -157,11 +156,11 @@ pub enum BadQuestion {
 
 impl MarkerQuery {
     /// Reads the text after the `?`.
-    pub fn parse(text: &str) -> Result<Self, BadQuestion> {
+    pub fn parse(text: &str) -> Result<Self, BadQuery> {
         let (token, family) = subject_and_family(text, "token")?;
         Ok(Self {
             token: token.parse()?,
-            family: family.ok_or(BadQuestion::Missing("family"))?,
+            family: family.ok_or(BadQuery::Missing("family"))?,
         })
     }
 
@@ -173,7 +172,7 @@ impl MarkerQuery {
 
 impl ProbeQuery {
     /// Reads the text after the `?`.
-    pub fn parse(text: &str) -> Result<Self, BadQuestion> {
+    pub fn parse(text: &str) -> Result<Self, BadQuery> {
         let (name, family) = subject_and_family(text, "service")?;
         let service = ServiceName::new(&name)?;
         Ok(Self { service, family })
@@ -183,7 +182,7 @@ impl ProbeQuery {
     pub fn path(&self) -> String {
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.append_pair("service", self.service.as_str());
-        query.extend_pairs(self.family.map(|it| ("family", it.to_string())));
+        query.extend_pairs(self.family.map(|family| ("family", family.to_string())));
         format!("/probe?{}", query.finish())
     }
 }
@@ -191,20 +190,20 @@ impl ProbeQuery {
 fn subject_and_family(
     text: &str,
     name: &'static str,
-) -> Result<(String, Option<Family>), BadQuestion> {
+) -> Result<(String, Option<Family>), BadQuery> {
     let (mut subject, mut family) = (None, None);
     for (key, value) in form_urlencoded::parse(text.as_bytes()) {
         let stray = match (&*key, &*value) {
             ("family", "IPv4") => family.replace(Family::V4).is_some(),
             ("family", "IPv6") => family.replace(Family::V6).is_some(),
-            ("family", _) => return Err(BadQuestion::Family),
+            ("family", _) => return Err(BadQuery::Family),
             (key, value) => key != name || subject.replace(value.to_owned()).is_some(),
         };
         if stray {
-            return Err(BadQuestion::Stray(name));
+            return Err(BadQuery::Stray(name));
         }
     }
-    Ok((subject.ok_or(BadQuestion::Missing(name))?, family))
+    Ok((subject.ok_or(BadQuery::Missing(name))?, family))
 }
 
 #[cfg(test)]
@@ -233,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistyped_question_is_refused() {
+    fn a_mistyped_query_is_refused() {
         let token = Token(7);
         for text in [
             format!("token={token}"),

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use tokio::{
@@ -28,9 +28,9 @@ use super::{
 use crate::{
     config::{self, Edits},
     datapath::{self, Datapath},
-    drainer::{Errands, last_words, signals::Signals},
-    k8s::{self, Asker, Cluster},
-    model::{drain::RESET_COST, handover::Parting, settings::Config},
+    drain::{ShutdownTasks, Signals, termination_message},
+    k8s::{self, Cluster},
+    model::{drain::RESET_COST, handover::ExitReport, settings::Config},
     net::dns::Resolver,
 };
 
@@ -97,14 +97,14 @@ pub async fn run(options: Options) -> Result<(), Error> {
     }
     tasks.spawn(started.reconciler.run(started.edits, stop_edits.clone()));
     gateway.drainer.allow_for_resets(RESET_COST);
-    let errands = Errands::start(&gateway.drainer, &gateway.cluster);
+    let shutdown_tasks = ShutdownTasks::start(&gateway.drainer);
 
     let exit = tokio::select! {
         exit = await_exit(&gateway, &mut signals, options.keep_dataplane) => exit,
         Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
     };
     if let Some(parting) = &exit.parting {
-        last_words::leave(parting, &options.termination_log);
+        termination_message::write(parting, &options.termination_log);
     }
 
     stop_edits.cancel();
@@ -122,8 +122,8 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let _ = blocking(&gateway, Datapath::finish_flow_log).await;
     closing.cancel();
     while tasks.join_next().await.is_some() {}
-    errands.finish().await;
-    exit.parting.iter().for_each(last_words::log);
+    shutdown_tasks.finish().await;
+    exit.parting.iter().for_each(termination_message::log);
     result
 }
 
@@ -212,44 +212,27 @@ fn listen(address: SocketAddr, flag: &'static str) -> Result<(TcpListener, Socke
 }
 
 struct Exit {
-    parting: Option<Parting>,
+    parting: Option<ExitReport>,
     keeps_dataplane: bool,
 }
 
 /// Waits for a signal, and then for a drain, unless the data plane has an heir.
 async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exit {
-    let Gateway {
-        cluster, drainer, ..
-    } = gateway;
     let signal = signals.next().await;
     info!("got {signal}");
     if keep {
         return exit_at_once(gateway).await;
     }
-    if drainer.is_hook_waiting() {
-        warn!("the grace period has ended before the preStop hook: ending the wait");
-        drainer.cap_deadline(Instant::now());
-    } else if let Some(heir) = cluster.heir(Asker::Signal).await {
-        // A drain that somebody began ends here, and takes its marker with it.
-        let _ = drainer.cancel();
-        return Exit {
-            parting: Some(Parting::to(heir)),
-            keeps_dataplane: true,
-        };
-    } else if cluster.facts().grace_is_unknown() {
-        warn!("kubelet may be evicting the Pod or shutting down: ending the wait");
-        drainer.cap_deadline(Instant::now());
-    }
-    cluster.recheck_pod();
+    let report = gateway.drainer.hand_over_or_drain(signals).await;
     Exit {
-        parting: Some(drainer.see_out(signals).await.into()),
-        keeps_dataplane: false,
+        keeps_dataplane: matches!(report, ExitReport::HandedOver(_)),
+        parting: Some(report),
     }
 }
 
 /// The exit under `--keep-dataplane`.
 async fn exit_at_once(gateway: &Gateway) -> Exit {
-    let keeps_dataplane = !gateway.cluster.network_goes().await;
+    let keeps_dataplane = !gateway.drainer.handover().network_goes().await;
     if keeps_dataplane {
         info!("forwarding stays in place for a successor");
     } else {
@@ -259,7 +242,7 @@ async fn exit_at_once(gateway: &Gateway) -> Exit {
     let drain = gateway.drainer.state();
     let ended = drain.draining && drain.progress.is_none();
     Exit {
-        parting: drain.last_report.filter(|_| ended).map(Parting::from),
+        parting: drain.last_report.filter(|_| ended).map(ExitReport::from),
         keeps_dataplane,
     }
 }

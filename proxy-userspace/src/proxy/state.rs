@@ -10,7 +10,7 @@ use super::Pod;
 use crate::{
     config,
     datapath::Datapath,
-    drainer::{Drainer, FlowTable, Run, Trigger, signals::Signalled},
+    drain::{Drainer, FlowTable, Run, Signalled, Trigger},
     health::{Audience, DrainFacts, Facts, Startup},
     k8s::Cluster,
     model::{
@@ -56,8 +56,12 @@ impl Gateway {
         state.config_status.hash = config::hash(&config);
         state.config = Arc::new(config);
         Self {
-            drainer: Drainer::new(datapath.clone(), pod.ips.clone(), (&*state.config).into())
-                .with_cluster(cluster.clone()),
+            drainer: Drainer::new(
+                datapath.clone(),
+                pod.ips.clone(),
+                (&*state.config).into(),
+                cluster.clone(),
+            ),
             pod,
             datapath,
             cluster,

@@ -1,7 +1,7 @@
 //! Dials the marker Service, and remembers the tokens that answer.
 //!
 //! Concurrent drains share the Service, so a dial may meet any of them. Whoever asked for it, what
-//! it meets is kept for all. So a caller who finds the budget spent loses nothing: the dials that
+//! it meets is kept for all. So a caller who finds the rate limit spent loses nothing: the dials that
 //! spent it looked for its token too.
 
 use std::{
@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use hyper::Uri;
 use tokio::{sync::Semaphore, time};
 
-use super::{budget::Budget, lock, metrics::Metrics};
+use super::{lock, metrics::Metrics, rate_limit::RateLimit};
 use crate::{
     model::{
         Family,
@@ -41,20 +41,20 @@ const TOKENS: usize = 8192;
 pub struct Marker {
     url: Uri,
     names: Names,
-    v4: Lookout,
-    v6: Lookout,
+    v4: PerFamily,
+    v6: PerFamily,
     metrics: Arc<Metrics>,
 }
 
 /// One family's share. kube-proxy writes each family's rules apart.
-struct Lookout {
-    places: Semaphore,
-    budget: Mutex<Budget>,
-    memory: Mutex<Memory>,
+struct PerFamily {
+    slots: Semaphore,
+    rate_limit: Mutex<RateLimit>,
+    seen: Mutex<Tokens>,
 }
 
 #[derive(Default)]
-struct Memory {
+struct Tokens {
     tokens: HashSet<Token>,
     oldest_first: VecDeque<Token>,
     /// Why the last dial that ended brought no token.
@@ -75,8 +75,8 @@ impl Marker {
         Self {
             url,
             names,
-            v4: Lookout::new(),
-            v6: Lookout::new(),
+            v4: PerFamily::new(),
+            v6: PerFamily::new(),
             metrics,
         }
     }
@@ -92,33 +92,33 @@ impl Marker {
     /// Fails when there is nothing to dial, which says nothing about the node's rules.
     pub async fn look_for(&self, query: MarkerQuery, caller: IpAddr) -> Result<Finding, String> {
         let MarkerQuery { token, family } = query;
-        let lookout = match family {
+        let state = match family {
             Family::V4 => &self.v4,
             Family::V6 => &self.v6,
         };
         let mut addresses = self.addresses()?.into_iter();
-        let address = addresses.find(|it| Family::of(it.ip()) == family);
+        let address = addresses.find(|address| Family::of(address.ip()) == family);
         let address = address.ok_or(format!("the marker Service has no {family} address"))?;
-        if let Ok(_place) = lookout.places.try_acquire() {
-            let search = self.search(lookout, address, token, caller);
+        if let Ok(_slot) = state.slots.try_acquire() {
+            let search = self.search(state, address, token, caller);
             if time::timeout(DIAL_TIME, search).await.is_err() {
                 let silence = || format!("no answer from {address}");
-                lock(&lookout.memory).error.get_or_insert_with(silence);
+                lock(&state.seen).error.get_or_insert_with(silence);
             }
         }
-        let memory = lock(&lookout.memory);
-        if memory.tokens.contains(&token) {
+        let seen = lock(&state.seen);
+        if seen.tokens.contains(&token) {
             return Ok(Finding::Seen);
         }
-        let error = memory.error.clone();
+        let error = seen.error.clone();
         Ok(Finding::NotSeen { error })
     }
 
-    async fn search(&self, lookout: &Lookout, address: SocketAddr, token: Token, caller: IpAddr) {
+    async fn search(&self, state: &PerFamily, address: SocketAddr, token: Token, caller: IpAddr) {
         let mut dials = FuturesUnordered::new();
         let mut left = DIALS_PER_REQUEST;
         let mut next = time::Instant::now();
-        while !lock(&lookout.memory).tokens.contains(&token) {
+        while !lock(&state.seen).tokens.contains(&token) {
             tokio::select! {
                 biased;
                 Some(met) = dials.next() => {
@@ -126,10 +126,10 @@ impl Marker {
                     if Result::is_ok(&met) {
                         next = time::Instant::now();
                     }
-                    lock(&lookout.memory).learn(met);
+                    lock(&state.seen).learn(met);
                 }
                 () = time::sleep_until(next), if left > 0 => {
-                    if lock(&lookout.budget).grants(caller, Instant::now()) {
+                    if lock(&state.rate_limit).grants(caller, Instant::now()) {
                         dials.push(self.dial(address));
                     }
                     (left, next) = (left - 1, time::Instant::now() + PAUSE);
@@ -150,17 +150,17 @@ impl Marker {
     }
 }
 
-impl Lookout {
+impl PerFamily {
     fn new() -> Self {
         Self {
-            places: Semaphore::new(DIALLING_REQUESTS),
-            budget: Mutex::new(Budget::new(PAUSE, DIALS_PER_PAUSE, DIALS_PER_PAUSE)),
-            memory: Mutex::default(),
+            slots: Semaphore::new(DIALLING_REQUESTS),
+            rate_limit: Mutex::new(RateLimit::new(PAUSE, DIALS_PER_PAUSE, DIALS_PER_PAUSE)),
+            seen: Mutex::default(),
         }
     }
 }
 
-impl Memory {
+impl Tokens {
     fn learn(&mut self, met: Result<Token, String>) {
         if let Ok(token) = met
             && self.tokens.insert(token)
@@ -182,12 +182,12 @@ mod tests {
 
     #[test]
     fn only_the_newest_tokens_are_kept() {
-        let mut memory = Memory::default();
+        let mut seen = Tokens::default();
         let count = TOKENS as u128 + 10;
         for bits in (0..count).flat_map(|bits| [bits, bits]) {
-            memory.learn(Ok(Token(bits)));
+            seen.learn(Ok(Token(bits)));
         }
-        assert_eq!(memory.tokens, (10..count).map(Token).collect());
-        assert_eq!(memory.oldest_first.len(), TOKENS);
+        assert_eq!(seen.tokens, (10..count).map(Token).collect());
+        assert_eq!(seen.oldest_first.len(), TOKENS);
     }
 }

@@ -1,13 +1,13 @@
 //! A witness: it tells draining proxies what its node's rules do with a new connection.
 //!
 //! It dials the `marker` Service, the `probes` that its config names and its node's `kube_proxy`,
-//! and nothing else. A caller picks among these, and a `budget` bounds how often.
+//! and nothing else. A caller picks among these, and a `rate_limit` bounds how often.
 
-mod budget;
 mod kube_proxy;
 mod marker;
 mod metrics;
 mod probes;
+mod rate_limit;
 mod routes;
 
 use std::{
@@ -29,7 +29,7 @@ pub struct Options {
     pub node: String,
     /// The URL of the marker Service.
     pub marker: Option<Uri>,
-    /// A gateway's config, whose `healthCheck` URLs may be probed.
+    /// A proxy's config, whose `healthCheck` URLs may be probed.
     pub config: Option<PathBuf>,
     /// The root of kube-proxy's health server.
     pub kube_proxy: Option<Uri>,

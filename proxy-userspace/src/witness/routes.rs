@@ -8,7 +8,7 @@ use super::{
     kube_proxy::Health,
     marker::{Finding, Marker},
     metrics::Metrics,
-    probes::{Probes, Unsent},
+    probes::{NotSent, Probes},
 };
 use crate::{
     model::witness::{MarkerQuery, MarkerReply, ProbeQuery, ProbeReply},
@@ -73,16 +73,16 @@ impl Routes {
         let probes = self.probes.as_ref();
         let probes = probes.ok_or_else(|| not_found("this witness runs without --config"))?;
         Refusal::if_greedy(seat)?;
-        let sighting = probes.send(&query, seat.peer()).await;
-        let sighting = sighting.map_err(|unsent| match unsent {
-            Unsent::Unknown => Refusal::new(StatusCode::NOT_FOUND, unsent),
-            Unsent::Busy => Refusal::new(StatusCode::TOO_MANY_REQUESTS, unsent),
+        let result = probes.send(&query, seat.peer()).await;
+        let result = result.map_err(|not_sent| match not_sent {
+            NotSent::Unknown => Refusal::new(StatusCode::NOT_FOUND, not_sent),
+            NotSent::Busy => Refusal::new(StatusCode::TOO_MANY_REQUESTS, not_sent),
         })?;
         self.metrics.count_dial("probe");
         self.metrics.count_answer("probed");
         let reply = ProbeReply {
             node: self.node.clone(),
-            answer: sighting,
+            answer: result,
             kube_proxy: self.kube_proxy.latest(),
         };
         json(StatusCode::OK, &reply)

@@ -48,7 +48,10 @@ impl History {
 
     /// Says whether the file has merely come to a version that the API showed before.
     pub fn file_catches_up(&mut self, version: &Version) -> bool {
-        let place = self.awaited.iter().position(|it| it.version == *version);
+        let place = self
+            .awaited
+            .iter()
+            .position(|shown| shown.version == *version);
         if let Some(place) = place {
             self.awaited.drain(..=place);
         }
@@ -57,7 +60,7 @@ impl History {
 
     /// For a version that did not catch up: says whether it is newer than all the API has shown.
     pub fn file_overtakes(&mut self, version: Version) -> bool {
-        let is_newer = self.awaited.iter().all(|it| !it.after_gap);
+        let is_newer = self.awaited.iter().all(|shown| !shown.after_gap);
         if is_newer {
             *self = Self::new(version);
         }

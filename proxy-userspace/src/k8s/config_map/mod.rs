@@ -31,14 +31,16 @@ pub async fn read<C: Format>(api: &Api, name: &str, file: &Path) -> Option<C> {
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
     let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
     let list = list.unwrap_or(Err(Error::Silent));
-    let config = list.map_err(|it| it.to_string()).and_then(|mut list| {
-        let (map, key) = (list.items.pop().ok_or("it does not exist")?, key_of(file));
-        let config = match text_of(map, &key) {
-            Some(text) => C::parse(name, text.as_bytes()),
-            None => Err(config::missing_key(name, &key)),
-        };
-        config.map_err(|it| it.to_string())
-    });
+    let config = list
+        .map_err(|cause| cause.to_string())
+        .and_then(|mut list| {
+            let (map, key) = (list.items.pop().ok_or("it does not exist")?, key_of(file));
+            let config = match text_of(map, &key) {
+                Some(text) => C::parse(name, text.as_bytes()),
+                None => Err(config::missing_key(name, &key)),
+            };
+            config.map_err(|cause| cause.to_string())
+        });
     let tell = |cause: &String| info!("ConfigMap {name} cannot be read through the API: {cause}");
     config.inspect_err(tell).ok()
 }

@@ -6,13 +6,22 @@ mod nodes;
 
 use std::{fmt, time::Duration};
 
-pub use nodes::{NodeList, NodeTally};
+pub use nodes::{NodeNames, NodeSummary};
 use serde::{Deserialize, Serialize};
 
 use super::{Family, ServiceName};
 
 /// The time allowed for resetting both ends of one connection at the exit. The chart has it too.
 pub const RESET_COST: Duration = Duration::from_micros(40);
+
+/// How the cluster's Service proxy is known to differ from kube-proxy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ServiceProxy {
+    /// It routes to a terminating Pod for as long as that is serving.
+    pub routes_to_terminating: bool,
+    /// It resets a Pod's open connections when the Pod turns unready.
+    pub resets_unready: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -143,8 +152,7 @@ pub struct Progress {
     pub remaining_seconds: f64,
     /// What concerns no one Service comes first, and the rest in the order of their names.
     pub waiting: Vec<Wait>,
-    #[serde(default)]
-    pub nodes: NodeTally,
+    pub nodes: NodeSummary,
 }
 
 /// How a drain ended.
@@ -153,28 +161,21 @@ pub struct Progress {
 pub struct Report {
     pub outcome: Outcome,
     /// The run only observed, and changed nothing.
-    #[serde(default)]
     pub dry_run: bool,
     pub duration_seconds: f64,
     /// What was not proven (`idle`), or was still awaited (`deadline`, `cancelled`).
-    #[serde(default)]
     pub open: Vec<Wait>,
     /// Services with no `healthCheck`, whose routing was not tested.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unchecked: Vec<ServiceName>,
     /// How many entries [`Report::abridged`] left out of the two lists.
-    #[serde(default)]
     pub omitted: usize,
-    #[serde(default)]
-    pub nodes: NodeTally,
+    pub nodes: NodeSummary,
     /// Witnesses asked for a marker, repeats included.
-    #[serde(default)]
     pub witness_calls: u64,
     /// Probes sent, also through listed witnesses.
-    #[serde(default)]
     pub probes: u64,
     /// Flows ended by `closeIdleAfter`.
-    #[serde(default)]
     pub closed_idle: u64,
 }
 
@@ -225,9 +226,9 @@ mod tests {
             reason: Reason::Routed,
             detail: "this Pod answers".into(),
         };
-        let mut nodes = NodeTally {
+        let mut nodes = NodeSummary {
             note: Some("é".repeat(900)),
-            ..NodeTally::default()
+            ..NodeSummary::default()
         };
         for list in [&mut nodes.confirmed, &mut nodes.awaited] {
             (0..5000).for_each(|n| list.add(&format!("{n:0253}")));

@@ -8,28 +8,26 @@ use super::fitting;
 
 /// What the witnesses have said, by node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NodeTally {
+pub struct NodeSummary {
     /// Their rules send nothing here.
-    pub confirmed: NodeList,
+    pub confirmed: NodeNames,
     /// They should have a witness, and it has not confirmed them.
-    pub awaited: NodeList,
+    pub awaited: NodeNames,
     /// They cannot be asked, and get the quiet period.
-    pub unconfirmed: NodeList,
+    pub unconfirmed: NodeNames,
     /// Why witnesses speak for no Service, or not for all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NodeList {
+pub struct NodeNames {
     pub count: usize,
     /// The first few.
     pub names: Vec<String>,
 }
 
-impl NodeList {
+impl NodeNames {
     const NAMES: usize = 10;
 
     pub fn add(&mut self, name: &str) {
@@ -40,7 +38,7 @@ impl NodeList {
     }
 }
 
-impl NodeTally {
+impl NodeSummary {
     /// A copy whose names and note take at most `room` bytes of JSON.
     pub(super) fn abridged(&self, mut room: usize) -> Self {
         let mut short = self.clone();
@@ -54,7 +52,7 @@ impl NodeTally {
 }
 
 /// Empty when there is nothing to say.
-impl fmt::Display for NodeTally {
+impl fmt::Display for NodeSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut before = "nodes: ";
         for (state, list) in [

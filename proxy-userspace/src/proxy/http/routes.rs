@@ -8,11 +8,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::lane::Lane;
 use crate::{
-    drainer::{Hook, Run, Trigger},
+    drain::{Hook, Run, Trigger},
     health::{self, Audience, Signature},
-    k8s::Asker,
     model::{
-        handover::Parting,
+        handover::ExitReport,
         status::{CALLER_HEADER, FlowQuery},
     },
     net::server::{
@@ -184,8 +183,13 @@ impl Routes {
 
     /// A hook's answer if the data plane has an heir. It changes nothing: SIGTERM asks again.
     async fn hand_over(&self) -> Option<Result<Answer, Refusal>> {
-        let heir = self.gateway.cluster.heir(Asker::Hook).await?;
-        Some(json(StatusCode::OK, &Parting::to(heir)))
+        let next_process = self
+            .gateway
+            .drainer
+            .handover()
+            .next_process(Trigger::Hook)
+            .await?;
+        Some(json(StatusCode::OK, &ExitReport::to(next_process)))
     }
 
     fn cancel_drain(&self, call: &Call) -> Result<Answer, Refusal> {

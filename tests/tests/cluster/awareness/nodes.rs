@@ -32,7 +32,7 @@ fn full_a_doomed_node_sheds_new_connections_while_a_healthy_one_can_take_them() 
         (0..30).for_each(|_| connect().finish().unwrap());
         opened() == before
     });
-    held.iter().for_each(|it| it.echo(1, 100).unwrap());
+    held.iter().for_each(|stream| stream.echo(1, 100).unwrap());
     drop(held);
     after("cordon n2", serving);
     assert_eq!(code(&proxies[1], "/servingz"), 200);

@@ -78,7 +78,7 @@ impl Scene {
             let answer = client
                 .call("GET", health, "/healthz")
                 .and_then(Call::try_response);
-            answer.is_ok_and(|it| it.header("pod-ipv4") == Some(&pod.address().to_string()))
+            answer.is_ok_and(|answer| answer.header("pod-ipv4") == Some(&pod.address().to_string()))
         });
         self.cluster.node(1).stop_kube_proxy();
         self.delete(pod)
@@ -117,7 +117,7 @@ impl Leaving<'_> {
             let awaited = self.nodes("awaited");
             awaited
                 .as_array()
-                .is_some_and(|it| it.contains(&json!("n2")))
+                .is_some_and(|names| names.contains(&json!("n2")))
         });
     }
 

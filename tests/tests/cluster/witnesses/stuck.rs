@@ -15,7 +15,7 @@ fn assert_names_n2(report: &Value, reason: &str) {
     assert_eq!(report["nodes"]["awaited"]["names"], json!(["n2"]));
     let mut open = report["open"].as_array().unwrap().iter();
     assert!(
-        open.any(|it| it["node"] == "n2" && it["reason"] == reason),
+        open.any(|wait| wait["node"] == "n2" && wait["reason"] == reason),
         "{report}"
     );
 }

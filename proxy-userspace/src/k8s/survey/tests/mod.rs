@@ -1,9 +1,0 @@
-mod roster;
-mod routing;
-
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
-fn read<T: DeserializeOwned>(object: Value) -> T {
-    serde_json::from_value(object).unwrap()
-}
