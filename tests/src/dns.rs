@@ -23,7 +23,7 @@ const AAAA: u8 = 28;
 
 /// How the server treats every question.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mood {
+pub enum Mode {
     #[default]
     Answering,
     /// SERVFAIL.
@@ -49,9 +49,9 @@ pub struct NameServer {
 struct Zone {
     names: HashMap<String, Vec<IpAddr>>,
     ttl: u32,
-    mood: Mood,
-    /// Moods for the names with these endings.
-    domains: Vec<(String, Mood)>,
+    mode: Mode,
+    /// Modes for the names with these endings.
+    domains: Vec<(String, Mode)>,
     questions: usize,
 }
 
@@ -112,14 +112,14 @@ impl NameServer {
         self.zone.lock().unwrap().names.remove(name);
     }
 
-    pub fn set_mood(&self, mood: Mood) {
-        self.zone.lock().unwrap().mood = mood;
+    pub fn set_mode(&self, mode: Mode) {
+        self.zone.lock().unwrap().mode = mode;
     }
 
-    /// As [`NameServer::set_mood`], for the names in one domain.
-    pub fn set_mood_in(&self, domain: &str, mood: Mood) {
+    /// As [`NameServer::set_mode`], for the names in one domain.
+    pub fn set_mode_in(&self, domain: &str, mode: Mode) {
         let domains = &mut self.zone.lock().unwrap().domains;
-        domains.push((format!(".{domain}"), mood));
+        domains.push((format!(".{domain}"), mode));
     }
 
     /// How many have come so far, answered or not.
@@ -135,8 +135,8 @@ fn serve_udp(socket: &UdpSocket, zone: &Weak<Mutex<Zone>>) {
             continue;
         };
         let mut zone = zone.lock().unwrap();
-        match (zone.reply(&query[..length], DATAGRAM), zone.mood) {
-            (Some(reply), Mood::Slow(delay)) => {
+        match (zone.reply(&query[..length], DATAGRAM), zone.mode) {
+            (Some(reply), Mode::Slow(delay)) => {
                 let socket = socket.try_clone().expect("share a socket");
                 thread::spawn(move || {
                     thread::sleep(delay);
@@ -186,12 +186,12 @@ impl Zone {
         let (question, kind) = (query.get(HEADER..at + 5)?, query[at + 2]);
         let name = labels.join(".");
         let known = self.names.get(&name);
-        let domain = self.domains.iter().find(|it| name.ends_with(&it.0));
-        let code = match (domain.map_or(self.mood, |it| it.1), kind) {
-            (Mood::DeafToUdp, _) if limit == DATAGRAM => return None,
-            (Mood::Refusing, _) => 5,
-            (Mood::Silent, _) | (Mood::DeafToIpv6, AAAA) => return None,
-            (Mood::Failing, _) => 2,
+        let domain = self.domains.iter().find(|domain| name.ends_with(&domain.0));
+        let code = match (domain.map_or(self.mode, |domain| domain.1), kind) {
+            (Mode::DeafToUdp, _) if limit == DATAGRAM => return None,
+            (Mode::Refusing, _) => 5,
+            (Mode::Silent, _) | (Mode::DeafToIpv6, AAAA) => return None,
+            (Mode::Failing, _) => 2,
             _ => known.map_or(3, |_| 0),
         };
         let record = |kind, data: &[u8]| {

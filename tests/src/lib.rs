@@ -34,7 +34,7 @@ pub use net::{Balancer, Host, Netns, Scope, Wiring};
 pub use nix::sys::signal::Signal;
 pub use process::{Finished, Process};
 pub use proxy::{Launch, Proxy};
-pub use traffic::{Behaviour, Conversation, Listener, Load, Server, Tally};
+pub use traffic::{Behaviour, Conversation, Listener, Load, Server, Stats};
 pub use wait::{
     PATIENCE, eventually, eventually_eq, eventually_some, stretched, throughout, within,
 };

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Config, Host, Lab, Load, PATIENCE, Proxy, Scope, Signal, TARGET_PORT, Tally,
+    Config, Host, Lab, Load, PATIENCE, Proxy, Scope, Signal, TARGET_PORT, Stats,
     traffic::RunningLoad,
 };
 
@@ -34,12 +34,12 @@ pub struct Roll {
     pub long_for: Duration,
 }
 
-/// What a roll tells its audience.
+/// What a roll tells its observer.
 pub enum Event<'a> {
     Step(String),
     /// Comes often. `waiting` holds what a drain under way waits for.
     Progress {
-        tally: Tally,
+        stats: Stats,
         waiting: &'a [Wait],
     },
 }
@@ -52,19 +52,19 @@ pub struct Wait {
 
 #[derive(Debug)]
 pub struct Rolled {
-    pub tally: Tally,
+    pub stats: Stats,
     /// Each drain's outcome.
     pub outcomes: Vec<String>,
 }
 
-struct Stage<'a> {
+struct Rollout<'a> {
     lab: &'a Lab,
     load: &'a RunningLoad,
-    audience: &'a mut dyn FnMut(Event),
+    observer: &'a mut dyn FnMut(Event),
 }
 
 impl Roll {
-    pub fn run(&self, mut audience: impl FnMut(Event)) -> Rolled {
+    pub fn run(&self, mut observer: impl FnMut(Event)) -> Rolled {
         let lab = Lab::new();
         let _server = lab.target.echo(TARGET_PORT);
         let config = lab
@@ -83,28 +83,28 @@ impl Roll {
         }
         .start(&lab.client);
 
-        let mut stage = Stage {
+        let mut rollout = Rollout {
             lab: &lab,
             load: &load,
-            audience: &mut audience,
+            observer: &mut observer,
         };
-        stage.say(format!(
+        rollout.say(format!(
             "{} and {} carry the load",
             proxies[0].name(),
             proxies[1].name()
         ));
-        stage.await_connections(self.connections / 10);
+        rollout.await_connections(self.connections / 10);
         let mut outcomes = Vec::new();
         for lag in self.lags {
-            stage.surge(&mut proxies, &config);
+            rollout.surge(&mut proxies, &config);
             let old = proxies.remove(0);
-            outcomes.extend(stage.retire(&old, &proxies, self.hook, lag));
+            outcomes.extend(rollout.retire(&old, &proxies, self.hook, lag));
         }
         // The new proxies must also show that they serve on their own.
-        let opened = load.tally().opened;
-        stage.await_connections(self.connections.max(opened + self.connections / 20));
+        let opened = load.stats().opened;
+        rollout.await_connections(self.connections.max(opened + self.connections / 20));
         Rolled {
-            tally: load.stop(),
+            stats: load.stop(),
             outcomes,
         }
     }
@@ -114,14 +114,14 @@ fn hosts(proxies: &[Proxy]) -> Vec<&Host> {
     proxies.iter().map(|proxy| &**proxy).collect()
 }
 
-impl Stage<'_> {
+impl Rollout<'_> {
     fn say(&mut self, step: String) {
-        (self.audience)(Event::Step(step));
+        (self.observer)(Event::Step(step));
     }
 
     fn tick(&mut self, waiting: &[Wait]) {
-        (self.audience)(Event::Progress {
-            tally: self.load.tally(),
+        (self.observer)(Event::Progress {
+            stats: self.load.stats(),
             waiting,
         });
         thread::sleep(TICK);
@@ -129,11 +129,11 @@ impl Stage<'_> {
 
     fn await_connections(&mut self, count: u64) {
         let start = Instant::now();
-        while self.load.tally().opened < count {
+        while self.load.stats().opened < count {
             assert!(
                 start.elapsed() < 4 * PATIENCE,
                 "the load is stuck: {:?}",
-                self.load.tally()
+                self.load.stats()
             );
             self.tick(&[]);
         }
@@ -172,8 +172,8 @@ impl Stage<'_> {
                 }
             };
             old.unplug();
-            let how = outcome.as_ref().map_or("its sleep is over".into(), |it| {
-                format!("its drain ended {it}")
+            let how = outcome.as_ref().map_or("its sleep is over".into(), |outcome| {
+                format!("its drain ended {outcome}")
             });
             self.say(format!(
                 "{name} is gone after {:.1?}: {how}",

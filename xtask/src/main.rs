@@ -59,7 +59,7 @@ enum Task {
     NextVersion(Profile),
     /// Build outfall-released, which the tests of upgrades need: the last release
     Released(Profile),
-    /// Have another kernel's verifier judge the eBPF programs, in a VM
+    /// Have another kernel's verifier check the eBPF programs, in a VM
     Verify {
         #[arg(long, value_name = "VERSION")]
         kernel: vm::Kernel,
@@ -100,7 +100,7 @@ fn main() -> Result<()> {
         Task::Bench { profile, arguments } => {
             setup::compilers()?;
             setup::benchmark()?;
-            if arguments.iter().any(|it| it == "--api") {
+            if arguments.iter().any(|argument| argument == "--api") {
                 setup::everything()?;
             }
             profile.build_binaries()?;

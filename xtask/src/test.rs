@@ -24,10 +24,10 @@ const NEED_ROOT: [&str; 2] = ["lab", "cluster"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the long runs and the controls, and the data plane's scenarios on each older kernel
+    /// Add the long runs and the controls, and the datapath's scenarios on each older kernel
     #[arg(long)]
     full: bool,
-    /// Run only the data plane's scenarios, on this kernel in a VM
+    /// Run only the datapath's scenarios, on this kernel in a VM
     #[arg(long, value_name = "VERSION")]
     kernel: Option<Kernel>,
     /// End a VM that still runs after this long
@@ -72,7 +72,7 @@ fn in_vm(kernel: Kernel, options: &Options) -> Result<()> {
         may_be_empty: options.kernel.is_none(),
         limit: Duration::from_secs(60 * u64::from(options.vm_limit)),
     };
-    let title = format!("Data plane on Linux {}", kernel.series());
+    let title = format!("Datapath on Linux {}", kernel.series());
     timed(&title, || vm::test(kernel, options.profile(), &choice))
 }
 

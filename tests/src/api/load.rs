@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::Wire;
-use crate::Tally;
+use crate::Stats;
 
 const WORKERS: u32 = 8;
 const LONGEST: Duration = Duration::from_secs(600);
@@ -66,8 +66,8 @@ impl Requests {
                 .filter(|_| !(outcomes.len() as u64).is_multiple_of(self.per_connection));
             let outcome = wire
                 .map_or_else(connect, Ok)
-                .and_then(|it| self.exchange(it));
-            outcomes.push(outcome.map(|it| kept = it).map_err(|it| it.to_string()));
+                .and_then(|wire| self.exchange(wire));
+            outcomes.push(outcome.map(|wire| kept = wire).map_err(|error| error.to_string()));
         }
         outcomes
     }
@@ -86,17 +86,17 @@ impl Requests {
 }
 
 impl RunningRequests {
-    /// The tally counts requests.
-    pub fn stop(mut self) -> Tally {
+    /// The stats counts requests.
+    pub fn stop(mut self) -> Stats {
         self.stopping.store(true, Ordering::Relaxed);
-        let mut tally = Tally::default();
+        let mut stats = Stats::default();
         for thread in self.threads.drain(..) {
             for outcome in thread.join().expect("a worker's thread") {
-                tally.opened += 1;
-                tally.settle(outcome);
+                stats.opened += 1;
+                stats.record(outcome);
             }
         }
-        tally
+        stats
     }
 }
 

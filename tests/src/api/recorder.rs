@@ -99,8 +99,8 @@ fn converse(
         }
         let canned = state.lock().unwrap().canned.clone();
         drop(state);
-        let canned = canned.into_iter().rfind(|it| head.line.contains(&it.0));
-        let body = canned.map_or(wire.body(&head).ok()?, |it| it.1);
+        let canned = canned.into_iter().rfind(|answer| head.line.contains(&answer.0));
+        let body = canned.map_or(wire.body(&head).ok()?, |answer| answer.1);
         let answer = format!(
             "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()

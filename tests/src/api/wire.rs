@@ -107,7 +107,7 @@ impl Wire {
 
     /// Sends a request's head. `line` is as in `GET /version`.
     pub fn ask(&mut self, line: &str, headers: &[&str]) -> io::Result<()> {
-        let headers = String::from_iter(headers.iter().map(|it| format!("{it}\r\n")));
+        let headers = String::from_iter(headers.iter().map(|header| format!("{header}\r\n")));
         self.try_send(&format!(
             "{line} HTTP/1.1\r\nHost: 127.0.0.1\r\n{headers}\r\n"
         ))
@@ -148,19 +148,19 @@ impl Wire {
         if head.all("transfer-encoding") == ["chunked"] {
             let chunks = std::iter::repeat_with(|| self.chunk());
             return chunks
-                .take_while(|it| !it.as_ref().is_ok_and(String::is_empty))
+                .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
                 .collect();
         }
         let length = head
             .all("content-length")
             .first()
-            .map_or(Ok(0), |it| it.parse());
+            .map_or(Ok(0), |length| length.parse());
         self.exactly(length.map_err(io::Error::other)?)
     }
 
     pub fn response(&mut self) -> io::Result<Response> {
         let head = self.head()?;
-        let status = head.line.split(' ').nth(1).and_then(|it| it.parse().ok());
+        let status = head.line.split(' ').nth(1).and_then(|code| code.parse().ok());
         Ok(Response {
             status: status.ok_or(ErrorKind::InvalidData)?,
             body: self.body(&head)?,

@@ -7,7 +7,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use outfall_tests::{
-    Tally,
+    Stats,
     roll::{Event, Hook, Roll, Rolled, Wait},
 };
 
@@ -38,14 +38,14 @@ fn main() -> ExitCode {
         },
     );
 
-    let rows = [("outfall drain", &drained.tally), (&sleep, &slept.tally)];
+    let rows = [("outfall drain", &drained.stats), (&sleep, &slept.stats)];
     println!(
         "\n{:<16}{:>9}{:>8}{:>11}{:>7}",
         "preStop hook", "opened", "(long)", "completed", "lost"
     );
     for (
         hook,
-        Tally {
+        Stats {
             opened,
             long,
             completed,
@@ -57,15 +57,15 @@ fn main() -> ExitCode {
         println!("{hook:<16}{opened:>9}{long:>8}{completed:>11}{lost:>7}");
     }
     println!();
-    for (hook, tally) in rows {
-        for (cause, count) in &tally.causes {
+    for (hook, stats) in rows {
+        for (cause, count) in &stats.causes {
             println!("Lost with {hook}: {count} {cause}");
         }
     }
 
-    if drained.tally.lost > 0 || drained.outcomes != ["safe"; 2] {
+    if drained.stats.lost > 0 || drained.outcomes != ["safe"; 2] {
         println!("FAILED: the drains must end safe and lose nothing.");
-    } else if slept.tally.lost == 0 {
+    } else if slept.stats.lost == 0 {
         println!("FAILED: the sleep lost nothing either, so this run shows nothing.");
     } else {
         println!("The drain lost no connection.");
@@ -86,13 +86,13 @@ fn show(hook: &str, roll: Roll) -> Rolled {
     let mut last_reasons = Vec::new();
     let rolled = roll.run(|event| match event {
         Event::Step(step) => say(&step),
-        Event::Progress { tally, waiting } => {
-            let Tally {
+        Event::Progress { stats, waiting } => {
+            let Stats {
                 opened,
                 completed,
                 lost,
                 ..
-            } = tally;
+            } = stats;
             live.set_prefix(format!(
                 "{opened} opened, {completed} completed, {lost} lost"
             ));

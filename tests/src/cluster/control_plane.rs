@@ -43,7 +43,7 @@ pub struct ApiServer {
 
 impl ApiServer {
     pub fn start() -> Self {
-        let _janitor = Janitor::hire();
+        let _janitor = Janitor::spawn();
         let mut plane = ControlPlane::start(&Switch::new().netns, _janitor.directory());
         plane.open();
         Self { plane, _janitor }

@@ -28,7 +28,7 @@ pub(super) struct Janitor {
 
 impl Janitor {
     /// Makes a directory, and takes charge of it.
-    pub fn hire() -> Self {
+    pub fn spawn() -> Self {
         let directory = tempfile::Builder::new()
             .prefix("outfall-cluster-")
             .tempdir()

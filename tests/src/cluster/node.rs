@@ -88,8 +88,8 @@ impl Node {
         let mut import = self.command("ctr --namespace=k8s.io images import -");
         import.stdin(fs::File::open(image).expect("open an image"));
         let end = import.output().expect("run ctr");
-        let complaint = String::from_utf8_lossy(&end.stderr);
-        assert!(end.status.success(), "{}: {complaint}", image.display());
+        let stderr = String::from_utf8_lossy(&end.stderr);
+        assert!(end.status.success(), "{}: {stderr}", image.display());
     }
 
     fn make_files_private(&self) {

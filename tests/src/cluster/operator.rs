@@ -49,7 +49,7 @@ impl<'a> Operator<'a> {
     /// The spec of an EgressService that leads to the target's `TARGET_PORT` by TCP and UDP.
     /// In the namespace `default` it admits the cluster's clients.
     pub fn echo_spec(&self, group: &str) -> Value {
-        let ports = ["TCP", "UDP"].map(|it| json!({"protocol": it, "port": TARGET_PORT}));
+        let ports = ["TCP", "UDP"].map(|protocol| json!({"protocol": protocol, "port": TARGET_PORT}));
         json!({"proxyGroup": group, "target": self.cluster.target.address(), "ports": ports})
     }
 
@@ -70,7 +70,7 @@ impl<'a> Operator<'a> {
     pub fn condition(&self, kind: &str, name: &str, condition: &str) -> Option<Value> {
         let object = self.get(kind, name)?;
         let mut conditions = object["status"]["conditions"].as_array()?.iter();
-        let found = conditions.find(|it| it["type"] == condition)?;
+        let found = conditions.find(|entry| entry["type"] == condition)?;
         (found["observedGeneration"] == object["metadata"]["generation"]).then(|| found.clone())
     }
 
@@ -78,7 +78,7 @@ impl<'a> Operator<'a> {
     pub fn await_ready(&self, kind: &str, name: &str) {
         until(&format!("{kind} {name} is ready"), || {
             let ready = self.condition(kind, name, "Ready");
-            ready.is_some_and(|it| it["status"] == "True")
+            ready.is_some_and(|ready| ready["status"] == "True")
         });
     }
 
@@ -161,12 +161,12 @@ impl<'a> Operator<'a> {
             self.cluster
                 .pods(&selector)
                 .iter()
-                .filter(|it| it.is_ready())
+                .filter(|pod| pod.is_ready())
                 .count()
                 == 2
         });
         let exits = self.cluster.exits().into_iter();
-        exits.filter(|it| it.container == "proxy").collect()
+        exits.filter(|exit| exit.container == "proxy").collect()
     }
 
     /// Returns once none of its Pods is left.

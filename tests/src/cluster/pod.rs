@@ -69,9 +69,9 @@ impl Pod {
         let entries = fs::read_dir("/proc").expect("list the processes").flatten();
         let mut ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let is_it = |id: &i32| {
-            fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|it| it == netns)
+            fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|link| link == netns)
                 && fs::read_to_string(format!("/proc/{id}/comm"))
-                    .is_ok_and(|it| it.trim_end() == name)
+                    .is_ok_and(|comm| comm.trim_end() == name)
         };
         ids.find(is_it).expect("the Pod's process")
     }

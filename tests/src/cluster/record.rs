@@ -127,8 +127,8 @@ impl Record {
         // Not under the lock, which the evidence of a failure needs.
         let end = {
             let watch = &self.watch.lock().unwrap().process;
-            let last_words = || format!("{:?} {}", watch.stdout().lines().last(), watch.stderr());
-            (!watch.is_running()).then(last_words)
+            let last_output = || format!("{:?} {}", watch.stdout().lines().last(), watch.stderr());
+            (!watch.is_running()).then(last_output)
         };
         assert_eq!(end, None, "the watch ended");
         self.exits_so_far(namespace)

@@ -32,7 +32,7 @@ impl Site {
         allow_many_sockets();
         let outfall = dist("outfall-image.tar");
         let switch = Switch::new();
-        let janitor = Janitor::hire();
+        let janitor = Janitor::spawn();
         let directory = janitor.directory();
         let mut control_plane = ControlPlane::start(&switch.netns, directory);
         let images = [images::build_box(directory), outfall];

@@ -124,7 +124,7 @@ impl Daemon {
         let is_cause = |line: &&str| {
             ["fatal error: ", "panic: ", "SIG"]
                 .iter()
-                .any(|it| line.starts_with(it))
+                .any(|start| line.starts_with(start))
         };
         log.lines().find(is_cause).map(str::to_owned)
     }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{Cluster, Pod, SERVICE};
-use crate::{Conversation, HTTP_PORT, Load, Tally, proxy::Metrics, traffic::RunningLoad};
+use crate::{Conversation, HTTP_PORT, Load, Stats, proxy::Metrics, traffic::RunningLoad};
 
 const BLOCK: usize = 8 * 1024;
 const BLOCK_INTERVAL: Duration = Duration::from_millis(100);
@@ -41,10 +41,10 @@ pub struct RunningWorkload {
 #[derive(Debug)]
 pub struct Carried {
     /// The short connections of each node.
-    pub short: Vec<Tally>,
+    pub short: Vec<Stats>,
     /// Short connections opened in a second, on average.
     pub per_second: u64,
-    pub transfers: Tally,
+    pub transfers: Stats,
 }
 
 impl Workload {
@@ -65,7 +65,7 @@ impl Workload {
         let mut transfers = Vec::new();
         if let Some(length) = self.transfers {
             // kube-proxy picks at random, so it takes an unknown number to reach them all.
-            while !proxies.iter().all(|it| carries_a_connection(it, service)) {
+            while !proxies.iter().all(|proxy| carries_a_connection(proxy, service)) {
                 assert!(transfers.len() < MOST_TRANSFERS, "a proxy is not routed");
                 for client in &clients {
                     let (stream, may_end) = (client.connect(front), transfers_may_end.clone());
@@ -116,14 +116,14 @@ impl RunningWorkload {
     /// Waits for the transfers, and then stops the short connections.
     pub fn finish(mut self) -> Carried {
         self.release_transfers();
-        let mut transfers = Tally::default();
+        let mut transfers = Stats::default();
         for thread in self.transfers.drain(..) {
             let outcome = thread.join().expect("a transfer's thread");
             transfers.opened += 1;
             transfers.long += 1;
-            transfers.settle(outcome.map_err(|error| error.kind().to_string()));
+            transfers.record(outcome.map_err(|error| error.kind().to_string()));
         }
-        let opened: u64 = self.loads.iter().map(|load| load.tally().opened).sum();
+        let opened: u64 = self.loads.iter().map(|load| load.stats().opened).sum();
         Carried {
             per_second: (opened as f64 / self.start.elapsed().as_secs_f64()) as u64,
             short: self.loads.drain(..).map(RunningLoad::stop).collect(),
@@ -140,15 +140,15 @@ impl Drop for RunningWorkload {
 
 impl Carried {
     pub fn short_lost(&self) -> u64 {
-        self.short.iter().map(|tally| tally.lost).sum()
+        self.short.iter().map(|stats| stats.lost).sum()
     }
 
     /// Every node's clients did connect, and all that was opened was completed.
     #[track_caller]
     pub fn assert_nothing_lost(&self) {
-        assert!(self.short.iter().all(|tally| tally.opened > 0), "{self:?}");
-        for tally in self.short.iter().chain([&self.transfers]) {
-            assert_eq!((tally.completed, tally.lost), (tally.opened, 0), "{self:?}");
+        assert!(self.short.iter().all(|stats| stats.opened > 0), "{self:?}");
+        for stats in self.short.iter().chain([&self.transfers]) {
+            assert_eq!((stats.completed, stats.lost), (stats.opened, 0), "{self:?}");
         }
     }
 }

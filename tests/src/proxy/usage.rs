@@ -18,20 +18,20 @@ impl Proxy {
     pub fn processor_time(&self) -> Duration {
         let pid = Pid::from_raw(self.process().id().cast_signed());
         let time = ClockId::pid_cpu_clock_id(pid).and_then(ClockId::now);
-        time.expect("the gateway's clock").into()
+        time.expect("the proxy's clock").into()
     }
 
     /// A size in `/proc/PID/status`, such as `VmRSS`.
     pub(crate) fn status_bytes(&self, name: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process().id()))
-            .expect("the gateway's status");
+            .expect("the proxy's status");
         field(&status, name).expect("a size") as f64 * 1024.0
     }
 
     /// The `fdinfo` of each open descriptor.
     pub(crate) fn descriptors(&self) -> Vec<String> {
         fs::read_dir(format!("/proc/{}/fdinfo", self.process().id()))
-            .expect("the gateway's descriptors")
+            .expect("the proxy's descriptors")
             .filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
             .collect()
     }

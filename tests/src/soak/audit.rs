@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Rig {
-    /// Ends the traffic, and judges the run.
+    /// Ends the traffic, and checks the run.
     pub fn finish(mut self) -> Report {
         self.stop_traffic();
         self.report
@@ -69,18 +69,18 @@ impl Rig {
     fn compare_counters(&mut self) {
         let metrics = self.proxy.metrics();
         let lanes = self.setup.lanes.clone();
-        for (lane, ledger) in lanes.iter().zip(self.clients.ledgers()) {
+        for (lane, counts) in lanes.iter().zip(self.clients.lane_counts()) {
             let service = lane.name;
-            if ledger.verified_bytes == 0 {
+            if counts.verified_bytes == 0 {
                 self.fail(format!("{service} carried nothing"));
             }
-            for (cause, count) in &ledger.lost {
+            for (cause, count) in &counts.lost {
                 self.fail(format!("{service} lost {count} ({cause})"));
             }
-            for (&(name, label), &clients) in &ledger.expected {
+            for (&(name, label), &clients) in &counts.expected {
                 let series = format!("{name} {service} {}", label.1);
                 let gateway = metrics.count(name, &[("service", service), label]);
-                if !clients.admit(gateway) {
+                if !clients.contains(gateway) {
                     self.fail(format!("{series} is {gateway}; clients count {clients}"));
                 }
                 self.report.counters.push(Comparison {
@@ -89,12 +89,12 @@ impl Rig {
                     clients,
                 });
             }
-            self.report.lanes.insert(service, ledger);
+            self.report.lanes.insert(service, counts);
         }
     }
 
     /// Takes every source port towards every target at once, and with them every slot of the
-    /// table. A leaked one shows as a refusal, whatever the gateway's own figures say.
+    /// table. A leaked one shows as a refusal, whatever the proxy's own figures say.
     pub(super) fn fill(&mut self) {
         let (ports, table) = (u64::from(self.setup.source_ports), self.setup.tables[0]);
         let tcp = CLOSING_PROBE_PORTS.into_iter().chain(PROBE_PORTS);
@@ -120,7 +120,7 @@ impl Rig {
             } else {
                 // All are bound before the first is dropped, so no two share a port.
                 let sockets: Vec<_> = (0..ports).map(|_| client.udp(to)).collect();
-                sockets.iter().try_for_each(|it| echo_datagram(it, 1, 1))
+                sockets.iter().try_for_each(|socket| echo_datagram(socket, 1, 1))
             };
             if let Err(error) = taken {
                 return self.fail(format!("a port or slot behind {to} has leaked: {error}"));

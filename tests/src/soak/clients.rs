@@ -16,7 +16,7 @@ use fastrand::Rng;
 
 use super::{
     lanes::{Lane, Shape},
-    ledger::{BYTES, IN_USE, Ledger, PACKETS, TCP_FLOWS, UDP_FLOWS},
+    counts::{BYTES, IN_USE, Counts, PACKETS, TCP_FLOWS, UDP_FLOWS},
     outage::{Attempt, Gate},
 };
 use crate::{
@@ -38,7 +38,7 @@ pub struct Clients {
 
 struct Shared {
     gate: Gate,
-    ledgers: Vec<Mutex<Ledger>>,
+    lane_counts: Vec<Mutex<Counts>>,
     udp_flows: AtomicU32,
     stopping: AtomicBool,
 }
@@ -47,7 +47,7 @@ impl Clients {
     pub fn start(lab: &Lab, lanes: &[Lane], random: &mut Rng) -> Self {
         let shared = Arc::new(Shared {
             gate: Gate::default(),
-            ledgers: lanes.iter().map(|_| Mutex::default()).collect(),
+            lane_counts: lanes.iter().map(|_| Mutex::default()).collect(),
             udp_flows: AtomicU32::new(0),
             stopping: AtomicBool::new(false),
         });
@@ -59,7 +59,7 @@ impl Clients {
                 threads.push(lab.client.spawn(move || {
                     let client = Client {
                         shared: &shared,
-                        ledger: &shared.ledgers[index],
+                        counts: &shared.lane_counts[index],
                         lane,
                         front,
                         random,
@@ -76,9 +76,9 @@ impl Clients {
     }
 
     /// In the order of the lanes.
-    pub fn ledgers(&self) -> Vec<Ledger> {
-        let ledgers = self.shared.ledgers.iter();
-        ledgers.map(|it| it.lock().unwrap().clone()).collect()
+    pub fn lane_counts(&self) -> Vec<Counts> {
+        let lane_counts = self.shared.lane_counts.iter();
+        lane_counts.map(|lane| lane.lock().unwrap().clone()).collect()
     }
 
     /// Brings every connection to an orderly end.
@@ -98,7 +98,7 @@ impl Drop for Clients {
 
 struct Client<'a> {
     shared: &'a Shared,
-    ledger: &'a Mutex<Ledger>,
+    counts: &'a Mutex<Counts>,
     lane: Lane,
     front: SocketAddr,
     random: Rng,
@@ -120,8 +120,8 @@ impl<'a> Client<'a> {
         !self.shared.stopping.load(Ordering::Relaxed)
     }
 
-    fn ledger(&self) -> MutexGuard<'a, Ledger> {
-        self.ledger.lock().unwrap()
+    fn counts(&self) -> MutexGuard<'a, Counts> {
+        self.counts.lock().unwrap()
     }
 
     fn connection(&mut self) {
@@ -129,40 +129,40 @@ impl<'a> Client<'a> {
         if self.lane.sheltered && promise.is_none() {
             return;
         }
-        self.ledger().attempts += 1;
+        self.counts().attempts += 1;
         let began = Instant::now();
         let dialled = dial(anywhere(self.front), self.front, TCP_PATIENCE);
-        self.ledger().expect(TCP_FLOWS, 1, dialled.is_ok());
+        self.counts().expect(TCP_FLOWS, 1, dialled.is_ok());
         if let (Shape::Answers, Ok(stream)) = (self.lane.shape, &dialled) {
             // A target in TIME_WAIT may reject a SYN, and its repetition is then another flow.
             let repeated = retransmissions(stream);
-            self.ledger().expect(TCP_FLOWS, repeated.into(), false);
+            self.counts().expect(TCP_FLOWS, repeated.into(), false);
         }
         let stream = match dialled.and_then(|stream| self.exchange(&stream).map(|()| stream)) {
             Ok(stream) => stream,
-            Err(error) => return self.ledger().fail("opening", &error, promise.is_none()),
+            Err(error) => return self.counts().fail("opening", &error, promise.is_none()),
         };
         if promise.is_some() {
-            let (mut ledger, took) = (self.ledger(), began.elapsed().as_millis() as u64);
-            ledger.slowest_opening_ms = ledger.slowest_opening_ms.max(took);
+            let (mut counts, took) = (self.counts(), began.elapsed().as_millis() as u64);
+            counts.slowest_opening_ms = counts.slowest_opening_ms.max(took);
         }
         // A RST is sent only once, so only a sheltered client can be sure that it ends the flow.
         if self.lane.sheltered && self.random.bool() {
             return stream.reset();
         }
         drop(promise);
-        self.ledger().open += 1;
+        self.counts().open += 1;
         let outcome = self.carry_on(&stream);
-        let mut ledger = self.ledger();
-        ledger.open -= 1;
+        let mut counts = self.counts();
+        counts.open -= 1;
         if let Err(error) = outcome {
-            ledger.fail(IN_USE, &error, false);
+            counts.fail(IN_USE, &error, false);
         }
     }
 
     fn carry_on(&mut self, stream: &TcpStream) -> io::Result<()> {
         if let Shape::Streams(longest) = self.lane.shape {
-            let end = longest.map(|it| Instant::now() + it.mul_f64(self.random.f64()));
+            let end = longest.map(|longest| Instant::now() + longest.mul_f64(self.random.f64()));
             while self.rest() && end.is_none_or(|end| Instant::now() < end) {
                 self.exchange(stream)?;
             }
@@ -180,7 +180,7 @@ impl<'a> Client<'a> {
             _ => self.random.usize(1..=2_000),
         };
         stream.echo(self.random.u64(..), length)?;
-        self.ledger().streamed(length as u64);
+        self.counts().streamed(length as u64);
         Ok(())
     }
 
@@ -199,7 +199,7 @@ impl<'a> Client<'a> {
             let answered = self.datagram(&socket, promise.is_none());
             drop(promise);
             if serial == 0 {
-                self.ledger().expect(UDP_FLOWS, 1, answered);
+                self.counts().expect(UDP_FLOWS, 1, answered);
             }
             // A late answer must not be taken for the next one's.
             if !answered || !self.rest() {
@@ -213,18 +213,18 @@ impl<'a> Client<'a> {
         be_patient(socket, patience).expect("set time-outs");
         let length = self.random.usize(1..=1_200);
         let outcome = echo_datagram(socket, self.random.u64(..), length);
-        let mut ledger = self.ledger();
-        ledger.attempts += 1;
+        let mut counts = self.counts();
+        counts.attempts += 1;
         // A packet is counted as it reaches the proxy, with its UDP and IP headers.
         let over_ipv6 = [self.front.is_ipv6(), self.lane.ipv6_target];
         for (way, ipv6) in over_ipv6.into_iter().enumerate() {
             let size = length as u64 + if ipv6 { 48 } else { 28 };
-            ledger.expect(PACKETS[way], 1, outcome.is_ok());
-            ledger.expect(BYTES[way], size, outcome.is_ok());
+            counts.expect(PACKETS[way], 1, outcome.is_ok());
+            counts.expect(BYTES[way], size, outcome.is_ok());
         }
         match &outcome {
-            Ok(()) => ledger.verified_bytes += length as u64,
-            Err(error) => ledger.fail("datagram", error, in_outage),
+            Ok(()) => counts.verified_bytes += length as u64,
+            Err(error) => counts.fail("datagram", error, in_outage),
         }
         outcome.is_ok()
     }

@@ -1,4 +1,4 @@
-//! What is done to the proxy. Each fault ends with a gateway that is ready.
+//! What is done to the proxy. Each fault ends with a proxy that is ready.
 
 use std::{net::SocketAddr, thread, time::Duration};
 
@@ -29,11 +29,11 @@ const CARRIER_DELAY: Duration = Duration::from_secs(1);
 pub enum Fault {
     /// SIGKILL, and no process for up to 4 s, which outlasts the cache of next hops.
     Kill,
-    /// SIGKILL for the gateway, and for its successor before that is ready.
+    /// SIGKILL for the proxy, and for its successor before that is ready.
     KillInStart,
-    /// SIGKILL after the gateway has begun to work on an edit, and before it has finished.
+    /// SIGKILL after the proxy has begun to work on an edit, and before it has finished.
     KillInReload,
-    /// The same, but only once the data plane shows a part of the edit.
+    /// The same, but only once the datapath shows a part of the edit.
     KillInWrites,
     KillInDrain,
     /// SIGKILL for a successor with another `limits.flows` or layout, before it is ready.
@@ -52,7 +52,7 @@ pub enum Fault {
     /// The proxy's own end goes down, which takes its routes too.
     InterfaceFlap,
     CancelledDrain,
-    /// For controls: a kill after which the successor finds no data plane.
+    /// For controls: a kill after which the successor finds no datapath.
     Wipe,
 }
 
@@ -75,7 +75,7 @@ impl Rig {
         let turn = self.report.faults.values().sum::<u64>() * u64::from(TRIES) + u64::from(misses);
         let mut random = fastrand::Rng::with_seed(self.report.seed ^ (turn << 32));
         let share = random.f64();
-        // A job writes to the data plane at its end, so half of the kills aim there.
+        // A job writes to the datapath at its end, so half of the kills aim there.
         let moment = match random.bool() {
             true => 0.1 + 0.9 * share,
             false => 0.8 + 0.2 * share,
@@ -119,8 +119,8 @@ impl Rig {
                 self.proxy.cli(&["cleanup"]).success();
             }
         }
-        let gateway_stays = super::GENTLE.contains(&fault);
-        if !gateway_stays && !self.proxy.is_running() {
+        let process_stays = super::GENTLE.contains(&fault);
+        if !process_stays && !self.proxy.is_running() {
             self.costs.start = self.start_successor();
         }
         landed
@@ -149,10 +149,10 @@ impl Rig {
         assert_eq!(self.proxy.get("/readyz").status, 503, "it drains");
     }
 
-    /// Kills the gateway when its own clock shows `time`, or else when it is `done`.
+    /// Kills the proxy when its own clock shows `time`, or else when it is `done`.
     fn kill_at(&self, time: Duration, done: impl Fn(&Proxy) -> bool) -> bool {
         let due = || (self.proxy.processor_time() >= time || done(&self.proxy)).then_some(());
-        poll_for(START_PATIENCE, Duration::from_millis(2), due).expect("the gateway does its job");
+        poll_for(START_PATIENCE, Duration::from_millis(2), due).expect("the proxy does its job");
         self.proxy.kill();
         !done(&self.proxy)
     }

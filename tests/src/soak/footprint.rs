@@ -9,7 +9,7 @@ use super::{Rig, report::Sample};
 use crate::wait::PAUSE;
 
 const KIB: f64 = 1024.0;
-/// How much one gateway's heap may grow once it has met each kind of fault.
+/// How much one proxy's heap may grow once it has met each kind of fault.
 const HEAP_SLACK_KIB: u64 = 1024;
 /// Some maps allocate entries as they are needed.
 const MAPS_SLACK_KIB: u64 = 256;
@@ -27,13 +27,13 @@ impl Rig {
             pid: self.proxy.process().id(),
             table: self.setup.tables[0],
             heap_kib: (self.proxy.status_bytes("RssAnon") / KIB) as u64,
-            maps_kib: (self.proxy.maps().iter().map(|it| it.bytes).sum::<f64>() / KIB) as u64,
+            maps_kib: (self.proxy.maps().iter().map(|map| map.bytes).sum::<f64>() / KIB) as u64,
         };
         self.report.samples.push(sample);
         sample
     }
 
-    /// Compares the gateway with itself at `warm`, and the kernel with the start.
+    /// Compares the proxy with itself at `warm`, and the kernel with the start.
     pub(super) fn check_footprint(&mut self, warm: Sample, attachments: usize) {
         self.settle("the number of further descriptors", 0, |rig| {
             (rig.proxy.descriptors().len() as u64).saturating_sub(warm.descriptors)

@@ -1,14 +1,14 @@
 //! Seeded faults under mixed traffic.
 //!
 //! A [`Rig`] is one proxy with `clients` in several `lanes`. `faults` are inflicted on it one at a
-//! time, `outage` says what each may cost, and `audit` and `footprint` judge the run.
+//! time, `outage` says what each may cost, and `audit` and `footprint` check the run.
 
 mod audit;
 mod clients;
 mod faults;
 mod footprint;
 mod lanes;
-mod ledger;
+mod counts;
 mod outage;
 mod report;
 mod rig;

@@ -9,7 +9,7 @@ use std::sync::{RwLock, RwLockReadGuard};
 pub enum Outage {
     /// The proxy's link is down, or has only just come back.
     Link,
-    /// A gateway is starting with another `limits.flows` or layout, and pauses forwarding to move
+    /// A proxy is starting with another `limits.flows` or layout, and pauses forwarding to move
     /// the table.
     Migration,
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     Fault,
-    ledger::{Bounds, Ledger},
+    counts::{Bounds, Counts},
 };
 
 /// The table of samples is thinned to about this many rows.
@@ -23,7 +23,7 @@ pub struct Report {
     pub faults: BTreeMap<Fault, u64>,
     /// Further kills, which came after the job had ended.
     pub late_kills: u64,
-    pub lanes: BTreeMap<&'static str, Ledger>,
+    pub lanes: BTreeMap<&'static str, Counts>,
     pub counters: Vec<Comparison>,
     pub samples: Vec<Sample>,
     /// The source ports that could be taken at the end, over all targets.
@@ -76,15 +76,15 @@ impl fmt::Display for Report {
         let late = row!["kills too late for their job", self.late_kills];
         table(f, ["fault", "times"], faults.chain([late]))?;
 
-        let lanes = self.lanes.iter().map(|(name, it)| {
-            let lost: u64 = it.lost.values().sum();
+        let lanes = self.lanes.iter().map(|(name, lane)| {
+            let lost: u64 = lane.lost.values().sum();
             row![
                 name,
-                it.attempts,
-                it.verified_bytes,
-                it.excused,
+                lane.attempts,
+                lane.verified_bytes,
+                lane.excused,
                 lost,
-                it.slowest_opening_ms
+                lane.slowest_opening_ms
             ]
         });
         let head = [
@@ -98,19 +98,19 @@ impl fmt::Display for Report {
         table(f, head, lanes)?;
 
         let counters = self.counters.iter();
-        let counters = counters.map(|it| row![it.series, it.gateway, it.clients]);
+        let counters = counters.map(|counter| row![counter.series, counter.gateway, counter.clients]);
         table(f, ["counter", "gateway", "clients"], counters)?;
 
         // From the end, so that the last is among them.
         let step = self.samples.len().div_ceil(ROWS).max(1);
-        let samples = self.samples.iter().rev().step_by(step).rev().map(|it| {
+        let samples = self.samples.iter().rev().step_by(step).rev().map(|sample| {
             row![
-                it.second,
-                it.pid,
-                it.table,
-                it.heap_kib,
-                it.maps_kib,
-                it.descriptors
+                sample.second,
+                sample.pid,
+                sample.table,
+                sample.heap_kib,
+                sample.maps_kib,
+                sample.descriptors
             ]
         });
         let head = [

@@ -22,7 +22,7 @@ pub(super) const READY: &str = " ready services=";
 /// On a busy machine the verifier's one thread competes with all the clients'.
 pub(super) const START_PATIENCE: Duration = Duration::from_secs(180);
 
-/// The totals that live in the data plane, and so outlast a process.
+/// The totals that live in the datapath, and so outlast a process.
 const LASTING_TOTALS: [&str; 6] = [
     "outfall_connections_total{",
     "outfall_packets_total{",
@@ -32,7 +32,7 @@ const LASTING_TOTALS: [&str; 6] = [
     "outfall_connect_failures_total{",
 ];
 
-/// The processor time that the gateway last took for each job. A kill is timed by the gateway's
+/// The processor time that the proxy last took for each job. A kill is timed by the proxy's
 /// own clock, so that it falls into the job however busy the machine is.
 #[derive(Default)]
 pub(super) struct Costs {
@@ -51,14 +51,14 @@ pub struct Rig {
     pub(super) costs: Costs,
     pub(super) began: Instant,
     pub(super) report: Report,
-    /// The ids of all eBPF maps that a gateway has held.
+    /// The ids of all eBPF maps that a proxy has held.
     pub(super) maps: BTreeSet<u64>,
     totals: BTreeMap<String, f64>,
     own_binaries: bool,
 }
 
 impl Rig {
-    /// Returns once every lasting stream is open. Each gateway runs in a mount namespace of its
+    /// Returns once every lasting stream is open. Each proxy runs in a mount namespace of its
     /// own, and with `own_binaries` from its own copy of the binary.
     pub fn start(setup: Setup, seed: u64, own_binaries: bool) -> Self {
         let lab = Lab::wired(Wiring {
@@ -96,9 +96,9 @@ impl Rig {
             own_binaries,
         };
         eventually("the lasting streams are open", || {
-            let mut lanes = rig.setup.lanes.iter().zip(rig.clients.ledgers());
-            lanes.all(|(lane, ledger)| {
-                lane.shape != Shape::Streams(None) || ledger.open == u64::from(lane.clients)
+            let mut lanes = rig.setup.lanes.iter().zip(rig.clients.lane_counts());
+            lanes.all(|(lane, counts)| {
+                lane.shape != Shape::Streams(None) || counts.open == u64::from(lane.clients)
             })
         });
         rig.reload();
@@ -123,7 +123,7 @@ impl Rig {
         start(&mut self.proxy, launch)
     }
 
-    /// Rewrites the config, and returns a test for whether the gateway has logged `answer` since.
+    /// Rewrites the config, and returns a test for whether the proxy has logged `answer` since.
     pub(super) fn edit(
         &self,
         config: &Config,
@@ -143,7 +143,7 @@ impl Rig {
     pub(super) fn compare_totals(&mut self) {
         let scrape = self.proxy.metrics().0;
         let lanes = self.setup.lanes.iter();
-        let labels: Vec<_> = lanes.map(|it| format!("service=\"{}\"", it.name)).collect();
+        let labels: Vec<_> = lanes.map(|lane| format!("service=\"{}\"", lane.name)).collect();
         let totals: BTreeMap<String, f64> = scrape
             .lines()
             .filter(|line| LASTING_TOTALS.iter().any(|name| line.starts_with(name)))

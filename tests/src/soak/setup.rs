@@ -18,7 +18,7 @@ pub struct Setup {
     pub source_ports: u16,
     /// The table's size, and the one that the next migration gives it.
     pub tables: [u32; 2],
-    /// Whether the gateway is the build with another map layout.
+    /// Whether the proxy is the build with another map layout.
     pub(super) next_layout: bool,
     /// How many edits there have been.
     pub(super) edition: u16,

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Conversation, Tally};
+use super::{Conversation, Stats};
 use crate::{
     Host, Netns,
     net::{anywhere, dial},
@@ -61,7 +61,7 @@ struct Shared {
     start: Instant,
     tickets: AtomicU64,
     stopping: AtomicBool,
-    tally: Mutex<Tally>,
+    stats: Mutex<Stats>,
 }
 
 impl Load {
@@ -103,7 +103,7 @@ impl Load {
             start: Instant::now(),
             tickets: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
-            tally: Mutex::default(),
+            stats: Mutex::default(),
         });
         let start = |n: u32| {
             let shared = shared.clone();
@@ -120,28 +120,28 @@ impl Load {
     }
 
     /// Runs it until `count` is reached.
-    pub fn run(self, client: &Host) -> Tally {
+    pub fn run(self, client: &Host) -> Stats {
         self.start(client).join()
     }
 }
 
 impl RunningLoad {
-    pub fn tally(&self) -> Tally {
-        self.shared.tally.lock().unwrap().clone()
+    pub fn stats(&self) -> Stats {
+        self.shared.stats.lock().unwrap().clone()
     }
 
     /// Opens no more connections, and brings the open ones to an orderly end.
-    pub fn stop(self) -> Tally {
+    pub fn stop(self) -> Stats {
         self.shared.stop();
         self.join()
     }
 
     /// Waits until it ends by itself.
-    pub fn join(mut self) -> Tally {
+    pub fn join(mut self) -> Stats {
         for thread in self.threads.drain(..) {
             thread.join().expect("a load's worker");
         }
-        self.tally()
+        self.stats()
     }
 }
 
@@ -189,10 +189,10 @@ impl Shared {
 
     fn converse(&self, length: Duration) {
         let serial = {
-            let mut tally = self.tally.lock().unwrap();
-            tally.opened += 1;
-            tally.long += u64::from(!length.is_zero());
-            tally.opened
+            let mut stats = self.stats.lock().unwrap();
+            stats.opened += 1;
+            stats.long += u64::from(!length.is_zero());
+            stats.opened
         };
         let source = self.sources[serial as usize % self.sources.len()];
         let outcome = dial((source, 0).into(), self.load.to, self.load.patience)
@@ -201,9 +201,9 @@ impl Shared {
                 self.exchange(&stream, serial, length)
                     .map_err(|error| cause("in use", &error))
             });
-        let mut tally = self.tally.lock().unwrap();
-        tally.settle(outcome);
-        if tally.lost >= self.load.most_lost {
+        let mut stats = self.stats.lock().unwrap();
+        stats.record(outcome);
+        if stats.lost >= self.load.most_lost {
             self.stop();
         }
     }

@@ -6,11 +6,11 @@ mod options;
 mod ping;
 mod seeded;
 mod server;
-mod tally;
+mod stats;
 
 pub use delay::Delay;
 pub use load::{Closer, Load, RunningLoad};
 pub use options::{SocketOption, Tunable};
 pub use seeded::{Conversation, echo_datagram, expect_datagram, seeded_bytes};
 pub use server::{Behaviour, Listener, Server};
-pub use tally::Tally;
+pub use stats::Stats;

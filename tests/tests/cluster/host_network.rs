@@ -50,7 +50,7 @@ fn all_clients_are_served(cluster: &Cluster) {
                     exchange();
                     let peers = &server.peers()[earlier..];
                     let has_served =
-                        |node: &&Node| peers.iter().any(|it| it.ip() == node.address());
+                        |node: &&Node| peers.iter().any(|peer| peer.ip() == node.address());
                     nodes.iter().all(has_served)
                 });
             }
@@ -64,9 +64,9 @@ fn close_flows(node: &Netns) {
 }
 
 /// Both ends of a connection, and the source that the target sees.
-struct Talk(TcpStream, TcpStream, SocketAddr);
+struct Connection(TcpStream, TcpStream, SocketAddr);
 
-impl Talk {
+impl Connection {
     fn accepted(client: TcpStream, listener: &Listener) -> Self {
         let (server, source) = listener.accept();
         Self(client, server, source)
@@ -74,8 +74,8 @@ impl Talk {
 }
 
 /// Each carries bytes of its own both ways, and gets no others.
-fn all_work(talks: &[&Talk]) {
-    for (seed, Talk(client, server, _)) in (0..).zip(talks.iter().chain(talks)) {
+fn all_work(connections: &[&Connection]) {
+    for (seed, Connection(client, server, _)) in (0..).zip(connections.iter().chain(connections)) {
         for (from, to) in [(client, server), (server, client)] {
             from.send_seeded(seed, 20_000).unwrap();
             to.expect_seeded(seed, 20_000).unwrap();
@@ -92,36 +92,36 @@ fn clashes_are_settled(cluster: &Cluster) {
         let entry = ports.find(|entry| entry["port"] == port).unwrap();
         u16::try_from(entry["targetPort"].as_u64().unwrap()).unwrap()
     };
-    let guests = [&**cluster.client(0), node.netns()];
+    let dialers = [&**cluster.client(0), node.netns()];
     for case in 0..CASES {
-        let (port, [guest_is_host, client_is_remote, guest_is_first]) =
+        let (port, [direct_from_node, client_is_remote, direct_is_first]) =
             (FIRST_CASE + case, [1, 2, 4].map(|bit| case & bit != 0));
-        println!("host: {guest_is_host}, remote: {client_is_remote}, first: {guest_is_first}");
+        println!("host: {direct_from_node}, remote: {client_is_remote}, first: {direct_is_first}");
         let listener = cluster.target.listen(port);
         let client = cluster.client(client_is_remote.into());
         let front = (node.address(), listen_port(port)).into();
-        let flow = || Talk::accepted(client.connect(front), &listener);
-        let guest = |source: u16| {
+        let flow = || Connection::accepted(client.connect(front), &listener);
+        let direct = |source: u16| {
             let (from, to) = ((Ipv4Addr::UNSPECIFIED, source), cluster.target.at(port));
-            let stream = guests[usize::from(guest_is_host)].connect_from(from.into(), to);
-            Talk::accepted(stream.unwrap(), &listener)
+            let stream = dialers[usize::from(direct_from_node)].connect_from(from.into(), to);
+            Connection::accepted(stream.unwrap(), &listener)
         };
 
-        let (flow, guest) = if guest_is_first {
-            let (guest, flow) = (guest(SOURCE_PORT), flow());
-            assert_eq!(guest.2.port(), SOURCE_PORT, "masquerade keeps a free port");
+        let (flow, direct) = if direct_is_first {
+            let (direct, flow) = (direct(SOURCE_PORT), flow());
+            assert_eq!(direct.2.port(), SOURCE_PORT, "masquerade keeps a free port");
             assert!(client.try_connect(front).is_err(), "no port is left");
-            (flow, guest)
+            (flow, direct)
         } else {
             let flow = flow();
-            let guest = guest(flow.2.port());
-            (flow, guest)
+            let direct = direct(flow.2.port());
+            (flow, direct)
         };
 
-        assert_eq!([flow.2.ip(), guest.2.ip()], [node.address(); 2]);
-        assert_ne!(flow.2.port(), guest.2.port());
-        all_work(&[&flow, &guest]);
-        for Talk(client, ..) in [flow, guest] {
+        assert_eq!([flow.2.ip(), direct.2.ip()], [node.address(); 2]);
+        assert_ne!(flow.2.port(), direct.2.port());
+        all_work(&[&flow, &direct]);
+        for Connection(client, ..) in [flow, direct] {
             client.reset();
         }
     }

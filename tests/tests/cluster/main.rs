@@ -3,7 +3,7 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod api_proxy;
-mod apparatus;
+mod harness;
 mod awareness;
 mod chart;
 mod host_network;
@@ -12,6 +12,6 @@ mod operator;
 mod release;
 mod rolling;
 mod sidecars;
-mod succession;
+mod hot_restart;
 mod waiting;
 mod witnesses;

@@ -17,7 +17,7 @@ const FULL: Workload = Workload {
 const LEAST_PER_SECOND: u64 = 200;
 
 /// A release under load.
-struct Scene {
+struct Fixture {
     workload: RunningWorkload,
     /// The proxies that ran when the load began.
     old: Vec<Pod>,
@@ -26,7 +26,7 @@ struct Scene {
     cluster: Cluster,
 }
 
-impl Scene {
+impl Fixture {
     /// `settings` are laid over the chart's defaults, but for the kind, which is a DaemonSet.
     fn new(cluster: Cluster, settings: Value, workload: Workload) -> Self {
         let _server = cluster.target.echo(TARGET_PORT);
@@ -110,20 +110,20 @@ fn a_short_roll_loses_no_connection() {
         transfers: Some(Duration::from_secs(5)),
         ..FULL
     };
-    let scene = Scene::new(Cluster::shared(), settings, workload);
-    scene.assert_grace_period(120 + 15);
-    scene.roll();
-    scene.ends_safely(2);
+    let fixture = Fixture::new(Cluster::shared(), settings, workload);
+    fixture.assert_grace_period(120 + 15);
+    fixture.roll();
+    fixture.ends_safely(2);
 }
 
 fn roll_with_the_defaults(mode: Mode, listing: &str) {
-    let scene = Scene::new(Cluster::exclusive(mode), json!({}), FULL);
-    let rules = scene.cluster.run(scene.cluster.node(0).command(listing));
-    let front = scene.cluster.front().ip().to_string();
+    let fixture = Fixture::new(Cluster::exclusive(mode), json!({}), FULL);
+    let rules = fixture.cluster.run(fixture.cluster.node(0).command(listing));
+    let front = fixture.cluster.front().ip().to_string();
     assert!(rules.success().contains(&front), "the mode is not {mode:?}");
-    scene.assert_grace_period(300 + 15);
-    scene.roll();
-    scene.ends_safely_at_full_rate(2);
+    fixture.assert_grace_period(300 + 15);
+    fixture.roll();
+    fixture.ends_safely_at_full_rate(2);
 }
 
 #[test]
@@ -145,12 +145,12 @@ fn full_a_roll_loses_no_connection_in_nftables_mode() {
 #[ignore = "a control"]
 fn full_the_same_roll_without_a_drain_loses_connections() {
     for mode in [Mode::Iptables, Mode::Nftables] {
-        let scene = Scene::new(Cluster::exclusive(mode), json!({"preStop": "none"}), FULL);
-        scene.roll();
-        for pod in &scene.old {
-            scene.cluster.await_gone(pod);
+        let fixture = Fixture::new(Cluster::exclusive(mode), json!({"preStop": "none"}), FULL);
+        fixture.roll();
+        for pod in &fixture.old {
+            fixture.cluster.await_gone(pod);
         }
-        let carried = scene.workload.finish();
+        let carried = fixture.workload.finish();
         println!("{mode:?}: {carried:?}");
         assert!(carried.transfers.lost >= 2, "{carried:?}");
     }
@@ -159,50 +159,50 @@ fn full_the_same_roll_without_a_drain_loses_connections() {
 #[test]
 #[ignore = "a long run"]
 fn full_a_roll_with_the_http_hook_loses_no_connection() {
-    let scene = Scene::new(Cluster::shared(), json!({"preStop": "httpGet"}), FULL);
-    let hook = &scene.old[0].object["spec"]["containers"][0]["lifecycle"]["preStop"];
+    let fixture = Fixture::new(Cluster::shared(), json!({"preStop": "httpGet"}), FULL);
+    let hook = &fixture.old[0].object["spec"]["containers"][0]["lifecycle"]["preStop"];
     assert_eq!(hook["httpGet"]["path"], "/preshutdown?hook");
-    scene.roll();
-    scene.ends_safely_at_full_rate(2);
+    fixture.roll();
+    fixture.ends_safely_at_full_rate(2);
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_scaling_three_replicas_to_one_loses_no_connection() {
     let settings = json!({"kind": "Deployment", "replicas": 3});
-    let scene = Scene::new(Cluster::shared(), settings, FULL);
-    assert_eq!(scene.old.len(), 3);
-    scene.cluster.kubectl("scale deployment --all --replicas=1");
-    scene.ends_safely_at_full_rate(2);
+    let fixture = Fixture::new(Cluster::shared(), settings, FULL);
+    assert_eq!(fixture.old.len(), 3);
+    fixture.cluster.kubectl("scale deployment --all --replicas=1");
+    fixture.ends_safely_at_full_rate(2);
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_an_eviction_loses_no_connection() {
-    let scene = Scene::new(Cluster::shared(), json!({}), FULL);
-    let (namespace, name) = (scene.cluster.namespace(), &scene.old[0].name);
+    let fixture = Fixture::new(Cluster::shared(), json!({}), FULL);
+    let (namespace, name) = (fixture.cluster.namespace(), &fixture.old[0].name);
     let eviction =
         json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
     let line = format!("create --raw=/api/v1/namespaces/{namespace}/pods/{name}/eviction -f -");
-    scene.cluster.feed("kubectl", &line, &eviction.to_string());
-    scene.ends_safely_at_full_rate(1);
+    fixture.cluster.feed("kubectl", &line, &eviction.to_string());
+    fixture.ends_safely_at_full_rate(1);
 }
 
 /// Rolls while the second node goes on routing to the old proxies alone.
 fn roll_with_a_stopped_kube_proxy(settings: Value, workload: Workload) {
-    let scene = Scene::new(Cluster::exclusive(Mode::Nftables), settings, workload);
-    let node = scene.cluster.node(1);
+    let fixture = Fixture::new(Cluster::exclusive(Mode::Nftables), settings, workload);
+    let node = fixture.cluster.node(1);
     let routes_to_the_old = || {
         let rules = node.netns().exec("nft list table ip kube-proxy");
-        (scene.old.iter()).all(|pod| rules.contains(&format!("{}/", pod.address())))
+        (fixture.old.iter()).all(|pod| rules.contains(&format!("{}/", pod.address())))
     };
     until("n2 routes to both proxies", routes_to_the_old);
     node.stop_kube_proxy();
-    scene.roll();
+    fixture.roll();
     thread::sleep(Duration::from_secs(20));
     assert!(routes_to_the_old());
     node.resume_kube_proxy();
-    scene.ends_safely_at_full_rate(2);
+    fixture.ends_safely_at_full_rate(2);
 }
 
 #[test]
@@ -231,20 +231,20 @@ fn retire_a_node(settings: Value) -> Carried {
         nodes: &[1],
         ..FULL
     };
-    let scene = Scene::new(Cluster::exclusive(Mode::Nftables), settings, workload);
-    scene.workload.release_transfers();
-    scene
+    let fixture = Fixture::new(Cluster::exclusive(Mode::Nftables), settings, workload);
+    fixture.workload.release_transfers();
+    fixture
         .cluster
         .kubectl("drain n1 --ignore-daemonsets --force");
     thread::sleep(Duration::from_secs(60));
 
-    let (client, doomed) = (scene.cluster.client(1), &scene.old[0]);
+    let (client, doomed) = (fixture.cluster.client(1), &fixture.old[0]);
     let health = doomed.at(outfall_tests::HTTP_PORT);
     assert!(client.reaches(health));
-    scene.cluster.node(0).switch_off();
+    fixture.cluster.node(0).switch_off();
     assert!(!client.reaches(health));
     thread::sleep(Duration::from_secs(15));
-    let carried = scene.workload.finish();
+    let carried = fixture.workload.finish();
     println!("{carried:?}");
     carried
 }

@@ -29,9 +29,9 @@ fn end(wait: &Process) -> Finished {
 /// Each check as "STAGE COMPONENT URL".
 #[track_caller]
 fn passed(wait: &Process) -> Vec<String> {
-    let line = |it: &Value| {
-        assert_eq!(it["state"], "passed");
-        format!("{} {} {}", it["stage"], it["component"], it["url"]).replace('"', "")
+    let line = |check: &Value| {
+        assert_eq!(check["state"], "passed");
+        format!("{} {} {}", check["stage"], check["component"], check["url"]).replace('"', "")
     };
     let report = end(wait).json();
     report["checks"]
@@ -186,8 +186,8 @@ fn full_wait_config_follows_the_proxies_of_a_selector_through_an_upgrade() {
     let config_map = cluster.get(&format!("configmaps/{RELEASE}")).unwrap();
     let mut config: Value =
         serde_saphyr::from_str(config_map["data"]["config.yaml"].as_str().unwrap()).unwrap();
-    for it in [&mut config, &mut values] {
-        it["timeouts"]["udp"] = json!("77s");
+    for document in [&mut config, &mut values] {
+        document["timeouts"]["udp"] = json!("77s");
     }
     fs::write(cluster.directory().join("next.json"), config.to_string()).unwrap();
 

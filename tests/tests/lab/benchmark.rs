@@ -35,7 +35,7 @@ fn full_a_tiny_benchmark_gives_every_figure() {
 fn full_a_tiny_comparison_of_two_builds_gives_every_figure() {
     let comparison = builds::run(TINY, Rows::All, Some(&proxy::binary()));
     for row in &comparison.rows {
-        let finite = row.figures.iter().filter(|it| it.median.is_finite());
+        let finite = row.figures.iter().filter(|figure| figure.median.is_finite());
         assert_eq!(finite.count(), 2, "{}", row.measure);
     }
     assert_eq!(builds::check(&comparison).len(), 5);

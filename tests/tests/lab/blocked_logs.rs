@@ -64,7 +64,7 @@ impl Pipe {
 
 fn get(netns: &Netns, port: u16, path: &str) -> Option<http::Response> {
     let call = netns.call("GET", (Ipv4Addr::LOCALHOST, port).into(), path);
-    call.and_then(|it| it.try_response()).ok()
+    call.and_then(|call| call.try_response()).ok()
 }
 
 #[test]
@@ -74,8 +74,8 @@ fn a_flow_log_that_fills_the_logs_pipe_stops_no_reload_check_drain_or_exit() {
     let _target = lab.target.echo(11_000);
     let config = lab.config().set("drain.deadline", "2s");
     pipe.store_config(&config);
-    let gateway = pipe.run(&pod, "run --config config --flow-log >pipe 2>&1");
-    let status = |path| get(&pod, HTTP_PORT, path).map(|it| it.status);
+    let process = pipe.run(&pod, "run --config config --flow-log >pipe 2>&1");
+    let status = |path| get(&pod, HTTP_PORT, path).map(|answer| answer.status);
     eventually_eq("it is ready", Some(200), || status("/readyz"));
 
     eventually("lines are dropped and counted", || {
@@ -92,8 +92,8 @@ fn a_flow_log_that_fills_the_logs_pipe_stops_no_reload_check_drain_or_exit() {
         assert_eq!(status("/livez"), Some(200));
     }
 
-    gateway.signal(Signal::SIGTERM);
-    assert!(gateway.wait().status.success());
+    process.signal(Signal::SIGTERM);
+    assert!(process.wait().status.success());
     assert!(lab.client.try_connect(pod.at(11_002)).is_err());
 }
 
@@ -111,9 +111,9 @@ fn a_log_that_is_read_again_has_its_newest_lines_and_counts_the_others() {
             .fold(Config::default(), Config::service),
     );
     pipe.fill();
-    let _gateway = pipe.run(&pod, "run --config config 2>pipe");
+    let _process = pipe.run(&pod, "run --config config 2>pipe");
     eventually("it is ready", || {
-        get(&pod, HTTP_PORT, "/readyz").is_some_and(|it| it.status == 200)
+        get(&pod, HTTP_PORT, "/readyz").is_some_and(|answer| answer.status == 200)
     });
 
     let mut log = String::new();
@@ -137,7 +137,7 @@ fn a_witness_serves_and_exits_with_its_log_blocked() {
     );
 
     eventually("it lives", || {
-        get(&netns, 9003, "/livez").is_some_and(|it| it.status == 200)
+        get(&netns, 9003, "/livez").is_some_and(|answer| answer.status == 200)
     });
     witness.signal(Signal::SIGTERM);
     assert!(witness.wait().status.success());

@@ -16,7 +16,7 @@ const KILLS: [Fault; 5] = [
     Fault::KillInStart,
 ];
 
-/// Streams and new connections, through gateways that share no file, not even the binary.
+/// Streams and new connections, through proxies that share no file, not even the binary.
 fn under_traffic(streams: u32, faults: impl Iterator<Item = Fault>) -> Report {
     let lanes = [Lane::lasting(streams), Lane::REQUESTS, Lane::ANSWERS];
     let mut rig = Rig::start(Setup::new(&lanes, 4096, [4096; 2]), 1, true);
@@ -47,14 +47,14 @@ fn full_fifty_rounds_of_kills_lose_none_of_a_thousand_streams() {
 
 #[test]
 #[ignore = "a control"]
-fn full_a_successor_that_finds_no_data_plane_loses_every_stream_and_the_totals() {
+fn full_a_successor_that_finds_no_datapath_loses_every_stream_and_the_totals() {
     let report = under_traffic(100, [Fault::Wipe].into_iter());
     assert!(report.lanes["lasting"].broken() >= 100);
-    assert!(report.failures.iter().any(|it| it.contains("went back")));
+    assert!(report.failures.iter().any(|failure| failure.contains("went back")));
 }
 
 /// 500 connections a second, over 1,000 source ports and a table of 4,096.
-fn a_dead_gateway_takes_new_connections(seconds: u64, closer: Closer) {
+fn a_dead_proxy_takes_new_connections(seconds: u64, closer: Closer) {
     let lab = Lab::new();
     let behaviour = match closer {
         Closer::Client => Behaviour::Echo,
@@ -75,9 +75,9 @@ fn a_dead_gateway_takes_new_connections(seconds: u64, closer: Closer) {
         patience: PATIENCE,
         ..Load::to(lab.front())
     };
-    let tally = load.run(&lab.client);
-    println!("{tally:?} in {:.1?}", began.elapsed());
-    assert_eq!((tally.completed, tally.lost), (count, 0));
+    let stats = load.run(&lab.client);
+    println!("{stats:?} in {:.1?}", began.elapsed());
+    assert_eq!((stats.completed, stats.lost), (count, 0));
 
     proxy.start(config);
     let metrics = proxy.metrics();
@@ -88,17 +88,17 @@ fn a_dead_gateway_takes_new_connections(seconds: u64, closer: Closer) {
 
 #[test]
 fn with_no_process_ports_and_slots_go_round() {
-    a_dead_gateway_takes_new_connections(9, Closer::Target);
+    a_dead_proxy_takes_new_connections(9, Closer::Target);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn full_a_minute_with_no_process_serves_all_when_clients_close_first() {
-    a_dead_gateway_takes_new_connections(60, Closer::Client);
+    a_dead_proxy_takes_new_connections(60, Closer::Client);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn full_a_minute_with_no_process_serves_all_when_the_target_closes_first() {
-    a_dead_gateway_takes_new_connections(60, Closer::Target);
+    a_dead_proxy_takes_new_connections(60, Closer::Target);
 }

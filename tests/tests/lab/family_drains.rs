@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use outfall_tests::{
-    dns::{Mood, NameServer},
+    dns::{Mode, NameServer},
     traffic::echo_datagram,
     *,
 };
@@ -36,8 +36,8 @@ fn start(lab: &Lab, config: Config) -> (NameServer, [Proxy; 2]) {
 fn waits(proxy: &Proxy, field: &str) -> BTreeSet<String> {
     let status = proxy.status();
     let waiting = status["drain"]["progress"]["waiting"].as_array();
-    let text = |it: &Value| it.as_str().unwrap_or_default().to_owned();
-    let describe = |it: &Value| format!("{} {}", text(&it[field]), text(&it["reason"]));
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let describe = |entry: &Value| format!("{} {}", text(&entry[field]), text(&entry["reason"]));
     waiting.into_iter().flatten().map(describe).collect()
 }
 
@@ -65,10 +65,10 @@ fn every_pairing_of_families_holds_a_drain_until_its_flows_end() {
     let (_dns, [old, new]) = start(&lab, config);
     let fronts = pairings
         .each_ref()
-        .map(|it| (pick(&old, it.1), it.3).into());
+        .map(|pairing| (pick(&old, pairing.1), pairing.3).into());
     let streams = fronts.map(|front| lab.client.connect(front));
     let sockets = fronts.map(|front| lab.client.udp(front));
-    let all = BTreeSet::from(pairings.map(|it| it.0 + " connections"));
+    let all = BTreeSet::from(pairings.map(|pairing| pairing.0 + " connections"));
     lab.balancer.route(&[&new]);
 
     let hook = old.begin("POST", "/drain?wait");
@@ -76,7 +76,7 @@ fn every_pairing_of_families_holds_a_drain_until_its_flows_end() {
     let chatter = || {
         sockets
             .iter()
-            .for_each(|it| echo_datagram(it, 1, 100).unwrap())
+            .for_each(|socket| echo_datagram(socket, 1, 100).unwrap())
     };
     for stream in streams {
         stream.echo(1, 100_000).unwrap();
@@ -106,7 +106,7 @@ fn one_family_that_is_still_routed_holds_the_drain_also_without_dns() {
         lab.balancer.route_for(routed, &[&old, &new]);
         lab.balancer.route_for(withdrawn, &[&new]);
         eventually_eq("it waits", [wait.into()].into(), || waits(&old, "family"));
-        dns.set_mood(Mood::Failing);
+        dns.set_mode(Mode::Failing);
         throughout(LONG_ENOUGH, "it holds", || !hook.is_answered());
     }
     lab.balancer.route(&[&new]);

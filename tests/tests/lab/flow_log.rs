@@ -23,9 +23,9 @@ fn to_file(config: Config, file: &Path) -> Launch {
 
 /// The whole lines of a text, each of which must be JSON.
 fn parse(text: &str) -> Vec<Value> {
-    let whole = text.split_inclusive('\n').filter(|it| it.ends_with('\n'));
+    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
     whole
-        .map(|it| serde_json::from_str(it).expect(it))
+        .map(|line| serde_json::from_str(line).expect(line))
         .collect()
 }
 
@@ -148,7 +148,7 @@ fn resets_refusals_and_unreachable_targets_are_told_apart() {
 }
 
 #[test]
-fn a_stalled_handshake_that_gives_way_is_logged_as_displaced() {
+fn a_stalled_handshake_that_is_dropped_early_is_logged_as_displaced() {
     let lab = Lab::new();
     let _server = lab.target.echo(TARGET_PORT);
     let proxy = lab.start_proxy(to_stdout(lab.config().set("limits.flows", 16)));

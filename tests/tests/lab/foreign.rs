@@ -34,7 +34,7 @@ impl Filter {
 }
 
 fn is_ready(proxy: &Proxy) -> bool {
-    proxy.try_get("/readyz").is_some_and(|it| it.status == 200)
+    proxy.try_get("/readyz").is_some_and(|answer| answer.status == 200)
 }
 
 fn forwards(lab: &Lab, proxy: &Proxy) -> bool {
@@ -70,7 +70,7 @@ fn works_beside(filter: Filter, comes: Comes) {
         proxy
             .tc_attachments("eth0")
             .iter()
-            .any(|it| it.contains("TCX")),
+            .any(|line| line.contains("TCX")),
         filter == Filter::Tcx
     );
 }
@@ -129,7 +129,7 @@ fn behind_a_u32_filter_of_the_first_priority_it_works_or_names_the_filter() {
 }
 
 #[test]
-fn a_tcx_program_ahead_stops_forwarding_until_the_gateway_acts() {
+fn a_tcx_program_ahead_stops_forwarding_until_the_proxy_acts() {
     let lab = Lab::new();
     let _server = lab.target.echo(TARGET_PORT);
     let proxy = lab.start_proxy(lab.config());

@@ -106,16 +106,16 @@ fn a_restart_under_load_loses_nothing() {
     for signal in [Signal::SIGKILL, Signal::SIGTERM] {
         proxy.signal(signal);
         proxy.wait_for_exit();
-        let before = load.tally().opened;
-        eventually("the load goes on", || load.tally().opened > before + 200);
+        let before = load.stats().opened;
+        eventually("the load goes on", || load.stats().opened > before + 200);
         proxy.start(launch.clone());
     }
 
-    let tally = load.stop();
-    assert_eq!(tally.lost, 0, "{tally:?}");
+    let stats = load.stop();
+    assert_eq!(stats.lost, 0, "{stats:?}");
     let counted = proxy
         .metrics()
         .count("outfall_connections_total", &[("protocol", "tcp")]);
-    assert_eq!(counted, tally.opened);
+    assert_eq!(counted, stats.opened);
     eventually_eq("all flows end", 0, || proxy.active("echo"));
 }

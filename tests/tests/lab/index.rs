@@ -1,4 +1,4 @@
-//! The flow index, in full tables, where keys spill, and with two CPUs at one key.
+//! The flow index, in full tables, where buckets overflow, and with two CPUs at one key.
 
 use std::{
     collections::BTreeSet,
@@ -52,12 +52,12 @@ fn live(proxy: &Proxy) -> u64 {
     proxy.metrics().count("outfall_flows", &[])
 }
 
-fn spilled(proxy: &Proxy) -> u32 {
+fn overflowed(proxy: &Proxy) -> u32 {
     raw::count_keys(proxy, FLOWS / 2 + 1024, 8) as u32
 }
 
 #[test]
-fn each_flow_of_a_full_table_is_found_and_gives_its_seats_back() {
+fn each_flow_of_a_full_table_is_found_and_frees_its_bucket_entries() {
     let lab = Lab::new();
     let _server = lab.target.echo(TARGET_PORT);
     let proxy = start(&lab);
@@ -67,9 +67,9 @@ fn each_flow_of_a_full_table_is_found_and_gives_its_seats_back() {
             echo_datagram(socket, seed, 8).unwrap();
         }
         assert_eq!(live(&proxy), u64::from(FLOWS));
-        // About an eighth of the keys. Were seats not given back, it would soon be all.
-        let spilled = spilled(&proxy);
-        assert!((1..FLOWS / 2).contains(&spilled), "{spilled} are spilled");
+        // About an eighth of the keys. Were bucket entries not freed, it would soon be all.
+        let overflowed = overflowed(&proxy);
+        assert!((1..FLOWS / 2).contains(&overflowed), "{overflowed} have overflowed");
         expire_all(&lab, &proxy);
     }
     assert_eq!(proxy.metrics().count("outfall_drops_total", &[]), 0);
@@ -117,7 +117,7 @@ fn two_cpus_that_open_one_flow_at_once_open_it_once() {
                 let _ = socket.send(&[0]).and_then(|_| socket.recv(&mut [0]));
             }
         };
-        thread::scope(|scope| [scope.spawn(race), scope.spawn(race)].map(|it| it.join().unwrap()));
+        thread::scope(|scope| [scope.spawn(race), scope.spawn(race)].map(|racer| racer.join().unwrap()));
 
         let peers = BTreeSet::from_iter(server.peers().split_off(earlier));
         let count = sockets.len();

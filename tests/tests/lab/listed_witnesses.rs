@@ -30,7 +30,7 @@ fn listing(config: Config, hosts: &[&Host]) -> Config {
     config.set("drain.witnesses", Vec::from_iter(urls))
 }
 
-fn twenty_connections(lab: &Lab) -> Tally {
+fn twenty_connections(lab: &Lab) -> Stats {
     Load {
         count: 20,
         ..Load::to(lab.front())
@@ -98,8 +98,8 @@ fn with_no_witness_the_lagging_node_loses_its_connections() {
     assert_eq!(report["nodes"]["confirmed"]["count"], 0);
     old.signal(Signal::SIGTERM);
     old.wait_for_exit();
-    let tally = twenty_connections(&lab);
-    assert!(tally.completed == 0 && tally.lost > 0, "{tally:?}");
+    let stats = twenty_connections(&lab);
+    assert!(stats.completed == 0 && stats.lost > 0, "{stats:?}");
 }
 
 #[test]

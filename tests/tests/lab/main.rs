@@ -3,7 +3,7 @@
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
 
 mod api_proxy;
-mod apparatus;
+mod harness;
 mod benchmark;
 mod blocked_logs;
 mod clsact;
@@ -14,10 +14,10 @@ mod family_drains;
 mod flow_log;
 mod foreign;
 mod forwarding;
-mod gateway;
-mod guests;
+mod proxy;
+mod host_connections;
 mod host_network;
-mod housekeeping;
+mod start_and_cleanup;
 mod index;
 mod limits;
 mod listed_witnesses;
@@ -31,7 +31,7 @@ mod paths;
 mod port_reuse;
 mod rolling;
 mod service_proxies;
-mod shifted;
+mod seqadj;
 mod sidecar;
 mod soak;
 mod socket_lb;

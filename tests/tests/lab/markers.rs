@@ -58,7 +58,7 @@ fn a_marker_is_replaced_whenever_it_may_no_longer_follow_the_withdrawals() {
     let mut token = None;
     let mut confirms_anew = |after: &str| {
         let confirmed = || world.nodes().confirmed.get(&0).cloned();
-        let is_new = |it: &String| Some(it) != token.as_ref();
+        let is_new = |seen: &String| Some(seen) != token.as_ref();
         token = Some(eventually_some(after, || confirmed().filter(is_new)));
         eventually_eq("void markers are deleted", 1, || {
             world.marker_slices().len()
@@ -90,12 +90,12 @@ fn without_a_right_or_a_part_the_drain_does_without_witnesses_and_says_why() {
     type Fault = fn(&World);
     let faults: [(Fault, &str); 4] = [
         (
-            |it| it.store().state().forbidden.push(("GET", "nodes")),
+            |world| world.store().state().forbidden.push(("GET", "nodes")),
             "cannot watch nodes",
         ),
         (
-            |it| {
-                it.store()
+            |world| {
+                world.store()
                     .state()
                     .forbidden
                     .push(("POST", "endpointslices"))
@@ -103,11 +103,11 @@ fn without_a_right_or_a_part_the_drain_does_without_witnesses_and_says_why() {
             "cannot publish",
         ),
         (
-            |it| it.store().remove("daemonsets", "witness"),
+            |world| world.store().remove("daemonsets", "witness"),
             "no DaemonSet witness",
         ),
         (
-            |it| it.store().remove("services", "marker"),
+            |world| world.store().remove("services", "marker"),
             "no Service marker",
         ),
     ];

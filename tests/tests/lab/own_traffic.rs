@@ -52,14 +52,14 @@ fn a_flow_never_takes_the_tuple_of_an_own_connection() {
         .unwrap();
     own.echo(1, 100).unwrap();
 
-    let tally = Load {
+    let stats = Load {
         count: 200,
         workers: 1,
         ..Load::to(lab.front())
     }
     .run(&lab.client);
 
-    assert_eq!(tally.completed, 200, "{tally:?}");
+    assert_eq!(stats.completed, 200, "{stats:?}");
     assert!(
         server.peers()[1..]
             .iter()

@@ -39,13 +39,13 @@ fn churn(count: u64, closer: Closer, target_settings: &[(&str, &str)]) {
     };
     let [proxy] = lab.start_proxies(lab.config().set("limits.sourcePorts", "20000-20999"));
     let run = |count| {
-        let tally = Load {
+        let stats = Load {
             count,
             closer,
             ..Load::to(lab.front())
         }
         .run(&lab.client);
-        assert_eq!((tally.completed, tally.lost), (count, 0), "{tally:?}");
+        assert_eq!((stats.completed, stats.lost), (count, 0), "{stats:?}");
         let fired = [&lab.client, &lab.target].map(timers_fired);
         assert_eq!(
             fired, [[0; 3]; 2],
@@ -119,7 +119,7 @@ fn a_syn_that_meets_a_forgotten_time_wait_gets_through_at_its_second_try() {
     let (count, closer) = (800, Closer::Target);
 
     let load = Load::to(lab.front());
-    let tally = Load {
+    let stats = Load {
         count,
         closer,
         patience: PATIENCE,
@@ -128,7 +128,7 @@ fn a_syn_that_meets_a_forgotten_time_wait_gets_through_at_its_second_try() {
     }
     .run(&lab.client);
 
-    assert_eq!(tally.completed, count, "{tally:?}");
+    assert_eq!(stats.completed, count, "{stats:?}");
     let retries = proxy.metrics().count("outfall_connections_total", &[]) - count;
     assert!((1..=count - 512).contains(&retries), "{retries} retries");
 }
@@ -163,12 +163,12 @@ fn full_one_lost_syn_shows_in_the_counters() {
         }; }",
     );
 
-    let tally = Load {
+    let stats = Load {
         count: 100,
         ..Load::to(lab.target.at(TARGET_PORT))
     }
     .run(&lab.client);
 
-    assert_eq!(tally.completed, 100);
+    assert_eq!(stats.completed, 100);
     assert_eq!(timers_fired(&lab.client), [1, 1, 0]);
 }

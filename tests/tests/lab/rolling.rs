@@ -21,13 +21,13 @@ fn a_roll_behind_a_late_balancer_loses_no_connection() {
         }
     });
 
-    let tally = &rolled.tally;
+    let stats = &rolled.stats;
     assert_eq!(
-        (tally.completed, tally.lost),
-        (tally.opened, 0),
-        "{tally:?}"
+        (stats.completed, stats.lost),
+        (stats.opened, 0),
+        "{stats:?}"
     );
-    assert!(tally.opened >= 10_000 && tally.long >= 20, "{tally:?}");
+    assert!(stats.opened >= 10_000 && stats.long >= 20, "{stats:?}");
     assert_eq!(rolled.outcomes, ["safe"; 2]);
     assert!(
         reasons.contains("routed") && reasons.contains("connections"),
@@ -39,13 +39,13 @@ fn a_roll_behind_a_late_balancer_loses_no_connection() {
 #[ignore = "a control"]
 fn full_the_same_roll_with_a_sleep_for_a_drain_loses_connections() {
     let hook = Hook::Sleep(Duration::from_secs(2));
-    let tally = Roll { hook, ..ROLL }.run(|_| {}).tally;
+    let stats = Roll { hook, ..ROLL }.run(|_| {}).stats;
 
     for stage in ["while connecting", "while in use"] {
         assert!(
-            tally.causes.keys().any(|cause| cause.ends_with(stage)),
-            "{tally:?}"
+            stats.causes.keys().any(|cause| cause.ends_with(stage)),
+            "{stats:?}"
         );
     }
-    assert_eq!(tally.completed + tally.lost, tally.opened);
+    assert_eq!(stats.completed + stats.lost, stats.opened);
 }

@@ -15,7 +15,7 @@ fn a_minute_of_faults_loses_and_leaks_nothing() {
 
 #[test]
 #[ignore = "a control"]
-fn full_a_soak_fails_when_a_successor_finds_no_data_plane() {
+fn full_a_soak_fails_when_a_successor_finds_no_datapath() {
     let report = soak::run(Duration::ZERO, 1, &[Fault::Wipe], |_, _| {});
     let failures = report.failures.join("\n");
     for sign in ["(open connection: ", "went back", "; clients count"] {

@@ -28,7 +28,7 @@ fn a_cluster_ip_that_only_sockets_reach_is_down_with_its_cure() {
         let is_up = |name| proxy.metric("outfall_service_up", &[("service", name)]);
 
         if translates_packets {
-            eventually("the gateway tries it", || !server.peers().is_empty());
+            eventually("the proxy tries it", || !server.peers().is_empty());
             throughout(Duration::from_millis(2500), "it stays up", || {
                 is_up("inner") != Some(0.0)
             });

@@ -77,12 +77,12 @@ fn routing_rules_for_a_source_address_are_honoured_also_by_a_successor() {
     proxy.start(services(&lab, second.addresses()));
 
     let held = [0, 1].map(|n| lab.client.connect(proxy.at(LISTEN_PORT + n)));
-    held.iter().for_each(|it| it.echo(1, 100).unwrap());
+    held.iter().for_each(|stream| stream.echo(1, 100).unwrap());
     let mut seen = Vec::from_iter(server.peers().iter().map(|peer| peer.ip()));
     seen.sort();
     assert_eq!(seen, second.addresses());
 
     proxy.kill();
     proxy.start(Config::default());
-    held.iter().for_each(|it| it.echo(2, 100).unwrap());
+    held.iter().for_each(|stream| stream.echo(2, 100).unwrap());
 }

@@ -1,4 +1,4 @@
-//! The data plane on other kernels, in a VM.
+//! The datapath on other kernels, in a VM.
 
 mod guest;
 mod suite;
@@ -54,7 +54,7 @@ impl Kernel {
     }
 }
 
-/// Has a kernel's verifier judge the programs in `outfall`.
+/// Has a kernel's verifier check the programs in `outfall`.
 pub fn verify(kernel: Kernel, outfall: &Path) -> Result<()> {
     // `doctor` also wants an interface and a route. Without a path, the shell runs its own `ip`.
     let script = "
@@ -79,7 +79,7 @@ pub struct Choice<'a> {
     pub limit: Duration,
 }
 
-/// Runs the data plane's scenarios.
+/// Runs the datapath's scenarios.
 pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
     let lab = build_lab(profile)?;
     let listing = Command::new(&lab)
@@ -95,7 +95,7 @@ pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
     }
     // With no name, the lab would run everything.
     if names.is_empty() {
-        let news = "the filter leaves no scenario of the data plane to run";
+        let news = "the filter leaves no scenario of the datapath to run";
         ensure!(choice.may_be_empty, news);
         println!("{news}");
         return Ok(());

@@ -4,9 +4,9 @@
 /// one, runs in the VM.
 const USERSPACE: &[&str] = &[
     "api_proxy::",
-    "apparatus::",
+    "harness::",
     "benchmark::",
-    "gateway::",
+    "proxy::",
     "markers::",
     "names::",
     "networks::failover::",
@@ -19,7 +19,7 @@ const USERSPACE: &[&str] = &[
     "succession::versions::",
     "witness::",
 ];
-/// Scenarios of those modules in which the data plane resets connections.
+/// Scenarios of those modules in which the datapath resets connections.
 const RESETS: [&str; 2] = ["both_ends_are_reset", "close_idle_after_resets"];
 
 /// From a test binary's `--list`: the names to run, and those left out for want of TCX.
@@ -43,13 +43,13 @@ pub fn choose<'a>(
 mod tests {
     use super::*;
 
-    const LISTING: &str = "hooks::by_tcx: test\nhooks::by_clsact: test\ngateway::reload: test\n\
-                           gateway::both_ends_are_reset: test\n\n4 tests, 0 benchmarks";
+    const LISTING: &str = "hooks::by_tcx: test\nhooks::by_clsact: test\nproxy::reload: test\n\
+                           proxy::both_ends_are_reset: test\n\n4 tests, 0 benchmarks";
 
     #[test]
     fn userspace_stays_out_and_tcx_is_set_aside_where_there_is_none() {
         let (names, left_out) = choose(LISTING, None, false);
-        assert_eq!(names, ["hooks::by_clsact", "gateway::both_ends_are_reset"]);
+        assert_eq!(names, ["hooks::by_clsact", "proxy::both_ends_are_reset"]);
         assert_eq!(left_out, ["hooks::by_tcx"]);
     }
 

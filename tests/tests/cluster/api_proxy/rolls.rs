@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use outfall_tests::{
-    Finished, Tally,
+    Finished, Stats,
     api::{Requests, Wire},
     cluster::{CLUSTER_PATIENCE, Mode, Operator, Pod, until_some},
     throughout,
@@ -16,7 +16,7 @@ const LAG: Duration = Duration::from_secs(4);
 
 struct Rolled {
     /// By HTTP/2 through `kubectl proxy`, on kept connections, and on new ones.
-    requests: [Tally; 3],
+    requests: [Stats; 3],
     session: Finished,
     watch: Finished,
     outcomes: Vec<String>,

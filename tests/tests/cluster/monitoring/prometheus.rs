@@ -114,7 +114,7 @@ impl Prometheus {
     pub fn labels(&self, query: &str, label: &str) -> Vec<String> {
         let data = self.api(&format!("query?query={}", encode(query)));
         let series = data["result"].as_array().into_iter().flatten();
-        let text = |it: &Value| it["metric"][label].as_str().unwrap_or("").to_owned();
+        let text = |series: &Value| series["metric"][label].as_str().unwrap_or("").to_owned();
         let mut values: Vec<_> = series.map(text).collect();
         values.sort();
         values
@@ -129,7 +129,7 @@ impl Prometheus {
             "query_range?query={query}&start={start}&end={end}&step=1"
         ));
         let series = data["result"].as_array().unwrap().iter();
-        let points = series.flat_map(|it| it["values"].as_array().unwrap());
+        let points = series.flat_map(|series| series["values"].as_array().unwrap());
         points
             .map(|point| point[1].as_str().unwrap().parse().unwrap())
             .collect()
@@ -139,7 +139,7 @@ impl Prometheus {
     pub fn alerts(&self) -> BTreeSet<String> {
         let data = self.api("alerts");
         let title = |alert: &Value| {
-            let labels = ["alertname", "service", "pod"].map(|it| alert["labels"][it].as_str());
+            let labels = ["alertname", "service", "pod"].map(|key| alert["labels"][key].as_str());
             labels.into_iter().flatten().collect::<Vec<_>>().join(" ")
         };
         data["alerts"]

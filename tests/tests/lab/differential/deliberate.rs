@@ -4,7 +4,7 @@ use outfall_tests::raw::{ACK, RST};
 
 use super::{
     network::Network,
-    sight::Sight,
+    observation::Observation,
     traffic::{Content, Oddity, Step},
 };
 use crate::networks::site::{Family, SIDES, Side};
@@ -24,7 +24,7 @@ pub struct Difference {
     /// The first cell of its row in the manual.
     pub name: &'static str,
     /// Turns what the ends see behind nftables into what they must see behind Outfall.
-    pub apply: fn(&Case, &mut Vec<Sight>),
+    pub apply: fn(&Case, &mut Vec<Observation>),
 }
 
 pub const DIFFERENCES: &[Difference] = &[
@@ -38,11 +38,11 @@ pub const DIFFERENCES: &[Difference] = &[
     },
     Difference {
         name: "Segment outside the window",
-        apply: the_ends_judge_the_window,
+        apply: the_ends_check_the_window,
     },
     Difference {
         name: "Bad checksum",
-        apply: the_ends_judge_checksums,
+        apply: the_ends_check_checksums,
     },
     Difference {
         name: "IP options",
@@ -76,24 +76,24 @@ impl Case<'_> {
     }
 
     /// The step's packet arrives, by the route and within its MTU, and has these fields.
-    fn forwarded(&self, fields: &[(&'static str, &str)]) -> Vec<Sight> {
-        let mut sight = partial(self.receiver(), fields);
-        sight.insert("TTL", (self.step.ttl - 1).to_string());
-        sight.insert("traffic class", self.step.traffic_class.to_string());
+    fn forwarded(&self, fields: &[(&'static str, &str)]) -> Vec<Observation> {
+        let mut observation = partial(self.receiver(), fields);
+        observation.insert("TTL", (self.step.ttl - 1).to_string());
+        observation.insert("traffic class", self.step.traffic_class.to_string());
         match &self.step.content {
-            Content::Tcp(segment, _) => sight.extend([
+            Content::Tcp(segment, _) => observation.extend([
                 ("protocol", "TCP".into()),
                 ("flags", segment.flags.to_string()),
                 ("seq", segment.seq.to_string()),
                 ("ack", segment.ack.to_string()),
             ]),
-            Content::Udp(length) => sight.extend([
+            Content::Udp(length) => observation.extend([
                 ("protocol", "UDP".into()),
                 ("length", (length + 8).to_string()),
             ]),
             Content::Error { .. } => unreachable!("no error is passed on unchanged"),
         }
-        vec![sight]
+        vec![observation]
     }
 
     fn is_error(&self) -> bool {
@@ -101,7 +101,7 @@ impl Case<'_> {
     }
 }
 
-fn partial(receiver: Side, fields: &[(&'static str, &str)]) -> Sight {
+fn partial(receiver: Side, fields: &[(&'static str, &str)]) -> Observation {
     let receiver = format!("{receiver:?}");
     let usual = [
         (PARTIAL, ANY),
@@ -116,98 +116,98 @@ fn partial(receiver: Side, fields: &[(&'static str, &str)]) -> Sight {
         .collect()
 }
 
-fn has(sight: &Sight, field: &str, value: &str) -> bool {
-    sight.get(field).is_some_and(|text| text == value)
+fn has(observation: &Observation, field: &str, value: &str) -> bool {
+    observation.get(field).is_some_and(|text| text == value)
 }
 
-fn leave_open(sight: &mut Sight, fields: &[&'static str]) {
-    sight.extend(fields.iter().map(|field| (*field, ANY.into())));
+fn leave_open(observation: &mut Observation, fields: &[&'static str]) {
+    observation.extend(fields.iter().map(|field| (*field, ANY.into())));
 }
 
-fn mss_is_clamped(case: &Case, sights: &mut Vec<Sight>) {
+fn mss_is_clamped(case: &Case, observations: &mut Vec<Observation>) {
     let [to_client, to_target] = SIDES.map(|side| case.network.mtu_to(side));
     let most = to_client.min(to_target) - case.network.family.choose(40, 60);
-    for mss in sights.iter_mut().filter_map(|sight| sight.get_mut("MSS")) {
+    for mss in observations.iter_mut().filter_map(|observation| observation.get_mut("MSS")) {
         *mss = most.min(mss.parse().unwrap()).to_string();
     }
 }
 
-fn no_flow_is_picked_up(case: &Case, sights: &mut Vec<Sight>) {
+fn no_flow_is_picked_up(case: &Case, observations: &mut Vec<Observation>) {
     if let (Oddity::Stray, Content::Tcp(segment, _)) = (&case.step.oddity, &case.step.content)
         && segment.flags == ACK
     {
         let (flags, seq) = (RST.to_string(), segment.ack.to_string());
         let reset = [("protocol", "TCP"), ("flags", &flags), ("seq", &seq)];
-        *sights = vec![partial(Side::Client, &reset)];
+        *observations = vec![partial(Side::Client, &reset)];
     }
 }
 
-fn the_ends_judge_the_window(case: &Case, sights: &mut Vec<Sight>) {
+fn the_ends_check_the_window(case: &Case, observations: &mut Vec<Observation>) {
     if case.step.oddity == Oddity::OutOfWindow {
-        *sights = case.forwarded(&[]);
+        *observations = case.forwarded(&[]);
     }
 }
 
-fn the_ends_judge_checksums(case: &Case, sights: &mut Vec<Sight>) {
+fn the_ends_check_checksums(case: &Case, observations: &mut Vec<Observation>) {
     match case.step.oddity {
-        Oddity::BadChecksum if !case.is_error() => *sights = case.forwarded(&[("checksum", "bad")]),
-        Oddity::BadHeaderChecksum => *sights = case.forwarded(&[("header checksum", "bad")]),
+        Oddity::BadChecksum if !case.is_error() => *observations = case.forwarded(&[("checksum", "bad")]),
+        Oddity::BadHeaderChecksum => *observations = case.forwarded(&[("header checksum", "bad")]),
         _ => {}
     }
 }
 
-fn options_are_removed(case: &Case, sights: &mut Vec<Sight>) {
+fn options_are_removed(case: &Case, observations: &mut Vec<Observation>) {
     if case.step.oddity == Oddity::IpOptions {
-        for sight in sights {
-            sight.insert("IP options", "[]".into());
-            leave_open(sight, &["id"]);
+        for observation in observations {
+            observation.insert("IP options", "[]".into());
+            leave_open(observation, &["id"]);
         }
     }
 }
 
-fn fragments_get_a_new_id(case: &Case, sights: &mut Vec<Sight>) {
-    for sight in sights.iter_mut().filter(|it| !has(it, "protocol", "ICMP")) {
+fn fragments_get_a_new_id(case: &Case, observations: &mut Vec<Observation>) {
+    for observation in observations.iter_mut().filter(|packet| !has(packet, "protocol", "ICMP")) {
         if matches!(case.step.oddity, Oddity::Fragments(..)) {
-            leave_open(sight, &["id", "fragmented"]);
-        } else if has(sight, "fragmented", "true") {
-            leave_open(sight, &["id"]);
+            leave_open(observation, &["id", "fragmented"]);
+        } else if has(observation, "fragmented", "true") {
+            leave_open(observation, &["id"]);
         }
     }
 }
 
-fn ipv6_fragments_are_cut(case: &Case, sights: &mut Vec<Sight>) {
-    let refused = sights.iter().any(|sight| has(sight, "error", "2/0"));
+fn ipv6_fragments_are_cut(case: &Case, observations: &mut Vec<Observation>) {
+    let refused = observations.iter().any(|observation| has(observation, "error", "2/0"));
     if refused && matches!(case.step.oddity, Oddity::Fragments(..)) {
-        *sights = case.forwarded(&[]);
+        *observations = case.forwarded(&[]);
     }
 }
 
-fn the_route_mtu_is_reported(case: &Case, sights: &mut Vec<Sight>) {
+fn the_route_mtu_is_reported(case: &Case, observations: &mut Vec<Observation>) {
     if case.network.family == Family::V6 && case.step.oddity == Oddity::TooLong {
-        for sight in sights {
-            sight.insert("detail", case.network.mtu_to(case.receiver()).to_string());
+        for observation in observations {
+            observation.insert("detail", case.network.mtu_to(case.receiver()).to_string());
         }
     }
 }
 
-fn parameter_problems_are_dropped(case: &Case, sights: &mut Vec<Sight>) {
+fn parameter_problems_are_dropped(case: &Case, observations: &mut Vec<Observation>) {
     let problem = case.network.family.choose("12/0", "4/0");
-    sights.retain(|sight| !has(sight, "error", problem));
+    observations.retain(|observation| !has(observation, "error", problem));
 }
 
-fn errors_are_written_anew(case: &Case, sights: &mut Vec<Sight>) {
+fn errors_are_written_anew(case: &Case, observations: &mut Vec<Observation>) {
     match case.step.oddity {
         // The proxy's own stack answers, with or without Outfall.
         Oddity::OtherPort => {}
         Oddity::Stray => {
-            for sight in sights {
-                leave_open(sight, &["traffic class", "flow label"]);
+            for observation in observations {
+                leave_open(observation, &["traffic class", "flow label"]);
             }
         }
         _ => {
-            for sight in sights.iter_mut().filter(|it| has(it, "protocol", "ICMP")) {
+            for observation in observations.iter_mut().filter(|packet| has(packet, "protocol", "ICMP")) {
                 let fields = ["TTL", "DF", "traffic class", "flow label", "quoted bytes"];
-                leave_open(sight, &fields);
+                leave_open(observation, &fields);
             }
         }
     }

@@ -5,8 +5,8 @@
 
 mod deliberate;
 mod network;
-mod sight;
-mod stage;
+mod observation;
+mod testbed;
 mod traffic;
 
 use std::{
@@ -21,8 +21,8 @@ use nix::{
     sched::{CpuSet, sched_getcpu, sched_setaffinity},
     unistd::Pid,
 };
-use sight::Sight;
-use stage::Stage;
+use observation::Observation;
+use testbed::Testbed;
 
 use crate::networks::site::Nat;
 
@@ -41,9 +41,9 @@ struct Findings {
 
 impl Findings {
     /// Plays a seed's traffic to nftables and to `candidate`, step by step.
-    fn compare(&mut self, seed: u64, mut candidate: Stage, differences: &[Difference]) {
+    fn compare(&mut self, seed: u64, mut candidate: Testbed, differences: &[Difference]) {
         let network = &Network::new(seed);
-        let mut reference = Stage::new(network, Nat::Nftables);
+        let mut reference = Testbed::new(network, Nat::Nftables);
         on_one_processor(|| {
             for number in 0..EPISODES {
                 reference.begin_episode(FIRST_CLIENT_PORT + number);
@@ -62,13 +62,13 @@ impl Findings {
                     let patient = self.mismatches.is_empty();
                     let seen = candidate.play(step, if patient { expected.len() } else { 0 });
                     let place = format!("seed {seed}, episode {number}, step {index}");
-                    self.judge(&place, &case, &expected, &seen);
+                    self.record(&place, &case, &expected, &seen);
                 }
             }
         });
     }
 
-    fn judge(&mut self, place: &str, case: &Case, expected: &[Sight], seen: &[Sight]) {
+    fn record(&mut self, place: &str, case: &Case, expected: &[Observation], seen: &[Observation]) {
         let Case { network, step } = case;
         let kinds = mismatches(expected, seen);
         self.alike += if kinds.is_empty() { seen.len() } else { 0 };
@@ -98,10 +98,10 @@ impl Findings {
 }
 
 /// Names each way in which `seen` is not as `expected`.
-fn mismatches(expected: &[Sight], seen: &[Sight]) -> Vec<String> {
-    let outline = |sights: &[Sight]| {
-        let line = |sight: &Sight| format!("{} to the {}", sight["protocol"], sight["receiver"]);
-        sights.iter().map(line).collect::<Vec<_>>()
+fn mismatches(expected: &[Observation], seen: &[Observation]) -> Vec<String> {
+    let outline = |observations: &[Observation]| {
+        let line = |observation: &Observation| format!("{} to the {}", observation["protocol"], observation["receiver"]);
+        observations.iter().map(line).collect::<Vec<_>>()
     };
     if outline(expected) != outline(seen) {
         return vec![format!("{:?} for {:?}", outline(seen), outline(expected))];
@@ -133,11 +133,11 @@ fn on_one_processor(work: impl FnOnce() + Send) {
 fn outfall_is_like_nftables(seeds: Range<u64>) {
     let mut findings = Findings::default();
     for seed in seeds {
-        let outfall = Stage::new(&Network::new(seed), Nat::Outfall);
+        let outfall = Testbed::new(&Network::new(seed), Nat::Outfall);
         findings.compare(seed, outfall, DIFFERENCES);
     }
     findings.assert_alike();
-    let listed: BTreeSet<_> = DIFFERENCES.iter().map(|it| it.name).collect();
+    let listed: BTreeSet<_> = DIFFERENCES.iter().map(|difference| difference.name).collect();
     assert_eq!(findings.met, listed, "a listed difference was never met");
 }
 
@@ -156,15 +156,15 @@ fn full_the_ends_see_the_same_in_every_pairing_of_next_hops() {
 #[test]
 fn the_comparison_finds_each_fault_that_is_planted_and_no_other() {
     let with_rule = |seed, rule: &str| {
-        let stage = Stage::new(&Network::new(seed), Nat::Nftables);
-        stage.site.proxy.nft(&format!(
+        let testbed = Testbed::new(&Network::new(seed), Nat::Nftables);
+        testbed.site.proxy.nft(&format!(
             "table inet fault {{ chain departures {{
                 type filter hook postrouting priority 200
                 {rule}
             }}; }}"
         ));
         let mut findings = Findings::default();
-        findings.compare(seed, stage, &[]);
+        findings.compare(seed, testbed, &[]);
         findings
     };
     for (seed, rule, symptom) in [
@@ -184,7 +184,7 @@ fn the_comparison_finds_each_fault_that_is_planted_and_no_other() {
 fn full_nftables_is_like_itself_on_every_network() {
     let mut findings = Findings::default();
     for seed in 0..72 {
-        findings.compare(seed, Stage::new(&Network::new(seed), Nat::Nftables), &[]);
+        findings.compare(seed, Testbed::new(&Network::new(seed), Nat::Nftables), &[]);
     }
     findings.assert_alike();
 }
@@ -192,9 +192,9 @@ fn full_nftables_is_like_itself_on_every_network() {
 #[test]
 fn the_manual_lists_each_deliberate_difference() {
     let manual = include_str!("../../../../docs/nftables.md");
-    let section = manual.split("\n## ").find(|it| it.starts_with("Packets"));
+    let section = manual.split("\n## ").find(|section| section.starts_with("Packets"));
     let rows = section.expect("a section on packets").lines();
     let names = rows.filter_map(|row| row.strip_prefix("| ")?.split(" | ").next());
-    let listed: Vec<_> = DIFFERENCES.iter().map(|it| it.name).collect();
+    let listed: Vec<_> = DIFFERENCES.iter().map(|difference| difference.name).collect();
     assert_eq!(names.skip(1).collect::<Vec<_>>(), listed);
 }

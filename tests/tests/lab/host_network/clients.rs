@@ -80,10 +80,10 @@ fn pods_on_a_bridge_that_calls_netfilter_are_served() {
 }
 
 #[test]
-fn all_are_served_while_the_gateway_is_dead_and_by_its_successor() {
+fn all_are_served_while_the_proxy_is_dead_and_by_its_successor() {
     let mut site = Site::started();
     let held = site.connect_all(LISTEN_PORT);
-    let steering = site.node.network_state();
+    let policy_routing = site.node.network_state();
 
     site.node.kill();
     site.assert_all_are_served();
@@ -92,7 +92,7 @@ fn all_are_served_while_the_gateway_is_dead_and_by_its_successor() {
     site.node.start(on_host(site.config()).with_own_files());
     assert_all_echo(&held);
     eventually_eq("the flows are counted", 6, || site.node.active("echo"));
-    assert_eq!(site.node.network_state(), steering);
+    assert_eq!(site.node.network_state(), policy_routing);
 }
 
 #[test]

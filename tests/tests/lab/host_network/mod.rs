@@ -1,4 +1,4 @@
-//! A gateway on a node's own network.
+//! A proxy on a node's own network.
 //!
 //! ```text
 //! remote client ── router ── eth0 node ── pod
@@ -7,7 +7,7 @@
 
 mod clients;
 mod ports;
-mod upkeep;
+mod repair;
 
 use std::net::{SocketAddr, TcpStream};
 

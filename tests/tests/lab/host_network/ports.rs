@@ -12,14 +12,14 @@ use super::*;
 const OTHER_PORT: u16 = 10_500;
 
 #[test]
-fn a_removed_port_is_steered_for_as_long_as_it_has_flows() {
+fn a_removed_port_keeps_its_policy_route_for_as_long_as_it_has_flows() {
     let mut site = Site::started();
     let held = site.connect_all(LISTEN_PORT);
     let other = |port| Config::default().service(site.service("other").tcp(port, TARGET_PORT));
     let last = other(OTHER_PORT);
 
     site.node.rewrite_config(&last);
-    eventually("the new port is steered, and UDP no more", || {
+    eventually("the new port has a policy route, and UDP no more", || {
         let rules = site.node.exec("ip -6 rule");
         rules.contains(&format!("dport {OTHER_PORT}")) && site.port_rules() == 4
     });
@@ -32,10 +32,10 @@ fn a_removed_port_is_steered_for_as_long_as_it_has_flows() {
 }
 
 #[test]
-fn ports_that_cannot_be_steered_are_refused_and_the_old_ones_stay() {
+fn ports_that_cannot_get_policy_routes_are_refused_and_the_old_ones_stay() {
     let site = Site::started();
     let ports = (0..129).map(|n| 20_000 + 2 * n);
-    let scattered = ports.fold(site.service("many"), |it, port| it.tcp(port, TARGET_PORT));
+    let scattered = ports.fold(site.service("many"), |service, port| service.tcp(port, TARGET_PORT));
 
     site.node
         .rewrite_config(Config::default().service(scattered));
@@ -102,7 +102,7 @@ fn the_nodes_own_connections_never_draw_a_listen_port() {
     let site = Site::started();
     let range = format!("{LISTEN_PORT} {}", LISTEN_PORT + 3);
     site.node.set_sysctl("ipv4/ip_local_port_range", &range);
-    eventually("the gateway holds the port", || {
+    eventually("the proxy holds the port", || {
         let sockets = site.node.exec("ss --udp --all --numeric");
         sockets.contains(&format!(":{LISTEN_PORT}"))
     });

@@ -113,7 +113,7 @@ fn with_refuse_after_a_client_gets_in_if_it_is_listed_meanwhile_and_else_is_refu
     };
     let proxy = lab.start_proxy(config(&[], "1m"));
     let front = proxy.at(LISTEN_PORT);
-    let [early, stranger] = [0, 1].map(|n| lab.client.addresses()[n]);
+    let [early, denied] = [0, 1].map(|n| lab.client.addresses()[n]);
 
     std::thread::scope(|scope| {
         let dialling = scope.spawn(|| lab.client.connect_from((early, 0).into(), front));
@@ -127,7 +127,7 @@ fn with_refuse_after_a_client_gets_in_if_it_is_listed_meanwhile_and_else_is_refu
 
     let refusal = lab
         .client
-        .connect_from((stranger, 0).into(), front)
+        .connect_from((denied, 0).into(), front)
         .unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
     assert_eq!(drops(&proxy, "echo", "not_allowed"), 1);

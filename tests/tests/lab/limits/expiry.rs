@@ -159,7 +159,7 @@ fn both_ends_of_an_expired_connection_are_reset_though_neither_sends() {
 }
 
 #[test]
-fn a_segment_of_an_expired_connection_gets_a_reset_while_no_gateway_runs() {
+fn a_segment_of_an_expired_connection_gets_a_reset_while_no_proxy_runs() {
     let lab = Lab::new();
     let target = lab.target.listen(TARGET_PORT);
     let proxy = lab.start_proxy(lab.config().set("timeouts.tcpEstablished", "2s"));

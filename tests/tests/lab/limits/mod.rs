@@ -1,4 +1,4 @@
-//! Who gets a flow, who keeps it, and who is turned away.
+//! Who gets a flow, who keeps it, and who is refused.
 
 mod allow_from;
 mod expiry;

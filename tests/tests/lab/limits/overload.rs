@@ -71,9 +71,9 @@ fn overload(short: u64, syns: Syns) {
     for sent in 0..short * SYNS_PER_CONNECTION {
         if sent % 100 == 0 {
             eventually("short connections go on", || {
-                let tally = load.tally();
-                assert_eq!(tally.lost, 0, "{tally:?}");
-                tally.opened * SYNS_PER_CONNECTION >= sent
+                let stats = load.stats();
+                assert_eq!(stats.lost, 0, "{stats:?}");
+                stats.opened * SYNS_PER_CONNECTION >= sent
             });
         }
         if sent % 2000 == 1999 {
@@ -81,9 +81,9 @@ fn overload(short: u64, syns: Syns) {
         }
         opener.open(front);
     }
-    let tally = load.join();
+    let stats = load.join();
 
-    assert_eq!((tally.completed, tally.lost), (short, 0), "{tally:?}");
+    assert_eq!((stats.completed, stats.lost), (short, 0), "{stats:?}");
     // The last eighth is kept for clients that complete their handshakes.
     assert!(fullest > TABLE * 13 / 16, "the table held only {fullest}");
     eventually_eq(

@@ -36,9 +36,9 @@ struct Case {
     /// `SERVER` stands for the server's address.
     resolv_conf: &'static str,
     variables: &'static [(&'static str, &'static str)],
-    mood: Mood,
+    mode: Mode,
     /// How the server treats the names in `bad.test`.
-    bad_domain: Option<Mood>,
+    bad_domain: Option<Mode>,
 }
 
 impl Case {
@@ -60,10 +60,10 @@ impl Case {
             dns.set(name, &[[192, 0, 2, n].into()]);
         }
         dns.set("dual.test", &[lab.target.address(), lab.target.address6()]);
-        dns.set_mood(self.mood);
+        dns.set_mode(self.mode);
         self.bad_domain
             .iter()
-            .for_each(|mood| dns.set_mood_in("bad.test", *mood));
+            .for_each(|mode| dns.set_mode_in("bad.test", *mode));
         let server = lab.target.address().to_string();
         dns.write("resolv.conf", &self.resolv_conf.replace("SERVER", &server));
         dns.write("hosts", "nonsense\n192.0.2.200 Listed.test alias # db\n");
@@ -82,8 +82,8 @@ impl Case {
         let mut resolved = 0;
         for ((port, target), lookup) in (PORT..).zip(TARGETS).zip(lookups) {
             let output = lookup.wait().stdout;
-            let words = output.lines().filter_map(|it| it.split(' ').next());
-            let theirs = BTreeSet::from_iter(words.map(|it| it.parse::<IpAddr>().unwrap()));
+            let words = output.lines().filter_map(|line| line.split(' ').next());
+            let theirs = BTreeSet::from_iter(words.map(|word| word.parse::<IpAddr>().unwrap()));
             let ours = status(&proxy, &format!("s{port}"))["addresses"].take();
             let ours: Option<BTreeSet<IpAddr>> = serde_json::from_value(ours).unwrap();
             assert_eq!(
@@ -118,7 +118,7 @@ fn a_trailing_dot_keeps_a_name_from_the_search_list() {
 fn use_vc_asks_over_tcp() {
     let case = Case::of("nameserver SERVER\noptions use-vc timeout:1\n");
     Case {
-        mood: Mood::DeafToUdp,
+        mode: Mode::DeafToUdp,
         ..case
     }
     .assert_agreement();
@@ -144,12 +144,12 @@ fn the_environment_overrides_the_file() {
 
 #[test]
 fn servfail_passes_one_search_domain_and_a_refusal_or_silence_ends_the_list() {
-    for mood in [Mood::Failing, Mood::Refusing, Mood::Silent] {
+    for mode in [Mode::Failing, Mode::Refusing, Mode::Silent] {
         let case = Case::of(
             "nameserver SERVER\nsearch bad.test a.test b.test\noptions ndots:5 timeout:1 attempts:1\n",
         );
         Case {
-            bad_domain: Some(mood),
+            bad_domain: Some(mode),
             ..case
         }
         .assert_agreement();
@@ -158,9 +158,9 @@ fn servfail_passes_one_search_domain_and_a_refusal_or_silence_ends_the_list() {
 
 #[test]
 fn a_slow_server_has_as_long_as_the_file_allows() {
-    let mood = Mood::Slow(Duration::from_millis(2500));
+    let mode = Mode::Slow(Duration::from_millis(2500));
     Case {
-        mood,
+        mode,
         ..Case::of("nameserver SERVER\nsearch .\noptions timeout:20\n")
     }
     .assert_agreement();

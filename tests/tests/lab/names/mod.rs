@@ -11,7 +11,7 @@ use std::{
 };
 
 use outfall_tests::{
-    dns::{Mood, NameServer},
+    dns::{Mode, NameServer},
     traffic::echo_datagram,
     *,
 };
@@ -31,7 +31,7 @@ fn named(name: &str, port: u16) -> Service {
 fn status(proxy: &Proxy, name: &str) -> Value {
     let status = proxy.status();
     let mut services = status["services"].as_array().unwrap().iter();
-    services.find(|it| it["name"] == name).unwrap().clone()
+    services.find(|service| service["name"] == name).unwrap().clone()
 }
 
 #[track_caller]
@@ -44,7 +44,7 @@ fn await_addresses(proxy: &Proxy, name: &str, addresses: &[IpAddr]) {
 fn await_down(proxy: &Proxy, name: &str, cause: &str) {
     eventually(&format!("{name} is down: {cause}"), || {
         let detail = &status(proxy, name)["detail"];
-        detail.as_str().is_some_and(|it| it.contains(cause))
+        detail.as_str().is_some_and(|detail| detail.contains(cause))
     });
     let up = proxy.metric("outfall_service_up", &[("service", name)]);
     assert_eq!(up, Some(0.0));
@@ -61,7 +61,7 @@ fn converse(lab: &Lab, proxy: &Proxy, port: u16) -> TcpStream {
 fn a_name_is_followed_within_its_ttl_while_old_flows_and_a_busy_service_lose_nothing() {
     let lab = Lab::new();
     let (host_a, host_b) = (lab.add_target(), lab.add_target());
-    let [_busy, a, b] = [&lab.target, &host_a, &host_b].map(|it| it.echo(TARGET_PORT));
+    let [_busy, a, b] = [&lab.target, &host_a, &host_b].map(|host| host.echo(TARGET_PORT));
     let dns = NameServer::start(&lab.target, TTL);
     let proxy = lab.start_proxy(dns.launch(lab.config().service(named(NAME, PORT))));
     let load = Load {
@@ -83,7 +83,7 @@ fn a_name_is_followed_within_its_ttl_while_old_flows_and_a_busy_service_lose_not
         lab.client
             .try_connect(proxy.at(PORT))
             .map(drop)
-            .map_err(|it| it.kind())
+            .map_err(|error| error.kind())
     };
 
     await_down(&proxy, NAME, "does not exist");
@@ -103,8 +103,8 @@ fn a_name_is_followed_within_its_ttl_while_old_flows_and_a_busy_service_lose_not
 
     // A had two connections and the first datagram. B had the last connection and the second.
     assert_eq!((a.peers().len(), b.peers().len()), (3, 2));
-    let tally = load.stop();
-    assert!(tally.lost == 0 && tally.completed > 50, "{tally:?}");
+    let stats = load.stop();
+    assert!(stats.lost == 0 && stats.completed > 50, "{stats:?}");
 }
 
 #[test]
@@ -116,28 +116,28 @@ fn the_last_good_answer_outlives_an_outage_and_a_restart_but_not_a_denial() {
     let launch = dns.launch(Config::default().service(named(NAME, PORT)));
     let mut proxy = lab.start_proxy(launch.clone());
 
-    for (count, mood) in (1..).zip([Mood::Failing, Mood::Silent]) {
+    for (count, mode) in (1..).zip([Mode::Failing, Mode::Silent]) {
         let serves_until = |line: &str| {
             eventually(line, || {
                 converse(&lab, &proxy, PORT).finish().unwrap();
                 proxy.log().matches(line).count() >= count
             });
         };
-        dns.set_mood(mood);
+        dns.set_mode(mode);
         serves_until("keeping the last good addresses");
         throughout(TTL, "it serves", || {
             converse(&lab, &proxy, PORT).finish().is_ok()
         });
-        dns.set_mood(Mood::Answering);
+        dns.set_mode(Mode::Answering);
         serves_until("resolves again");
     }
-    dns.set_mood(Mood::Failing);
+    dns.set_mode(Mode::Failing);
     proxy.kill();
     proxy.start(launch);
     converse(&lab, &proxy, PORT);
 
     dns.remove(NAME);
-    dns.set_mood(Mood::Answering);
+    dns.set_mode(Mode::Answering);
     await_down(&proxy, NAME, "does not exist");
 }
 
@@ -148,7 +148,7 @@ fn every_address_of_both_families_is_used_and_a_long_ttl_is_respected() {
         ..Wiring::default()
     });
     let hosts = [(); 4].map(|()| lab.add_target());
-    let servers = hosts.each_ref().map(|it| it.echo(TARGET_PORT));
+    let servers = hosts.each_ref().map(|host| host.echo(TARGET_PORT));
     let dns = NameServer::start(&lab.target, Duration::from_secs(600));
     let [a, b, c, d] = &hosts;
     dns.set(
@@ -161,12 +161,12 @@ fn every_address_of_both_families_is_used_and_a_long_ttl_is_respected() {
         .into_iter()
         .zip(servers.chunks(2))
     {
-        let tally = Load {
+        let stats = Load {
             count: 60,
             ..Load::to((front, PORT).into())
         }
         .run(&lab.client);
-        assert_eq!(tally.completed, 60, "{tally:?}");
+        assert_eq!(stats.completed, 60, "{stats:?}");
         let shares = [0, 1].map(|n| servers[n].peers().len());
         assert!(
             !shares.contains(&0) && shares[0] + shares[1] == 60,
@@ -178,7 +178,7 @@ fn every_address_of_both_families_is_used_and_a_long_ttl_is_respected() {
 }
 
 #[test]
-fn a_name_that_leads_where_no_target_may_be_is_down_for_the_gateway_and_the_doctor() {
+fn a_name_that_leads_where_no_target_may_be_is_down_for_the_proxy_and_the_doctor() {
     let lab = Lab::new();
     let (dns, mut proxy) = (NameServer::start(&lab.target, TTL), lab.add_proxy());
     let cases = [
@@ -203,7 +203,7 @@ fn a_name_that_leads_where_no_target_may_be_is_down_for_the_gateway_and_the_doct
         await_down(&proxy, name, cause);
         let mut lines = findings.lines();
         assert!(
-            lines.any(|it| it.contains(name) && it.contains(cause)),
+            lines.any(|line| line.contains(name) && line.contains(cause)),
             "{findings}"
         );
     }
@@ -233,8 +233,8 @@ fn the_search_list_the_hosts_file_long_answers_and_dropped_aaaa_questions_all_wo
         .map(|(port, (name, _))| named(name, port));
     let config = services.fold(Config::default(), Config::service);
 
-    for mood in [Mood::Answering, Mood::DeafToIpv6] {
-        dns.set_mood(mood);
+    for mode in [Mode::Answering, Mode::DeafToIpv6] {
+        dns.set_mode(mode);
         let proxy = lab.start_proxy(dns.launch(&config));
         for (name, addresses) in names {
             await_addresses(&proxy, name, addresses);
@@ -248,7 +248,7 @@ fn full_a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_
     let lab = Lab::new();
     let _target = lab.target.echo(TARGET_PORT);
     let spare = lab.add_target();
-    let [first, second] = [&lab.target, &spare].map(|it| NameServer::start(it, TTL));
+    let [first, second] = [&lab.target, &spare].map(|host| NameServer::start(host, TTL));
     first.set(NAME, &[lab.target.address()]);
     second.set(NAME, &[spare.address()]);
     fs::remove_file(first.etc().join("resolv.conf")).unwrap();
@@ -262,7 +262,7 @@ fn full_a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_
     );
     await_addresses(&proxy, NAME, &[lab.target.address()]);
     assert_eq!(second.questions(), 0);
-    first.set_mood(Mood::Failing);
+    first.set_mode(Mode::Failing);
     await_addresses(&proxy, NAME, &[spare.address()]);
 }
 
@@ -282,7 +282,7 @@ fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_
     proxy.launch(dns.launch(config));
     // Unoptimized, the 32,768 first questions take longer than the lab's patience.
     within(5 * PATIENCE, "it is ready", || {
-        proxy.try_get("/readyz").filter(|it| it.status == 200)
+        proxy.try_get("/readyz").filter(|answer| answer.status == 200)
     });
     eventually_eq("all are up", Some(4096.0), || {
         proxy.metric("outfall_service_up", &[])
@@ -308,7 +308,7 @@ fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_
 fn a_name_that_moves_outside_allowed_targets_takes_its_service_down() {
     let lab = Lab::new();
     let forbidden = lab.add_target();
-    let [_allowed, outside] = [&lab.target, &forbidden].map(|it| it.echo(TARGET_PORT));
+    let [_allowed, outside] = [&lab.target, &forbidden].map(|host| host.echo(TARGET_PORT));
     let dns = NameServer::start(&lab.target, TTL);
     dns.set(NAME, &[lab.target.address()]);
     let service = named(NAME, PORT).set("allowedTargets", json!([lab.target.address()]));

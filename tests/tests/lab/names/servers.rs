@@ -13,7 +13,7 @@ fn count_at(proxy: &Proxy, address: IpAddr) -> u16 {
     let status = proxy.status();
     let services = status["services"].as_array().unwrap().iter();
     services
-        .filter(|it| it["addresses"] == json!([address]))
+        .filter(|service| service["addresses"] == json!([address]))
         .count() as u16
 }
 
@@ -21,12 +21,12 @@ fn count_at(proxy: &Proxy, address: IpAddr) -> u16 {
 fn a_silent_first_server_does_not_delay_each_name_and_is_first_again_when_it_returns() {
     let lab = Lab::new();
     let (spare, ttl) = (lab.add_target(), 3 * TTL);
-    let [first, second] = [&lab.target, &spare].map(|it| NameServer::start(it, ttl));
+    let [first, second] = [&lab.target, &spare].map(|host| NameServer::start(host, ttl));
     let [a, b, c] = [1, 2, 3].map(|n| IpAddr::from([192, 0, 2, n]));
     let set_all = |dns: &NameServer, to| (0..MANY).for_each(|n| dns.set(&name(n), &[to]));
-    first.set_mood(Mood::Silent);
+    first.set_mode(Mode::Silent);
     set_all(&second, a);
-    let servers = [&lab.target, &spare].map(|it| format!("nameserver {}\n", it.address()));
+    let servers = [&lab.target, &spare].map(|host| format!("nameserver {}\n", host.address()));
     first.write("resolv.conf", &servers.concat());
     let services = (0..MANY).map(|n| named(&name(n), PORT + n));
     let mut proxy = lab.add_proxy();
@@ -36,7 +36,7 @@ fn a_silent_first_server_does_not_delay_each_name_and_is_first_again_when_it_ret
     proxy.launch(first.launch(services.fold(Config::default(), Config::service)));
     eventually("it asks", || first.questions() > 0);
     within(6 * SLACK, "it is ready", || {
-        proxy.try_get("/readyz").filter(|it| it.status == 200)
+        proxy.try_get("/readyz").filter(|answer| answer.status == 200)
     });
     assert_eq!(count_at(&proxy, a), MANY);
     set_all(&second, b);
@@ -46,7 +46,7 @@ fn a_silent_first_server_does_not_delay_each_name_and_is_first_again_when_it_ret
 
     // Too slow for the head start of a silent server.
     set_all(&first, c);
-    first.set_mood(Mood::Slow(Duration::from_millis(200)));
+    first.set_mode(Mode::Slow(Duration::from_millis(200)));
     eventually_eq("the first is believed", MANY, || count_at(&proxy, c));
 }
 
@@ -54,12 +54,12 @@ fn a_silent_first_server_does_not_delay_each_name_and_is_first_again_when_it_ret
 fn a_zone_on_which_the_first_server_is_silent_sends_no_other_name_to_the_second() {
     let lab = Lab::new();
     let spare = lab.add_target();
-    let [first, second] = [&lab.target, &spare].map(|it| NameServer::start(it, TTL));
-    first.set_mood(Mood::Slow(Duration::from_millis(200)));
-    first.set_mood_in("broken.test", Mood::Silent);
+    let [first, second] = [&lab.target, &spare].map(|host| NameServer::start(host, TTL));
+    first.set_mode(Mode::Slow(Duration::from_millis(200)));
+    first.set_mode_in("broken.test", Mode::Silent);
     first.set(NAME, &[lab.target.address()]);
     second.set("db.broken.test", &[spare.address()]);
-    let servers = [&lab.target, &spare].map(|it| format!("nameserver {}\n", it.address()));
+    let servers = [&lab.target, &spare].map(|host| format!("nameserver {}\n", host.address()));
     first.write("resolv.conf", &servers.concat());
     let config = Config::default().service(named(NAME, PORT));
     let proxy = lab.start_proxy(first.launch(config.service(named("db.broken.test", PORT + 1))));

@@ -19,8 +19,8 @@ const PRIORITY_5: u16 = 5 << 13;
 /// frames that `edit` has changed. Tells which of the three arrive.
 fn arrivals(site: &Site, edit: impl Fn(&mut Frame)) -> [bool; 3] {
     let (flow, server) = (site.udp(), site.udp_server());
-    let stranger = (site.address(Client), 2_000).into();
-    let opening = Packet::udp(stranger, site.frontend(LISTEN_PORT), b"odd");
+    let other_client = (site.address(Client), 2_000).into();
+    let opening = Packet::udp(other_client, site.frontend(LISTEN_PORT), b"odd");
     [
         (Client, flow.packet_to(Target, b"odd"), flow.socket(Target)),
         (Target, flow.packet_to(Client, b"odd"), flow.socket(Client)),

@@ -27,7 +27,7 @@ fn late_replies_reach_their_senders(shortage: Shortage) {
     answer_all(&target);
 
     let outcomes: Vec<_> = requests.iter().map(Request::outcome).collect();
-    let [served, refused] = [Outcome::Served, Outcome::Refused].map(|it| it.count(&outcomes));
+    let [served, refused] = [Outcome::Served, Outcome::Refused].map(|kind| kind.count(&outcomes));
     assert_eq!(served + refused, 2 * CLIENTS, "{outcomes:?}");
     assert!((CLIENTS..=16).contains(&served), "{outcomes:?}");
     assert_eq!(shortage.refusals(&proxy), refused);

@@ -45,7 +45,7 @@ fn what_fits_is_served(shortage: Shortage) {
 
     let outcomes: Vec<_> = attempts.iter().map(answer).collect();
     assert_eq!(
-        [Outcome::Served, Outcome::Refused, Outcome::Unanswered].map(|it| it.count(&outcomes)),
+        [Outcome::Served, Outcome::Refused, Outcome::Unanswered].map(|kind| kind.count(&outcomes)),
         [FITS, ATTEMPTS - FITS, 0],
         "served, refused and left waiting"
     );
@@ -53,7 +53,7 @@ fn what_fits_is_served(shortage: Shortage) {
     let repeated = lab.client.counter("TcpExtTCPSynRetrans") as usize;
     assert!(repeated <= FITS, "{repeated} SYNs were sent again");
     assert_eq!(shortage.refusals(&proxy), ATTEMPTS - FITS);
-    open.extend(attempts.into_iter().filter(|it| it.peer_addr().is_ok()));
+    open.extend(attempts.into_iter().filter(|attempt| attempt.peer_addr().is_ok()));
     open.chunks(64).for_each(all_echo);
 }
 

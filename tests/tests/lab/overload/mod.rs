@@ -82,7 +82,7 @@ enum Outcome {
 }
 
 impl Outcome {
-    /// Judges one `read` or `recv` by the client that sent `own`.
+    /// Classifies one `read` or `recv` by the client that sent `own`.
     fn of(own: Tag, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> Self {
         let mut reply = [0; 2 * size_of::<Tag>()];
         match read(&mut reply).map_err(|error| error.kind()) {

@@ -8,7 +8,7 @@ use outfall_tests::{raw::*, *};
 use super::{
     Bench, Ends,
     cases::{Case, FIRST_SEQ, USUAL_OPTIONS},
-    judge::Outcome,
+    oracle::Outcome,
     reading::{Checksum, Reading},
 };
 
@@ -82,8 +82,8 @@ fn a_finished_checksum_that_looks_unfinished_stays_good() {
 fn a_packet_with_only_the_ports_of_the_last_flow_is_not_taken_for_its_own() {
     let next_door = |end: SocketAddr| {
         let address: IpAddr = match end.ip() {
-            IpAddr::V4(it) => it.to_bits().wrapping_add(64).to_be_bytes().into(),
-            IpAddr::V6(it) => it.to_bits().wrapping_add(64).to_be_bytes().into(),
+            IpAddr::V4(ip) => ip.to_bits().wrapping_add(64).to_be_bytes().into(),
+            IpAddr::V6(ip) => ip.to_bits().wrapping_add(64).to_be_bytes().into(),
         };
         SocketAddr::new(address, end.port())
     };

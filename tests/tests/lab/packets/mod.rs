@@ -1,8 +1,8 @@
-//! Random, truncated and malformed packets, run through a live gateway's program. Each is passed
+//! Random, truncated and malformed packets, run through a live proxy's program. Each is passed
 //! untouched, dropped and counted, held for its first fragment, or translated so that an independent parser accepts it.
 
 mod cases;
-mod judge;
+mod oracle;
 mod lookalikes;
 mod reading;
 
@@ -13,7 +13,7 @@ use std::{
 };
 
 use cases::{Case, Damage, FIRST_SEQ, Probe, Shape};
-use judge::{Outcome, checksum_carries_over, judge, quoted_ends};
+use oracle::{Outcome, checksum_carries_over, check_outcome, quoted_ends};
 use outfall_tests::{raw::*, *};
 use proptest::{
     prelude::*,
@@ -74,12 +74,12 @@ impl Bench {
 
     fn send(&self, ipv6: bool, packet: &[u8]) -> Result<Outcome, TestCaseError> {
         let (verdict, out) = self.ingress.run_here(ipv6, packet);
-        judge(packet, verdict, &out).map_err(|why| {
+        check_outcome(packet, verdict, &out).map_err(|why| {
             let hex = |bytes: &[u8]| -> String {
                 bytes
                     .iter()
                     .take(160)
-                    .map(|it| format!("{it:02x}"))
+                    .map(|byte| format!("{byte:02x}"))
                     .collect()
             };
             TestCaseError::fail(format!("{why}\n in: {}\nout: {}\n", hex(packet), hex(&out)))
@@ -178,7 +178,7 @@ impl Bench {
             return Ok(dropped);
         }
 
-        let places = Vec::from_iter(translated.iter().map(|it| (it.id, it.offset, it.more)));
+        let places = Vec::from_iter(translated.iter().map(|piece| (piece.id, piece.offset, piece.more)));
         let Some(out) = Reading::reassembled(translated) else {
             let why = format!("the fragments no longer fit together: {places:?} of {probe:?}");
             return Err(TestCaseError::fail(why));

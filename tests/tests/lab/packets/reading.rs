@@ -80,7 +80,7 @@ impl Reading {
         let mut pieces = pieces.into_iter();
         let mut whole = pieces.next().filter(|first| first.offset == 0)?;
         for piece in pieces {
-            let key = |it: &Self| (it.from, it.to, it.id, it.protocol);
+            let key = |piece: &Self| (piece.from, piece.to, piece.id, piece.protocol);
             if !whole.more || piece.offset != whole.body.len() || key(&piece) != key(&whole) {
                 return None;
             }
@@ -111,7 +111,7 @@ impl Reading {
         };
         self.is_icmp()
             && self.offset == 0
-            && self.body.first().is_some_and(|it| errors.contains(it))
+            && self.body.first().is_some_and(|kind| errors.contains(kind))
     }
 
     pub fn tcp(&self) -> Option<TcpSlice<'_>> {

@@ -88,7 +88,7 @@ fn a_changed_link_address_of_the_next_hop_is_followed() {
 }
 
 #[test]
-fn a_changed_link_address_of_the_next_hop_is_followed_with_the_gateway_killed() {
+fn a_changed_link_address_of_the_next_hop_is_followed_with_the_proxy_killed() {
     flows_survive_new_link_addresses(Proxy::kill);
 }
 

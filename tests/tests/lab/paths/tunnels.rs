@@ -80,7 +80,7 @@ fn a_via_service_follows_its_tunnel_as_it_comes_and_goes_and_leaks_nothing() {
     let mut proxy = lab.add_proxy();
     let leaked = count_to_target(&lab, proxy.link());
     proxy.launch(only_by_tunnel(&lab));
-    eventually("the data plane is up", || {
+    eventually("the datapath is up", || {
         proxy
             .try_get("/healthz")
             .is_some_and(|answer| answer.status == 200)
@@ -141,7 +141,7 @@ fn without_via_traffic_takes_the_default_route_when_the_tunnel_goes() {
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_via_service_leaks_nothing_when_its_tunnel_goes_after_the_gateway() {
+fn full_a_via_service_leaks_nothing_when_its_tunnel_goes_after_the_proxy() {
     let lab = dual_stack(true);
     let _server = lab.target.echo(TARGET_PORT);
     let mut proxy = lab.add_proxy();
@@ -153,7 +153,7 @@ fn full_a_via_service_leaks_nothing_when_its_tunnel_goes_after_the_gateway() {
     proxy.kill();
     tunnel.close();
 
-    // Past the 3 s for which the programs trust the next hops of a silent gateway.
+    // Past the 3 s for which the programs trust the next hops of a silent proxy.
     throughout(Duration::from_secs(5), "nothing leaks", || {
         for (held, pairing) in held.iter().zip(pairings()) {
             // A refusal would do as well as silence.

@@ -71,9 +71,9 @@ impl Busy {
             stream.echo(seed, 100).expect("a held connection works");
         }
         echo_datagram(&self.udp, 1, 100).expect("the UDP flow works");
-        let opened = self.load.tally().opened;
+        let opened = self.load.stats().opened;
         eventually("new connections pass", || {
-            self.load.tally().opened > opened + 100
+            self.load.stats().opened > opened + 100
         });
     }
 

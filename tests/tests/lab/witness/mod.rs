@@ -198,19 +198,19 @@ fn it_probes_the_services_of_its_own_config_and_nothing_else() {
     let answer = |query| witness.get(&format!("/probe?{query}")).json()["answer"].take();
     assert!(answer("service=db&family=IPv6")["error"].is_string());
     assert_eq!((proxy.paths(), bystander.paths()), (vec![], vec![]));
-    let sighting = json!({"pod": "192.0.2.7", "draining": true});
-    eventually_eq("the Pod is named", sighting.clone(), || {
+    let answered_by = json!({"pod": "192.0.2.7", "draining": true});
+    eventually_eq("the Pod is named", answered_by.clone(), || {
         answer("service=db")
     });
     assert_eq!(proxy.paths()[0], "/healthz");
 
     name_it("mail");
-    eventually_eq("the edit applies", sighting, || answer("service=mail"));
+    eventually_eq("the edit applies", answered_by, || answer("service=mail"));
     assert_eq!(witness.get("/probe?service=db").status, 404);
 }
 
 #[test]
-fn kube_proxy_is_judged_by_livez_and_by_healthz_only_where_that_is_missing() {
+fn kube_proxy_is_checked_by_livez_and_by_healthz_only_where_that_is_missing() {
     let host = Netns::create();
     let _marker = StandIn::new(&host, "127.0.0.1:7000", |_, _| marker(1));
     let witness = Witness::start(&host, &[MARKER, "--kube-proxy=127.0.0.1"]);
@@ -232,7 +232,7 @@ fn kube_proxy_is_judged_by_livez_and_by_healthz_only_where_that_is_missing() {
         let kube_proxy = StandIn::new(&host, "127.0.0.1:10256", head);
         shows(state, detail);
         assert_eq!(witness.ask(2)["seen"], false, "health clears nothing");
-        assert!(livez == 404 || kube_proxy.paths().iter().all(|it| it == "/livez"));
+        assert!(livez == 404 || kube_proxy.paths().iter().all(|path| path == "/livez"));
     }
     shows("unhealthy", "refused");
 }

@@ -1,11 +1,11 @@
 //! An ingress group rolls under a client's connections.
 
-use outfall_tests::{Load, Process, Tally};
+use outfall_tests::{Load, Process, Stats};
 
 use super::*;
 
 /// Gives what became of the client's connections, and the drains' reports.
-fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Tally, Vec<Value>) {
+fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Stats, Vec<Value>) {
     let load = Load {
         workers: 24,
         per_second: Some(100),
@@ -32,7 +32,7 @@ fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Tally, Vec
     rolled
 }
 
-fn roll_at_one_node(mode: Mode, drain: Value) -> (Tally, Vec<Value>) {
+fn roll_at_one_node(mode: Mode, drain: Value) -> (Stats, Vec<Value>) {
     let cluster = Cluster::exclusive(mode);
     let group = json!({"drain": drain, "service": {"protocols": ["TCP", "UDP"]}});
     let (operator, _server) = expose(&cluster, group);
@@ -42,7 +42,7 @@ fn roll_at_one_node(mode: Mode, drain: Value) -> (Tally, Vec<Value>) {
 }
 
 #[track_caller]
-fn assert_lossless((tally, reports): (Tally, Vec<Value>)) {
+fn assert_lossless((tally, reports): (Stats, Vec<Value>)) {
     assert!(tally.long > 12 && tally.completed == tally.opened);
     assert_eq!(reports.len(), 2);
     for report in reports {

@@ -64,14 +64,14 @@ fn full_nothing_is_lost_through_a_new_port_a_new_target_and_a_move_to_another_gr
     operator.stop();
     let control = load.start_in(cluster.client(0));
     eventually("it works without the operator", || {
-        control.tally().completed > 50
+        control.stats().completed > 50
     });
-    assert_eq!(control.tally().lost, 0);
+    assert_eq!(control.stats().lost, 0);
     let name = backings(&cluster)[0]["metadata"]["name"].clone();
     let patch = json!({"spec": {"selector": {"outfall.dev/group": GROUP}}});
     cluster.kubectl(&format!(
         "patch service {} --patch={patch}",
         name.as_str().unwrap()
     ));
-    eventually("connections are lost", || control.tally().lost > 0);
+    eventually("connections are lost", || control.stats().lost > 0);
 }

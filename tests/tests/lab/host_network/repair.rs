@@ -69,7 +69,7 @@ fn whatever_is_taken_away_is_put_back() {
             let links = site.node.exec("ip -brief link");
             links
                 .lines()
-                .filter(|it| it.starts_with("outfall") && it.contains(" UP "))
+                .filter(|link| link.starts_with("outfall") && link.contains(" UP "))
                 .count()
                 == 2
         });
@@ -92,9 +92,9 @@ fn anothers_interface_of_the_same_name_is_left_alone() {
 
     site.node.launch(on_host(site.config()));
 
-    eventually("the gateway says why it is not ready", || {
+    eventually("the proxy says why it is not ready", || {
         let answer = site.node.try_get("/readyz?verbose");
-        answer.is_some_and(|it| it.status == 503 && it.body.contains("rename it"))
+        answer.is_some_and(|answer| answer.status == 503 && answer.body.contains("rename it"))
     });
     site.node.kill();
     assert!(site.node.cli(&["cleanup"]).status.success());
@@ -118,15 +118,15 @@ fn full_five_hundred_pods_come_and_go_under_load() {
             .veth(&format!("pod{number}"), &pods, &format!("eth{number}"));
     }
     let (took, cpu) = (start.elapsed(), cpu_time() - idle);
-    eprintln!("500 links came in {took:.1?}, which cost the gateway {cpu:.1?}");
+    eprintln!("500 links came in {took:.1?}, which cost the proxy {cpu:.1?}");
     assert!(site.node.tc_attachments("pod0").is_empty());
     let (period, busy) = (Duration::from_secs(5), cpu_time());
-    throughout(period, "the gateway runs", || site.node.is_running());
+    throughout(period, "the proxy runs", || site.node.is_running());
     eprintln!("{period:?} beside them cost it {:.1?}", cpu_time() - busy);
     for number in 0..500 {
         site.node.ip(&format!("link del pod{number}"));
     }
 
-    let tally = load.stop();
-    assert!(tally.completed > 0 && tally.lost == 0, "{tally:?}");
+    let stats = load.stop();
+    assert!(stats.completed > 0 && stats.lost == 0, "{stats:?}");
 }

@@ -1,4 +1,4 @@
-//! How a gateway starts, or refuses to.
+//! How a proxy starts, or refuses to.
 
 use std::{fs, net::Ipv4Addr};
 
@@ -82,10 +82,10 @@ fn a_name_that_does_not_resolve_troubles_only_its_service_and_is_tried_again() {
     let mut command = pod.command("unshare");
     command.args(["--mount", "sh", "-c", script]).arg(binary());
     command.current_dir(&files);
-    let gateway = Process::spawn(command);
+    let process = Process::spawn(command);
     eventually("it is ready", || {
-        assert!(gateway.is_running(), "{}", gateway.stderr());
-        gateway.stderr().contains("ready")
+        assert!(process.is_running(), "{}", process.stderr());
+        process.stderr().contains("ready")
     });
     let loopback = (Ipv4Addr::LOCALHOST, HTTP_PORT).into();
     let status = pod.http("GET", loopback, "/status").json();

@@ -13,7 +13,7 @@ use outfall_tests::{
 
 use super::{
     network::Network,
-    sight::{Ip, Sight},
+    observation::{Ip, Observation},
     traffic::{Content, Oddity, Step},
 };
 use crate::networks::site::{
@@ -27,7 +27,7 @@ const UNUSED_PORT: u16 = 999;
 /// How long a packet that is due may take after the kernel's queues have emptied.
 const GRACE: Duration = Duration::from_millis(250);
 
-pub struct Stage {
+pub struct Testbed {
     pub site: Site,
     network: Network,
     injectors: [Injector; 2],
@@ -47,7 +47,7 @@ struct Episode {
     last_packets: [Vec<u8>; 2],
 }
 
-impl Stage {
+impl Testbed {
     pub fn new(network: &Network, nat: Nat) -> Self {
         let (mut site, hops) = network.build(nat);
         site.start();
@@ -82,7 +82,7 @@ impl Stage {
 
     /// What the ends see of a step. It waits a little for as many packets as are `due`.
     /// The calling thread must keep to one processor.
-    pub fn play(&mut self, step: &Step, due: usize) -> Vec<Sight> {
+    pub fn play(&mut self, step: &Step, due: usize) -> Vec<Observation> {
         for packet in self.packets(step) {
             self.injectors[step.from as usize].send(&packet);
         }
@@ -117,19 +117,19 @@ impl Stage {
         (SIDES.into_iter()).find(|side| self.site.address(*side) == address)
     }
 
-    fn see(&mut self, ip: &Ip, frames: &[Frame]) -> Sight {
+    fn see(&mut self, ip: &Ip, frames: &[Frame]) -> Observation {
         let side = self.side_at(ip.to).expect("a packet for one of the ends");
-        let frames = frames.iter().filter(|it| self.receiver(it) == Some(side));
+        let frames = frames.iter().filter(|frame| self.receiver(frame) == Some(side));
         let frames: Vec<_> = frames.collect();
         if let Some(port) = ip.source_port() {
-            let first = frames.iter().find(|it| Ip::parse(&it.packet).is_first());
+            let first = frames.iter().find(|frame| Ip::parse(&frame.packet).is_first());
             let first = first.expect("a datagram has a first piece");
             self.episode.last_packets[side as usize] = first.packet.clone();
             if side == Target && port != UNUSED_PORT {
                 self.episode.snat_port.get_or_insert(port);
             }
         }
-        let mut sight = ip.sight(|address, port| {
+        let mut observation = ip.observe(|address, port| {
             let snat = (self.site.snat_address, self.episode.snat_port);
             match side == Target && (address, Some(port)) == snat {
                 true => format!("{address} at the flow's port"),
@@ -138,12 +138,12 @@ impl Stage {
         });
         let by_route = |frame: &&Frame| self.routers[side as usize].contains(&frame.to);
         let fits = ip.longest <= self.network.mtu_to(side);
-        sight.extend([
+        observation.extend([
             ("receiver", format!("{side:?}")),
             ("by the route", frames.iter().all(by_route).to_string()),
             ("within the MTU", fits.to_string()),
         ]);
-        sight
+        observation
     }
 
     /// The source and destination of what a side sends.

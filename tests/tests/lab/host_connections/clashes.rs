@@ -2,19 +2,19 @@
 
 use super::*;
 
-pub fn guests_come_second(site: &Site) {
+pub fn host_connections_come_second(site: &Site) {
     for case in Case::all() {
         let flow = site.flow(case);
-        let guest = site.guest(case, PORT);
+        let direct = site.direct(case, PORT);
 
         assert_eq!(flow.seen_as.port(), PORT, "{case:?}");
-        assert_ne!(guest.seen_as.port(), PORT, "{case:?}");
-        all_work(case, &[&flow, &guest]);
+        assert_ne!(direct.seen_as.port(), PORT, "{case:?}");
+        all_work(case, &[&flow, &direct]);
     }
 }
 
-/// Of two ports, the guest has one. So the first flow takes the other, and no second gets in.
-fn flow_steps_aside(site: &Site, case: Case, guest: &Talk) {
+/// Of two ports, the host connection has one. So the first flow takes the other, and no second gets in.
+fn flow_steps_aside(site: &Site, case: Case, direct: &Connection) {
     let flow = site.flow(case);
     let second = match case.kind {
         Kind::Tcp => site.lab.client.try_connect(site.front(case)).map(drop),
@@ -24,38 +24,38 @@ fn flow_steps_aside(site: &Site, case: Case, guest: &Talk) {
     let refused = Err(std::io::ErrorKind::ConnectionRefused);
     assert_eq!(second.map_err(|error| error.kind()), refused, "{case:?}");
     assert_eq!(
-        [guest, &flow].map(|it| it.seen_as.port()),
+        [direct, &flow].map(|connection| connection.seen_as.port()),
         [PORT, PORT + 1],
         "{case:?}"
     );
-    all_work(case, &[guest, &flow]);
+    all_work(case, &[direct, &flow]);
 }
 
-pub fn guests_come_first(site: &Site) {
+pub fn host_connections_come_first(site: &Site) {
     for case in Case::all() {
-        flow_steps_aside(site, case, &site.guest(case, PORT));
+        flow_steps_aside(site, case, &site.direct(case, PORT));
     }
 }
 
 #[test]
-fn a_guest_that_wants_the_port_of_a_flow_gets_another() {
+fn a_host_connection_that_wants_the_port_of_a_flow_gets_another() {
     for offloads in [true, false] {
         let mut site = Site::with_offloads(offloads);
         site.start(site.config(1));
-        guests_come_second(&site);
+        host_connections_come_second(&site);
     }
 }
 
 #[test]
-fn a_flow_never_takes_the_port_of_a_guest() {
+fn a_flow_never_takes_the_port_of_a_host_connection() {
     let mut site = Site::new();
     site.start(site.config(2));
-    guests_come_first(&site);
+    host_connections_come_first(&site);
 }
 
 #[test]
-fn both_orders_work_while_the_gateway_is_dead() {
-    for (ports, clash) in [(1, guests_come_second as fn(&Site)), (2, guests_come_first)] {
+fn both_orders_work_while_the_proxy_is_dead() {
+    for (ports, clash) in [(1, host_connections_come_second as fn(&Site)), (2, host_connections_come_first)] {
         let mut site = Site::new();
         site.start(site.config(ports));
         site.node.kill();
@@ -66,14 +66,14 @@ fn both_orders_work_while_the_gateway_is_dead() {
 #[test]
 fn a_connection_that_was_idle_before_the_start_keeps_its_port() {
     let mut site = Site::new();
-    let guests: Vec<_> = Case::all()
-        .map(|case| (case, site.guest(case, PORT)))
+    let direct: Vec<_> = Case::all()
+        .map(|case| (case, site.direct(case, PORT)))
         .collect();
 
     site.start(site.config(2));
 
-    for (case, guest) in &guests {
-        flow_steps_aside(&site, *case, guest);
+    for (case, direct) in &direct {
+        flow_steps_aside(&site, *case, direct);
     }
 }
 
@@ -81,8 +81,8 @@ fn a_connection_that_was_idle_before_the_start_keeps_its_port() {
 fn a_connection_that_was_idle_before_its_target_was_added_keeps_its_port() {
     let mut site = Site::new();
     site.start(Config::default());
-    let guests: Vec<_> = Case::of_pods()
-        .map(|case| (case, site.guest(case, PORT)))
+    let direct: Vec<_> = Case::of_pods()
+        .map(|case| (case, site.direct(case, PORT)))
         .collect();
 
     site.node.rewrite_config(site.config(2));
@@ -92,19 +92,19 @@ fn a_connection_that_was_idle_before_its_target_was_added_keeps_its_port() {
             == Some(1.0)
     });
 
-    for (case, guest) in &guests {
-        flow_steps_aside(&site, *case, guest);
+    for (case, direct) in &direct {
+        flow_steps_aside(&site, *case, direct);
     }
 }
 
 #[test]
-fn a_guest_that_wants_the_port_that_another_was_moved_to_is_moved_too() {
+fn a_host_connection_that_wants_the_port_that_another_was_remapped_to_is_remapped_too() {
     let mut site = Site::new();
     site.start(site.config(1));
     for case in Case::of_pods() {
-        let (flow, first) = (site.flow(case), site.guest(case, PORT));
+        let (flow, first) = (site.flow(case), site.direct(case, PORT));
 
-        let second = site.guest(case, first.seen_as.port());
+        let second = site.direct(case, first.seen_as.port());
 
         assert_ne!(second.seen_as, first.seen_as);
         all_work(case, &[&flow, &first, &second]);
@@ -119,19 +119,19 @@ fn a_pod_that_is_masqueraded_to_a_listen_port_gets_its_answers() {
         let (host, address) = site.home(case);
         let from = (address, LISTEN_PORT).into();
         let to = (case.address(&elsewhere), port + case.number).into();
-        let talk = Talk::open(case.kind, (host, from), to, (&elsewhere, to));
+        let connection = Connection::open(case.kind, (host, from), to, (&elsewhere, to));
         (
             case,
-            talk.unwrap_or_else(|error| panic!("{case:?}: {error}")),
+            connection.unwrap_or_else(|error| panic!("{case:?}: {error}")),
         )
     };
-    let mut guests: Vec<_> = Case::of_pods().map(|case| dial(&site, case, 80)).collect();
+    let mut direct: Vec<_> = Case::of_pods().map(|case| dial(&site, case, 80)).collect();
     site.start(site.config(1));
-    guests.extend(Case::of_pods().map(|case| dial(&site, case, 90)));
+    direct.extend(Case::of_pods().map(|case| dial(&site, case, 90)));
 
-    for (case, guest) in &guests {
-        assert_eq!(guest.seen_as.port(), LISTEN_PORT);
-        all_work(*case, &[guest]);
+    for (case, direct) in &direct {
+        assert_eq!(direct.seen_as.port(), LISTEN_PORT);
+        all_work(*case, &[direct]);
     }
     assert_eq!(
         site.node.metrics().count("outfall_connections_total", &[]),
@@ -140,7 +140,7 @@ fn a_pod_that_is_masqueraded_to_a_listen_port_gets_its_answers() {
 }
 
 #[test]
-fn without_the_flag_a_guest_and_a_flow_get_each_others_packets() {
+fn without_the_flag_a_host_connection_and_a_flow_get_each_others_packets() {
     let mut site = Site::new();
     site.node.start(site.config(1));
     assert_eq!(site.node.tc_attachments("eth0").len(), 1);
@@ -158,14 +158,14 @@ fn without_the_flag_a_guest_and_a_flow_get_each_others_packets() {
 
     // The Pod comes first, and a client speaks in its name.
     let case = udp.next().unwrap();
-    let (_pod, target) = site.guest(case, PORT).sockets();
+    let (_pod, target) = site.direct(case, PORT).sockets();
     let client = site.lab.client.udp(site.front(case));
     client.send(&traffic::seeded_bytes(3, 8)).unwrap();
     traffic::expect_datagram(&target, 3, 8).unwrap();
 
     // A flow's SYN gets the Pod's idle connection reset.
     let case = Case::of_pods().next().unwrap();
-    let (_pod, target) = site.guest(case, PORT).streams();
+    let (_pod, target) = site.direct(case, PORT).streams();
     let _client = site.lab.client.begin_connect(site.front(case));
     let error = target.expect_end().unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
@@ -186,16 +186,16 @@ fn flows_and_masquerade_draw_from_one_small_range_at_once() {
         workers: 4,
         ..Load::to(to)
     };
-    let (flows, guests) = (load(site.front(case), 600), load(site.target(case), 200));
+    let (flows, direct) = (load(site.front(case), 600), load(site.target(case), 200));
 
-    let (flows, guests) = std::thread::scope(|scope| {
-        let guests = scope.spawn(|| guests.run(&site.pod));
-        (flows.run(&site.lab.client), guests.join().unwrap())
+    let (flows, direct) = std::thread::scope(|scope| {
+        let direct = scope.spawn(|| direct.run(&site.pod));
+        (flows.run(&site.lab.client), direct.join().unwrap())
     });
 
     assert_eq!(
-        [flows.completed, guests.completed],
+        [flows.completed, direct.completed],
         [600, 200],
-        "{flows:?} {guests:?}"
+        "{flows:?} {direct:?}"
     );
 }

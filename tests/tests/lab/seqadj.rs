@@ -1,4 +1,4 @@
-//! A connection on a reused source port has its numbers shifted, and still recovers from loss.
+//! A connection on a reused source port has its sequence numbers adjusted, and still recovers from loss.
 
 use std::{net::SocketAddr, thread};
 
@@ -27,20 +27,20 @@ fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
     let front = SocketAddr::new(address(&proxy, client_ipv6), LISTEN_PORT);
     let connect = || {
         let (near, (far, _)) = (lab.client.connect(front), listener.accept());
-        let shift = sequence_numbers(&far)[1].wrapping_sub(sequence_numbers(&near)[0]);
-        (near, far, shift)
+        let offset = sequence_numbers(&far)[1].wrapping_sub(sequence_numbers(&near)[0]);
+        (near, far, offset)
     };
 
-    let (near, far, shift) = connect();
-    assert_eq!(shift, 0, "a fresh port needs no shift");
+    let (near, far, offset) = connect();
+    assert_eq!(offset, 0, "a fresh port needs no adjustment");
     drop(far);
     near.expect_end().unwrap();
     drop(near);
     eventually("the target holds the port in TIME_WAIT", || {
         lab.target.peers_in_time_wait(TARGET_PORT).contains(&20_000)
     });
-    let (near, far, shift) = connect();
-    assert_ne!(shift, 0);
+    let (near, far, offset) = connect();
+    assert_ne!(offset, 0);
 
     for host in [&lab.client, &lab.target] {
         host.nft(
@@ -72,18 +72,18 @@ fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
 }
 
 #[test]
-fn a_shifted_flow_carries_a_transfer_intact_under_loss() {
+fn an_adjusted_flow_carries_a_transfer_intact_under_loss() {
     transfer_under_loss(false, false, 3_000_000);
 }
 
 #[test]
-fn a_shifted_flow_carries_a_transfer_intact_under_loss_across_families() {
+fn an_adjusted_flow_carries_a_transfer_intact_under_loss_across_families() {
     transfer_under_loss(true, false, 3_000_000);
 }
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_shifted_flow_carries_fifty_megabytes_each_way_in_every_pairing() {
+fn full_an_adjusted_flow_carries_fifty_megabytes_each_way_in_every_pairing() {
     for (client, target) in [(false, false), (false, true), (true, false), (true, true)] {
         transfer_under_loss(client, target, 50_000_000);
     }

@@ -11,7 +11,7 @@ use outfall_tests::raw::{ACK, Ingress, Packet, SYN, Segment, Verdict};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{
-    eviction::{Scene, kill_at},
+    eviction::{Fixture, kill_at},
     *,
 };
 
@@ -162,7 +162,7 @@ fn a_filter_that_drops_the_resets_to_one_peer_holds_up_no_others() {
 }
 
 #[test]
-fn cleanup_resets_both_ends_of_what_a_killed_gateway_left() {
+fn cleanup_resets_both_ends_of_what_a_killed_proxy_left() {
     let lab = Lab::new();
     let target = lab.target.listen(TARGET_PORT);
     let [proxy] = lab.start_proxies(lab.config());
@@ -190,30 +190,30 @@ fn the_deadline_comes_forward_by_the_time_that_the_resets_take() {
 #[test]
 #[ignore = "a long run"]
 fn full_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
-    let scene = Scene::new(&[]);
-    let crowd = Crowd::open(&scene.lab, &scene.proxy, 229_000);
+    let fixture = Fixture::new(&[]);
+    let crowd = Crowd::open(&fixture.lab, &fixture.proxy, 229_000);
     let end = Instant::now() + Duration::from_secs(15);
-    scene.delete_pod(15);
-    report(scene.proxy.begin("POST", "/drain?hook"));
+    fixture.delete_pod(15);
+    report(fixture.proxy.begin("POST", "/drain?hook"));
 
     let signalled = Instant::now();
-    scene.proxy.signal(Signal::SIGTERM);
-    kill_at(&scene.proxy, end);
+    fixture.proxy.signal(Signal::SIGTERM);
+    kill_at(&fixture.proxy, end);
     println!("from SIGTERM to the end: {:.2?}", signalled.elapsed());
-    crowd.assert_reset(&scene.lab);
+    crowd.assert_reset(&fixture.lab);
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_a_node_that_shuts_down_leaves_a_full_table_its_whole_grace_period_for_resets() {
-    let scene = Scene::new(&[]);
-    let crowd = Crowd::open(&scene.lab, &scene.proxy, 229_000);
-    scene.set_node("False", "False");
+    let fixture = Fixture::new(&[]);
+    let crowd = Crowd::open(&fixture.lab, &fixture.proxy, 229_000);
+    fixture.set_node("False", "False");
     let end = Instant::now() + Duration::from_secs(20);
-    let hook = scene.proxy.begin("POST", "/drain?hook");
+    let hook = fixture.proxy.begin("POST", "/drain?hook");
     assert_eq!(report(hook)["outcome"], "deadline");
 
-    scene.proxy.signal(Signal::SIGTERM);
-    kill_at(&scene.proxy, end);
-    crowd.assert_reset(&scene.lab);
+    fixture.proxy.signal(Signal::SIGTERM);
+    kill_at(&fixture.proxy, end);
+    crowd.assert_reset(&fixture.lab);
 }

@@ -43,20 +43,20 @@ fn a_second_process_names_the_owner_and_disturbs_nothing() {
 }
 
 #[test]
-fn of_gateways_that_start_together_one_stays_and_the_others_name_it() {
+fn of_proxies_that_start_together_one_stays_and_the_others_name_it() {
     let lab = Lab::new();
     let proxy = lab.start_proxy(lab.config());
     proxy.kill();
     let config = proxy.config_path();
     let rivals = [(); 4].map(|()| proxy.spawn_cli(&["run", "--config", config.to_str().unwrap()]));
 
-    let running = || rivals.iter().filter(|it| it.is_running());
+    let running = || rivals.iter().filter(|rival| rival.is_running());
     eventually_eq("one is left", 1, || running().count());
     let owner = format!("(process {}, version", running().next().unwrap().id());
-    for loser in rivals.iter().filter(|it| !it.is_running()) {
+    for loser in rivals.iter().filter(|rival| !rival.is_running()) {
         assert_names(&loser.wait(), &owner);
     }
     eventually("it is ready", || {
-        proxy.try_get("/readyz").is_some_and(|it| it.status == 200)
+        proxy.try_get("/readyz").is_some_and(|answer| answer.status == 200)
     });
 }

@@ -1,4 +1,4 @@
-//! The client commands against a live gateway.
+//! The client commands against a live proxy.
 
 use super::*;
 
@@ -16,7 +16,7 @@ fn status_shows_services_counts_and_the_hash() {
     let text = proxy.cli(&["status"]).success();
     assert!(text.contains("echo") && text.contains(&target), "{text}");
 
-    // By its Pod's address the gateway is asked as anyone would ask it.
+    // By its Pod's address the proxy is asked as anyone would ask it.
     let address = proxy.http_address().to_string();
     for command in ["status", "flows"] {
         let text = proxy.cli(&[command, "--address", &address]).success();
@@ -33,17 +33,17 @@ fn flows_lists_and_closes_just_what_its_filters_pick() {
     let _target = lab.target.echo(TARGET_PORT);
     let second = lab.service("a&b").tcp(11_000, TARGET_PORT);
     let proxy = lab.start_proxy(lab.config().service(second));
-    let stranger = lab.add_client();
+    let other_client = lab.add_client();
     let kept = hold(&lab, &proxy);
     let by_service = lab.client.connect(proxy.at(11_000));
-    let by_client = stranger.connect(proxy.at(LISTEN_PORT));
+    let by_client = other_client.connect(proxy.at(LISTEN_PORT));
     let flows = |flags: &[&str]| proxy.cli(&[&["flows", "--json"], flags].concat()).json();
 
     let limited = flows(&["--limit", "2"]);
     assert_eq!(limited["flows"].as_array().unwrap().len(), 2);
     assert_eq!(limited["total"], 3);
 
-    let network = format!("{}/24", stranger.address());
+    let network = format!("{}/24", other_client.address());
     for (filter, stream) in [
         (["--service", "a&b"], &by_service),
         (["--client", &network], &by_client),

@@ -1,4 +1,4 @@
-//! The source ports that a gateway uses when the config names none.
+//! The source ports that a proxy uses when the config names none.
 
 use std::net::UdpSocket;
 

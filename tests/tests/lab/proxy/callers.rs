@@ -4,14 +4,14 @@ use std::io::{Read, Write};
 
 use super::*;
 
-/// More than the gateway keeps open.
+/// More than the proxy keeps open.
 const CROWD: usize = 300;
 
 /// Connections that send `text` and then neither write nor read.
 fn crowd(lab: &Lab, proxy: &Proxy, count: usize, text: &str) -> Vec<TcpStream> {
     let call = |_| {
         let mut stream = lab.client.connect(proxy.http_address());
-        // It may have had to give way already.
+        // It may have been closed already, to make room.
         let _ = stream.write_all(text.as_bytes());
         stream
     };
@@ -77,7 +77,7 @@ fn two_hooks_on_loopback_outlast_a_crowd_with_an_address_for_each_connection() {
         let call = |n: u16| {
             let from = ([198, 18, (n / 200) as u8, 1 + (n % 200) as u8], 0).into();
             let mut stream = lab.client.connect_from(from, old.http_address()).unwrap();
-            // It may have had to give way already.
+            // It may have been closed already, to make room.
             let _ = stream.write_all(text.as_bytes());
             stream
         };
@@ -107,7 +107,7 @@ fn callers_that_never_read_large_answers_starve_nobody_else() {
 }
 
 #[test]
-fn a_gateway_out_of_file_descriptors_still_serves_kubelet() {
+fn a_proxy_out_of_file_descriptors_still_serves_kubelet() {
     let lab = Lab::new();
     let proxy = lab.start_proxy(lab.config());
     let (id, limit) = (proxy.process().id(), open_files(&proxy) + 20);

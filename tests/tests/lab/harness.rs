@@ -16,12 +16,12 @@ fn the_balancer_spreads_connections_and_leaves_open_ones_where_they_are() {
     let held = lab.client.connect(lab.front());
 
     lab.balancer.route(&[&a, &b]);
-    let tally = Load {
+    let stats = Load {
         count: 200,
         ..Load::to(lab.front())
     }
     .run(&lab.client);
-    assert_eq!((tally.opened, tally.completed), (200, 200), "{tally:?}");
+    assert_eq!((stats.opened, stats.completed), (200, 200), "{stats:?}");
     assert!(at_a.peers().len() > 50 && at_b.peers().len() > 50);
     for &source in lab.client.addresses() {
         assert!(at_b.peers().iter().any(|peer| peer.ip() == source));
@@ -88,16 +88,16 @@ fn streams_and_loads_notice_wrong_bytes_and_dead_servers() {
         (3, "connection refused while connecting"),
         (4, "timed out while connecting"),
     ] {
-        let tally = Load {
+        let stats = Load {
             count: 4,
             patience,
             ..Load::to(lab.target.at(port))
         }
         .run(&lab.client);
         assert_eq!(
-            (tally.lost, tally.causes.get(cause)),
+            (stats.lost, stats.causes.get(cause)),
             (4, Some(&4)),
-            "{tally:?}"
+            "{stats:?}"
         );
     }
 }
@@ -109,13 +109,13 @@ fn only_the_side_that_closes_first_holds_tuples_in_time_wait() {
     let closing = lab.target.serve(2, Behaviour::EchoOnly(Load::MESSAGE));
 
     for (port, closer) in [(1, Closer::Client), (2, Closer::Target)] {
-        let tally = Load {
+        let stats = Load {
             count: 20,
             closer,
             ..Load::to(lab.target.at(port))
         }
         .run(&lab.client);
-        assert_eq!(tally.completed, 20, "{tally:?}");
+        assert_eq!(stats.completed, 20, "{stats:?}");
     }
 
     let ports = closing.peers().iter().map(|peer| peer.port()).collect();

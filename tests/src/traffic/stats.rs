@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// Once a load has ended, each connection that was opened is either completed or lost.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Stats {
     /// Attempts, whether or not the handshake succeeded.
     pub opened: u64,
     /// Every byte came back right, and both sides closed in order.
@@ -16,8 +16,8 @@ pub struct Tally {
     pub causes: BTreeMap<String, u64>,
 }
 
-impl Tally {
-    pub(crate) fn settle(&mut self, outcome: Result<(), String>) {
+impl Stats {
+    pub(crate) fn record(&mut self, outcome: Result<(), String>) {
         match outcome {
             Ok(()) => self.completed += 1,
             Err(cause) => {

@@ -7,13 +7,13 @@ use super::*;
 /// Runs `ip` with its arguments in Latin-1.
 #[track_caller]
 fn ip_in_latin1(netns: &Netns, line: &str) {
-    let bytes: Vec<u8> = line.chars().map(|it| it.try_into().unwrap()).collect();
+    let bytes: Vec<u8> = line.chars().map(|letter| letter.try_into().unwrap()).collect();
     let mut command = netns.command("ip");
     command.args(bytes.split(|byte| *byte == b' ').map(OsStr::from_bytes));
     Process::spawn(command).wait().success();
 }
 
-/// Starts a gateway, in a Pod and on a node, after `spoil` has been at the namespace.
+/// Starts a proxy, in a Pod and on a node, after `spoil` has been at the namespace.
 fn serves_after(spoil: impl Fn(&Lab, &Proxy)) {
     let lab = Lab::new();
     let _target = lab.target.echo(TARGET_PORT);

@@ -17,7 +17,7 @@ pub enum Outcome {
     Translated(Reading),
 }
 
-pub fn judge(sent: &[u8], verdict: Verdict, out: &[u8]) -> Result<Outcome, TestCaseError> {
+pub fn check_outcome(sent: &[u8], verdict: Verdict, out: &[u8]) -> Result<Outcome, TestCaseError> {
     match verdict {
         Verdict::Pass => {
             prop_assert_eq!(sent, out, "a packet that passed was changed");

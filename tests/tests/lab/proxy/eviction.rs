@@ -1,4 +1,4 @@
-//! Stops whose grace period the gateway is not told, played in kubelet's order: the hook until it
+//! Stops whose grace period the proxy is not told, played in kubelet's order: the hook until it
 //! returns or the period is over, SIGTERM, and 2 s later SIGKILL.
 
 use std::{thread, time::Instant};
@@ -12,14 +12,14 @@ use super::*;
 const LEAST_NOTICE: Duration = Duration::from_secs(2);
 
 /// A proxy's Pod on a healthy node, with the default deadline and one idle connection.
-pub struct Scene {
+pub struct Fixture {
     pub proxy: Proxy,
     api: ApiServer,
     ends: [TcpStream; 2],
     pub lab: Lab,
 }
 
-impl Scene {
+impl Fixture {
     pub fn new(flags: &[&str]) -> Self {
         let lab = Lab::new();
         let api = ApiServer::start(&lab.target, |_| {});
@@ -120,55 +120,55 @@ fn with_no_api_a_sigterm_that_finds_the_hook_waiting_resets_both_ends() {
 /// A hard eviction gives the hook 1 s, and the node may report its pressure 10 s later.
 #[test]
 fn an_eviction_of_which_the_api_shows_nothing_resets_both_ends() {
-    let scene = Scene::new(&[]);
-    let _hook = scene.proxy.begin("POST", "/drain?hook");
+    let fixture = Fixture::new(&[]);
+    let _hook = fixture.proxy.begin("POST", "/drain?hook");
     thread::sleep(Duration::from_secs(1));
-    assert_eq!(scene.stop(), [true, true]);
+    assert_eq!(fixture.stop(), [true, true]);
 }
 
 #[test]
 fn a_restart_whose_hook_has_returned_resets_nothing() {
-    let scene = Scene::new(&[]);
-    let hook = scene.proxy.begin("POST", "/drain?hook");
+    let fixture = Fixture::new(&[]);
+    let hook = fixture.proxy.begin("POST", "/drain?hook");
     assert_eq!(report(hook)["outcome"], "handover");
-    assert_eq!(scene.stop(), [false, false]);
+    assert_eq!(fixture.stop(), [false, false]);
 }
 
 #[test]
 fn a_sigterm_with_no_hook_resets_both_ends_on_a_node_that_shuts_down_or_evicts() {
     for (ready, memory_pressure) in [("False", "False"), ("True", "True")] {
-        let scene = Scene::new(&[]);
-        scene.api.store.put("nodes", node(ready, memory_pressure));
+        let fixture = Fixture::new(&[]);
+        fixture.api.store.put("nodes", node(ready, memory_pressure));
         throughout(LONG_ENOUGH, "the node's state alone ends nothing", || {
-            scene.proxy.active("echo") == 1
+            fixture.proxy.active("echo") == 1
         });
-        assert_eq!(scene.stop(), [true, true], "ready: {ready}");
+        assert_eq!(fixture.stop(), [true, true], "ready: {ready}");
     }
 }
 
 #[test]
 fn an_http_hook_that_runs_out_of_time_resets_both_ends() {
-    let scene = Scene::new(&[]);
-    scene.api.store.remove("nodes", "n1");
-    let _hook = scene.call_from_afar();
-    assert_eq!(scene.stop(), [true, true]);
+    let fixture = Fixture::new(&[]);
+    fixture.api.store.remove("nodes", "n1");
+    let _hook = fixture.call_from_afar();
+    assert_eq!(fixture.stop(), [true, true]);
 }
 
 #[test]
 fn a_workload_that_poses_as_the_hook_does_not_shorten_a_deleted_pods_drain() {
-    let scene = Scene::new(&[]);
-    scene.api.store.remove("nodes", "n1");
-    let _workload = scene.call_from_afar();
-    scene.delete_pod(300);
-    assert_eq!(scene.stop(), [false, false]);
+    let fixture = Fixture::new(&[]);
+    fixture.api.store.remove("nodes", "n1");
+    let _workload = fixture.call_from_afar();
+    fixture.delete_pod(300);
+    assert_eq!(fixture.stop(), [false, false]);
 }
 
 #[test]
 fn keep_dataplane_resets_both_ends_only_if_the_network_goes_with_the_pod() {
-    let restarted = Scene::new(&["--keep-dataplane"]);
+    let restarted = Fixture::new(&["--keep-dataplane"]);
     assert_eq!(restarted.stop(), [false, false]);
 
-    let deleted = Scene::new(&["--keep-dataplane"]);
+    let deleted = Fixture::new(&["--keep-dataplane"]);
     deleted.delete_pod(300);
     assert_eq!(deleted.stop(), [true, true]);
 }

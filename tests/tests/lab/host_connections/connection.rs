@@ -24,13 +24,13 @@ pub enum Ends {
     Udp(UdpSocket, UdpSocket),
 }
 
-pub struct Talk {
+pub struct Connection {
     pub ends: Ends,
     /// Where the target saw it come from.
     pub seen_as: SocketAddr,
 }
 
-impl Talk {
+impl Connection {
     /// Dials `to`, and takes the call `at` the target.
     pub fn open(
         kind: Kind,

@@ -1,4 +1,4 @@
-//! The gateway as kubelet, Prometheus and an operator meet it.
+//! The proxy as kubelet, Prometheus and an operator meet it.
 
 mod addresses;
 mod callers;

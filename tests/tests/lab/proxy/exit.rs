@@ -1,4 +1,4 @@
-//! Signals, the deadline, and what a gateway leaves behind.
+//! Signals, the deadline, and what a proxy leaves behind.
 
 use std::{
     fs,
@@ -84,7 +84,7 @@ fn at_the_deadline_both_ends_are_reset_whether_idle_in_transfer_or_at_a_zero_win
         proxy.unplug();
         assert_eq!(report["outcome"], "deadline");
         let open = report["open"].as_array().unwrap();
-        let names_flows = |it: &Value| it["service"] == "echo" && it["reason"] == "connections";
+        let names_flows = |wait: &Value| wait["service"] == "echo" && wait["reason"] == "connections";
         assert!(open.iter().any(names_flows), "{report}");
 
         for (name, ends) in [("idle", &idle), ("up", &stuck_up), ("down", &stuck_down)] {

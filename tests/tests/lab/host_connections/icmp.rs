@@ -1,4 +1,4 @@
-//! ICMP errors about a moved guest's packets.
+//! ICMP errors about a remapped host connection's packets.
 
 use std::{io::ErrorKind, net::UdpSocket};
 
@@ -16,18 +16,18 @@ fn hears_of_the_close(case: Case, closing: UdpSocket, other: &UdpSocket) {
 }
 
 #[test]
-fn errors_reach_a_moved_guest_and_its_target_and_not_the_flow() {
-    for guest_closes in [false, true] {
+fn errors_reach_a_remapped_host_connection_and_its_target_and_not_the_flow() {
+    for host_closes in [false, true] {
         let mut site = Site::with_offloads(false);
         site.start(site.config(1));
         for case in Case::all().filter(|case| case.kind == Kind::Udp) {
             let flow = site.flow(case);
-            let (guest, target) = site.guest(case, PORT).sockets();
+            let (direct, target) = site.direct(case, PORT).sockets();
 
-            if guest_closes {
-                hears_of_the_close(case, guest, &target);
+            if host_closes {
+                hears_of_the_close(case, direct, &target);
             } else {
-                hears_of_the_close(case, target, &guest);
+                hears_of_the_close(case, target, &direct);
             }
 
             all_work(case, &[&flow]);

@@ -3,14 +3,14 @@
 
 mod clashes;
 mod lifetime;
-mod messages;
+mod icmp;
 mod sources;
-mod talk;
+mod connection;
 
 use std::net::{IpAddr, SocketAddr};
 
 use outfall_tests::*;
-use talk::{Kind, Talk};
+use connection::{Kind, Connection};
 
 /// Flows have the ports from this one on.
 const PORT: u16 = 20_000;
@@ -22,7 +22,7 @@ enum Who {
     Host,
 }
 
-/// One guest and one flow. Each case has a target port to itself, so its tuples are its own.
+/// One host connection and one flow. Each case has a target port to itself, so its tuples are its own.
 #[derive(Clone, Copy, Debug)]
 struct Case {
     number: u16,
@@ -127,15 +127,15 @@ impl Site {
     }
 
     /// A connection through the proxy.
-    fn flow(&self, case: Case) -> Talk {
+    fn flow(&self, case: Case) -> Connection {
         let from = (case.address(&self.lab.client), 0).into();
-        self.talk(case, &self.lab.client, from, self.front(case))
+        self.connection(case, &self.lab.client, from, self.front(case))
     }
 
     /// A connection straight to the target, from `port`.
-    fn guest(&self, case: Case, port: u16) -> Talk {
+    fn direct(&self, case: Case, port: u16) -> Connection {
         let (host, address) = self.home(case);
-        self.talk(case, host, (address, port).into(), self.target(case))
+        self.connection(case, host, (address, port).into(), self.target(case))
     }
 
     fn home(&self, case: Case) -> (&Host, IpAddr) {
@@ -145,22 +145,22 @@ impl Site {
         }
     }
 
-    fn talk(&self, case: Case, host: &Host, from: SocketAddr, to: SocketAddr) -> Talk {
+    fn connection(&self, case: Case, host: &Host, from: SocketAddr, to: SocketAddr) -> Connection {
         let at = (&self.lab.target, self.target(case));
-        let talk = Talk::open(case.kind, (host, from), to, at)
+        let connection = Connection::open(case.kind, (host, from), to, at)
             .unwrap_or_else(|error| panic!("{case:?}: {from} cannot reach {to}: {error}"));
-        assert_eq!(talk.seen_as.ip(), self.source(case), "{case:?}");
-        talk
+        assert_eq!(connection.seen_as.ip(), self.source(case), "{case:?}");
+        connection
     }
 }
 
 /// Each carries bytes of its own both ways, twice in turn, and gets no others.
 #[track_caller]
-fn all_work(case: Case, talks: &[&Talk]) {
-    for (seed, talk) in (0..).zip(talks.iter().chain(talks)) {
-        if let Err(error) = talk.exchange(seed) {
-            panic!("{case:?}, seen as {}: {error}", talk.seen_as);
+fn all_work(case: Case, connections: &[&Connection]) {
+    for (seed, connection) in (0..).zip(connections.iter().chain(connections)) {
+        if let Err(error) = connection.exchange(seed) {
+            panic!("{case:?}, seen as {}: {error}", connection.seen_as);
         }
     }
-    assert!(talks.iter().all(|talk| talk.is_silent()), "{case:?}");
+    assert!(connections.iter().all(|connection| connection.is_silent()), "{case:?}");
 }

@@ -1,4 +1,4 @@
-//! Edits of the config under a running gateway.
+//! Edits of the config under a running proxy.
 
 use std::{fs, os::unix::fs::symlink, time::Instant};
 

@@ -5,17 +5,17 @@ use outfall_tests::net::Tunnel;
 use super::{clashes::*, *};
 
 #[test]
-fn guests_are_moved_on_a_device_with_no_link_header() {
+fn host_connections_are_remapped_on_a_device_with_no_link_header() {
     let mut site = Site::new();
     let _tunnel = Tunnel::open(&site.node, &site.lab.target, 1500);
     site.sources = Tunnel::addresses();
     site.start(site.config(1));
 
-    guests_come_second(&site);
+    host_connections_come_second(&site);
 }
 
 #[test]
-fn guests_keep_their_ports_on_a_second_address() {
+fn host_connections_keep_their_ports_on_a_second_address() {
     let mut site = Site::new();
     let added = site.node.link().add_addresses(9);
     site.node.link().route(site.lab.target.addresses(), &added);
@@ -31,5 +31,5 @@ fn guests_keep_their_ports_on_a_second_address() {
     let launch = Launch::new(site.config(2)).flags(&["--host-network", "--pod-ip", &pod_ips]);
     site.node.start(launch);
 
-    guests_come_first(&site);
+    host_connections_come_first(&site);
 }

@@ -1,4 +1,4 @@
-//! Tuples that change hands, and guests that outlive a gateway.
+//! Tuples that change hands, and host connections that outlive a proxy.
 
 use std::time::Duration;
 
@@ -9,39 +9,39 @@ fn tcp_cases() -> impl Iterator<Item = Case> {
 }
 
 /// Leaves no TIME_WAIT at either end.
-fn abort(talk: Talk) {
-    let (near, far) = talk.streams();
+fn abort(connection: Connection) {
+    let (near, far) = connection.streams();
     near.reset();
     far.expect_end().unwrap_err();
 }
 
 #[test]
-fn a_closed_flow_gives_way_to_a_guest_and_a_closed_guest_to_a_flow() {
+fn a_closed_flow_frees_its_port_for_a_host_connection_and_the_other_way_round() {
     let mut site = Site::new();
     site.start(site.config(1));
     for case in tcp_cases() {
         abort(site.flow(case));
 
-        let guest = site.guest(case, PORT);
-        assert_eq!(guest.seen_as.port(), PORT, "{case:?}");
-        all_work(case, &[&guest]);
-        abort(guest);
+        let direct = site.direct(case, PORT);
+        assert_eq!(direct.seen_as.port(), PORT, "{case:?}");
+        all_work(case, &[&direct]);
+        abort(direct);
 
         all_work(case, &[&site.flow(case)]);
     }
 }
 
 #[test]
-fn closing_a_flow_resets_its_ends_and_spares_the_guest_that_it_moved() {
+fn closing_a_flow_resets_its_ends_and_spares_the_remapped_host_connection() {
     let mut site = Site::new();
     site.start(site.config(1));
     let pairs: Vec<_> = tcp_cases()
-        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .map(|case| (case, site.flow(case), site.direct(case, PORT)))
         .collect();
 
     site.node.cli(&["flows", "--close", "--all"]).success();
 
-    for (case, flow, guest) in pairs {
+    for (case, flow, direct) in pairs {
         for end in <[_; 2]>::from(flow.streams()) {
             let error = end.expect_end().unwrap_err();
             assert_eq!(
@@ -50,16 +50,16 @@ fn closing_a_flow_resets_its_ends_and_spares_the_guest_that_it_moved() {
                 "{case:?}"
             );
         }
-        all_work(case, &[&guest]);
+        all_work(case, &[&direct]);
     }
 }
 
 #[test]
-fn moved_guests_outlive_a_restart_and_a_growth_of_the_table() {
+fn remapped_host_connections_outlive_a_restart_and_a_growth_of_the_table() {
     let mut site = Site::new();
     site.start(site.config(1).set("limits.flows", 1024));
     let pairs: Vec<_> = Case::all()
-        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .map(|case| (case, site.flow(case), site.direct(case, PORT)))
         .collect();
 
     for flows in [1024, 4096] {
@@ -67,8 +67,8 @@ fn moved_guests_outlive_a_restart_and_a_growth_of_the_table() {
         site.start(site.config(1).set("limits.flows", flows));
 
         assert_eq!(site.node.tc_attachments("eth0").len(), 2);
-        for (case, flow, guest) in &pairs {
-            all_work(*case, &[flow, guest]);
+        for (case, flow, direct) in &pairs {
+            all_work(*case, &[flow, direct]);
         }
     }
 }
@@ -94,18 +94,18 @@ fn the_egress_program_goes_with_the_flag_and_with_cleanup() {
 
 #[test]
 #[ignore = "waits for over a minute"]
-fn full_closed_guests_are_swept_and_open_ones_stay() {
+fn full_closed_host_connections_are_swept_and_open_ones_stay() {
     let mut site = Site::new();
     site.start(site.config(1));
     let mut pairs: Vec<_> = tcp_cases()
-        .map(|case| (case, site.flow(case), site.guest(case, PORT)))
+        .map(|case| (case, site.flow(case), site.direct(case, PORT)))
         .collect();
-    // The capacities and value sizes of `GUESTS` and `MOVED`.
+    // The capacities and value sizes of the maps of host connections and of remapped ports.
     let maps = [(1 << 17, 8), (1 << 15, 4)];
     let counts = || maps.map(|(capacity, size)| raw::count_keys(&site.node, capacity, size));
     assert_eq!(counts(), [4, 4]);
 
-    pairs.drain(..2).for_each(|(_, _, guest)| abort(guest));
+    pairs.drain(..2).for_each(|(_, _, direct)| abort(direct));
     let (near, far) = pairs.pop().unwrap().2.streams();
     drop(near);
     far.finish().unwrap();
@@ -113,8 +113,8 @@ fn full_closed_guests_are_swept_and_open_ones_stay() {
     within(Duration::from_secs(100), "three are swept", || {
         (counts() == [1, 1]).then_some(())
     });
-    for (case, flow, guest) in &pairs {
-        all_work(*case, &[flow, guest]);
+    for (case, flow, direct) in &pairs {
+        all_work(*case, &[flow, direct]);
     }
 }
 

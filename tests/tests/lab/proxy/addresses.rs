@@ -6,7 +6,7 @@ use super::*;
 fn a_target_that_is_the_pods_own_address_takes_only_its_service_down_while_it_is() {
     let lab = Lab::new();
     let other = lab.add_target();
-    let _targets = [&lab.target, &other].map(|it| it.echo(TARGET_PORT));
+    let _targets = [&lab.target, &other].map(|host| host.echo(TARGET_PORT));
     let mut proxy = lab.add_proxy();
     let own = Service::new("own", other.address()).tcp(11_000, TARGET_PORT);
     let config = lab.config().service(own);

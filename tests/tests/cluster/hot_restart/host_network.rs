@@ -11,7 +11,7 @@ use outfall_tests::{
 use super::*;
 
 /// A release on the host's network.
-struct Scene {
+struct Fixture {
     old: Vec<Pod>,
     values: Value,
     /// What each node showed before.
@@ -20,7 +20,7 @@ struct Scene {
     cluster: Cluster,
 }
 
-impl Scene {
+impl Fixture {
     fn new(mode: Mode, mut settings: Value) -> Self {
         let cluster = Cluster::exclusive(mode);
         settings["hostNetwork"] = json!(true);
@@ -52,7 +52,7 @@ impl Scene {
         (exits, carried)
     }
 
-    /// Returns the node that has a data plane and, for some seconds, no process.
+    /// Returns the node that has a datapath and, for some seconds, no process.
     fn begin_a_slow_handover(&self) -> usize {
         let slow = json!({"name": "slow", "image": BOX_IMAGE, "command": ["sleep", "10"]});
         let mut values = self.values.clone();
@@ -92,10 +92,10 @@ impl Scene {
 }
 
 fn roll_losing_nothing(mode: Mode, hook: &str) {
-    let scene = Scene::new(mode, json!({"preStop": hook}));
-    let (exits, carried) = scene.roll();
+    let fixture = Fixture::new(mode, json!({"preStop": hook}));
+    let (exits, carried) = fixture.roll();
     carried.assert_nothing_lost();
-    assert_handed_over(&scene.cluster, &exits, "pod");
+    assert_handed_over(&fixture.cluster, &exits, "pod");
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn full_a_rollout_with_the_http_hook_in_iptables_mode_cuts_and_refuses_no_connec
 #[test]
 #[ignore = "a control"]
 fn full_a_rollout_cuts_connections_when_the_api_cannot_be_read() {
-    let (exits, carried) = Scene::new(Mode::Nftables, without_handover(json!({}))).roll();
+    let (exits, carried) = Fixture::new(Mode::Nftables, without_handover(json!({}))).roll();
     assert!(exits.iter().all(|exit| exit.outcome() == "deadline"));
     assert!(carried.transfers.lost >= 2, "{carried:?}");
 }
@@ -121,8 +121,8 @@ fn full_a_rollout_cuts_connections_when_the_api_cannot_be_read() {
 #[test]
 #[ignore = "a long run"]
 fn full_a_node_that_is_no_longer_selected_or_used_as_the_network_is_drained_and_left_clean() {
-    let mut scene = Scene::new(Mode::Nftables, json!({}));
-    let cluster = &scene.cluster;
+    let mut fixture = Fixture::new(Mode::Nftables, json!({}));
+    let cluster = &fixture.cluster;
     let short = Workload {
         transfers: None,
         ..HELD_THROUGHOUT
@@ -130,54 +130,54 @@ fn full_a_node_that_is_no_longer_selected_or_used_as_the_network_is_drained_and_
     let workload = short.start(cluster);
 
     cluster.kubectl("taint node n1 other=work:NoSchedule");
-    cluster.kubectl(&format!("delete pod {}", scene.old[0].name));
-    let exit = cluster.await_exit(&scene.old[0], "proxy");
+    cluster.kubectl(&format!("delete pod {}", fixture.old[0].name));
+    let exit = cluster.await_exit(&fixture.old[0], "proxy");
     assert_eq!(exit.outcome(), "safe");
     assert_eq!(exit.report()["nodes"]["confirmed"]["count"], 2);
-    scene.assert_clean(0);
+    fixture.assert_clean(0);
 
-    scene.values["hostNetwork"] = json!(false);
-    cluster.upgrade(&scene.values);
-    assert_eq!(cluster.await_exit(&scene.old[1], "proxy").outcome(), "safe");
-    scene.assert_clean(1);
+    fixture.values["hostNetwork"] = json!(false);
+    cluster.upgrade(&fixture.values);
+    assert_eq!(cluster.await_exit(&fixture.old[1], "proxy").outcome(), "safe");
+    fixture.assert_clean(1);
     workload.finish().assert_nothing_lost();
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_an_uninstall_in_the_middle_of_a_handover_leaves_both_nodes_clean() {
-    let scene = Scene::with_short_drains();
-    let cluster = &scene.cluster;
+    let fixture = Fixture::with_short_drains();
+    let cluster = &fixture.cluster;
     let held = cluster.client(0).connect(cluster.front());
-    scene.begin_a_slow_handover();
+    fixture.begin_a_slow_handover();
 
     cluster.helm(&format!("uninstall {RELEASE}"));
 
     held.echo(1, 1000).expect("it outlives the release");
     held.finish().unwrap();
-    scene.assert_both_clean_once_the_pods_are_gone();
+    fixture.assert_both_clean_once_the_pods_are_gone();
     assert_eq!(cluster.kubectl("get jobs -o name").trim(), "");
 }
 
 #[test]
 #[ignore = "a control"]
-fn full_the_same_uninstall_without_its_hook_leaves_a_data_plane_for_cleanup() {
-    let scene = Scene::with_short_drains();
-    let node = scene.begin_a_slow_handover();
-    scene
+fn full_the_same_uninstall_without_its_hook_leaves_a_datapath_for_cleanup() {
+    let fixture = Fixture::with_short_drains();
+    let node = fixture.begin_a_slow_handover();
+    fixture
         .cluster
         .helm(&format!("uninstall {RELEASE} --no-hooks"));
-    scene.await_no_proxy();
-    assert!(scene.leftovers(node).contains("eth0"));
-    scene.assert_clean(node);
+    fixture.await_no_proxy();
+    assert!(fixture.leftovers(node).contains("eth0"));
+    fixture.assert_clean(node);
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_deleting_the_namespace_leaves_both_nodes_clean() {
-    let scene = Scene::with_short_drains();
-    scene
+    let fixture = Fixture::with_short_drains();
+    fixture
         .cluster
         .kubectl("delete namespace egress --wait=false");
-    scene.assert_both_clean_once_the_pods_are_gone();
+    fixture.assert_both_clean_once_the_pods_are_gone();
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, io};
 
 use serde::Serialize;
 
-/// A series of the gateway's: its name, and the label that it has beside `service`.
+/// A series of the proxy's: its name, and the label that it has beside `service`.
 pub type Series = (&'static str, (&'static str, &'static str));
 
 pub const TCP_FLOWS: Series = ("outfall_connections_total", ("protocol", "tcp"));
@@ -30,7 +30,7 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    pub fn admit(&self, count: u64) -> bool {
+    pub fn contains(&self, count: u64) -> bool {
         self.least <= count && self.most.is_none_or(|most| count <= most)
     }
 }
@@ -48,7 +48,7 @@ impl fmt::Display for Bounds {
 /// What became of one Service's traffic.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Ledger {
+pub struct Counts {
     /// Connections or datagrams.
     pub attempts: u64,
     /// Payload that came back and was compared.
@@ -66,7 +66,7 @@ pub struct Ledger {
     pub expected: BTreeMap<Series, Bounds>,
 }
 
-impl Ledger {
+impl Counts {
     /// The connections that failed after their first exchange.
     pub fn broken(&self) -> u64 {
         let causes = self
@@ -105,19 +105,19 @@ mod tests {
 
     #[test]
     fn only_a_lost_attempt_leaves_a_counter_any_room() {
-        let mut ledger = Ledger::default();
-        let admitted = |ledger: &Ledger| [4, 5, 6, 7].map(|n| ledger.expected[&TCP_FLOWS].admit(n));
-        ledger.expect(TCP_FLOWS, 5, true);
-        assert_eq!(admitted(&ledger), [false, true, false, false]);
-        ledger.expect(TCP_FLOWS, 1, false);
-        assert_eq!(admitted(&ledger), [false, true, true, false]);
+        let mut counts = Counts::default();
+        let within = |counts: &Counts| [4, 5, 6, 7].map(|n| counts.expected[&TCP_FLOWS].contains(n));
+        counts.expect(TCP_FLOWS, 5, true);
+        assert_eq!(within(&counts), [false, true, false, false]);
+        counts.expect(TCP_FLOWS, 1, false);
+        assert_eq!(within(&counts), [false, true, true, false]);
     }
 
     #[test]
     fn no_outage_excuses_a_wrong_byte() {
-        let mut ledger = Ledger::default();
-        ledger.fail("opening", &io::ErrorKind::ConnectionRefused.into(), true);
-        ledger.fail("opening", &io::ErrorKind::InvalidData.into(), true);
-        assert_eq!((ledger.excused, ledger.lost.len()), (1, 1));
+        let mut counts = Counts::default();
+        counts.fail("opening", &io::ErrorKind::ConnectionRefused.into(), true);
+        counts.fail("opening", &io::ErrorKind::InvalidData.into(), true);
+        assert_eq!((counts.excused, counts.lost.len()), (1, 1));
     }
 }

@@ -12,7 +12,7 @@ const ICMP6: u8 = 58;
 /// Hop-by-hop, routing and destination options.
 const EXTENSIONS: [u8; 3] = [0, 43, 60];
 
-pub type Sight = BTreeMap<&'static str, String>;
+pub type Observation = BTreeMap<&'static str, String>;
 
 /// An IP packet, taken apart. It may be a fragment, or a quote that is cut short.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Ip {
     pub body: Vec<u8>,
     /// The length of the packet, or of its longest fragment.
     pub longest: usize,
-    header: Sight,
+    header: Observation,
     id: Option<u32>,
     offset: usize,
     more_fragments: bool,
@@ -66,7 +66,7 @@ impl Ip {
             protocol: bytes[9],
             body: body.to_vec(),
             longest: word(bytes, 2).into(),
-            header: Sight::from([
+            header: Observation::from([
                 ("traffic class", bytes[1].to_string()),
                 ("DF", (place & 0x4000 != 0).to_string()),
                 ("TTL", bytes[8].to_string()),
@@ -96,7 +96,7 @@ impl Ip {
             protocol,
             body: rest.to_vec(),
             longest: 40 + usize::from(word(bytes, 4)),
-            header: Sight::from([
+            header: Observation::from([
                 ("traffic class", (word(bytes, 0) >> 4 & 0xff).to_string()),
                 ("flow label", (long(bytes, 0) & 0xf_ffff).to_string()),
                 ("TTL", bytes[7].to_string()),
@@ -140,8 +140,8 @@ impl Ip {
     }
 
     /// `name` gives an address and port as text that is the same behind any NAT.
-    pub fn sight(&self, name: impl Fn(IpAddr, u16) -> String) -> Sight {
-        let (mut sight, body) = (self.header.clone(), &self.body[..]);
+    pub fn observe(&self, name: impl Fn(IpAddr, u16) -> String) -> Observation {
+        let (mut observation, body) = (self.header.clone(), &self.body[..]);
         let ends = |ip: &Self| {
             let [from, to] = [0, 2].map(|at| word(&ip.body, at));
             format!("{} > {}", name(ip.from, from), name(ip.to, to))
@@ -152,11 +152,11 @@ impl Ip {
         };
         // The kernel draws a random id for its own errors, and for IPv6 that it has reassembled.
         if self.from.is_ipv4() && self.protocol != ICMP {
-            sight.extend(self.id.map(|id| ("id", id.to_string())));
+            observation.extend(self.id.map(|id| ("id", id.to_string())));
         }
-        sight.insert("checksum", self.checksum());
+        observation.insert("checksum", self.checksum());
         match self.protocol {
-            UDP => sight.extend([
+            UDP => observation.extend([
                 ("protocol", "UDP".into()),
                 ("ends", ends(self)),
                 ("length", word(body, 4).to_string()),
@@ -165,8 +165,8 @@ impl Ip {
             TCP => {
                 let (header, payload) = body.split_at(usize::from(body[12] >> 4) * 4);
                 let (mss, others) = split_mss(&header[20..]);
-                sight.extend(mss.map(|mss| ("MSS", mss.to_string())));
-                sight.extend([
+                observation.extend(mss.map(|mss| ("MSS", mss.to_string())));
+                observation.extend([
                     ("protocol", "TCP".into()),
                     ("ends", ends(self)),
                     ("seq", long(body, 4).to_string()),
@@ -179,7 +179,7 @@ impl Ip {
             }
             ICMP | ICMP6 => {
                 let quote = Self::parse(&body[8..]);
-                sight.extend([
+                observation.extend([
                     ("protocol", "ICMP".into()),
                     ("reporter", self.from.to_string()),
                     ("error", format!("{}/{}", body[0], body[1])),
@@ -189,12 +189,12 @@ impl Ip {
                     ("quoted bytes", (body.len() - 8).to_string()),
                 ]);
                 if quote.protocol == TCP {
-                    sight.insert("quoted seq", long(&quote.body, 4).to_string());
+                    observation.insert("quoted seq", long(&quote.body, 4).to_string());
                 }
             }
-            other => sight.extend([("protocol", other.to_string())]),
+            other => observation.extend([("protocol", other.to_string())]),
         }
-        sight
+        observation
     }
 
     fn checksum(&self) -> String {
