@@ -11,6 +11,7 @@
 
 pub mod api;
 pub mod builds;
+mod carried;
 mod contestants;
 pub mod drain;
 mod gateway;
@@ -24,6 +25,7 @@ mod workloads;
 
 use std::time::Duration;
 
+pub use carried::Carried;
 pub use contestants::Contestant;
 pub use gateway::GatewayFigures;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -71,6 +73,8 @@ pub struct Results {
     /// Contestants that could not take part, and why.
     pub absent: Vec<String>,
     pub races: Vec<Race>,
+    #[serde(skip)]
+    pub carried: Vec<Carried>,
     /// By the kernel's test run, less the wire's program.
     pub program_ns: Vec<(&'static str, f64)>,
     pub scale: Scale,
@@ -98,6 +102,7 @@ pub fn run(effort: Effort) -> Results {
     for family in Family::BOTH {
         races.extend(race::all(&lab, &lanes, family, effort.rounds, &progress));
     }
+    let carried = lanes.iter().map(Carried::by).collect();
     let program_ns = race::program_ns(&lanes);
     drop(lanes);
 
@@ -110,6 +115,7 @@ pub fn run(effort: Effort) -> Results {
         rounds: effort.rounds,
         absent,
         races,
+        carried,
         program_ns,
         scale,
         gateway,

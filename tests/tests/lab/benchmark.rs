@@ -1,10 +1,10 @@
-//! The benchmark runs to its end. What it measures is judged there, and not here.
+//! The benchmark measures what it says that it does. How fast anything is, is not tested here.
 
 use std::time::Duration;
 
 use outfall_tests::{
     bench::{
-        self, Effort,
+        self, Contestant, Effort,
         builds::{self, Rows},
         plot, report, targets,
     },
@@ -20,8 +20,29 @@ const TINY: Effort = Effort {
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_tiny_benchmark_gives_every_figure() {
+fn full_serial_a_tiny_benchmark_carries_the_same_traffic_on_every_lane() {
     let results = bench::run(TINY);
+
+    // Only the flowtable needs something that a kernel may lack.
+    let present = Vec::from_iter(results.carried.iter().map(|lane| lane.contestant));
+    for contestant in Contestant::ALL {
+        let is_optional = contestant == Contestant::Flowtable;
+        assert!(
+            present.contains(&contestant) || is_optional,
+            "{contestant:?}"
+        );
+    }
+    // Headers differ a little: HAProxy cuts its own segments, and Outfall counts no link header.
+    let given = results.carried[0].received;
+    assert!(given > 100_000_000, "the wire carried {given} bytes");
+    for lane in &results.carried {
+        let (counted, drops) = lane.counted.unwrap_or((given, 0));
+        for bytes in [lane.received, lane.sent, counted] {
+            assert!(bytes.abs_diff(given) < given / 100, "of {given}: {lane:?}");
+        }
+        assert_eq!(drops, 0, "{lane:?}");
+    }
+
     for target in targets::check(&results) {
         assert!(target.figure.is_finite(), "{}", target.measure);
     }
@@ -32,10 +53,13 @@ fn full_a_tiny_benchmark_gives_every_figure() {
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_tiny_comparison_of_two_builds_gives_every_figure() {
+fn full_serial_a_tiny_comparison_of_two_builds_gives_every_figure() {
     let comparison = builds::run(TINY, Rows::All, Some(&proxy::binary()));
     for row in &comparison.rows {
-        let finite = row.figures.iter().filter(|figure| figure.median.is_finite());
+        let finite = row
+            .figures
+            .iter()
+            .filter(|figure| figure.median.is_finite());
         assert_eq!(finite.count(), 2, "{}", row.measure);
     }
     assert_eq!(builds::check(&comparison).len(), 5);
