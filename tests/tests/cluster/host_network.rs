@@ -3,10 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 
 use outfall_tests::{
-    Conversation, Listener, Netns, TARGET_PORT,
+    Conversation, HTTP_PORT, Listener, TARGET_PORT,
     cluster::{Cluster, Mode, Node, PROXY_SELECTOR, RELEASE, SERVICE, until},
     eventually_eq,
-    proxy::binary,
+    proxy::Metrics,
     traffic::echo_datagram,
 };
 use serde_json::json;
@@ -25,6 +25,7 @@ fn install(cluster: &Cluster) {
     values["services"][0]["allowFrom"] = json!(["10.88.0.0/15"]);
     values["hostNetwork"] = json!(true);
     values["drain"] = json!({"quietPeriod": "500ms", "giveUpAfter": "1s"});
+    values["timeouts"] = json!({"udp": "2s"});
     values["limits"] = json!({"sourcePorts": format!("{SOURCE_PORT}-{}", SOURCE_PORT + 1)});
     cluster.install(&values);
 }
@@ -42,7 +43,7 @@ fn all_clients_are_served(cluster: &Cluster) {
             };
             let by_udp = || {
                 echo_datagram(&client.udp(cluster.front()), 2, 1000).unwrap();
-                nodes.iter().for_each(|node| close_flows(node.netns()));
+                nodes.into_iter().for_each(await_no_udp_flow);
             };
             for exchange in [&by_tcp as &dyn Fn(), &by_udp] {
                 let earlier = server.peers().len();
@@ -58,9 +59,13 @@ fn all_clients_are_served(cluster: &Cluster) {
     }
 }
 
-/// A UDP flow would hold one of the two source ports for minutes.
-fn close_flows(node: &Netns) {
-    node.exec(&format!("{} flows --close --all", binary().display()));
+/// A UDP flow holds one of the two source ports until it expires, also if it is closed by hand.
+fn await_no_udp_flow(node: &Node) {
+    let proxy = (node.address(), HTTP_PORT).into();
+    eventually_eq("UDP flows", 0, || {
+        let metrics = Metrics(node.netns().http("GET", proxy, "/metrics").body);
+        metrics.count("outfall_connections_active", &[("protocol", "udp")])
+    });
 }
 
 /// Both ends of a connection, and the source that the target sees.
