@@ -62,6 +62,22 @@ pub fn caller(
 }
 
 #[test]
+fn a_group_serves_kubectl_as_the_user_in_its_certificate() {
+    let cluster = Cluster::exclusive(Mode::Nftables);
+    let operator = Operator::install_with(&cluster, &values());
+    let alice = enrol(&cluster);
+    operator.apply(GROUP, "api", spec(json!({"clientCASecret": "clients"})));
+    caller(&cluster, "api", Some(&alice));
+
+    let kubectl = kubeconfig(&cluster, AS_ALICE);
+
+    assert_eq!(kubectl.whoami()["username"], "alice");
+    assert!(kubectl.run("get pods").success().contains("group-api-0"));
+    let denied = kubectl.run("get nodes").stderr;
+    assert!(denied.contains("\"alice\" cannot list"), "{denied}");
+}
+
+#[test]
 #[ignore = "a long run"]
 fn full_groups_serve_kubectl_in_both_modes_and_only_auth_may_impersonate() {
     let cluster = Cluster::exclusive(Mode::Nftables);
