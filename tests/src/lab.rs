@@ -36,7 +36,7 @@ impl Lab {
     }
 
     pub fn wired(wiring: Wiring) -> Self {
-        crate::process::allow_many_sockets();
+        crate::process::prepare_process();
         let node = Arc::new(Node::new(wiring));
         Self {
             client: client(&node),

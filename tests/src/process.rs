@@ -1,11 +1,13 @@
 //! Child processes that never outlive the lab.
 
 use std::{
+    env,
     fs::File,
     io::{self, Seek, Write},
     os::unix::{fs::FileExt, process::CommandExt},
+    panic,
     process::{Child, Command, ExitStatus},
-    sync::{LazyLock, Mutex, mpsc},
+    sync::{LazyLock, Mutex, Once, mpsc},
     thread,
     time::Duration,
 };
@@ -241,8 +243,31 @@ impl Finished {
     }
 }
 
+/// Readies this process for scenarios.
+pub(crate) fn prepare_process() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        allow_many_sockets();
+        announce_panics();
+    });
+}
+
+/// The test harness shows why a scenario failed only when all have ended, which can take an hour.
+/// It captures `eprintln!`, but not a write to the handle.
+fn announce_panics() {
+    let usual = panic::take_hook();
+    panic::set_hook(Box::new(move |cause| {
+        if env::var_os("OUTFALL_LAB_ANNOUNCE").is_some() {
+            let (thread, cause) = (thread::current(), cause.to_string());
+            let name = thread.name().unwrap_or("a scenario's thread");
+            let _ = io::stderr().write_all(format!("{name} {cause:.1000}\n").as_bytes());
+        }
+        usual(cause);
+    }));
+}
+
 /// Lifts the limit on open files as far as it goes: the usual 1,024 is too few for a scenario.
-pub(crate) fn allow_many_sockets() {
+fn allow_many_sockets() {
     let mut limit = libc::rlimit {
         rlim_cur: 0,
         rlim_max: 0,

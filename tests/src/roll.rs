@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Config, Host, Lab, Load, PATIENCE, Proxy, Scope, Signal, TARGET_PORT, Stats,
+    Config, Host, Lab, Load, PATIENCE, Proxy, Scope, Signal, Stats, TARGET_PORT,
     traffic::RunningLoad,
 };
 
@@ -172,9 +172,11 @@ impl Rollout<'_> {
                 }
             };
             old.unplug();
-            let how = outcome.as_ref().map_or("its sleep is over".into(), |outcome| {
-                format!("its drain ended {outcome}")
-            });
+            let how = outcome
+                .as_ref()
+                .map_or("its sleep is over".into(), |outcome| {
+                    format!("its drain ended {outcome}")
+                });
             self.say(format!(
                 "{name} is gone after {:.1?}: {how}",
                 start.elapsed()

@@ -66,13 +66,6 @@ enum Task {
         /// The `outfall` whose programs to load
         binary: PathBuf,
     },
-    /// Cargo's runner for test binaries
-    #[command(hide = true)]
-    RunTest {
-        binary: PathBuf,
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<OsString>,
-    },
 }
 
 fn main() -> Result<()> {
@@ -132,6 +125,5 @@ fn main() -> Result<()> {
         Task::NextVersion(profile) => next_version::build(profile),
         Task::Released(profile) => released::build(profile),
         Task::Verify { kernel, binary } => vm::verify(kernel, &binary),
-        Task::RunTest { binary, arguments } => test::run_binary(&binary, &arguments),
     }
 }

@@ -67,7 +67,11 @@ impl Requests {
             let outcome = wire
                 .map_or_else(connect, Ok)
                 .and_then(|wire| self.exchange(wire));
-            outcomes.push(outcome.map(|wire| kept = wire).map_err(|error| error.to_string()));
+            outcomes.push(
+                outcome
+                    .map(|wire| kept = wire)
+                    .map_err(|error| error.to_string()),
+            );
         }
         outcomes
     }

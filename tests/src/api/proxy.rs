@@ -121,7 +121,9 @@ impl ApiProxy {
     /// Its audit lines so far.
     pub fn audit(&self) -> Vec<Value> {
         let text = self.process.stdout();
-        let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let whole = text
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'));
         whole
             .map(|line| serde_json::from_str(line).expect("a JSON line"))
             .collect()

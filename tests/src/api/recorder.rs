@@ -99,7 +99,9 @@ fn converse(
         }
         let canned = state.lock().unwrap().canned.clone();
         drop(state);
-        let canned = canned.into_iter().rfind(|answer| head.line.contains(&answer.0));
+        let canned = canned
+            .into_iter()
+            .rfind(|answer| head.line.contains(&answer.0));
         let body = canned.map_or(wire.body(&head).ok()?, |answer| answer.1);
         let answer = format!(
             "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}",

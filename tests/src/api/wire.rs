@@ -160,7 +160,11 @@ impl Wire {
 
     pub fn response(&mut self) -> io::Result<Response> {
         let head = self.head()?;
-        let status = head.line.split(' ').nth(1).and_then(|code| code.parse().ok());
+        let status = head
+            .line
+            .split(' ')
+            .nth(1)
+            .and_then(|code| code.parse().ok());
         Ok(Response {
             status: status.ok_or(ErrorKind::InvalidData)?,
             body: self.body(&head)?,

@@ -5,7 +5,7 @@ use std::{
     net::Ipv4Addr,
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicU8, Ordering},
     },
     thread,
@@ -14,19 +14,8 @@ use std::{
 use super::{Mode, Node, Outside, Pod, site::Site, until};
 use crate::{Netns, Process};
 
-/// Keeps it to one cluster at a time: readers share one, and a writer has its own.
-static TURN: RwLock<()> = RwLock::new(());
 static SHARED: Mutex<Option<Arc<Site>>> = Mutex::new(None);
 static LEASES: AtomicU8 = AtomicU8::new(1);
-
-enum Turn {
-    Shared {
-        _held: RwLockReadGuard<'static, ()>,
-    },
-    Exclusive {
-        _held: RwLockWriteGuard<'static, ()>,
-    },
-}
 
 /// A cluster, with a Kubernetes namespace and an outside target for this scenario alone.
 /// If the scenario fails, the Pods' logs and the events are printed.
@@ -36,15 +25,13 @@ pub struct Cluster {
     namespace: String,
     directory: PathBuf,
     pub(super) site: Arc<Site>,
-    // Last, so that the next cluster starts only when this one is gone.
-    turn: Turn,
+    is_shared: bool,
 }
 
 impl Cluster {
     /// The cluster that scenarios use side by side, in nftables mode. It is for those that leave
     /// the nodes alone.
     pub fn shared() -> Self {
-        let _held = TURN.read().unwrap_or_else(PoisonError::into_inner);
         let site = SHARED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -52,24 +39,21 @@ impl Cluster {
             .clone();
         let number = LEASES.fetch_add(1, Ordering::Relaxed);
         let namespace = format!("egress-{number}");
-        Self::new(site, Turn::Shared { _held }, namespace, number)
+        Self::new(site, true, namespace, number)
     }
 
-    /// A fresh cluster, once no other scenario has one. Its namespace is `egress`.
+    /// A fresh cluster for this scenario alone. Its namespace is `egress`.
     pub fn exclusive(mode: Mode) -> Self {
-        let _held = Self::keep_out();
-        let site = Arc::new(Site::start(mode));
-        Self::new(site, Turn::Exclusive { _held }, "egress".into(), 1)
+        // Even at rest a cluster costs processor time, so the shared one goes while it is unused.
+        let unused = SHARED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take_if(|site| Arc::strong_count(site) == 1);
+        drop(unused);
+        Self::new(Arc::new(Site::start(mode)), false, "egress".into(), 1)
     }
 
-    /// Waits until this process has no cluster, and lets none start while the guard lives.
-    pub fn keep_out() -> RwLockWriteGuard<'static, ()> {
-        let held = TURN.write().unwrap_or_else(PoisonError::into_inner);
-        *SHARED.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        held
-    }
-
-    fn new(site: Arc<Site>, turn: Turn, namespace: String, number: u8) -> Self {
+    fn new(site: Arc<Site>, is_shared: bool, namespace: String, number: u8) -> Self {
         let directory = site.directory().join(&namespace);
         fs::create_dir(&directory).expect("make a scenario's directory");
         site.control_plane
@@ -79,7 +63,7 @@ impl Cluster {
             namespace,
             directory,
             site,
-            turn,
+            is_shared,
         };
         cluster.kubectl(&format!("create namespace {}", cluster.namespace));
         until("the namespace admits Pods", || {
@@ -147,7 +131,7 @@ impl Cluster {
     #[track_caller]
     fn own_site(&self) -> &Site {
         assert!(
-            matches!(self.turn, Turn::Exclusive { .. }),
+            !self.is_shared,
             "the nodes and the control plane are only for a scenario with `Cluster::exclusive`"
         );
         &self.site
@@ -182,7 +166,7 @@ impl Drop for Cluster {
         if thread::panicking() {
             self.print_evidence();
         }
-        if matches!(self.turn, Turn::Shared { .. }) {
+        if self.is_shared {
             self.vacate();
         }
     }

@@ -49,7 +49,8 @@ impl<'a> Operator<'a> {
     /// The spec of an EgressService that leads to the target's `TARGET_PORT` by TCP and UDP.
     /// In the namespace `default` it admits the cluster's clients.
     pub fn echo_spec(&self, group: &str) -> Value {
-        let ports = ["TCP", "UDP"].map(|protocol| json!({"protocol": protocol, "port": TARGET_PORT}));
+        let ports =
+            ["TCP", "UDP"].map(|protocol| json!({"protocol": protocol, "port": TARGET_PORT}));
         json!({"proxyGroup": group, "target": self.cluster.target.address(), "ports": ports})
     }
 

@@ -1,6 +1,9 @@
 //! A whole cluster, from its start to its end.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+};
 
 use serde_json::json;
 
@@ -13,7 +16,10 @@ use super::{
     switch::{NODE_NUMBERS, Switch},
     tools, until, until_some,
 };
-use crate::process::allow_many_sockets;
+use crate::process::prepare_process;
+
+/// A start keeps two cores busy. Several at once would starve the scenarios that are under way.
+static STARTING: Mutex<()> = Mutex::new(());
 
 /// The fields are dropped in this order.
 pub(super) struct Site {
@@ -29,7 +35,8 @@ pub(super) struct Site {
 
 impl Site {
     pub fn start(mode: Mode) -> Self {
-        allow_many_sockets();
+        prepare_process();
+        let _one_at_a_time = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
         let outfall = dist("outfall-image.tar");
         let switch = Switch::new();
         let janitor = Janitor::spawn();

@@ -65,7 +65,10 @@ impl Workload {
         let mut transfers = Vec::new();
         if let Some(length) = self.transfers {
             // kube-proxy picks at random, so it takes an unknown number to reach them all.
-            while !proxies.iter().all(|proxy| carries_a_connection(proxy, service)) {
+            while !proxies
+                .iter()
+                .all(|proxy| carries_a_connection(proxy, service))
+            {
                 assert!(transfers.len() < MOST_TRANSFERS, "a proxy is not routed");
                 for client in &clients {
                     let (stream, may_end) = (client.connect(front), transfers_may_end.clone());

@@ -39,7 +39,9 @@ impl Netns {
     /// Links, addresses, TC filters, rules and routes, as lines that a change would show in.
     pub fn network_state(&self) -> Vec<String> {
         let links = self.exec("ip -brief link");
-        let names = links.lines().filter_map(|line| line.split([' ', '@']).next());
+        let names = links
+            .lines()
+            .filter_map(|line| line.split([' ', '@']).next());
         let filters = names.flat_map(|name| {
             let attached = self.tc_attachments(name).into_iter();
             // The rest of a line has the handle and the program's id, which a successor changes.

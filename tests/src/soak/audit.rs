@@ -120,7 +120,9 @@ impl Rig {
             } else {
                 // All are bound before the first is dropped, so no two share a port.
                 let sockets: Vec<_> = (0..ports).map(|_| client.udp(to)).collect();
-                sockets.iter().try_for_each(|socket| echo_datagram(socket, 1, 1))
+                sockets
+                    .iter()
+                    .try_for_each(|socket| echo_datagram(socket, 1, 1))
             };
             if let Err(error) = taken {
                 return self.fail(format!("a port or slot behind {to} has leaked: {error}"));

@@ -15,8 +15,8 @@ use std::{
 use fastrand::Rng;
 
 use super::{
+    counts::{BYTES, Counts, IN_USE, PACKETS, TCP_FLOWS, UDP_FLOWS},
     lanes::{Lane, Shape},
-    counts::{BYTES, IN_USE, Counts, PACKETS, TCP_FLOWS, UDP_FLOWS},
     outage::{Attempt, Gate},
 };
 use crate::{
@@ -78,7 +78,9 @@ impl Clients {
     /// In the order of the lanes.
     pub fn lane_counts(&self) -> Vec<Counts> {
         let lane_counts = self.shared.lane_counts.iter();
-        lane_counts.map(|lane| lane.lock().unwrap().clone()).collect()
+        lane_counts
+            .map(|lane| lane.lock().unwrap().clone())
+            .collect()
     }
 
     /// Brings every connection to an orderly end.

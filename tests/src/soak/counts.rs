@@ -106,7 +106,8 @@ mod tests {
     #[test]
     fn only_a_lost_attempt_leaves_a_counter_any_room() {
         let mut counts = Counts::default();
-        let within = |counts: &Counts| [4, 5, 6, 7].map(|n| counts.expected[&TCP_FLOWS].contains(n));
+        let within =
+            |counts: &Counts| [4, 5, 6, 7].map(|n| counts.expected[&TCP_FLOWS].contains(n));
         counts.expect(TCP_FLOWS, 5, true);
         assert_eq!(within(&counts), [false, true, false, false]);
         counts.expect(TCP_FLOWS, 1, false);

@@ -5,10 +5,10 @@
 
 mod audit;
 mod clients;
+mod counts;
 mod faults;
 mod footprint;
 mod lanes;
-mod counts;
 mod outage;
 mod report;
 mod rig;

@@ -98,7 +98,8 @@ impl fmt::Display for Report {
         table(f, head, lanes)?;
 
         let counters = self.counters.iter();
-        let counters = counters.map(|counter| row![counter.series, counter.gateway, counter.clients]);
+        let counters =
+            counters.map(|counter| row![counter.series, counter.gateway, counter.clients]);
         table(f, ["counter", "gateway", "clients"], counters)?;
 
         // From the end, so that the last is among them.

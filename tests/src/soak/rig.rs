@@ -143,7 +143,9 @@ impl Rig {
     pub(super) fn compare_totals(&mut self) {
         let scrape = self.proxy.metrics().0;
         let lanes = self.setup.lanes.iter();
-        let labels: Vec<_> = lanes.map(|lane| format!("service=\"{}\"", lane.name)).collect();
+        let labels: Vec<_> = lanes
+            .map(|lane| format!("service=\"{}\"", lane.name))
+            .collect();
         let totals: BTreeMap<String, f64> = scrape
             .lines()
             .filter(|line| LASTING_TOTALS.iter().any(|name| line.starts_with(name)))

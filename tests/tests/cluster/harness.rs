@@ -99,7 +99,6 @@ fn container_cgroups(processes: &[PathBuf]) -> Vec<PathBuf> {
 #[test]
 #[ignore = "starts a cluster of its own"]
 fn full_a_killed_test_leaves_no_process_cgroup_or_file() {
-    let _alone = Cluster::keep_out();
     let scratch = tempfile::tempdir().unwrap();
     let mut command = Command::new(env::current_exe().unwrap());
     command.arg("a_short_roll").env("TMPDIR", scratch.path());

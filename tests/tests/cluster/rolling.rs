@@ -118,7 +118,9 @@ fn a_short_roll_loses_no_connection() {
 
 fn roll_with_the_defaults(mode: Mode, listing: &str) {
     let fixture = Fixture::new(Cluster::exclusive(mode), json!({}), FULL);
-    let rules = fixture.cluster.run(fixture.cluster.node(0).command(listing));
+    let rules = fixture
+        .cluster
+        .run(fixture.cluster.node(0).command(listing));
     let front = fixture.cluster.front().ip().to_string();
     assert!(rules.success().contains(&front), "the mode is not {mode:?}");
     fixture.assert_grace_period(300 + 15);
@@ -172,7 +174,9 @@ fn full_scaling_three_replicas_to_one_loses_no_connection() {
     let settings = json!({"kind": "Deployment", "replicas": 3});
     let fixture = Fixture::new(Cluster::shared(), settings, FULL);
     assert_eq!(fixture.old.len(), 3);
-    fixture.cluster.kubectl("scale deployment --all --replicas=1");
+    fixture
+        .cluster
+        .kubectl("scale deployment --all --replicas=1");
     fixture.ends_safely_at_full_rate(2);
 }
 
@@ -184,7 +188,9 @@ fn full_an_eviction_loses_no_connection() {
     let eviction =
         json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
     let line = format!("create --raw=/api/v1/namespaces/{namespace}/pods/{name}/eviction -f -");
-    fixture.cluster.feed("kubectl", &line, &eviction.to_string());
+    fixture
+        .cluster
+        .feed("kubectl", &line, &eviction.to_string());
     fixture.ends_safely_at_full_rate(1);
 }
 

@@ -50,7 +50,12 @@ fn full_fifty_rounds_of_kills_lose_none_of_a_thousand_streams() {
 fn full_a_successor_that_finds_no_datapath_loses_every_stream_and_the_totals() {
     let report = under_traffic(100, [Fault::Wipe].into_iter());
     assert!(report.lanes["lasting"].broken() >= 100);
-    assert!(report.failures.iter().any(|failure| failure.contains("went back")));
+    assert!(
+        report
+            .failures
+            .iter()
+            .any(|failure| failure.contains("went back"))
+    );
 }
 
 /// 500 connections a second, over 1,000 source ports and a table of 4,096.

@@ -23,7 +23,9 @@ fn to_file(config: Config, file: &Path) -> Launch {
 
 /// The whole lines of a text, each of which must be JSON.
 fn parse(text: &str) -> Vec<Value> {
-    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let whole = text
+        .split_inclusive('\n')
+        .filter(|line| line.ends_with('\n'));
     whole
         .map(|line| serde_json::from_str(line).expect(line))
         .collect()

@@ -34,7 +34,9 @@ impl Filter {
 }
 
 fn is_ready(proxy: &Proxy) -> bool {
-    proxy.try_get("/readyz").is_some_and(|answer| answer.status == 200)
+    proxy
+        .try_get("/readyz")
+        .is_some_and(|answer| answer.status == 200)
 }
 
 fn forwards(lab: &Lab, proxy: &Proxy) -> bool {

@@ -69,7 +69,10 @@ fn each_flow_of_a_full_table_is_found_and_frees_its_bucket_entries() {
         assert_eq!(live(&proxy), u64::from(FLOWS));
         // About an eighth of the keys. Were bucket entries not freed, it would soon be all.
         let overflowed = overflowed(&proxy);
-        assert!((1..FLOWS / 2).contains(&overflowed), "{overflowed} have overflowed");
+        assert!(
+            (1..FLOWS / 2).contains(&overflowed),
+            "{overflowed} have overflowed"
+        );
         expire_all(&lab, &proxy);
     }
     assert_eq!(proxy.metrics().count("outfall_drops_total", &[]), 0);
@@ -117,7 +120,9 @@ fn two_cpus_that_open_one_flow_at_once_open_it_once() {
                 let _ = socket.send(&[0]).and_then(|_| socket.recv(&mut [0]));
             }
         };
-        thread::scope(|scope| [scope.spawn(race), scope.spawn(race)].map(|racer| racer.join().unwrap()));
+        thread::scope(|scope| {
+            [scope.spawn(race), scope.spawn(race)].map(|racer| racer.join().unwrap())
+        });
 
         let peers = BTreeSet::from_iter(server.peers().split_off(earlier));
         let count = sockets.len();

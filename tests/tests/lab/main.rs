@@ -1,9 +1,9 @@
 //! Scenarios in the namespace lab. They need root.
 //!
 //! Long runs and controls are named `full_...` and ignored; `cargo xtask test --full` runs them.
+//! It runs those with `serial_` in their names one at a time, with no other scenario beside them.
 
 mod api_proxy;
-mod harness;
 mod benchmark;
 mod blocked_logs;
 mod clsact;
@@ -14,10 +14,9 @@ mod family_drains;
 mod flow_log;
 mod foreign;
 mod forwarding;
-mod proxy;
+mod harness;
 mod host_connections;
 mod host_network;
-mod start_and_cleanup;
 mod index;
 mod limits;
 mod listed_witnesses;
@@ -29,13 +28,15 @@ mod own_traffic;
 mod packets;
 mod paths;
 mod port_reuse;
+mod proxy;
 mod rolling;
-mod service_proxies;
 mod seqadj;
+mod service_proxies;
 mod sidecar;
 mod soak;
 mod socket_lb;
 mod source_address;
+mod start_and_cleanup;
 mod succession;
 mod waiting;
 mod witness;

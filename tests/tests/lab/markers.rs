@@ -95,7 +95,8 @@ fn without_a_right_or_a_part_the_drain_does_without_witnesses_and_says_why() {
         ),
         (
             |world| {
-                world.store()
+                world
+                    .store()
                     .state()
                     .forbidden
                     .push(("POST", "endpointslices"))

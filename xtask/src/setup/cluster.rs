@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{apt, system_packages};
+use super::apt;
 use crate::shell::{Run, find};
 
 /// Each program with its Debian package.
-const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
+pub const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
     ("socat", "socat"),
     ("containerd", "containerd"),
     ("ctr", "containerd"),
@@ -50,8 +50,8 @@ pub fn tools_directory() -> Result<PathBuf> {
     Ok(std::path::absolute(directory)?)
 }
 
+/// All but [`SYSTEM_PROGRAMS`].
 pub fn cluster_lab() -> Result<()> {
-    system_packages(&SYSTEM_PROGRAMS)?;
     static_busybox()?;
     kubernetes(&tools_directory()?)
 }

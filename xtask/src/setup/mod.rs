@@ -34,11 +34,28 @@ pub const LAB_PROGRAMS: [(&str, &str); 7] = [
     ("ethtool", "ethtool"),
 ];
 
+/// What the benchmarks compare Outfall with, and their clients.
+const PEERS: [(&str, &str); 4] = [
+    ("iptables", "iptables"),
+    ("haproxy", "haproxy"),
+    ("openssl", "openssl"),
+    ("pgbench", "postgresql"),
+];
+
 pub fn everything() -> Result<()> {
     compilers()?;
+    linters()?;
+    all_labs()
+}
+
+pub fn linters() -> Result<()> {
     component("rustfmt", "fmt")?;
-    component("clippy", "clippy")?;
-    benchmark()?;
+    component("clippy", "clippy")
+}
+
+pub fn all_labs() -> Result<()> {
+    // In one go, since each run of apt takes a while to begin.
+    system_packages(&[&LAB_PROGRAMS[..], &PEERS, &cluster::SYSTEM_PROGRAMS].concat())?;
     cluster::cluster_lab()
 }
 
@@ -50,12 +67,7 @@ pub fn compilers() -> Result<()> {
 
 pub fn benchmark() -> Result<()> {
     lab()?;
-    system_packages(&[
-        ("iptables", "iptables"),
-        ("haproxy", "haproxy"),
-        ("openssl", "openssl"),
-        ("pgbench", "postgresql"),
-    ])
+    system_packages(&PEERS)
 }
 
 pub fn lab() -> Result<()> {
@@ -151,6 +163,9 @@ fn bpf_linker() -> Result<()> {
     }
     cargo("install --locked bpf-linker --version")
         .arg(BPF_LINKER)
+        // LLVM does all of its work, so optimising it would only take time.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
         .run()?;
     ensure!(
         installed() == Some(wanted),
@@ -165,6 +180,7 @@ pub fn system_packages(programs: &[(&str, &str)]) -> Result<()> {
         .copied()
         .filter(|(program, _)| find(program).is_none())
         .unzip();
+    packages.sort_unstable();
     packages.dedup();
     if packages.is_empty() {
         return Ok(());

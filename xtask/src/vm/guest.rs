@@ -2,21 +2,17 @@
 
 use std::{
     fs::{self, File},
-    io,
     path::{Path, PathBuf},
-    process::{self, Command, Stdio},
-    time::Duration,
+    process::{self, Command},
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use crate::{
     build::target_directory,
-    shell::{Run, find},
+    shell::{Priority, Run, find},
 };
-
-/// The exit status of `timeout` when the time is up.
-const TIMED_OUT: i32 = 124;
 
 /// The files of a guest. Dropping it removes them.
 pub struct Guest {
@@ -26,10 +22,10 @@ pub struct Guest {
 
 impl Guest {
     /// `kernel` holds `vmlinuz` and `lib/modules`.
-    pub fn new(kernel: &Path) -> Result<Self> {
+    pub fn new(kernel: &Path, series: &str) -> Result<Self> {
         let guest = Self {
             kernel: kernel.join("vmlinuz"),
-            directory: target_directory().join(format!("vm-{}", process::id())),
+            directory: target_directory().join(format!("vm-{series}-{}", process::id())),
         };
         let busybox = find("busybox").context("busybox is missing")?;
         guest.add_file(&busybox, "busybox/busybox")?;
@@ -62,26 +58,27 @@ impl Guest {
             .try_for_each(|library| self.add_file(Path::new(library), library))
     }
 
-    /// Boots, and runs a shell script with its output in view. It must succeed within `limit`.
-    pub fn run(&self, script: &str, limit: Duration) -> Result<()> {
+    /// Boots, and runs a shell script, whose lines go to `output`. It must succeed within `limit`.
+    pub fn run(
+        &self,
+        script: &str,
+        limit: Duration,
+        priority: Priority,
+        output: &mut dyn FnMut(&str),
+    ) -> Result<()> {
         self.pack(script)?;
-        let mut qemu = self.qemu(limit).spawn().context("cannot start qemu")?;
-        // Given our own output, qemu would make it non-blocking for everyone.
-        let mut output = qemu.stdout.take().context("qemu has no output")?;
-        let copied = io::copy(&mut output, &mut io::stdout());
-        drop(output);
-        let end = qemu.wait()?;
-        copied?;
+        let start = Instant::now();
+        let end = priority.apply(&self.qemu(limit)).follow(output);
 
         let read = |name| fs::read_to_string(self.directory.join(name)).unwrap_or_default();
         let console = read("console");
-        if end.code() == Some(TIMED_OUT) {
+        if end.is_err() && start.elapsed() >= limit {
             bail!("the guest still ran after {limit:?}, and was ended\n{console}");
         }
-        ensure!(end.success(), "qemu failed ({end})");
+        end.context("qemu failed")?;
         match read("status").trim() {
             "" => bail!("the guest stopped before its job had ended\n{console}"),
-            "0" if console.contains("Call Trace:") => bail!("the kernel complained\n{console}"),
+            _ if console.contains("Call Trace:") => bail!("the kernel complained\n{console}"),
             "0" => Ok(()),
             status => bail!("the guest's job failed (exit status: {status})\n{console}"),
         }
@@ -113,9 +110,7 @@ impl Guest {
             .arg(&self.kernel)
             .arg("-append")
             .arg("console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests")
-            .current_dir(&self.directory)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped());
+            .current_dir(&self.directory);
         command
     }
 }

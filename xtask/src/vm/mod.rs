@@ -3,20 +3,15 @@
 mod guest;
 mod suite;
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use guest::Guest;
-use serde_json::Value;
+pub use guest::has_kvm;
 
 use crate::{
-    build::Profile,
     setup,
-    shell::{Run, find},
+    shell::{Priority, Run, find},
 };
 
 const VERIFY_LIMIT: Duration = Duration::from_secs(300);
@@ -44,7 +39,7 @@ impl Kernel {
 
     fn guest(self, outfall: &Path) -> Result<Guest> {
         setup::lab()?;
-        let guest = Guest::new(&setup::kernel(self.series())?)?;
+        let guest = Guest::new(&setup::kernel(self.series())?, self.series())?;
         guest.add_program(outfall, "outfall")?;
         for (name, _) in setup::LAB_PROGRAMS {
             let program = find(name).with_context(|| format!("{name} is missing"))?;
@@ -66,10 +61,13 @@ pub fn verify(kernel: Kernel, outfall: &Path) -> Result<()> {
         status=$?
         tail -n 80 /tmp/log
         exit $status";
-    kernel.guest(outfall)?.run(script, VERIFY_LIMIT)
+    let guest = kernel.guest(outfall)?;
+    guest.run(script, VERIFY_LIMIT, Priority::Normal, &mut |line| {
+        println!("{line}")
+    })
 }
 
-/// Which scenarios to run, and for how long at most.
+/// Which scenarios to run, and how.
 pub struct Choice<'a> {
     pub filter: Option<&'a str>,
     pub skip: &'a [String],
@@ -77,36 +75,38 @@ pub struct Choice<'a> {
     /// The filter may be meant for other tests of the same run.
     pub may_be_empty: bool,
     pub limit: Duration,
+    pub priority: Priority,
 }
 
 /// Runs the datapath's scenarios.
-pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
-    let lab = build_lab(profile)?;
-    let listing = Command::new(&lab)
+pub fn test(
+    kernel: Kernel,
+    outfall: &Path,
+    lab: &Path,
+    choice: &Choice,
+    output: &mut dyn FnMut(&str),
+) -> Result<()> {
+    let listing = Command::new(lab)
         .arg("--list")
         .args(choice.skip.iter().map(|text| format!("--skip={text}")))
         .read()?;
     let (names, left_out) = suite::choose(&listing, choice.filter, kernel != Kernel::Linux6_1);
     for name in left_out {
-        println!(
+        output(&format!(
             "test {name} ... left out, Linux {} has no TCX",
             kernel.series()
-        );
+        ));
     }
     // With no name, the lab would run everything.
     if names.is_empty() {
         let news = "the filter leaves no scenario of the datapath to run";
         ensure!(choice.may_be_empty, news);
-        println!("{news}");
+        output(news);
         return Ok(());
     }
-    let guest = kernel.guest(&profile.binary("outfall"))?;
-    guest.add_program(&lab, "lab")?;
-    let slowdown = if guest::has_kvm() {
-        1
-    } else {
-        EMULATED_SLOWDOWN
-    };
+    let guest = kernel.guest(outfall)?;
+    guest.add_program(lab, "lab")?;
+    let slowdown = if has_kvm() { 1 } else { EMULATED_SLOWDOWN };
     let ignored = if choice.long_runs {
         "--include-ignored"
     } else {
@@ -116,19 +116,5 @@ pub fn test(kernel: Kernel, profile: Profile, choice: &Choice) -> Result<()> {
         "OUTFALL_LAB_SLOWDOWN={slowdown} lab --color never {ignored} --exact {}",
         names.join(" ")
     );
-    guest.run(&script, choice.limit)
-}
-
-/// Builds `outfall` and the lab's test binary, and returns the latter.
-fn build_lab(profile: Profile) -> Result<PathBuf> {
-    let messages = profile
-        .cargo("build --bins --test lab --message-format json-render-diagnostics")
-        .stderr(std::process::Stdio::inherit())
-        .read()?;
-    messages
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-        .filter(|message| message["target"]["name"] == "lab")
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .context("cargo built no test binary named lab")
+    guest.run(&script, choice.limit, choice.priority, output)
 }

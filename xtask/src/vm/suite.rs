@@ -15,8 +15,8 @@ const USERSPACE: &[&str] = &[
     "service_proxies::",
     "soak::",
     "socket_lb::",
-    "succession::release::",
-    "succession::versions::",
+    "hot_restart::release::",
+    "hot_restart::versions::",
     "witness::",
 ];
 /// Scenarios of those modules in which the datapath resets connections.

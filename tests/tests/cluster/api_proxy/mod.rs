@@ -114,7 +114,6 @@ fn in_noauth_kubectl_works_as_its_token_and_a_caller_with_none_is_anonymous() {
 #[test]
 #[ignore = "a long run"]
 fn full_a_tiny_benchmark_gives_every_figure() {
-    let _alone = Cluster::keep_out();
     let figures = bench::api::measure(10);
     assert!(figures.iter().all(|it| it.microseconds.median > 0.0));
     assert!(bench::api::markdown(&figures).contains("| Outfall, auth |"));

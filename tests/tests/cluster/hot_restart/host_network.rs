@@ -138,7 +138,10 @@ fn full_a_node_that_is_no_longer_selected_or_used_as_the_network_is_drained_and_
 
     fixture.values["hostNetwork"] = json!(false);
     cluster.upgrade(&fixture.values);
-    assert_eq!(cluster.await_exit(&fixture.old[1], "proxy").outcome(), "safe");
+    assert_eq!(
+        cluster.await_exit(&fixture.old[1], "proxy").outcome(),
+        "safe"
+    );
     fixture.assert_clean(1);
     workload.finish().assert_nothing_lost();
 }

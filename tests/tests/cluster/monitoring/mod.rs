@@ -29,7 +29,10 @@ fn prometheus_scrapes_each_proxy_once_raises_the_alerts_and_fills_the_dashboard(
         Prometheus::from_the_chart(&cluster),
     ];
     let await_alerts = |expected: &[&str]| {
-        let expected: BTreeSet<_> = expected.iter().map(|alert| format!("Outfall{alert}")).collect();
+        let expected: BTreeSet<_> = expected
+            .iter()
+            .map(|alert| format!("Outfall{alert}"))
+            .collect();
         for prometheus in &both {
             eventually_eq("the alerts", expected.clone(), || prometheus.alerts());
         }
@@ -126,18 +129,27 @@ fn assert_the_dashboard_has_data(prometheus: &Prometheus, namespace: &str) {
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let variables = dashboard["templating"]["list"].as_array().unwrap();
     for (name, value) in choices {
-        let variable = variables.iter().find(|variable| variable["name"] == name).unwrap();
+        let variable = variables
+            .iter()
+            .find(|variable| variable["name"] == name)
+            .unwrap();
         let query = fill(&variable["query"]);
         let selector = query.strip_prefix("label_values(").unwrap();
         let selector = selector.strip_suffix(&format!(", {name})")).unwrap();
         let offered = prometheus.labels(selector, name);
-        assert!(offered.iter().any(|choice| choice == value), "{query}: {offered:?}");
+        assert!(
+            offered.iter().any(|choice| choice == value),
+            "{query}: {offered:?}"
+        );
     }
     for panel in dashboard["panels"].as_array().unwrap() {
         for target in panel["targets"].as_array().unwrap() {
             let query = fill(&target["expr"]);
             let points = prometheus.graph(&query);
-            assert!(points.iter().any(|point| point.is_finite()), "no data: {query}");
+            assert!(
+                points.iter().any(|point| point.is_finite()),
+                "no data: {query}"
+            );
         }
     }
 }

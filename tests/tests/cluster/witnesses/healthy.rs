@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 #[ignore = "a measurement"]
-fn full_an_unused_proxys_drain_ends_within_3_s_of_its_deletion() {
+fn full_serial_an_unused_proxys_drain_ends_within_3_s_of_its_deletion() {
     for mode in [Mode::Iptables, Mode::Nftables] {
         let scene = Scene::new(Cluster::exclusive(mode), json!({}));
         let mut times = [(); 10].map(|()| {

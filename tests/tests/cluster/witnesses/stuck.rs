@@ -53,7 +53,7 @@ fn a_stuck_and_silent_node_holds_the_drain_until_it_lets_go() {
 
 #[test]
 #[ignore = "a long run"]
-fn full_in_either_mode_a_drain_outwaits_a_stuck_node_and_ends_within_3_s_of_it() {
+fn full_serial_in_either_mode_a_drain_outwaits_a_stuck_node_and_ends_within_3_s_of_it() {
     for mode in [Mode::Iptables, Mode::Nftables] {
         let scene = Scene::new(Cluster::exclusive(mode), json!({}));
         // Past the quiet period and `giveUpAfter`.

@@ -127,7 +127,10 @@ fn leave_open(observation: &mut Observation, fields: &[&'static str]) {
 fn mss_is_clamped(case: &Case, observations: &mut Vec<Observation>) {
     let [to_client, to_target] = SIDES.map(|side| case.network.mtu_to(side));
     let most = to_client.min(to_target) - case.network.family.choose(40, 60);
-    for mss in observations.iter_mut().filter_map(|observation| observation.get_mut("MSS")) {
+    for mss in observations
+        .iter_mut()
+        .filter_map(|observation| observation.get_mut("MSS"))
+    {
         *mss = most.min(mss.parse().unwrap()).to_string();
     }
 }
@@ -150,7 +153,9 @@ fn the_ends_check_the_window(case: &Case, observations: &mut Vec<Observation>) {
 
 fn the_ends_check_checksums(case: &Case, observations: &mut Vec<Observation>) {
     match case.step.oddity {
-        Oddity::BadChecksum if !case.is_error() => *observations = case.forwarded(&[("checksum", "bad")]),
+        Oddity::BadChecksum if !case.is_error() => {
+            *observations = case.forwarded(&[("checksum", "bad")])
+        }
         Oddity::BadHeaderChecksum => *observations = case.forwarded(&[("header checksum", "bad")]),
         _ => {}
     }
@@ -166,7 +171,10 @@ fn options_are_removed(case: &Case, observations: &mut Vec<Observation>) {
 }
 
 fn fragments_get_a_new_id(case: &Case, observations: &mut Vec<Observation>) {
-    for observation in observations.iter_mut().filter(|packet| !has(packet, "protocol", "ICMP")) {
+    for observation in observations
+        .iter_mut()
+        .filter(|packet| !has(packet, "protocol", "ICMP"))
+    {
         if matches!(case.step.oddity, Oddity::Fragments(..)) {
             leave_open(observation, &["id", "fragmented"]);
         } else if has(observation, "fragmented", "true") {
@@ -176,7 +184,9 @@ fn fragments_get_a_new_id(case: &Case, observations: &mut Vec<Observation>) {
 }
 
 fn ipv6_fragments_are_cut(case: &Case, observations: &mut Vec<Observation>) {
-    let refused = observations.iter().any(|observation| has(observation, "error", "2/0"));
+    let refused = observations
+        .iter()
+        .any(|observation| has(observation, "error", "2/0"));
     if refused && matches!(case.step.oddity, Oddity::Fragments(..)) {
         *observations = case.forwarded(&[]);
     }
@@ -205,7 +215,10 @@ fn errors_are_written_anew(case: &Case, observations: &mut Vec<Observation>) {
             }
         }
         _ => {
-            for observation in observations.iter_mut().filter(|packet| has(packet, "protocol", "ICMP")) {
+            for observation in observations
+                .iter_mut()
+                .filter(|packet| has(packet, "protocol", "ICMP"))
+            {
                 let fields = ["TTL", "DF", "traffic class", "flow label", "quoted bytes"];
                 leave_open(observation, &fields);
             }

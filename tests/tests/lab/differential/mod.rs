@@ -100,7 +100,12 @@ impl Findings {
 /// Names each way in which `seen` is not as `expected`.
 fn mismatches(expected: &[Observation], seen: &[Observation]) -> Vec<String> {
     let outline = |observations: &[Observation]| {
-        let line = |observation: &Observation| format!("{} to the {}", observation["protocol"], observation["receiver"]);
+        let line = |observation: &Observation| {
+            format!(
+                "{} to the {}",
+                observation["protocol"], observation["receiver"]
+            )
+        };
         observations.iter().map(line).collect::<Vec<_>>()
     };
     if outline(expected) != outline(seen) {
@@ -137,7 +142,10 @@ fn outfall_is_like_nftables(seeds: Range<u64>) {
         findings.compare(seed, outfall, DIFFERENCES);
     }
     findings.assert_alike();
-    let listed: BTreeSet<_> = DIFFERENCES.iter().map(|difference| difference.name).collect();
+    let listed: BTreeSet<_> = DIFFERENCES
+        .iter()
+        .map(|difference| difference.name)
+        .collect();
     assert_eq!(findings.met, listed, "a listed difference was never met");
 }
 
@@ -192,9 +200,14 @@ fn full_nftables_is_like_itself_on_every_network() {
 #[test]
 fn the_manual_lists_each_deliberate_difference() {
     let manual = include_str!("../../../../docs/nftables.md");
-    let section = manual.split("\n## ").find(|section| section.starts_with("Packets"));
+    let section = manual
+        .split("\n## ")
+        .find(|section| section.starts_with("Packets"));
     let rows = section.expect("a section on packets").lines();
     let names = rows.filter_map(|row| row.strip_prefix("| ")?.split(" | ").next());
-    let listed: Vec<_> = DIFFERENCES.iter().map(|difference| difference.name).collect();
+    let listed: Vec<_> = DIFFERENCES
+        .iter()
+        .map(|difference| difference.name)
+        .collect();
     assert_eq!(names.skip(1).collect::<Vec<_>>(), listed);
 }

@@ -119,10 +119,14 @@ impl Testbed {
 
     fn see(&mut self, ip: &Ip, frames: &[Frame]) -> Observation {
         let side = self.side_at(ip.to).expect("a packet for one of the ends");
-        let frames = frames.iter().filter(|frame| self.receiver(frame) == Some(side));
+        let frames = frames
+            .iter()
+            .filter(|frame| self.receiver(frame) == Some(side));
         let frames: Vec<_> = frames.collect();
         if let Some(port) = ip.source_port() {
-            let first = frames.iter().find(|frame| Ip::parse(&frame.packet).is_first());
+            let first = frames
+                .iter()
+                .find(|frame| Ip::parse(&frame.packet).is_first());
             let first = first.expect("a datagram has a first piece");
             self.episode.last_packets[side as usize] = first.packet.clone();
             if side == Target && port != UNUSED_PORT {

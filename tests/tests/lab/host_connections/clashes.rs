@@ -55,7 +55,10 @@ fn a_flow_never_takes_the_port_of_a_host_connection() {
 
 #[test]
 fn both_orders_work_while_the_proxy_is_dead() {
-    for (ports, clash) in [(1, host_connections_come_second as fn(&Site)), (2, host_connections_come_first)] {
+    for (ports, clash) in [
+        (1, host_connections_come_second as fn(&Site)),
+        (2, host_connections_come_first),
+    ] {
         let mut site = Site::new();
         site.start(site.config(ports));
         site.node.kill();

@@ -2,15 +2,15 @@
 //! the Pods that it masquerades. Flows have one source port here, or two, so every clash is forced.
 
 mod clashes;
-mod lifetime;
-mod icmp;
-mod sources;
 mod connection;
+mod icmp;
+mod lifetime;
+mod sources;
 
 use std::net::{IpAddr, SocketAddr};
 
+use connection::{Connection, Kind};
 use outfall_tests::*;
-use connection::{Kind, Connection};
 
 /// Flows have the ports from this one on.
 const PORT: u16 = 20_000;
@@ -162,5 +162,8 @@ fn all_work(case: Case, connections: &[&Connection]) {
             panic!("{case:?}, seen as {}: {error}", connection.seen_as);
         }
     }
-    assert!(connections.iter().all(|connection| connection.is_silent()), "{case:?}");
+    assert!(
+        connections.iter().all(|connection| connection.is_silent()),
+        "{case:?}"
+    );
 }

@@ -35,7 +35,9 @@ fn a_removed_port_keeps_its_policy_route_for_as_long_as_it_has_flows() {
 fn ports_that_cannot_get_policy_routes_are_refused_and_the_old_ones_stay() {
     let site = Site::started();
     let ports = (0..129).map(|n| 20_000 + 2 * n);
-    let scattered = ports.fold(site.service("many"), |service, port| service.tcp(port, TARGET_PORT));
+    let scattered = ports.fold(site.service("many"), |service, port| {
+        service.tcp(port, TARGET_PORT)
+    });
 
     site.node
         .rewrite_config(Config::default().service(scattered));

@@ -31,7 +31,10 @@ fn named(name: &str, port: u16) -> Service {
 fn status(proxy: &Proxy, name: &str) -> Value {
     let status = proxy.status();
     let mut services = status["services"].as_array().unwrap().iter();
-    services.find(|service| service["name"] == name).unwrap().clone()
+    services
+        .find(|service| service["name"] == name)
+        .unwrap()
+        .clone()
 }
 
 #[track_caller]
@@ -268,7 +271,7 @@ fn full_a_missing_resolv_conf_troubles_only_names_and_a_second_server_is_only_a_
 
 #[test]
 #[ignore = "a full run"]
-fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_followed() {
+fn full_serial_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_followed() {
     let lab = Lab::new();
     let (ttl, moved) = (Duration::from_secs(20), lab.add_target());
     let dns = NameServer::start(&lab.target, ttl);
@@ -282,7 +285,9 @@ fn full_4096_names_cost_two_questions_for_each_ttl_and_one_change_among_them_is_
     proxy.launch(dns.launch(config));
     // Unoptimized, the 32,768 first questions take longer than the lab's patience.
     within(5 * PATIENCE, "it is ready", || {
-        proxy.try_get("/readyz").filter(|answer| answer.status == 200)
+        proxy
+            .try_get("/readyz")
+            .filter(|answer| answer.status == 200)
     });
     eventually_eq("all are up", Some(4096.0), || {
         proxy.metric("outfall_service_up", &[])

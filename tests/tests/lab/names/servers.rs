@@ -36,7 +36,9 @@ fn a_silent_first_server_does_not_delay_each_name_and_is_first_again_when_it_ret
     proxy.launch(first.launch(services.fold(Config::default(), Config::service)));
     eventually("it asks", || first.questions() > 0);
     within(6 * SLACK, "it is ready", || {
-        proxy.try_get("/readyz").filter(|answer| answer.status == 200)
+        proxy
+            .try_get("/readyz")
+            .filter(|answer| answer.status == 200)
     });
     assert_eq!(count_at(&proxy, a), MANY);
     set_all(&second, b);

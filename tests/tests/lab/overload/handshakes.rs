@@ -53,7 +53,11 @@ fn what_fits_is_served(shortage: Shortage) {
     let repeated = lab.client.counter("TcpExtTCPSynRetrans") as usize;
     assert!(repeated <= FITS, "{repeated} SYNs were sent again");
     assert_eq!(shortage.refusals(&proxy), ATTEMPTS - FITS);
-    open.extend(attempts.into_iter().filter(|attempt| attempt.peer_addr().is_ok()));
+    open.extend(
+        attempts
+            .into_iter()
+            .filter(|attempt| attempt.peer_addr().is_ok()),
+    );
     open.chunks(64).for_each(all_echo);
 }
 

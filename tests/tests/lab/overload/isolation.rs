@@ -99,10 +99,14 @@ fn the_quiet_service_loses_nothing(trouble: Trouble, shortage: Shortage, room: O
         Shortage::Slots => (&other_target, SPREAD),
         Shortage::Ports => (&lab.target, 1),
     };
-    let noisy = (0..spread).fold(Service::new("noisy", noisy_target.address()), |service, n| {
-        service.tcp(NOISY_PORT + n, TARGET_PORT + n)
-            .udp(NOISY_PORT + n, TARGET_PORT + n)
-    });
+    let noisy = (0..spread).fold(
+        Service::new("noisy", noisy_target.address()),
+        |service, n| {
+            service
+                .tcp(NOISY_PORT + n, TARGET_PORT + n)
+                .udp(NOISY_PORT + n, TARGET_PORT + n)
+        },
+    );
     let mut config = sharing_a_target(&lab, &["quiet"]).service(noisy);
     if let Some(room) = room {
         config = shortage.limit(config, room);

@@ -44,7 +44,9 @@ fn start(proxy: &mut Proxy, config: &str) {
     proxy.launch(config);
     within(LONG_PATIENCE, "the proxy is ready", || {
         assert!(proxy.is_running(), "the proxy exited");
-        proxy.try_get("/readyz").filter(|answer| answer.status == 200)
+        proxy
+            .try_get("/readyz")
+            .filter(|answer| answer.status == 200)
     });
 }
 

@@ -2,8 +2,8 @@
 //! untouched, dropped and counted, held for its first fragment, or translated so that an independent parser accepts it.
 
 mod cases;
-mod oracle;
 mod lookalikes;
+mod oracle;
 mod reading;
 
 use std::{
@@ -13,7 +13,7 @@ use std::{
 };
 
 use cases::{Case, Damage, FIRST_SEQ, Probe, Shape};
-use oracle::{Outcome, checksum_carries_over, check_outcome, quoted_ends};
+use oracle::{Outcome, check_outcome, checksum_carries_over, quoted_ends};
 use outfall_tests::{raw::*, *};
 use proptest::{
     prelude::*,
@@ -178,7 +178,11 @@ impl Bench {
             return Ok(dropped);
         }
 
-        let places = Vec::from_iter(translated.iter().map(|piece| (piece.id, piece.offset, piece.more)));
+        let places = Vec::from_iter(
+            translated
+                .iter()
+                .map(|piece| (piece.id, piece.offset, piece.more)),
+        );
         let Some(out) = Reading::reassembled(translated) else {
             let why = format!("the fragments no longer fit together: {places:?} of {probe:?}");
             return Err(TestCaseError::fail(why));

@@ -84,7 +84,8 @@ fn at_the_deadline_both_ends_are_reset_whether_idle_in_transfer_or_at_a_zero_win
         proxy.unplug();
         assert_eq!(report["outcome"], "deadline");
         let open = report["open"].as_array().unwrap();
-        let names_flows = |wait: &Value| wait["service"] == "echo" && wait["reason"] == "connections";
+        let names_flows =
+            |wait: &Value| wait["service"] == "echo" && wait["reason"] == "connections";
         assert!(open.iter().any(names_flows), "{report}");
 
         for (name, ends) in [("idle", &idle), ("up", &stuck_up), ("down", &stuck_down)] {

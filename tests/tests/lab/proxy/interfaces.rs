@@ -7,7 +7,10 @@ use super::*;
 /// Runs `ip` with its arguments in Latin-1.
 #[track_caller]
 fn ip_in_latin1(netns: &Netns, line: &str) {
-    let bytes: Vec<u8> = line.chars().map(|letter| letter.try_into().unwrap()).collect();
+    let bytes: Vec<u8> = line
+        .chars()
+        .map(|letter| letter.try_into().unwrap())
+        .collect();
     let mut command = netns.command("ip");
     command.args(bytes.split(|byte| *byte == b' ').map(OsStr::from_bytes));
     Process::spawn(command).wait().success();

@@ -57,6 +57,8 @@ fn of_proxies_that_start_together_one_stays_and_the_others_name_it() {
         assert_names(&loser.wait(), &owner);
     }
     eventually("it is ready", || {
-        proxy.try_get("/readyz").is_some_and(|answer| answer.status == 200)
+        proxy
+            .try_get("/readyz")
+            .is_some_and(|answer| answer.status == 200)
     });
 }

@@ -189,7 +189,7 @@ fn the_deadline_comes_forward_by_the_time_that_the_resets_take() {
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
+fn full_serial_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
     let fixture = Fixture::new(&[]);
     let crowd = Crowd::open(&fixture.lab, &fixture.proxy, 229_000);
     let end = Instant::now() + Duration::from_secs(15);
@@ -205,7 +205,7 @@ fn full_a_full_table_is_reset_within_a_deleted_pods_grace_period() {
 
 #[test]
 #[ignore = "a long run"]
-fn full_a_node_that_shuts_down_leaves_a_full_table_its_whole_grace_period_for_resets() {
+fn full_serial_a_node_that_shuts_down_leaves_a_full_table_its_whole_grace_period_for_resets() {
     let fixture = Fixture::new(&[]);
     let crowd = Crowd::open(&fixture.lab, &fixture.proxy, 229_000);
     fixture.set_node("False", "False");

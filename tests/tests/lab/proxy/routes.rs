@@ -85,7 +85,8 @@ fn only_loopback_learns_of_targets_and_clients_even_from_errors() {
     let remote = |path| lab.client.http("GET", proxy.http_address(), path);
     let to_anyone = paths.map(|path| remote(path).body).concat();
     let to_loopback = paths.map(|path| proxy.get(path).body).concat();
-    let ends = [lab.target.address(), held.local_addr().unwrap().ip()].map(|address| address.to_string());
+    let ends =
+        [lab.target.address(), held.local_addr().unwrap().ip()].map(|address| address.to_string());
     for secret in [&*ends[0], &*ends[1], "192.0.2.77", "192.0.2.88"] {
         assert!(to_loopback.contains(secret), "{secret}: {to_loopback}");
         assert!(!to_anyone.contains(secret), "{secret}: {to_anyone}");

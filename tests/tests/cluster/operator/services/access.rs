@@ -8,7 +8,7 @@ use super::*;
 
 #[test]
 #[ignore = "a full run"]
-fn full_new_services_and_new_pods_are_served_within_seconds() {
+fn full_serial_new_services_and_new_pods_are_served_within_seconds() {
     let cluster = Cluster::exclusive(Mode::Iptables);
     let _server = cluster.target.echo(TARGET_PORT);
     let operator = Operator::install(&cluster);

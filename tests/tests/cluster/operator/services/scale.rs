@@ -38,7 +38,7 @@ fn await_all_ready(cluster: &Cluster, count: usize) {
 
 #[test]
 #[ignore = "a full run"]
-fn full_two_hundred_converge_with_the_leader_killed_midway_and_then_nothing_is_written() {
+fn full_serial_two_hundred_converge_with_the_leader_killed_midway_and_then_nothing_is_written() {
     let cluster = Cluster::exclusive(Mode::Nftables);
     let _server = cluster.target.echo(TARGET_PORT);
     let operator = Operator::install(&cluster);
@@ -90,7 +90,7 @@ fn memory(pod: &Pod, field: &str) -> u64 {
 
 #[test]
 #[ignore = "a full run"]
-fn full_benchmark_of_a_hundred_and_a_thousand_services() {
+fn full_serial_benchmark_of_a_hundred_and_a_thousand_services() {
     for count in [100, 1000] {
         let cluster = Cluster::exclusive(Mode::Nftables);
         let _server = cluster.target.echo(TARGET_PORT);

@@ -162,7 +162,10 @@ fn overload(shortages: &[Shortage]) {
         calls.len(),
         "{outcomes:?}"
     );
-    let counted: usize = shortages.iter().map(|shortage| shortage.refusals(&proxy)).sum();
+    let counted: usize = shortages
+        .iter()
+        .map(|shortage| shortage.refusals(&proxy))
+        .sum();
     assert_eq!(counted, refused);
     for protocol in [Protocol::Tcp, Protocol::Udp] {
         let [served, refused] = [Outcome::Served, Outcome::Refused]
