@@ -32,15 +32,18 @@ fn full_serial_a_tiny_benchmark_carries_the_same_traffic_on_every_lane() {
             "{contestant:?}"
         );
     }
-    // Headers differ a little: HAProxy cuts its own segments, and Outfall counts no link header.
+    // Headers differ a little: HAProxy cuts its own segments, and carries no UDP.
     let given = results.carried[0].received;
     assert!(given > 100_000_000, "the wire carried {given} bytes");
     for lane in &results.carried {
-        let (counted, drops) = lane.counted.unwrap_or((given, 0));
-        for bytes in [lane.received, lane.sent, counted] {
+        for bytes in [lane.received, lane.sent] {
             assert!(bytes.abs_diff(given) < given / 100, "of {given}: {lane:?}");
         }
-        assert_eq!(drops, 0, "{lane:?}");
+        if let Some((counted, drops)) = lane.counted {
+            // Outfall counts the headers of each segment in a GSO packet, and a veth only one set.
+            let expected = lane.sent..lane.sent * 106 / 100;
+            assert!(expected.contains(&counted) && drops == 0, "{lane:?}");
+        }
     }
 
     for target in targets::check(&results) {
