@@ -113,7 +113,8 @@ pub fn test(
         ""
     };
     let script = format!(
-        "OUTFALL_LAB_SLOWDOWN={slowdown} lab --color never {ignored} --exact {}",
+        "export OUTFALL_LAB_ANNOUNCE=1 OUTFALL_LAB_SLOWDOWN={slowdown}
+         lab --color never {ignored} --exact {}",
         names.join(" ")
     );
     guest.run(&script, choice.limit, choice.priority, output)
