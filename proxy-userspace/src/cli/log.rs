@@ -81,7 +81,7 @@ pub fn start(is_server: bool) {
         .from_env_lossy();
     // kube logs every failed request, where the gateway reports an outage once.
     let asks_for_kube = std::env::var("OUTFALL_LOG").is_ok_and(|it| it.contains("kube"));
-    let filter = match "kube_client=off".parse() {
+    let filter = match "kube=off".parse() {
         Ok(quiet) if !asks_for_kube => filter.add_directive(quiet),
         _ => filter,
     };

@@ -1,24 +1,30 @@
 //! What a proxy learns from the Kubernetes API. It must work without it too.
 //!
 //! Each part is a task of its own, and does without the others: `pod`, `node`, `service_proxy` and
-//! `config_map`. They read slim `objects`, and callers see only the latest [`Facts`].
+//! `config_map`. They `watch` slim `objects` through the client of `api`, and callers see only the
+//! latest [`Facts`].
 
 pub mod api;
 mod config_map;
-pub mod follower;
+
 pub mod lookup;
-pub mod mirror;
+
 mod node;
 pub mod objects;
 pub mod pod;
 pub mod pod_addresses;
+
 mod retry_after;
 pub mod service_proxy;
+pub mod watch;
 
 use std::{path::Path, sync::Arc, time::Instant};
 
-use api::Api;
-use tokio::sync::watch;
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+};
+use tokio::sync::watch::Sender;
 use tracing::{info, warn};
 
 use crate::{
@@ -70,32 +76,32 @@ impl Facts {
 /// A handle to the proxy's view of its cluster. Clones share it.
 #[derive(Clone)]
 pub struct Cluster {
-    pub api: Option<Api>,
+    pub client: Option<Client>,
     pub options: Options,
-    facts: watch::Sender<Facts>,
-    pub pod: Arc<pod::Own>,
+    facts: Sender<Facts>,
+    pub pod: Arc<pod::OwnPod>,
 }
 
 impl Cluster {
     /// Sends nothing yet. Needs a tokio runtime.
     pub fn new(options: Options) -> Self {
         Self {
-            api: connect(&options),
+            client: connect(&options),
             options,
-            facts: watch::Sender::default(),
+            facts: Sender::default(),
             pod: Arc::default(),
         }
     }
 
     /// Starts to follow the Pod and its node, and returns at once.
     pub fn follow(&self) {
-        let Some(api) = &self.api else {
+        let Some(client) = &self.client else {
             return;
         };
         match self.options.pod.clone() {
             Some(name) => {
                 let (own, facts) = (self.pod.clone(), self.facts.clone());
-                tokio::spawn(pod::follow(api.clone(), name, own, facts));
+                tokio::spawn(pod::follow(client.clone(), name, own, facts));
             }
             None => info!(
                 "POD_NAME is not set, so {}, nor is an Event left",
@@ -104,8 +110,8 @@ impl Cluster {
         }
         match self.options.node.clone() {
             Some(name) => {
-                tokio::spawn(node::follow(api.clone(), name, self.facts.clone()));
-                tokio::spawn(service_proxy::follow(api.clone(), self.facts.clone()));
+                tokio::spawn(node::follow(client.clone(), name, self.facts.clone()));
+                tokio::spawn(service_proxy::follow(client.clone(), self.facts.clone()));
             }
             None => info!("NODE_NAME is not set, so {}", node::LOSS),
         }
@@ -135,28 +141,33 @@ impl Cluster {
     /// Has the Pod read anew, since a hook or a signal can outrun the watch. However often this is
     /// called, the API server gets one such read a second.
     pub fn recheck_pod(&self) {
-        self.pod.doubt.notify_one();
+        self.pod.recheck.notify_one();
     }
 
     /// Whether the config is followed through the API.
     pub fn has_config_map(&self) -> bool {
-        self.api.is_some() && self.options.config_map.is_some()
+        self.client.is_some() && self.options.config_map.is_some()
     }
 
     /// Sets a label of the Pod, or removes it.
     pub async fn label_pod(&self, key: &str, value: Option<&str>) -> Result<(), String> {
-        let both = self.api.as_ref().zip(self.options.pod.as_ref());
-        let (api, name) = both.ok_or("there is no Kubernetes API")?;
+        let both = self.client.as_ref().zip(self.options.pod.as_ref());
+        let (client, name) = both.ok_or("there is no Kubernetes API")?;
         let patch = serde_json::json!({"metadata": {"labels": {key: value}}});
-        let outcome = api.merge::<objects::Pod>(name, patch).await;
-        outcome.map_err(|cause| cause.to_string())
+        let pods = Api::<objects::Pod>::default_namespaced(client.clone());
+        let patched = pods
+            .patch(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await;
+        patched
+            .map(drop)
+            .map_err(|cause| api::Error::from(cause).to_string())
     }
 
     /// The ConfigMap's config, if it is a good one and the API gives it soon. `file`, its mounted
     /// copy, may be older than what a predecessor has programmed.
     pub async fn stored_config<C: Format>(&self, file: &Path) -> Option<C> {
-        let (api, name) = (self.api.as_ref()?, self.options.config_map.as_ref()?);
-        config_map::read(api, name, file).await
+        let (client, name) = (self.client.as_ref()?, self.options.config_map.as_ref()?);
+        config_map::read(client, name, file).await
     }
 
     /// Adds the ConfigMap's edits to those of `file`, which began as `loaded`. `in_force` is that
@@ -168,9 +179,9 @@ impl Cluster {
         in_force: &C,
         edits: Edits<C>,
     ) -> Edits<C> {
-        match (&self.api, &self.options.config_map) {
-            (Some(api), Some(name)) => {
-                config_map::merge(api.clone(), name, file, loaded, in_force, edits)
+        match (&self.client, &self.options.config_map) {
+            (Some(client), Some(name)) => {
+                config_map::merge(client.clone(), name, file, loaded, in_force, edits)
             }
             _ => edits,
         }
@@ -181,7 +192,7 @@ fn is_in_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
-fn connect(options: &Options) -> Option<Api> {
+fn connect(options: &Options) -> Option<Client> {
     let loss = "going on without the Kubernetes API";
     if !is_in_pod() {
         if options.config_map.is_some() || options.peer_selector.is_some() {
@@ -189,7 +200,7 @@ fn connect(options: &Options) -> Option<Api> {
         }
         return None;
     }
-    Api::in_cluster(options.namespace.clone())
+    api::in_cluster(options.namespace.clone())
         .inspect_err(|cause| warn!("{loss}: {cause}"))
         .ok()
 }

@@ -1,22 +1,23 @@
 //! The proxy's own node: whether it is cordoned, on its way out, or stopping its Pods.
 
-use tokio::sync::watch;
+use kube::{Api, Client};
+use tokio::sync::watch::Sender;
 use tracing::{info, warn};
 
 use super::{
     Facts,
-    api::Api,
-    follower::{Follower, Sight},
     objects::Node,
+    watch::{ObjectEvent, Watch},
 };
 
 pub const LOSS: &str = "a cordon or removal of the node is not seen";
 
-pub async fn follow(api: Api, name: String, facts: watch::Sender<Facts>) {
-    let mut follower = Follower::<Node>::new(api, &name, LOSS);
+pub async fn follow(client: Client, name: String, facts: Sender<Facts>) {
+    let mut watch = Watch::<Node>::named(&client, Api::all, &name, LOSS, None);
     let (mut existed, mut warned) = (false, false);
     loop {
-        let (Sight::Read(node) | Sight::Changed(node)) = follower.next().await else {
+        let (ObjectEvent::Read(node) | ObjectEvent::Changed(node)) = watch.next_version().await
+        else {
             continue;
         };
         existed |= node.is_some();

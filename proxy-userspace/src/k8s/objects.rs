@@ -1,10 +1,15 @@
-//! The few fields of Kubernetes objects that a proxy reads. The rest is skipped in parsing, so a
-//! node's list of images, say, takes no memory.
+//! The few fields of Pods and nodes that a proxy reads. The rest is skipped in parsing, so a node's
+//! list of images, say, takes no memory.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, fmt::Debug, net::IpAddr};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde::{Deserialize, de::DeserializeOwned};
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference as Owner;
+use k8s_openapi::{
+    api::{apps::v1::DaemonSet, core::v1 as core_v1},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::{Resource, ResourceExt};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// Since its version 1, and before.
@@ -14,53 +19,53 @@ const SHUTDOWN_TAINTS: [&str; 2] = [
     "node.cloudprovider.kubernetes.io/shutdown",
 ];
 
-/// A kind of object, as the API serves it.
-pub trait Object: Clone + DeserializeOwned + Send + 'static {
-    /// The path of its API group and version.
-    const GROUP: &str;
-    const KIND: &str;
-    const RESOURCE: &str;
-    const NAMESPACED: bool;
-
-    fn metadata(&self) -> &Metadata;
+/// A kind of object that can be read and watched.
+pub trait Object:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub namespace: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub labels: BTreeMap<String, String>,
-    pub owner_references: Vec<Owner>,
-    /// When the grace period ends, not when it began.
-    pub deletion_timestamp: Option<Time>,
-    pub deletion_grace_period_seconds: Option<u32>,
-    /// Of a list: where its next page begins.
-    #[serde(rename = "continue")]
-    pub next_page: Option<String>,
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static>
+    Object for K
+{
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Owner {
-    kind: String,
-    pub name: String,
-    pub uid: String,
-    controller: bool,
+/// Passes over annotations and managed fields, which are most of an object's metadata.
+pub fn slim_metadata<'de, D: Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Slim {
+        name: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        labels: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<Owner>>,
+        deletion_timestamp: Option<Time>,
+        deletion_grace_period_seconds: Option<i64>,
+    }
+    Slim::deserialize(metadata).map(|slim| ObjectMeta {
+        name: slim.name,
+        uid: slim.uid,
+        resource_version: slim.resource_version,
+        labels: slim.labels,
+        owner_references: slim.owner_references,
+        deletion_timestamp: slim.deletion_timestamp,
+        deletion_grace_period_seconds: slim.deletion_grace_period_seconds,
+        ..ObjectMeta::default()
+    })
 }
 
-#[derive(Deserialize)]
-pub struct List<T> {
-    pub metadata: Metadata,
-    pub items: Vec<T>,
+/// The spec of the Pods that a DaemonSet makes.
+pub fn pod_template(daemon_set: &DaemonSet) -> Option<&core_v1::PodSpec> {
+    daemon_set.spec.as_ref()?.template.spec.as_ref()
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = core_v1::Pod)]
 #[serde(default)]
 pub struct Pod {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
     pub spec: PodSpec,
     status: Status,
 }
@@ -69,7 +74,7 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: String,
-    pub node_selector: BTreeMap<String, String>,
+
     containers: Vec<Container>,
     init_containers: Vec<Container>,
     restart_policy: String,
@@ -90,10 +95,12 @@ struct ContainerPort {
     container_port: u16,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = core_v1::Node)]
 #[serde(default)]
 pub struct Node {
-    metadata: Metadata,
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
     spec: NodeSpec,
     status: Status,
 }
@@ -136,26 +143,6 @@ struct PodIp {
     ip: String,
 }
 
-/// Only ever written.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Event {
-    metadata: Metadata,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ConfigMap {
-    metadata: Metadata,
-    pub data: BTreeMap<String, String>,
-}
-
-impl Metadata {
-    /// The object that controls this one, if it is of this kind.
-    pub fn controller(&self, kind: &str) -> Option<&Owner> {
-        (self.owner_references.iter()).find(|owner| owner.controller && owner.kind == kind)
-    }
-}
-
 impl Status {
     fn holding(&self, kind: &str) -> Option<&Condition> {
         (self.conditions.iter())
@@ -168,6 +155,12 @@ impl Status {
 }
 
 impl Pod {
+    /// The object that controls it, if that is of this kind.
+    pub fn controller(&self, kind: &str) -> Option<&Owner> {
+        let mut owners = self.owner_references().iter();
+        owners.find(|owner| owner.controller == Some(true) && owner.kind == kind)
+    }
+
     /// Why it is about to be evicted or preempted.
     pub fn disruption(&self) -> Option<&str> {
         Some(&self.status.holding("DisruptionTarget")?.reason)
@@ -242,28 +235,6 @@ impl Node {
         self.spec.taints.iter().any(|taint| taint.key == key)
     }
 }
-
-macro_rules! object {
-    ($kind:ident, $group:literal, $resource:literal, namespaced: $namespaced:literal) => {
-        impl Object for $kind {
-            const GROUP: &str = $group;
-            const KIND: &str = stringify!($kind);
-            const RESOURCE: &str = $resource;
-            const NAMESPACED: bool = $namespaced;
-
-            fn metadata(&self) -> &Metadata {
-                &self.metadata
-            }
-        }
-    };
-}
-
-pub(crate) use object;
-
-object!(Pod, "/api/v1", "pods", namespaced: true);
-object!(Node, "/api/v1", "nodes", namespaced: false);
-object!(ConfigMap, "/api/v1", "configmaps", namespaced: true);
-object!(Event, "/api/v1", "events", namespaced: true);
 
 #[cfg(test)]
 mod tests {

@@ -5,17 +5,18 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{Api, Client};
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, watch::Sender},
     time,
 };
 use tracing::{info, warn};
 
 use super::{
     Facts,
-    api::Api,
-    follower::{Follower, Sight},
-    objects::{Metadata, Pod},
+    objects::Pod,
+    watch::{ObjectEvent, Watch},
 };
 
 pub const LOSS: &str = "the Pod's deletion is not seen";
@@ -27,11 +28,11 @@ const RECHECK_EVERY: Duration = Duration::from_secs(1);
 const IMAGE_IS_NEW: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Own {
-    /// Set by the first sight. A later Pod of the same name is another one.
+pub struct OwnPod {
+    /// Set when the Pod is first seen. A later Pod of the same name is another one.
     pub uid: OnceLock<String>,
     /// Asks for the Pod to be read anew.
-    pub doubt: Notify,
+    pub recheck: Notify,
     pub images: Images,
 }
 
@@ -51,22 +52,23 @@ impl Images {
     }
 }
 
-pub async fn follow(api: Api, name: String, own: Arc<Own>, facts: watch::Sender<Facts>) {
-    let mut follower = Follower::<Pod>::new(api, &name, LOSS);
+pub async fn follow(client: Client, name: String, own: Arc<OwnPod>, facts: Sender<Facts>) {
+    let mut watch = Watch::<Pod>::named(&client, Api::default_namespaced, &name, LOSS, None);
     let (mut next_recheck, mut warned) = (time::Instant::now(), false);
     loop {
-        let doubted = async {
+        let recheck = async {
             time::sleep_until(next_recheck).await;
-            own.doubt.notified().await;
+            own.recheck.notified().await;
         };
-        let sight = tokio::select! {
-            sight = follower.next() => sight,
-            () = doubted => {
-                next_recheck = time::Instant::now() + RECHECK_EVERY;
-                follower.reread().await
-            }
-        };
-        let (Sight::Read(pod) | Sight::Changed(pod)) = sight else {
+        let event = tokio::select! {
+                   event = watch.next_version() => event,
+                   () = recheck => {
+                       next_recheck = time::Instant::now() + RECHECK_EVERY;
+                       watch.relist();
+        watch.next_version().await
+                   }
+               };
+        let (ObjectEvent::Read(pod) | ObjectEvent::Changed(pod)) = event else {
             continue;
         };
         if let Some(pod) = &pod {
@@ -74,7 +76,8 @@ pub async fn follow(api: Api, name: String, own: Arc<Own>, facts: watch::Sender<
         }
         let metadata = pod.map(|pod| pod.metadata);
         if let Some(metadata) = &metadata {
-            own.uid.get_or_init(|| metadata.uid.clone());
+            own.uid
+                .get_or_init(|| metadata.uid.clone().unwrap_or_default());
         }
         let Some(uid) = own.uid.get() else {
             if !std::mem::replace(&mut warned, true) {
@@ -98,16 +101,17 @@ fn note_deletion(facts: &mut Facts, left: Duration) {
 }
 
 /// How long a drain may still take, or `None` if the Pod with `uid` is not deleted.
-fn time_to_drain(pod: Option<&Metadata>, uid: &str, now: SystemTime) -> Option<Duration> {
-    let Some(pod) = pod.filter(|pod| pod.uid == uid) else {
+fn time_to_drain(pod: Option<&ObjectMeta>, uid: &str, now: SystemTime) -> Option<Duration> {
+    let Some(pod) = pod.filter(|pod| pod.uid.as_deref().unwrap_or_default() == uid) else {
         // It was deleted by force.
         return Some(Duration::ZERO);
     };
+    // The timestamp is when the grace period ends, not when it began.
     let end = SystemTime::from(pod.deletion_timestamp.as_ref()?.0);
     let left = end.duration_since(now).unwrap_or_default();
     // The node's clock may lag the API server's, but no more than the whole period can be left.
-    let grace = pod.deletion_grace_period_seconds.unwrap_or(u32::MAX);
-    let left = left.min(Duration::from_secs(grace.into()));
+    let grace = pod.deletion_grace_period_seconds.unwrap_or(i64::MAX);
+    let left = left.min(Duration::from_secs(grace.unsigned_abs()));
     Some(left.saturating_sub(MARGIN))
 }
 

@@ -4,15 +4,18 @@
 
 use std::time::Duration;
 
-use kube::{Client, api::ListParams};
-use serde::Deserialize;
-use tokio::{sync::watch, time::sleep};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Container};
+use kube::{Api, Client, api::ListParams};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tracing::info;
 
 use super::{
     Facts,
-    api::{Api, Error, Outage, jittered},
-    objects::{Metadata, Object, object},
+    api::{Error, Outage, TIME_LIMIT},
+    objects::pod_template,
 };
 use crate::model::drain::ServiceProxy;
 
@@ -24,47 +27,11 @@ const NAMESPACES: [&str; 4] = ["kube-system", "kube-router", "cilium", "cilium-s
 /// From this release on, Cilium keeps an unready backend for its open connections.
 const CILIUM_KEEPS_UNREADY: [u32; 3] = [1, 18, 5];
 
-/// As read across all namespaces.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct DaemonSet {
-    metadata: Metadata,
-    spec: Spec,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Spec {
-    template: Template,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Template {
-    spec: PodSpec,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct PodSpec {
-    containers: Vec<Container>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Container {
-    image: String,
-    command: Vec<String>,
-    args: Vec<String>,
-}
-
-object!(DaemonSet, "/apis/apps/v1", "daemonsets", namespaced: false);
-
-pub(super) async fn follow(api: Api, facts: watch::Sender<Facts>) {
+pub(super) async fn follow(client: Client, facts: watch::Sender<Facts>) {
     let job = "list the DaemonSets cilium and kube-router";
     let mut outage = Outage::of(job.into(), LOSS);
     loop {
-        let pause = match read(&api).await {
+        let pause = match read(&client).await {
             Ok(proxy) => {
                 outage.worked();
                 if facts.borrow().service_proxy != proxy {
@@ -78,20 +45,25 @@ pub(super) async fn follow(api: Api, facts: watch::Sender<Facts>) {
                 PAUSE_AFTER_FAILURE
             }
         };
-        sleep(jittered(pause)).await;
+        // With jitter, so that proxies do not call in step.
+        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
     }
 }
 
 /// Whether a Pod that turns unready loses its connections. With no right to ask, it does not.
 pub async fn resets_unready(client: Client) -> Result<bool, String> {
-    match read(&Api::over(client)).await {
+    match timeout(TIME_LIMIT, read(&client))
+        .await
+        .unwrap_or(Err(Error::Silent))
+    {
         Ok(proxy) => Ok(proxy.resets_unready),
         Err(Error::Refused { code: 403, .. }) => Ok(false),
         Err(cause) => Err(format!("cannot tell which Service proxy runs: {cause}")),
     }
 }
 
-async fn read(api: &Api) -> Result<ServiceProxy, Error> {
+async fn read(client: &Client) -> Result<ServiceProxy, Error> {
+    let api = Api::<DaemonSet>::all(client.clone());
     let mut found = Vec::new();
     for name in ["cilium", "kube-router"] {
         let params = ListParams::default().fields(&format!("metadata.name={name}"));
@@ -102,40 +74,38 @@ async fn read(api: &Api) -> Result<ServiceProxy, Error> {
 
 fn judge(daemon_sets: &[DaemonSet]) -> ServiceProxy {
     let mut proxy = ServiceProxy::default();
-    for DaemonSet { metadata, spec } in daemon_sets {
-        let agent = spec.template.spec.containers.first();
-        let Some(agent) = agent.filter(|_| NAMESPACES.contains(&&*metadata.namespace)) else {
+    for daemon_set in daemon_sets {
+        let namespace = daemon_set.metadata.namespace.as_deref().unwrap_or_default();
+        let agent = pod_template(daemon_set).and_then(|pod| pod.containers.first());
+        let Some(agent) = agent.filter(|_| NAMESPACES.contains(&namespace)) else {
             continue;
         };
-        if metadata.name == "cilium" {
-            proxy.resets_unready |= agent
-                .release()
-                .is_some_and(|release| release < CILIUM_KEEPS_UNREADY);
-        } else if agent.flag("--run-service-proxy") != Some(false) {
+        if daemon_set.metadata.name.as_deref() == Some("cilium") {
+            proxy.resets_unready |=
+                release(agent).is_some_and(|release| release < CILIUM_KEEPS_UNREADY);
+        } else if flag(agent, "--run-service-proxy") != Some(false) {
             proxy.routes_to_terminating = true;
-            proxy.resets_unready |= agent.flag("--ipvs-graceful-termination") != Some(true);
+            proxy.resets_unready |= flag(agent, "--ipvs-graceful-termination") != Some(true);
         }
     }
     proxy
 }
 
-impl Container {
-    /// From a tag such as `v1.17.7` or `1.17.7-2`, which a digest may follow.
-    fn release(&self) -> Option<[u32; 3]> {
-        let (_, tag) = self.image.split('@').next()?.rsplit_once(':')?;
-        let mut numbers = tag.trim_start_matches('v').split(['.', '-', '_']);
-        let mut next = || numbers.next()?.parse().ok();
-        Some([next()?, next()?, next()?])
-    }
+/// From a tag such as `v1.17.7` or `1.17.7-2`, which a digest may follow.
+fn release(agent: &Container) -> Option<[u32; 3]> {
+    let (_, tag) = agent.image.as_ref()?.split('@').next()?.rsplit_once(':')?;
+    let mut numbers = tag.trim_start_matches('v').split(['.', '-', '_']);
+    let mut next = || numbers.next()?.parse().ok();
+    Some([next()?, next()?, next()?])
+}
 
-    /// A boolean flag as Go reads it: the last one counts.
-    fn flag(&self, name: &str) -> Option<bool> {
-        let mut words = self.command.iter().chain(&self.args).rev();
-        words.find_map(|word| match word.strip_prefix(name)? {
-            "" => Some(true),
-            rest => Some(rest.strip_prefix('=')?.starts_with(['1', 't', 'T'])),
-        })
-    }
+/// A boolean flag as Go reads it: the last one counts.
+fn flag(agent: &Container, name: &str) -> Option<bool> {
+    let mut words = agent.command.iter().chain(&agent.args).flatten().rev();
+    words.find_map(|word| match word.strip_prefix(name)? {
+        "" => Some(true),
+        rest => Some(rest.strip_prefix('=')?.starts_with(['1', 't', 'T'])),
+    })
 }
 
 #[cfg(test)]

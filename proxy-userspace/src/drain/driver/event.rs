@@ -1,113 +1,101 @@
 //! Leaves a drain's report as an Event on the Pod, which outlives the Pod and its log.
+//!
+//! kube's `Recorder` would need a right on `events.k8s.io`, which installed Roles lack.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    jiff::Timestamp,
 };
-
-use serde_json::{Value, json};
+use kube::{Api, api::PostParams};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     k8s::{
         Cluster,
-        api::{Api, Error, Outage},
-        objects::Event,
-        pod::Own,
+        api::{Error, Outage},
     },
     model::drain::{Outcome, Report},
 };
 
 /// What the API allows in the note of an `events.k8s.io` Event.
 const MESSAGE_BYTES: usize = 1024;
-const RETRY_AFTER: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(5)];
+/// One retry after 0.2 s, which an exit still waits for, and one after 5 s.
+const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_factor(25.0)
+    .with_max_times(2);
 
-pub async fn record(cluster: Cluster, reports: mpsc::Receiver<Report>, stop: CancellationToken) {
-    if let (Some(api), Some(name)) = (cluster.api, cluster.options.pod) {
-        Recorder::new(api, name, cluster.options.node, cluster.pod)
-            .run(reports, stop)
-            .await;
-    }
-}
-
-struct Recorder {
-    api: Api,
-    pod: String,
-    node: Option<String>,
-    own: Arc<Own>,
-    outage: Outage,
-}
-
-impl Recorder {
-    pub fn new(api: Api, pod: String, node: Option<String>, own: Arc<Own>) -> Self {
-        let loss = "a drain's report is only in the log and the termination message";
-        Self {
-            api,
-            pod,
-            node,
-            own,
-            outage: Outage::of("create an Event".into(), loss),
-        }
-    }
-
-    pub async fn run(mut self, mut reports: mpsc::Receiver<Report>, stop: CancellationToken) {
-        loop {
-            let report = tokio::select! {
-                biased;
-                Some(report) = reports.recv() => report,
-                () = stop.cancelled() => return,
-            };
-            match self.send(&self.event(&report, SystemTime::now())).await {
-                Ok(()) => self.outage.worked(),
-                Err(cause) => self.outage.failed(&cause),
-            }
-        }
-    }
-
-    async fn send(&self, event: &Value) -> Result<(), Error> {
-        let mut pauses = RETRY_AFTER.into_iter();
-        loop {
-            match (self.api.create::<Event>(event).await, pauses.next()) {
-                // An earlier try has arrived after all.
-                (Ok(()) | Err(Error::Refused { code: 409, .. }), _) => return Ok(()),
-                (Err(cause @ Error::Refused { code: ..429, .. }), _) | (Err(cause), None) => {
-                    return Err(cause);
-                }
-                (Err(_), Some(pause)) => tokio::time::sleep(pause).await,
-            }
-        }
-    }
-
-    fn event(&self, report: &Report, now: SystemTime) -> Value {
-        let (kind, reason) = match report.outcome {
-            Outcome::Safe => ("Normal", "DrainSafe"),
-            Outcome::Idle => ("Normal", "DrainIdle"),
-            Outcome::Cancelled => ("Normal", "DrainCancelled"),
-            Outcome::Deadline => ("Warning", "DrainDeadline"),
+/// Leaves an Event for each report. Ends once `stop` is cancelled and none is left to send.
+pub async fn record(
+    cluster: Cluster,
+    mut reports: mpsc::Receiver<Report>,
+    stop: CancellationToken,
+) {
+    let (Some(client), Some(pod)) = (&cluster.client, &cluster.options.pod) else {
+        return;
+    };
+    let api = Api::<Event>::default_namespaced(client.clone());
+    let loss = "a drain's report is only in the log and the termination message";
+    let mut outage = Outage::of("create an Event".into(), loss);
+    loop {
+        let report = tokio::select! {
+            biased;
+            Some(report) = reports.recv() => report,
+            () = stop.cancelled() => return,
         };
-        let time = humantime::format_rfc3339_seconds(now).to_string();
-        // A name has 253 characters at most, and a Pod's may use them all.
-        let stem = self.pod[..self.pod.floor_char_boundary(236)].trim_end_matches(['-', '.']);
-        json!({
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"name": format!("{stem}.{:016x}", fastrand::u64(..))},
-            "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": self.api.namespace,
-                "name": self.pod,
-                "uid": self.own.uid.get(),
-            },
-            "type": kind,
-            "reason": reason,
-            "message": message(report),
-            "source": {"component": "outfall", "host": self.node},
-            "firstTimestamp": time,
-            "lastTimestamp": time,
-            "count": 1,
-        })
+        let (event, params) = (
+            event(&cluster, client.default_namespace(), pod, &report),
+            PostParams::default(),
+        );
+        let create = || async { api.create(&params, &event).await.map_err(Error::from) };
+        let may_pass = |error: &Error| !matches!(error, Error::Refused { code: ..429, .. });
+        match create.retry(RETRIES).when(may_pass).await {
+            // A conflict means that an earlier try has arrived after all.
+            Ok(_) | Err(Error::Refused { code: 409, .. }) => outage.worked(),
+            Err(cause) => outage.failed(&cause),
+        }
+    }
+}
+
+fn event(cluster: &Cluster, namespace: &str, pod: &str, report: &Report) -> Event {
+    let (kind, reason) = match report.outcome {
+        Outcome::Safe => ("Normal", "DrainSafe"),
+        Outcome::Idle => ("Normal", "DrainIdle"),
+        Outcome::Cancelled => ("Normal", "DrainCancelled"),
+        Outcome::Deadline => ("Warning", "DrainDeadline"),
+    };
+    // A name has 253 characters at most, and a Pod's may use them all.
+    let stem = pod[..pod.floor_char_boundary(236)].trim_end_matches(['-', '.']);
+    let now = Some(Time(Timestamp::now()));
+    Event {
+        metadata: ObjectMeta {
+            name: Some(format!("{stem}.{:016x}", fastrand::u64(..))),
+            ..ObjectMeta::default()
+        },
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(namespace.into()),
+            name: Some(pod.into()),
+            uid: cluster.pod.uid.get().cloned(),
+            ..ObjectReference::default()
+        },
+        type_: Some(kind.into()),
+        reason: Some(reason.into()),
+        message: Some(message(report)),
+        source: Some(EventSource {
+            component: Some("outfall".into()),
+            host: cluster.options.node.clone(),
+        }),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        count: Some(1),
+        ..Event::default()
     }
 }
 
@@ -136,6 +124,8 @@ fn message(report: &Report) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -6,29 +6,37 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use kube::api::ListParams;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{GetParams, ListParams},
+};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::k8s::{
     Cluster, Facts,
-    api::{Api, Error, Outage, jittered},
-    follower::{Follower, Sight},
+    api::{Error, Outage},
     objects::{Node, Object, Pod},
+    watch::{ObjectEvent, Watch},
 };
 
 const LOSS: &str = "this proxy keeps serving on its cordoned node";
 const PODS_A_ROUND: u32 = 32;
 const NODES_A_ROUND: usize = 4;
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// The longest pause between rounds, in a group that fits one page and in a larger one.
+/// With its jitter, the pause between rounds grows from a second to a minute.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_delay(Duration::from_secs(30))
+    .with_jitter()
+    .without_max_times();
+/// The longest pause in a group that fits one page.
 const PAUSE_AMONG_FEW: Duration = Duration::from_secs(5);
-const PAUSE_AMONG_MANY: Duration = Duration::from_secs(60);
-/// Stale news of a peer could leave a Service with no endpoint, so these watches are short.
-const WATCH_SPAN: Duration = Duration::from_secs(30);
+/// A stale view of a peer could leave a Service with no endpoint, so these watches are short.
+const WATCH_SECONDS: u32 = 25;
 
 pub async fn follow(cluster: Cluster) {
-    let (Some(api), Some(node)) = (cluster.api.clone(), &cluster.options.node) else {
+    let (Some(client), Some(node)) = (cluster.client.clone(), &cluster.options.node) else {
         return;
     };
     // Where turning unready resets connections, the drain that follows an eviction does less harm.
@@ -43,7 +51,7 @@ pub async fn follow(cluster: Cluster) {
     let elsewhere = format!("spec.nodeName!={node},status.phase=Running");
     let params = ListParams::default().labels(peers).fields(&elsewhere);
     let mut search = Search {
-        api,
+        client,
         params: params.limit(PODS_A_ROUND),
         outage: Outage::of("look for other proxies".into(), LOSS),
     };
@@ -59,22 +67,22 @@ pub async fn follow(cluster: Cluster) {
 }
 
 struct Search {
-    api: Api,
-    /// With the place of the next page.
+    client: Client,
+    /// With the token for the next page.
     params: ListParams,
     outage: Outage,
 }
 
 impl Search {
     async fn run(&mut self, publish: &(impl Fn(bool) + Sync)) -> Infallible {
-        let mut pause = FIRST_PAUSE;
+        let mut pauses = BACKOFF.build();
         loop {
             let mut is_large = self.params.continue_token.is_some();
             match self.round().await {
                 Ok(None) => self.outage.worked(),
                 Ok(Some(peer)) => {
                     self.rely_on(&peer, publish).await;
-                    pause = FIRST_PAUSE;
+                    pauses = BACKOFF.build();
                 }
                 Err(cause) => {
                     self.outage.failed(&cause);
@@ -82,25 +90,33 @@ impl Search {
                 }
             }
             is_large |= self.params.continue_token.is_some();
-            pause = pause.min(match is_large {
-                true => PAUSE_AMONG_MANY,
-                false => PAUSE_AMONG_FEW,
-            });
-            sleep(jittered(pause)).await;
-            pause *= 2;
+            let pause = pauses.next().unwrap_or(PAUSE_AMONG_FEW);
+            sleep(if is_large {
+                pause
+            } else {
+                pause.min(PAUSE_AMONG_FEW)
+            })
+            .await;
         }
     }
 
     async fn round(&mut self) -> Result<Option<Pod>, Error> {
-        let page = self.api.list::<Pod>(&self.params).await;
-        // A place expires after some minutes, so any failure starts over.
+        let pods = Api::<Pod>::default_namespaced(self.client.clone());
+        let nodes = Api::<Node>::all(self.client.clone());
+        let page = pods.list(&self.params).await;
+        // A token expires after some minutes, so any failure starts over.
         self.params.continue_token = None;
         let page = page?;
-        self.params.continue_token = page.metadata.next_page.filter(|token| !token.is_empty());
+        self.params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         for peer in candidates(page.items) {
-            let node = self.api.get::<Node>(&peer.spec.node_name).await?;
-            if node.is_some_and(|node| node.is_healthy()) {
-                return Ok(Some(peer));
+            match nodes
+                .get_with(&peer.spec.node_name, &GetParams::any())
+                .await
+                .map_err(Error::from)
+            {
+                Ok(node) if node.is_healthy() => return Ok(Some(peer)),
+                Ok(_) | Err(Error::Refused { code: 404, .. }) => {}
+                Err(cause) => return Err(cause),
             }
         }
         Ok(None)
@@ -108,22 +124,28 @@ impl Search {
 
     /// Counts on `peer` for as long as it and its node are seen to be fit.
     async fn rely_on(&mut self, peer: &Pod, publish: &(impl Fn(bool) + Sync)) {
-        let (name, node) = (&peer.metadata.name, &peer.spec.node_name);
+        let (name, node) = (&peer.name_any(), &peer.spec.node_name);
         let is_fit = |pod: &Pod| pod.takes_traffic() && pod.metadata.uid == peer.metadata.uid;
         self.outage.worked();
         info!("Pod {name} on {node} is ready, so new connections can go there");
         publish(true);
         tokio::select! {
-            () = self.while_seen(name, is_fit) => {}
-            () = self.while_seen(node, Node::is_healthy) => {}
+            () = self.while_seen(Api::default_namespaced, name, is_fit) => {}
+            () = self.while_seen(Api::all, node, Node::is_healthy) => {}
         }
         publish(false);
         info!("no longer counting on Pod {name}");
     }
 
-    async fn while_seen<T: Object>(&self, name: &str, is_fit: impl Fn(&T) -> bool) {
-        let mut follower = Follower::new(self.api.clone(), name, LOSS).renewing_within(WATCH_SPAN);
-        while let Sight::Read(Some(object)) | Sight::Changed(Some(object)) = follower.next().await
+    async fn while_seen<K: Object>(
+        &self,
+        scope: fn(Client) -> Api<K>,
+        name: &str,
+        is_fit: impl Fn(&K) -> bool,
+    ) {
+        let mut watch = Watch::named(&self.client, scope, name, LOSS, Some(WATCH_SECONDS));
+        while let ObjectEvent::Read(Some(object)) | ObjectEvent::Changed(Some(object)) =
+            watch.next_version().await
             && is_fit(&object)
         {}
     }

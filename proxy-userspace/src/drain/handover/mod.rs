@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use placement::{DaemonSet, Namespace};
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::info;
 use verdict::{Doubt, Verdict};
@@ -22,7 +22,7 @@ use super::Trigger;
 use crate::{
     k8s::{
         Cluster,
-        api::{Api, Error},
+        api::Error,
         objects::{Node, Object, Pod},
     },
     model::handover::NextProcess,
@@ -66,8 +66,8 @@ impl HandoverCheck {
     /// Who will take the datapath over, by reads that begin after this call. In any doubt
     /// nobody will.
     pub async fn next_process(&self, trigger: Trigger) -> Option<NextProcess> {
-        let (api, name) = (
-            self.cluster.api.as_ref()?,
+        let (client, name) = (
+            self.cluster.client.as_ref()?,
             self.cluster.options.pod.as_ref()?,
         );
         if self.cluster.facts().pod_deleted && !self.cluster.options.host_network {
@@ -79,7 +79,7 @@ impl HandoverCheck {
                 answer.next_process.is_some() && answer.ended.elapsed() < HOOK_TO_SIGNAL
             };
             let hook_agrees = self.hook_answer().is_some_and(is_recent);
-            return self.find_next_process(api, name, hook_agrees).await;
+            return self.find_next_process(client, name, hook_agrees).await;
         }
         let mut last_began = self.hook_began.lock().await;
         if let Some(answer) = self.hook_answer().filter(|answer| answer.began >= called) {
@@ -87,7 +87,7 @@ impl HandoverCheck {
         }
         sleep_until(last_began.map_or(called, |began| began + SPACING)).await;
         let began = *last_began.insert(Instant::now());
-        let next_process = self.find_next_process(api, name, false).await;
+        let next_process = self.find_next_process(client, name, false).await;
         let ended = Instant::now();
         *self.hook_answer() = Some(Answer {
             began,
@@ -100,12 +100,16 @@ impl HandoverCheck {
     /// Whether the Pod is deleted and takes its network namespace with it, so that no process
     /// can follow. In any doubt it does not.
     pub async fn network_goes(&self) -> bool {
-        let (Some(api), Some(name)) = (&self.cluster.api, &self.cluster.options.pod) else {
+        let (Some(client), Some(name)) = (&self.cluster.client, &self.cluster.options.pod) else {
             return false;
         };
         // A signal can outrun the watch.
         let is_deleted = async {
-            let pod = timeout(LEAST_TIME, read::<Pod>(api, name)).await;
+            let pod = timeout(
+                LEAST_TIME,
+                read::<Pod>(Api::default_namespaced(client.clone()), name),
+            )
+            .await;
             matches!(pod, Ok(Ok(pod)) if pod.metadata.deletion_timestamp.is_some())
         };
         !self.cluster.options.host_network
@@ -122,15 +126,15 @@ impl HandoverCheck {
 
     async fn find_next_process(
         &self,
-        api: &Api,
+        client: &Client,
         name: &str,
         looked_before: bool,
     ) -> Option<NextProcess> {
         let looks = async {
-            let verdict = self.look(api, name).await?;
+            let verdict = self.look(client, name).await?;
             if verdict == Verdict::Restart && !looked_before {
                 sleep(SECOND_LOOK_AFTER).await;
-                return self.look(api, name).await;
+                return self.look(client, name).await;
             }
             Ok(verdict)
         };
@@ -149,12 +153,12 @@ impl HandoverCheck {
         }
     }
 
-    async fn look(&self, api: &Api, name: &str) -> Result<Verdict, Doubt> {
-        let pod: Pod = read(api, name).await?;
-        if (self.cluster.pod.uid.get()).is_some_and(|uid| *uid != pod.metadata.uid) {
+    async fn look(&self, client: &Client, name: &str) -> Result<Verdict, Doubt> {
+        let pod: Pod = read(Api::default_namespaced(client.clone()), name).await?;
+        if (self.cluster.pod.uid.get()).is_some_and(|uid| *uid != pod.uid().unwrap_or_default()) {
             return Err("another Pod has taken this one's name".into());
         }
-        let node = read::<Node>(api, &pod.spec.node_name);
+        let node = read::<Node>(Api::all(client.clone()), &pod.spec.node_name);
         if pod.metadata.deletion_timestamp.is_none() {
             let has_new_image = self.cluster.pod.images.have_just_changed(&pod);
             return verdict::of_a_living_pod(&pod, has_new_image, node.await);
@@ -162,21 +166,22 @@ impl HandoverCheck {
         if !self.cluster.options.host_network {
             return Err("the Pod is deleted, and its network goes with it".into());
         }
-        let owner = pod.metadata.controller("DaemonSet");
+        let owner = pod.controller("DaemonSet");
         let owner = owner.ok_or("the Pod is deleted, and belongs to no DaemonSet")?;
         let (node, set, namespace) = tokio::try_join!(
             node,
-            read::<DaemonSet>(api, &owner.name),
-            read::<Namespace>(api, &api.namespace),
+            read(Api::default_namespaced(client.clone()), &owner.name),
+            read(Api::all(client.clone()), client.default_namespace()),
         )?;
         verdict::of_a_deleted_pod(&pod, &node, &set, &namespace)
     }
 }
 
-async fn read<T: Object>(api: &Api, name: &str) -> Result<T, Doubt> {
-    match api.get_latest(name).await {
+async fn read<K: Object>(api: Api<K>, name: &str) -> Result<K, Doubt> {
+    let kind = K::kind(&());
+    match api.get_opt(name).await.map_err(Error::from) {
         Ok(Some(object)) => Ok(object),
-        Ok(None) => Err(format!("{} {name} is gone", T::KIND)),
-        Err(cause) => Err(format!("cannot read {} {name}: {cause}", T::KIND)),
+        Ok(None) => Err(format!("{kind} {name} is gone")),
+        Err(cause) => Err(format!("cannot read {kind} {name}: {cause}")),
     }
 }

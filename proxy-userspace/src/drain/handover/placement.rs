@@ -1,11 +1,9 @@
 //! Whether a DaemonSet would put a new Pod on a node.
 
-use std::collections::BTreeMap;
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Toleration};
+use kube::ResourceExt;
 
-use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm, Toleration};
-use serde::Deserialize;
-
-use crate::k8s::objects::{Metadata, Node, Object, Taint, object};
+use crate::k8s::objects::{Node, Taint};
 
 /// What the DaemonSet controller tolerates for every Pod on the host's network, after the prefix
 /// `node.kubernetes.io/`.
@@ -19,81 +17,42 @@ const ALWAYS_TOLERATED: [(&str, &str); 7] = [
     ("network-unavailable", "NoSchedule"),
 ];
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Namespace {
-    pub metadata: Metadata,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct DaemonSet {
-    pub metadata: Metadata,
-    pub spec: Spec,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Spec {
-    pub template: Template,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Template {
-    pub spec: Placement,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Placement {
-    pub host_network: bool,
-    node_name: Option<String>,
-    node_selector: BTreeMap<String, String>,
-    affinity: Affinity,
-    tolerations: Vec<Toleration>,
-}
-
-object!(Namespace, "/api/v1", "namespaces", namespaced: false);
-object!(DaemonSet, "/apis/apps/v1", "daemonsets", namespaced: true);
-
-impl Placement {
-    pub fn selects(&self, node: &Node) -> bool {
-        let node = node.metadata();
-        let required = (self.affinity.node_affinity.as_ref()).and_then(|affinity| {
-            (affinity.required_during_scheduling_ignored_during_execution).as_ref()
-        });
-        self.node_name
-            .as_ref()
-            .is_none_or(|name| *name == node.name)
-            && (self.node_selector.iter()).all(|(key, value)| node.labels.get(key) == Some(value))
-            && required.is_none_or(|selector| {
-                selector
-                    .node_selector_terms
-                    .iter()
-                    .any(|term| fits(term, node))
-            })
-    }
-
-    pub fn tolerates(&self, node: &Node) -> bool {
-        node.taints().iter().all(|taint| {
-            let name = taint.key.strip_prefix("node.kubernetes.io/");
-            taint.effect == "PreferNoSchedule"
-                || name.is_some_and(|name| ALWAYS_TOLERATED.contains(&(name, &taint.effect)))
-                || self
-                    .tolerations
-                    .iter()
-                    .any(|toleration| covers(toleration, taint))
+pub fn selects(pod: &PodSpec, node: &Node) -> bool {
+    let required = pod.affinity.as_ref().and_then(|affinity| {
+        let affinity = affinity.node_affinity.as_ref()?;
+        (affinity.required_during_scheduling_ignored_during_execution).as_ref()
+    });
+    let mut labels = pod.node_selector.iter().flatten();
+    (pod.node_name.is_none() || pod.node_name == node.metadata.name)
+        && labels.all(|(key, value)| node.labels().get(key) == Some(value))
+        && required.is_none_or(|selector| {
+            selector
+                .node_selector_terms
+                .iter()
+                .any(|term| fits(term, node))
         })
-    }
+}
+
+pub fn tolerates(pod: &PodSpec, node: &Node) -> bool {
+    node.taints().iter().all(|taint| {
+        let name = taint.key.strip_prefix("node.kubernetes.io/");
+        taint.effect == "PreferNoSchedule"
+            || name.is_some_and(|name| ALWAYS_TOLERATED.contains(&(name, &taint.effect)))
+            || pod
+                .tolerations
+                .iter()
+                .flatten()
+                .any(|toleration| covers(toleration, taint))
+    })
 }
 
 /// A term with no requirement fits no node.
-fn fits(term: &NodeSelectorTerm, node: &Metadata) -> bool {
+fn fits(term: &NodeSelectorTerm, node: &Node) -> bool {
     let labels = term.match_expressions.iter().flatten();
-    let labels = labels.map(|label| holds(label, node.labels.get(&label.key)));
+    let labels = labels.map(|label| holds(label, node.labels().get(&label.key)));
     let fields = term.match_fields.iter().flatten();
-    let fields = fields.map(|field| field.key == "metadata.name" && holds(field, Some(&node.name)));
+    let fields = fields
+        .map(|field| field.key == "metadata.name" && holds(field, node.metadata.name.as_ref()));
     labels.chain(fields).reduce(|a, b| a && b) == Some(true)
 }
 

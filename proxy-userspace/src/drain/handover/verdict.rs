@@ -1,7 +1,9 @@
 //! Whether the datapath has a next process, as a function of what the API shows.
 
-use super::placement::{DaemonSet, Namespace};
-use crate::k8s::objects::{Node, Pod};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Namespace};
+
+use super::placement::{selects, tolerates};
+use crate::k8s::objects::{Node, Pod, pod_template};
 
 /// Why there may be no next process.
 pub type Doubt = String;
@@ -26,7 +28,7 @@ pub fn of_a_living_pod(
     if let Some(reason) = pod.disruption() {
         return Err(disrupted(reason));
     }
-    if pod.metadata.controller("Node").is_some() {
+    if pod.controller("Node").is_some() {
         return Err("the API does not show whether a static Pod stays".into());
     }
     if !pod.always_restarts() {
@@ -46,23 +48,23 @@ pub fn of_a_deleted_pod(
     set: &DaemonSet,
     namespace: &Namespace,
 ) -> Result<Verdict, Doubt> {
-    let owner = pod.metadata.controller("DaemonSet");
-    let is_owner = owner.is_some_and(|owner| owner.uid == set.metadata.uid);
-    let template = &set.spec.template.spec;
+    let owner = pod.controller("DaemonSet");
+    let is_owner = owner.is_some_and(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
+    let template = pod_template(set).ok_or("the Pod's DaemonSet has no template")?;
     let doubt = if !is_owner || set.metadata.deletion_timestamp.is_some() {
         "the Pod's DaemonSet is deleted"
     } else if namespace.metadata.deletion_timestamp.is_some() {
         // Its Pods can go before its DaemonSets, and no new one is admitted.
         "the namespace is deleted"
-    } else if !template.host_network {
+    } else if template.host_network != Some(true) {
         "the next Pod will not be on the host's network"
     } else if node.is_leaving() {
         "the node is being removed"
     } else if !node.is_ready() {
         NOT_READY
-    } else if !template.selects(node) {
+    } else if !selects(template, node) {
         "the DaemonSet no longer selects this node"
-    } else if !template.tolerates(node) {
+    } else if !tolerates(template, node) {
         "the DaemonSet does not tolerate this node's taints"
     } else {
         // An eviction through the API is a deletion like any other. A preemption takes the room.

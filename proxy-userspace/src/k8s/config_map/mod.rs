@@ -8,29 +8,30 @@ mod history;
 use std::{path::Path, time::Duration};
 
 use history::{History, Version};
-use kube::api::ListParams;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, api::ListParams};
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
 
 use super::{
-    api::{Api, Error},
-    follower::{Follower, Sight},
-    objects::ConfigMap,
+    api::Error,
+    watch::{ObjectEvent, Watch},
 };
 use crate::config::{self, Edit, Edits, Format};
 
 const LOSS: &str = "edits apply only once kubelet has refreshed the file";
-/// How long an edit of the file waits for the API's word.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an edit of the file waits for the API.
+const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// How long the start waits for it.
-const PATIENCE_AT_START: Duration = Duration::from_secs(3);
+const TIME_LIMIT_AT_START: Duration = Duration::from_secs(3);
 
 /// Logs why there is none.
-pub async fn read<C: Format>(api: &Api, name: &str, file: &Path) -> Option<C> {
+pub async fn read<C: Format>(client: &Client, name: &str, file: &Path) -> Option<C> {
     // A list needs no right beyond those of the watch.
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
-    let list = timeout(PATIENCE_AT_START, api.list::<ConfigMap>(&params)).await;
-    let list = list.unwrap_or(Err(Error::Silent));
+    let api = Api::<ConfigMap>::default_namespaced(client.clone());
+    let list = timeout(TIME_LIMIT_AT_START, api.list(&params)).await;
+    let list = list.map_or(Err(Error::Silent), |list| list.map_err(Error::from));
     let config = list
         .map_err(|cause| cause.to_string())
         .and_then(|mut list| {
@@ -46,7 +47,7 @@ pub async fn read<C: Format>(api: &Api, name: &str, file: &Path) -> Option<C> {
 }
 
 pub fn merge<C: Format>(
-    api: Api,
+    client: Client,
     name: &str,
     file: &Path,
     loaded: &Edit<C>,
@@ -56,7 +57,7 @@ pub fn merge<C: Format>(
     let mut history = History::new(version(loaded));
     history.api_shows(Some(in_force.hash()), false);
     let merger = Merger {
-        follower: Follower::new(api, name, LOSS),
+        watch: Watch::named(&client, Api::default_namespaced, name, LOSS, None),
         origin: format!("ConfigMap {name}"),
         key: key_of(file),
         history,
@@ -69,7 +70,7 @@ pub fn merge<C: Format>(
 }
 
 struct Merger {
-    follower: Follower<ConfigMap>,
+    watch: Watch<ConfigMap>,
     origin: String,
     key: String,
     history: History,
@@ -82,7 +83,7 @@ impl Merger {
     async fn run<C: Format>(mut self, mut file_edits: Edits<C>, merged: mpsc::Sender<Edit<C>>) {
         loop {
             let edit = tokio::select! {
-                sight = self.follower.next() => self.on_sight(sight),
+                event = self.watch.next_version() => self.on_api(event),
                 Some(edit) = file_edits.recv() => self.on_file(edit).await,
             };
             if let Some(edit) = edit
@@ -93,11 +94,11 @@ impl Merger {
         }
     }
 
-    fn on_sight<C: Format>(&mut self, sight: Sight<ConfigMap>) -> Option<Edit<C>> {
-        let (map, unbroken) = match sight {
-            Sight::Read(map) => (map, false),
-            Sight::Changed(map) => (map, true),
-            Sight::Lost => return None,
+    fn on_api<C: Format>(&mut self, event: ObjectEvent<ConfigMap>) -> Option<Edit<C>> {
+        let (map, unbroken) = match event {
+            ObjectEvent::Read(map) => (map, false),
+            ObjectEvent::Changed(map) => (map, true),
+            ObjectEvent::Failed => return None,
         };
         let was_missing = std::mem::replace(&mut self.missing, map.is_none());
         if self.missing && !was_missing {
@@ -121,8 +122,11 @@ impl Merger {
         if self.history.file_catches_up(&version) {
             return None;
         }
-        if let Ok(sight @ Sight::Read(Some(_))) = timeout(PATIENCE, self.follower.reread()).await {
-            let newest = self.on_sight(sight);
+        self.watch.relist();
+        if let Ok(event @ ObjectEvent::Read(Some(_))) =
+            timeout(TIME_LIMIT, self.watch.next_version()).await
+        {
+            let newest = self.on_api(event);
             self.history.file_catches_up(&version);
             return newest;
         }
@@ -146,10 +150,11 @@ fn key_of(file: &Path) -> String {
 }
 
 /// The entry named as the file is, or else the only one, which a mount may have renamed.
-fn text_of(mut map: ConfigMap, key: &str) -> Option<String> {
-    match map.data.len() {
-        1 => map.data.into_values().next(),
-        _ => map.data.remove(key),
+fn text_of(map: ConfigMap, key: &str) -> Option<String> {
+    let mut data = map.data?;
+    match data.len() {
+        1 => data.into_values().next(),
+        _ => data.remove(key),
     }
 }
 

@@ -5,8 +5,10 @@ use std::{
     net::IpAddr,
 };
 
+use kube::ResourceExt;
+
 use super::{objects::Service, withdrawal::Policy};
-use crate::{drain::HealthCheck, k8s::mirror::Table, model::Family};
+use crate::{drain::HealthCheck, k8s::watch::Table, model::Family};
 
 /// kube-proxy leaves a Service with this label to another program.
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -25,14 +27,15 @@ pub struct ServiceInfo {
 }
 
 impl ServiceInfo {
-    pub fn of(Service { metadata, spec }: &Service) -> Self {
+    pub fn of(service: &Service) -> Self {
+        let spec = &service.spec;
         let addresses = spec.cluster_ips.iter().filter_map(|ip| ip.parse().ok());
         let addresses: Vec<_> = addresses.collect();
         let obstacle = if addresses.is_empty() {
             Some("has no ClusterIP")
         } else if spec.selector.is_empty() {
             Some("has no selector")
-        } else if metadata.labels.contains_key(OTHER_PROXY_LABEL) {
+        } else if service.labels().contains_key(OTHER_PROXY_LABEL) {
             Some("is routed by another service proxy")
         } else if spec.external_traffic_policy == "Local" {
             Some("has externalTrafficPolicy: Local, which load balancers follow at their own pace")
@@ -114,7 +117,7 @@ impl<'a> ServiceIndex<'a> {
             families.retain(|&family| {
                 info.has(family) && pod_ips.iter().any(|&ip| Family::of(ip) == family)
             });
-            // Under a Local policy it is the balancer that lets go, within the quiet period.
+            // Under a Local policy the balancer stops sending by itself, within the quiet period.
             let local = false;
             // One that leaves out a label, such as the serving label, selects these Pods too.
             let is_shared = |(key, value)| selector.and_then(|own| own.get(key)) == Some(value);

@@ -5,12 +5,14 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use super::objects::DaemonSet;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::ResourceExt;
+
 use crate::{
     drain::decision::cluster_view::{NodeList, WitnessPod},
     k8s::{
-        mirror::Table,
-        objects::{Node, Object, Pod},
+        objects::{Node, Pod, pod_template},
+        watch::Table,
     },
     model::{Family, witness::DEFAULT_PORT},
 };
@@ -39,19 +41,25 @@ pub struct Witness {
 }
 
 impl Placement {
-    pub fn of(DaemonSet { spec, .. }: &DaemonSet) -> Self {
-        let labels = spec.selector.match_labels.iter();
+    pub fn of(daemon_set: &DaemonSet) -> Self {
+        let selector = daemon_set.spec.as_ref().map(|spec| &spec.selector);
+        let labels = selector
+            .iter()
+            .flat_map(|selector| &selector.match_labels)
+            .flatten();
         let terms: Vec<_> = labels
             .map(|(key, value)| format!("{key}={value}"))
             .collect();
         Self {
             pod_selector: terms.join(","),
-            node_selector: spec.template.spec.node_selector.clone(),
+            node_selector: pod_template(daemon_set)
+                .and_then(|pod| pod.node_selector.clone())
+                .unwrap_or_default(),
         }
     }
 
     pub fn node_info(&self, node: &Node) -> NodeInfo {
-        let labels = &node.metadata().labels;
+        let labels = node.labels();
         NodeInfo {
             selected: (self.node_selector.iter())
                 .all(|(key, value)| labels.get(key) == Some(value)),

@@ -2,17 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::{
+    api::{core::v1 as core_v1, discovery::v1 as discovery_v1},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::Resource;
 use serde::Deserialize;
 
-use crate::k8s::objects::{Metadata, Object, PodSpec, object};
+use crate::k8s::objects::slim_metadata;
 
 /// The label that ties an EndpointSlice to its Service.
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = core_v1::Service)]
 #[serde(default)]
 pub struct Service {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
     pub spec: ServiceSpec,
 }
 
@@ -36,10 +43,12 @@ pub struct NamedPort {
 }
 
 /// Its empty lists are written as `null`.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = discovery_v1::EndpointSlice)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EndpointSlice {
-    pub metadata: Metadata,
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
     pub address_type: String,
     pub endpoints: Option<Vec<Endpoint>>,
     pub ports: Option<Vec<NamedPort>>,
@@ -60,33 +69,3 @@ pub struct Conditions {
     pub serving: Option<bool>,
     pub terminating: Option<bool>,
 }
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct DaemonSet {
-    pub metadata: Metadata,
-    pub spec: DaemonSetSpec,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct DaemonSetSpec {
-    pub selector: Selector,
-    pub template: Template,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Selector {
-    pub match_labels: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Template {
-    pub spec: PodSpec,
-}
-
-object!(Service, "/api/v1", "services", namespaced: true);
-object!(EndpointSlice, "/apis/discovery.k8s.io/v1", "endpointslices", namespaced: true);
-object!(DaemonSet, "/apis/apps/v1", "daemonsets", namespaced: true);

@@ -11,7 +11,7 @@ use crate::{
         HealthCheck,
         cluster_view::{EndpointState, WatchRequest},
     },
-    k8s::mirror::{Table, Update},
+    k8s::watch::{Event, Table},
     model::{Family, Port, ServiceName},
 };
 
@@ -51,9 +51,9 @@ impl Routing {
     }
 
     /// Takes a watch event of Services, and returns whether `claim` still stands.
-    pub fn on_service(&mut self, update: Update<ServiceInfo>, claim: Option<&Claim>) -> bool {
-        let stands = claim.is_some_and(|claim| match &update {
-            Update::Changed(name, info) => {
+    pub fn on_service(&mut self, event: Event<ServiceInfo>, claim: Option<&Claim>) -> bool {
+        let stands = claim.is_some_and(|claim| match &event {
+            Event::Changed(name, info) => {
                 let matters = claim.policies.contains_key(name)
                     || *name == self.marker_service
                     || info.as_ref().is_some_and(|info| info.is_external);
@@ -61,15 +61,15 @@ impl Routing {
             }
             _ => false,
         });
-        update.apply_to(&mut self.services);
+        event.apply_to(&mut self.services);
         stands
     }
 
     /// Takes a watch event of slices, and returns whether `claim` still stands. Each version is judged: a
     /// node may apply one that lists this Pod again, and then stall before the next.
-    pub fn on_slice(&mut self, update: Update<Slice>, claim: Option<&Claim>) -> bool {
-        match update {
-            Update::Changed(name, slice) => {
+    pub fn on_slice(&mut self, event: Event<Slice>, claim: Option<&Claim>) -> bool {
+        match event {
+            Event::Changed(name, slice) => {
                 let services = self.replace(name, slice);
                 claim.is_some_and(|claim| {
                     let is_withdrawn = |service: &String| {
@@ -82,14 +82,14 @@ impl Routing {
                     services.iter().flatten().all(is_withdrawn)
                 })
             }
-            Update::Listed(all) => {
+            Event::Listed(all) => {
                 (self.slices, self.index) = Default::default();
                 for (name, slice) in all {
                     self.replace(name, Some(slice));
                 }
                 false
             }
-            Update::Lost(_) | Update::Resumed => false,
+            Event::Opened | Event::Ended | Event::Failed(_) => false,
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
+use kube::{Api, runtime::watcher::Config};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -12,8 +13,8 @@ use super::{
     matching::ServiceInfo,
     node_list::{self, NodeInfo, Placement, Witness},
     objects::SERVICE_LABEL,
+    publish_view,
     routing::Routing,
-    tell,
     withdrawal::Slice,
 };
 use crate::{
@@ -21,12 +22,12 @@ use crate::{
         decision::cluster_view::{ClusterView, Snapshot, WatchRequest},
         evidence::marker::{Failure, Publisher},
     },
-    k8s::mirror::{Mirror, Scope, Table},
+    k8s::watch::{Table, Watch},
 };
 
 /// A review takes time by the Service and by the node, so changes are gathered for this long. A
 /// marker's coming and going are told at once.
-const GATHER: Duration = Duration::from_millis(50);
+const BATCH: Duration = Duration::from_millis(50);
 /// The longest time between reviews, for what time alone changes.
 const TICK: Duration = Duration::from_secs(1);
 
@@ -35,10 +36,10 @@ pub struct Watches {
     /// The digests depend on these two.
     placement: Placement,
     pod_ips: Vec<IpAddr>,
-    services: Mirror<ServiceInfo>,
-    slices: Mirror<Slice>,
-    nodes: Mirror<NodeInfo>,
-    pods: Mirror<Witness>,
+    services: Watch<ServiceInfo>,
+    slices: Watch<Slice>,
+    nodes: Watch<NodeInfo>,
+    pods: Watch<Witness>,
     routing: Routing,
     node_infos: Table<NodeInfo>,
     witnesses: Table<Witness>,
@@ -50,18 +51,24 @@ pub struct Watches {
 
 impl Watches {
     pub fn new(env: &Environment, placement: &Placement, request: &WatchRequest) -> Self {
-        let (api, pod_ips) = (&env.api, request.pod_ips.clone());
-        let witnesses = Scope::Labelled(placement.pod_selector.clone());
-        let selecting = placement.clone();
+        let pod_ips = request.pod_ips.clone();
+        let witnesses = Config::default().labels(&placement.pod_selector);
+        let node_placement = placement.clone();
         Self {
             env: env.clone(),
             placement: placement.clone(),
             pod_ips: pod_ips.clone(),
-            services: Mirror::new(api, Scope::All, ServiceInfo::of),
-            slices: mirror_slices(env, &pod_ips),
-            nodes: Mirror::new(api, Scope::All, move |node| selecting.node_info(node)),
-            pods: Mirror::new(api, witnesses, move |pod| Witness::of(pod, &pod_ips)),
-            routing: Routing::new(&api.namespace, &env.marker_service),
+            services: env.watch(Api::default_namespaced, Config::default(), |service| {
+                ServiceInfo::of(&service)
+            }),
+            slices: watch_slices(env, &pod_ips),
+            nodes: env.watch(Api::all, Config::default(), move |node| {
+                node_placement.node_info(&node)
+            }),
+            pods: env.watch(Api::default_namespaced, witnesses, move |pod| {
+                Witness::of(&pod, &pod_ips)
+            }),
+            routing: Routing::new(env.client.default_namespace(), &env.marker_service),
             node_infos: Table::new(),
             witnesses: Table::new(),
             routing_changed: true,
@@ -84,35 +91,35 @@ impl Watches {
         self.routing_changed = true;
         loop {
             let retry = self.review(request, publisher);
-            let view = self.conclude(publisher, &out.borrow());
-            tell(out, view);
-            let (reviewed, before) = (Instant::now(), self.urgencies(publisher));
+            let view = self.view(publisher, &out.borrow());
+            publish_view(out, view);
+            let (reviewed, before) = (Instant::now(), self.urgent_state(publisher));
             let mut due = retry.unwrap_or(reviewed + TICK).min(reviewed + TICK);
-            while before == self.urgencies(publisher) {
+            while before == self.urgent_state(publisher) {
                 tokio::select! {
                     biased;
                     () = sleep_until(due) => break,
-                    () = self.hear(publisher) => due = due.min(reviewed + GATHER),
+                    () = self.next_event(publisher) => due = due.min(reviewed + BATCH),
                 }
             }
         }
     }
 
     /// What the drain must learn without delay.
-    fn urgencies(&self, publisher: &Publisher) -> (bool, bool) {
+    fn urgent_state(&self, publisher: &Publisher) -> (bool, bool) {
         (publisher.in_force().is_some(), self.trouble().is_some())
     }
 
-    async fn hear(&mut self, publisher: &mut Publisher) {
+    async fn next_event(&mut self, publisher: &mut Publisher) {
         let stands = tokio::select! {
-            update = self.services.next() => self.routing.on_service(update, publisher.claim()),
-            update = self.slices.next() => self.routing.on_slice(update, publisher.claim()),
+            event = self.services.next() => self.routing.on_service(event, publisher.claim()),
+            event = self.slices.next() => self.routing.on_slice(event, publisher.claim()),
             () = publisher.failed() => false,
-            update = self.nodes.next() => {
-                return self.node_list_changed |= update.apply_to(&mut self.node_infos);
+            event = self.nodes.next() => {
+                return self.node_list_changed |= event.apply_to(&mut self.node_infos);
             }
-            update = self.pods.next() => {
-                return self.node_list_changed |= update.apply_to(&mut self.witnesses);
+            event = self.pods.next() => {
+                return self.node_list_changed |= event.apply_to(&mut self.witnesses);
             }
         };
         self.routing_changed = true;
@@ -131,18 +138,18 @@ impl Watches {
     fn review(&mut self, request: &WatchRequest, publisher: &mut Publisher) -> Option<Instant> {
         if publisher.is_overdue() {
             publisher.void();
-            self.slices = mirror_slices(&self.env, &self.pod_ips);
+            self.slices = watch_slices(&self.env, &self.pod_ips);
         }
         if std::mem::take(&mut self.node_list_changed) {
             let node_list = node_list::build(&self.node_infos, &self.witnesses, &self.env.node);
-            renew(&mut self.snapshot.node_list, node_list);
+            replace_if_changed(&mut self.snapshot.node_list, node_list);
         }
-        if !(self.routing_changed && self.services.is_listed() && self.slices.is_listed()) {
+        if !(self.routing_changed && self.services.is_synced() && self.slices.is_synced()) {
             return None;
         }
         publisher.sweep(&self.routing);
         let (endpoint_states, mut claim) = self.routing.assess(request);
-        renew(&mut self.snapshot.services, endpoint_states);
+        replace_if_changed(&mut self.snapshot.services, endpoint_states);
         // While anything is amiss, a marker may stay but no new one is published.
         let is_held = self.trouble().is_some() && claim.as_ref() != publisher.claim();
         claim.take_if(|_| is_held);
@@ -151,12 +158,12 @@ impl Watches {
         retry
     }
 
-    fn conclude(&self, publisher: &Publisher, told: &ClusterView) -> ClusterView {
-        let is_complete = (self.services.is_listed() && self.slices.is_listed())
-            && (self.nodes.is_listed() && self.pods.is_listed());
+    fn view(&self, publisher: &Publisher, published: &ClusterView) -> ClusterView {
+        let is_complete = (self.services.is_synced() && self.slices.is_synced())
+            && (self.nodes.is_synced() && self.pods.is_synced());
         let (trouble, marker_service) = (self.trouble(), &self.env.marker_service);
         if !is_complete {
-            return match (told, trouble) {
+            return match (published, trouble) {
                 // An outage must not turn a drain that has witnesses into one that does without.
                 (ClusterView::Known(snapshot), _) => ClusterView::Known(Snapshot {
                     marker: None,
@@ -164,7 +171,7 @@ impl Watches {
                     ..snapshot.clone()
                 }),
                 (_, Some(trouble)) => ClusterView::Unavailable(trouble.into()),
-                (_, None) => told.clone(),
+                (_, None) => published.clone(),
             };
         }
         if !self.routing.has_marker_service() {
@@ -184,16 +191,16 @@ impl Watches {
 }
 
 /// One watch carries withdrawals and markers alike, in the order in which kube-proxy gets them.
-fn mirror_slices(env: &Environment, pod_ips: &[IpAddr]) -> Mirror<Slice> {
+fn watch_slices(env: &Environment, pod_ips: &[IpAddr]) -> Watch<Slice> {
     let (pod_ips, node) = (pod_ips.to_vec(), env.node.clone());
-    let scope = Scope::Labelled(SERVICE_LABEL.into());
-    Mirror::new(&env.api, scope, move |slice| {
-        Slice::of(slice, &pod_ips, &node)
+    let config = Config::default().labels(SERVICE_LABEL);
+    env.watch(Api::default_namespaced, config, move |slice| {
+        Slice::of(&slice, &pod_ips, &node)
     })
 }
 
 /// The drain tells by the pointer what has changed.
-fn renew<T: PartialEq>(shared: &mut Arc<T>, latest: T) {
+fn replace_if_changed<T: PartialEq>(shared: &mut Arc<T>, latest: T) {
     if **shared != latest {
         *shared = Arc::new(latest);
     }

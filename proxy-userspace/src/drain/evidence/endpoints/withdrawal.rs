@@ -7,6 +7,8 @@
 
 use std::{collections::HashSet, net::IpAddr};
 
+use kube::ResourceExt;
+
 use super::objects::{EndpointSlice, SERVICE_LABEL};
 use crate::model::{Family, Port};
 
@@ -48,7 +50,7 @@ impl Slice {
     pub fn of(slice: &EndpointSlice, pod_ips: &[IpAddr], node: &str) -> Self {
         let ports = slice.ports.iter().flatten();
         let mut this = Self {
-            service: (slice.metadata.labels.get(SERVICE_LABEL).cloned()).unwrap_or_default(),
+            service: (slice.labels().get(SERVICE_LABEL).cloned()).unwrap_or_default(),
             family: match &*slice.address_type {
                 "IPv4" => Some(Family::V4),
                 "IPv6" => Some(Family::V6),

@@ -11,25 +11,30 @@ mod listener;
 
 use std::{collections::HashSet, net::IpAddr, sync::Arc, time::Duration};
 
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::join_all;
+use k8s_openapi::{
+    api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, PostParams},
+};
 use listener::MarkerListener;
 pub use listener::MarkerPorts;
-use serde_json::{Value, json};
-use tokio::{
-    sync::oneshot,
-    task::JoinSet,
-    time::{Instant, sleep},
-};
+
+use tokio::{sync::oneshot, task::JoinSet, time::Instant};
 use tracing::{debug, info, warn};
 
 use super::endpoints::{
     Environment, LOSS,
-    objects::{EndpointSlice, SERVICE_LABEL},
+    objects::SERVICE_LABEL,
     routing::{Claim, Routing},
 };
 use crate::{
     drain::decision::cluster_view::{Marker, WatchRequest},
-    k8s::api::{Api, Error, Outage, jittered},
+    k8s::api::{Error, Outage},
     model::{Family, Port, witness::Token},
 };
 
@@ -38,8 +43,10 @@ const SPACING: Duration = Duration::from_secs(1);
 const PAUSE_WHILE_FORBIDDEN: Duration = Duration::from_secs(10);
 /// A watch that has not delivered a marker by then is on a dead connection.
 const ECHO_LIMIT: Duration = Duration::from_secs(15);
-const DELETE_PAUSE: Duration = Duration::from_secs(1);
-const DELETE_TRIES: usize = 120;
+const DELETE_RETRIES: ConstantBuilder = ConstantBuilder::new()
+    .with_delay(Duration::from_millis(500))
+    .with_jitter()
+    .with_max_times(120);
 
 /// Why the marker that is due is missing.
 pub enum Failure {
@@ -64,6 +71,7 @@ struct Published {
 
 pub struct Publisher {
     env: Environment,
+    api: Api<EndpointSlice>,
     ports: MarkerPorts,
     current: Option<Published>,
     failure: Option<Failure>,
@@ -77,6 +85,7 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(env: Environment, ports: MarkerPorts) -> Self {
         Self {
+            api: Api::default_namespaced(env.client.clone()),
             env,
             ports,
             current: None,
@@ -156,23 +165,21 @@ impl Publisher {
         pod_ips: &[IpAddr],
     ) {
         let address = |&family| pod_ips.iter().find(|&&ip| Family::of(ip) == family);
-        let (slices, objects): (Vec<_>, Vec<_>) = (claim.families.iter().filter_map(address))
+        let objects: Vec<_> = (claim.families.iter().filter_map(address))
             .map(|&address| slice(&self.env, &claim, &listener, address))
-            .unzip();
+            .collect();
+        let slices: Vec<_> = objects.iter().map(ResourceExt::name_any).collect();
         let ((refuse, refusal), (hold, released)) = (oneshot::channel(), oneshot::channel());
-        let (api, names) = (self.env.api.clone(), slices.clone());
+        let (api, names) = (self.api.clone(), slices.clone());
         self.tended.extend(slices.iter().cloned());
         while self.tasks.try_join_next().is_some() {}
         // One task does both, so that a deletion cannot overtake its creation.
         self.tasks.spawn(async move {
-            let created = join_all(
-                objects
-                    .iter()
-                    .map(|slice| api.create::<EndpointSlice>(slice)),
-            )
-            .await;
+            let params = PostParams::default();
+            let created = join_all(objects.iter().map(|slice| api.create(&params, slice))).await;
             let (mut doomed, mut first_error) = (Vec::new(), None);
             for (name, result) in names.into_iter().zip(created) {
+                let result = result.map_err(Error::from);
                 // After any other error the slice may exist.
                 doomed.extend((!result.as_ref().is_err_and(is_forbidden)).then_some(name));
                 first_error = first_error.or(result.err());
@@ -227,7 +234,7 @@ impl Publisher {
     pub fn sweep(&mut self, routing: &Routing) {
         for name in routing.own_markers() {
             if self.tended.insert(name.clone()) {
-                (self.tasks).spawn(delete(self.env.api.clone(), name.clone()));
+                (self.tasks).spawn(delete(self.api.clone(), name.clone()));
             }
         }
     }
@@ -268,46 +275,56 @@ fn is_forbidden(error: &Error) -> bool {
     )
 }
 
-/// The name and the object. The Pod owns it, so that it goes with the Pod after a SIGKILL.
+/// The Pod owns it, so that it goes with the Pod after a SIGKILL.
 fn slice(
     env: &Environment,
     claim: &Claim,
     listener: &MarkerListener,
     address: IpAddr,
-) -> (String, Value) {
+) -> EndpointSlice {
     let family = Family::of(address).to_string();
     let (service, tag) = (&env.marker_service, listener.token.0 as u64);
-    let name = format!("{service}-{tag:016x}-{}", family.to_lowercase());
-    let owner = |uid| json!({"apiVersion": "v1", "kind": "Pod", "name": env.pod, "uid": uid});
-    let object = json!({
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": {
-            "name": name,
-            "labels": {SERVICE_LABEL: service, "endpointslice.kubernetes.io/managed-by": "outfall"},
-            "ownerReferences": Vec::from_iter(env.own.uid.get().map(owner)),
-        },
-        "addressType": family,
-        "ports": [{"name": claim.port, "protocol": "TCP", "port": listener.port}],
-        "endpoints": [{
-            "addresses": [address],
-            "conditions": {"ready": true},
-            "nodeName": env.node,
-        }],
+    let labels = [
+        (SERVICE_LABEL, service.as_str()),
+        ("endpointslice.kubernetes.io/managed-by", "outfall"),
+    ];
+    let owner = env.own.uid.get().map(|uid| OwnerReference {
+        api_version: "v1".into(),
+        kind: "Pod".into(),
+        name: env.pod.clone(),
+        uid: uid.clone(),
+        ..OwnerReference::default()
     });
-    (name, object)
+    EndpointSlice {
+        metadata: ObjectMeta {
+            name: Some(format!("{service}-{tag:016x}-{}", family.to_lowercase())),
+            labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
+            owner_references: Some(Vec::from_iter(owner)),
+            ..ObjectMeta::default()
+        },
+        address_type: family,
+        ports: Some(vec![EndpointPort {
+            name: Some(claim.port.clone()),
+            protocol: Some("TCP".into()),
+            port: Some(listener.port.get().into()),
+            app_protocol: None,
+        }]),
+        endpoints: vec![Endpoint {
+            addresses: vec![address.to_string()],
+            conditions: Some(EndpointConditions {
+                ready: Some(true),
+                ..EndpointConditions::default()
+            }),
+            node_name: Some(env.node.clone()),
+            ..Endpoint::default()
+        }],
+    }
 }
 
-async fn delete(api: Api, name: String) {
-    for tries_left in (0..DELETE_TRIES).rev() {
-        match api.delete::<EndpointSlice>(&name).await {
-            Ok(()) => return,
-            Err(cause) if tries_left == 0 => {
-                warn!(
-                    "cannot delete EndpointSlice {name}, so it stays until the Pod goes: {cause}"
-                );
-            }
-            Err(_) => sleep(jittered(DELETE_PAUSE)).await,
-        }
+async fn delete(api: Api<EndpointSlice>, name: String) {
+    let params = DeleteParams::default();
+    let delete = || async { api.delete_opt(&name, &params).await.map_err(Error::from) };
+    if let Err(cause) = delete.retry(DELETE_RETRIES).await {
+        warn!("cannot delete EndpointSlice {name}, so it stays until the Pod goes: {cause}");
     }
 }

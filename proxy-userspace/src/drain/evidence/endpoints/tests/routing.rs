@@ -15,7 +15,7 @@ use crate::{
             withdrawal::{Policy, Slice},
         },
     },
-    k8s::mirror::Update,
+    k8s::watch::Event,
     model::{
         Family::{V4, V6},
         ServiceName,
@@ -57,9 +57,9 @@ fn info(key: &str, value: Value) -> Option<ServiceInfo> {
 fn withdrawn() -> Routing {
     let mut routing = Routing::new("egress", "marker");
     let marker = info("clusterIPs", json!(["10.96.0.9"]));
-    routing.on_service(Update::Changed("marker".into(), marker), None);
-    routing.on_service(Update::Changed("db".into(), info("", json!(0))), None);
-    routing.on_slice(Update::Changed("db-1".into(), handover("db", true)), None);
+    routing.on_service(Event::Changed("marker".into(), marker), None);
+    routing.on_service(Event::Changed("db".into(), info("", json!(0))), None);
+    routing.on_slice(Event::Changed("db-1".into(), handover("db", true)), None);
     routing
 }
 
@@ -124,7 +124,7 @@ fn no_marker_speaks_for_a_service_whose_slices_do_not_tell_its_routing() {
         ),
     ] {
         let mut routing = withdrawn();
-        routing.on_service(Update::Changed("db".into(), info(key, value)), None);
+        routing.on_service(Event::Changed("db".into(), info(key, value)), None);
         let (endpoint_states, claim) = assess(&routing, &["db"]);
         assert!(
             matches!(&endpoint_states[0], EndpointState::Unmatched(why) if why.contains(cause)),
@@ -137,9 +137,9 @@ fn no_marker_speaks_for_a_service_whose_slices_do_not_tell_its_routing() {
 #[test]
 fn a_marker_is_due_once_every_matched_service_is_withdrawn() {
     let mut routing = withdrawn();
-    routing.on_service(Update::Changed("mq".into(), info("", json!(0))), None);
+    routing.on_service(Event::Changed("mq".into(), info("", json!(0))), None);
     assert_eq!(assess(&routing, &["db", "mq", "unknown"]).1, None);
-    routing.on_slice(Update::Changed("mq-1".into(), handover("mq", true)), None);
+    routing.on_slice(Event::Changed("mq-1".into(), handover("mq", true)), None);
     let claim = assess(&routing, &["db", "mq", "unknown"]).1.unwrap();
     assert_eq!((claim.covers.len(), claim.families), (2, [V4].into()));
 }
@@ -147,19 +147,19 @@ fn a_marker_is_due_once_every_matched_service_is_withdrawn() {
 #[test]
 fn a_marker_is_void_once_a_withdrawal_is_undone_or_may_have_been() {
     let claim = assess(&withdrawn(), &["db"]).1.unwrap();
-    let survives = |update| withdrawn().on_slice(update, Some(&claim));
-    let change = |name: &str, slice| survives(Update::Changed(name.into(), slice));
+    let survives = |event| withdrawn().on_slice(event, Some(&claim));
+    let change = |name: &str, slice| survives(Event::Changed(name.into(), slice));
     assert!(change("db-2", handover("db", false)));
     assert!(change("mq-1", handover("mq", false)));
     assert!(!change("db-1", handover("db", false)));
     assert!(!change("db-1", handover("mq", true)));
     assert!(!change("db-1", None));
-    assert!(!survives(Update::Lost(String::new())));
-    assert!(!survives(Update::Listed(Default::default())));
+    assert!(!survives(Event::Ended));
+    assert!(!survives(Event::Listed(Default::default())));
 
     let local = info("internalTrafficPolicy", json!("Local"));
     let survives = |name: &str| {
-        withdrawn().on_service(Update::Changed(name.into(), local.clone()), Some(&claim))
+        withdrawn().on_service(Event::Changed(name.into(), local.clone()), Some(&claim))
     };
     assert_eq!(["db", "marker", "mq"].map(survives), [false, false, true]);
 }
@@ -261,20 +261,20 @@ fn a_service_that_leads_to_the_same_pods_from_outside_must_withdraw_this_one_too
     let mut routing = withdrawn();
     let before = assess(&routing, &["db"]).1.unwrap();
     assert!(!before.has_external_service);
-    let outer = Update::Changed("outer".into(), info("type", json!("LoadBalancer")));
+    let outer = Event::Changed("outer".into(), info("type", json!("LoadBalancer")));
     assert!(!routing.on_service(outer, Some(&before)));
     routing.on_slice(
-        Update::Changed("outer-1".into(), handover("outer", false)),
+        Event::Changed("outer-1".into(), handover("outer", false)),
         None,
     );
     assert_eq!(assess(&routing, &["db"]).1, None);
 
     routing.on_slice(
-        Update::Changed("outer-1".into(), handover("outer", true)),
+        Event::Changed("outer-1".into(), handover("outer", true)),
         None,
     );
     let claim = assess(&routing, &["db"]).1.unwrap();
     assert!(claim.has_external_service);
-    let back = Update::Changed("outer-1".into(), handover("outer", false));
+    let back = Event::Changed("outer-1".into(), handover("outer", false));
     assert!(!routing.on_slice(back, Some(&claim)));
 }
