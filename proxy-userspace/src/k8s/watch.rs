@@ -77,6 +77,8 @@ pub struct Watch<D> {
     outage: Outage,
     has_opened: bool,
     trouble: Option<String>,
+    /// The last event. There is none while a list is awaited.
+    heard_at: Option<Instant>,
 }
 
 impl<D: Send + 'static> Watch<D> {
@@ -107,6 +109,7 @@ impl<D: Send + 'static> Watch<D> {
             outage,
             has_opened: false,
             trouble: None,
+            heard_at: None,
         }
     }
 
@@ -115,6 +118,7 @@ impl<D: Send + 'static> Watch<D> {
         let Some(event) = self.running.0.recv().await else {
             return std::future::pending().await;
         };
+        self.heard_at = Some(Instant::now());
         let resource = &self.resource;
         match &event {
             Event::Listed(_) | Event::Changed(..) => {}
@@ -137,7 +141,12 @@ impl<D: Send + 'static> Watch<D> {
 
     /// Starts over with a list, which is never stale, whatever the watch has yet to deliver.
     pub fn relist(&mut self) {
-        self.running = (self.start)();
+        (self.running, self.heard_at) = ((self.start)(), None);
+    }
+
+    /// For how long its connection may have been dead. `None` while a list is awaited.
+    pub fn silence(&self) -> Option<Duration> {
+        self.heard_at.map(|time| time.elapsed())
     }
 
     /// Whether the collection has been listed, and its watch opened.

@@ -19,8 +19,16 @@ pub struct WatchRequest {
     pub pod_ips: Vec<IpAddr>,
     /// The Services that have a `healthCheck`.
     pub services: BTreeMap<ServiceName, HealthCheck>,
-    /// A marker that is to be followed by another of its series.
-    pub superseded: Option<Token>,
+    pub marker: Option<MarkerRequest>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MarkerRequest {
+    /// Follow this marker with another of its series.
+    Replace(Token),
+    /// Prove that this marker is not void, though a watch may have died in silence. That deletes
+    /// its slices, so no further node can see it.
+    Verify(Token),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +47,8 @@ pub struct Snapshot {
     pub services: Arc<BTreeMap<ServiceName, EndpointState>>,
     /// The marker in force. It is gone the moment that it is void.
     pub marker: Option<Arc<Marker>>,
+    /// That marker has passed a [`MarkerRequest::Verify`].
+    pub is_verified: bool,
     pub node_list: Arc<NodeList>,
     /// Why the rest may be out of date, or a marker that is due is missing.
     pub trouble: Option<String>,

@@ -29,6 +29,7 @@ use std::{
     time::Duration,
 };
 
+use cluster_view::MarkerRequest;
 use hyper::Uri;
 pub use messages::*;
 use nodes::Nodes;
@@ -45,7 +46,6 @@ use crate::model::{
     ServiceName,
     drain::{Outcome, Report},
     settings::DrainSettings,
-    witness::Token,
 };
 
 /// How often [`Drain::poll`] is meant to be called.
@@ -233,9 +233,9 @@ impl Drain {
         actions
     }
 
-    /// The marker that another should follow.
-    pub fn superseded(&self) -> Option<Token> {
-        self.nodes.superseded()
+    /// What the endpoint watch is to do with its marker.
+    pub fn marker_request(&self) -> Option<MarkerRequest> {
+        self.nodes.marker_request()
     }
 
     /// Whether a successor answers, and no working Service would be left without one.
@@ -264,24 +264,37 @@ impl Drain {
         // In this order, a tick that has to wait for the nodes looks at one Service only.
         if !(self.is_unrouted_and_quiet() && self.is_empty(now)) {
             self.phase = Phase::Waiting;
+            if self.nodes.abandon_verification() {
+                self.update_coverage(now);
+            }
             return None;
         }
         let (since, checked_at) = match self.phase {
             Phase::Closing { since, checked_at } => (since, checked_at),
             _ => (now, None),
         };
+        let is_proven = (self.services.values()).all(|service| service.is_proven(&self.nodes));
+
+        // Routing may have come back, so the probes must be recent.
         let final_streaks = FinalStreaks::of(self.trackers());
-        let is_stale = |tracker: &Tracker| {
-            tracker.cleared_at.is_some() && final_streaks.missing(tracker, since) > 0
-        };
-        let checked_at = (!self.trackers().any(is_stale)).then(|| checked_at.unwrap_or(now));
+        let has_final_streaks = (self
+            .trackers()
+            .filter(|tracker| tracker.cleared_at.is_some()))
+        .all(|tracker| final_streaks.missing(tracker, since) == 0);
+        // A dead watch would not have told of that, so `safe` never rests on an unverified marker.
+        if has_final_streaks && is_proven && self.relies_on_marker() {
+            self.nodes.ask_for_verification();
+        }
+        let is_checked = has_final_streaks && !self.nodes.awaits_verification();
+        let checked_at = is_checked.then(|| checked_at.unwrap_or(now));
         self.phase = Phase::Closing { since, checked_at };
 
-        let proven = self
-            .services
-            .values()
-            .all(|service| service.is_proven(&self.nodes));
-        let outcome = if proven { Outcome::Safe } else { Outcome::Idle };
+        // A flow may have come meanwhile, so a scan has the last say.
+        let outcome = if is_proven {
+            Outcome::Safe
+        } else {
+            Outcome::Idle
+        };
         (self.scans.began()? >= checked_at?).then_some(outcome)
     }
 

@@ -7,7 +7,7 @@
 //! | `routed`, `unknown` | each node's witness has seen the marker | [`Drain::node_waits`] | `nodes` |
 //! | `arrivals` | no new flow has come for the quiet period | [`Drain::arrival_waits`] | `service` |
 //! | `connections`, `unknown` | a scan finds no live flow | [`Drain::flow_waits`] | `scans` |
-//! | `routed` | the final checks have passed | [`Drain::closing_waits`] | [`Drain::advance`] |
+//! | `routed`, `unknown` | recent probes agree, and the marker is verified | [`Drain::closing_waits`] | [`Drain::advance`] |
 //!
 //! `routed` means that the evidence is against an exit, and `unknown` that there is none.
 
@@ -129,7 +129,7 @@ impl Drain {
             ),
             None => (Unknown, "the Kubernetes API has yet to tell the nodes"),
             Some(Some(cause)) => return (Unknown, format!("no marker can be relied on: {cause}")),
-            Some(None) if self.nodes.superseded().is_some() => (
+            Some(None) if self.nodes.needs_another && self.nodes.superseded().is_some() => (
                 Unknown,
                 "a second marker is due, since some nodes write one Service at a time",
             ),
@@ -211,6 +211,10 @@ impl Drain {
         };
         let final_streaks = FinalStreaks::of(self.trackers());
         let mut waits = Vec::new();
+        if self.nodes.awaits_verification() {
+            let detail = "the Kubernetes API has yet to confirm that the withdrawals still stand";
+            waits.push(Wait::new(None, Unknown, detail.into()));
+        }
         for (name, service) in &self.services {
             for tracker in service
                 .trackers()

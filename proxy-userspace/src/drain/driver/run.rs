@@ -86,9 +86,7 @@ impl Current {
         let Some(watch) = &mut self.endpoints else {
             return;
         };
-        if let Some(token) = self.machine.superseded() {
-            watch.supersede(token);
-        }
+        watch.set_marker_request(self.machine.marker_request());
         if let Some(view) = watch.changed() {
             self.machine.handle(self.now(), Event::ClusterChanged(view));
         }

@@ -14,7 +14,9 @@ use table::{Node, NodeState, NodeTable};
 
 use super::{
     Call, CallId, HealthCheck, WitnessAnswer,
-    cluster_view::{ClusterView, EndpointState, Marker, NodeList, NodeName, Snapshot, WitnessPod},
+    cluster_view::{
+        ClusterView, EndpointState, Marker, MarkerRequest, NodeList, NodeName, Snapshot, WitnessPod,
+    },
 };
 use crate::model::{
     ServiceName,
@@ -36,6 +38,15 @@ pub(super) enum Coverage {
     Marked,
 }
 
+/// How far a [`MarkerRequest::Verify`] has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verification {
+    NotAsked,
+    Asked,
+    /// The drain has gone on, and a marker can be verified only once.
+    Outdated,
+}
+
 pub(super) struct Nodes {
     pub view: ClusterView,
     /// The marker that the states in `table` are about. They are kept until there is another.
@@ -46,7 +57,8 @@ pub(super) struct Nodes {
     /// the one that brought it has ended by the time that they see this one.
     saw_earlier_marker: HashSet<NodeName>,
     /// Some other node has seen the marker, perhaps in mid-sync.
-    needs_another: bool,
+    pub needs_another: bool,
+    verification: Verification,
     pub table: NodeTable,
     calls: CallScheduler,
     /// When a node last ceased to be awaited.
@@ -61,6 +73,7 @@ impl Nodes {
             voided_at: None,
             saw_earlier_marker: HashSet::new(),
             needs_another: false,
+            verification: Verification::NotAsked,
             table: NodeTable::default(),
             calls: CallScheduler::default(),
             changed_at: Duration::ZERO,
@@ -84,7 +97,7 @@ impl Nodes {
                 self.saw_earlier_marker
                     .extend(confirmed.map(|(name, _)| name.clone()));
             }
-            self.needs_another = false;
+            (self.needs_another, self.verification) = (false, Verification::NotAsked);
             self.table = NodeTable::default();
             self.calls.forget_plans();
             (self.asked, self.voided_at) = (marker, None);
@@ -233,11 +246,39 @@ impl Nodes {
     /// The marker, once it has done all that it can and another must follow.
     pub fn superseded(&self) -> Option<Token> {
         let totals = &self.table.totals;
-        let is_due = self.needs_another && totals.awaited == totals.silent.len();
+        let is_due = (self.needs_another && totals.awaited == totals.silent.len())
+            || (self.verification == Verification::Outdated && !self.is_void());
         self.asked
             .as_ref()
             .filter(|_| is_due)
             .map(|marker| marker.token)
+    }
+
+    pub fn marker_request(&self) -> Option<MarkerRequest> {
+        let asked = self
+            .asked
+            .as_ref()
+            .filter(|_| self.verification == Verification::Asked && !self.is_void());
+        let verify = asked.map(|marker| MarkerRequest::Verify(marker.token));
+        self.superseded().map(MarkerRequest::Replace).or(verify)
+    }
+
+    pub fn ask_for_verification(&mut self) {
+        self.verification = Verification::Asked;
+    }
+
+    pub fn awaits_verification(&self) -> bool {
+        self.verification == Verification::Asked
+            && !self.snapshot().is_some_and(|snapshot| snapshot.is_verified)
+    }
+
+    /// The exit is put off. Returns whether that takes a new marker.
+    pub fn abandon_verification(&mut self) -> bool {
+        let was_asked = self.verification == Verification::Asked;
+        if was_asked {
+            self.verification = Verification::Outdated;
+        }
+        was_asked
     }
 
     /// Whether the marker was published with this Pod still serving.

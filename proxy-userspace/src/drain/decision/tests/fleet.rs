@@ -14,6 +14,8 @@ use crate::{
 /// How long after a withdrawal its marker is published.
 const PUBLISHING: f64 = 0.05;
 
+pub type Epoch = (Option<Token>, Option<Token>, usize);
+
 #[derive(Clone, Debug)]
 pub struct Node {
     /// How far its rules are behind the API.
@@ -50,6 +52,9 @@ pub struct Fleet {
     pub hairpin: bool,
     /// When the first marker was followed by a second.
     pub superseded_at: f64,
+    /// When the watch of slices is dead, and the drain sees no change.
+    pub dead_watch: Range<f64>,
+    pub verified: Option<Token>,
 }
 
 impl Default for Node {
@@ -81,6 +86,8 @@ impl Fleet {
             routes_to_terminating: false,
             hairpin: true,
             superseded_at: NEVER,
+            dead_watch: 0.0..0.0,
+            verified: None,
         }
     }
 
@@ -135,8 +142,18 @@ impl Fleet {
         Some(Token(changes.into_iter().fold(spell as u128, append)))
     }
 
-    /// Changes whenever the endpoint watch does.
-    pub fn epoch(&self, time: f64) -> (Option<Token>, usize) {
+    /// The time up to which the drain's watch has shown the API's changes.
+    fn watched(&self, time: f64) -> f64 {
+        if self.dead_watch.contains(&time) {
+            self.dead_watch.start
+        } else {
+            time
+        }
+    }
+
+    /// Changes whenever the drain's view does.
+    pub fn epoch(&self, time: f64) -> Epoch {
+        let time = self.watched(time);
         let of_nodes = self
             .nodes
             .iter()
@@ -144,10 +161,11 @@ impl Fleet {
         let spells = of_nodes.chain(&self.withdrawn).chain([&self.outage]);
         let passed =
             |spell: &Range<f64>| usize::from(spell.start <= time) + usize::from(spell.end <= time);
-        (self.token(time), spells.map(passed).sum())
+        (self.token(time), self.verified, spells.map(passed).sum())
     }
 
     pub fn view(&self, time: f64) -> ClusterView {
+        let time = self.watched(time);
         let first = self.withdrawn.first().filter(|_| self.never_voids);
         let told = first.map_or(time, |first| time.min(first.start + 2.0 * PUBLISHING));
         let in_outage = self.outage.contains(&time);
@@ -180,6 +198,7 @@ impl Fleet {
         };
         ClusterView::Known(Snapshot {
             services: Arc::new(services),
+            is_verified: token.is_some() && token == self.verified,
             marker: token.map(|token| {
                 Arc::new(Marker {
                     token,

@@ -128,6 +128,29 @@ fn an_outage_clears_nothing_and_lets_no_stuck_node_off() {
 }
 
 #[test]
+fn a_dead_watch_that_hides_an_undone_withdrawal_holds_the_drain() {
+    let fleet = Fleet {
+        withdrawn: vec![0.0..5.0, 40.0..NEVER],
+        dead_watch: 3.0..NEVER,
+        ..Fleet::of(2)
+    };
+    let mut world = fleet.world().flow(0.0..10.0);
+    world.waits_at(20.0, &[Unknown]);
+    world.waits_at(39.0, &[Routed]);
+    ends(&mut world, Safe, 41.0..42.0, &[]);
+}
+
+#[test]
+fn a_flow_that_comes_after_a_marker_is_spent_on_verification_takes_a_new_marker() {
+    let fleet = Fleet {
+        dead_watch: 0.5..5.0,
+        ..Fleet::of(2)
+    };
+    let report = ends(&mut fleet.world().flow(3.0..10.0), Safe, 10.0..10.5, &[]);
+    assert_eq!(report.witness_calls, 4);
+}
+
+#[test]
 fn a_service_that_the_api_still_lists_is_never_safe_whatever_the_probes_say() {
     let mut world = World::listed_until(0.0, 3);
     world.fleet = Some(Fleet {

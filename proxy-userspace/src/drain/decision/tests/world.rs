@@ -4,23 +4,25 @@ use std::{collections::BTreeMap, net::Ipv4Addr, ops::Range, time::Duration};
 
 use fastrand::Rng;
 
-use super::fleet::Fleet;
+use super::fleet::{Epoch, Fleet};
 use crate::{
     drain::decision::{
         Action, Answer, Drain, Event, HealthCheck, Probe, ServicePlan, TICK, WitnessInfo,
+        cluster_view::MarkerRequest,
     },
     model::{
         Family, ServiceName,
         drain::{Outcome, Reason, Report},
         settings::DrainSettings,
         traffic::{Census, Work},
-        witness::Token,
     },
 };
 
 pub const NEVER: f64 = 1e9;
 /// From the first failure of `/servingz` until the API shows it.
 const READINESS_LAG: f64 = 4.0;
+/// From a write that does not come back until the watch is replaced.
+const WATCH_DELAY_LIMIT: f64 = 15.0;
 
 /// Says who answers a probe sent at a time, in seconds.
 type Balancer = Box<dyn FnMut(f64, &Probe, &mut Rng) -> Answer>;
@@ -44,7 +46,7 @@ pub struct World {
     pub rules: Option<Fleet>,
     /// When each witness call was made.
     pub calls: Vec<f64>,
-    viewed: Option<(Option<Token>, usize)>,
+    viewed: Option<Epoch>,
     counted: Vec<ServiceName>,
     balancer: Balancer,
     rng: Rng,
@@ -221,8 +223,15 @@ impl World {
             if is_failing {
                 fleet.unready_at = fleet.unready_at.min(time + READINESS_LAG);
             }
-            if self.drain.superseded().is_some() {
-                fleet.superseded_at = fleet.superseded_at.min(time + 1.0);
+            match self.drain.marker_request() {
+                Some(MarkerRequest::Replace(_)) => {
+                    fleet.superseded_at = fleet.superseded_at.min(time + 1.0)
+                }
+                Some(MarkerRequest::Verify(_)) if fleet.dead_watch.contains(&time) => {
+                    fleet.dead_watch.end = fleet.dead_watch.end.min(time + WATCH_DELAY_LIMIT);
+                }
+                Some(MarkerRequest::Verify(token)) => fleet.verified = Some(token),
+                None => {}
             }
         }
     }

@@ -8,10 +8,10 @@ use super::{Environment, MarkerPorts};
 use crate::{
     drain::decision::{
         HealthCheck, ServicePlan,
-        cluster_view::{ClusterView, WatchRequest},
+        cluster_view::{ClusterView, MarkerRequest, WatchRequest},
     },
     k8s::Cluster,
-    model::{ServiceName, witness::Token},
+    model::ServiceName,
 };
 
 /// The watch goes on for as long as this value lives, and then deletes its marker.
@@ -59,9 +59,9 @@ impl EndpointWatch {
         });
     }
 
-    pub fn supersede(&self, marker: Token) {
+    pub fn set_marker_request(&self, marker: Option<MarkerRequest>) {
         (self.request)
-            .send_if_modified(|request| request.superseded.replace(marker) != Some(marker));
+            .send_if_modified(|request| mem::replace(&mut request.marker, marker) != marker);
     }
 
     /// The view, if it has changed since the last call.

@@ -39,6 +39,9 @@ use crate::{
 pub const LOSS: &str = "witnesses cannot clear the drain";
 /// A Node can take tens of kilobytes, and a page is held whole while it is parsed.
 const PAGE: u32 = 250;
+/// A Service's spec can undo a withdrawal too, and a drain writes nothing that would test that
+/// watch. So if it has been silent for longer, a marker is verified only after a new list.
+const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// How long a drain waits to learn whether there are witnesses.
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
 
@@ -51,6 +54,8 @@ pub struct Environment {
     pub node: String,
     pub pod: String,
     pub own: Arc<pod::OwnPod>,
+    /// [`MAX_SILENCE`], but in tests.
+    max_silence: Duration,
 }
 
 impl Environment {
@@ -63,6 +68,7 @@ impl Environment {
             node: options.node.ok_or("NODE_NAME is not set")?,
             pod: options.pod.ok_or("POD_NAME is not set")?,
             own: cluster.pod.clone(),
+            max_silence: MAX_SILENCE,
         })
     }
 

@@ -52,14 +52,20 @@ impl Routing {
 
     /// Takes a watch event of Services, and returns whether `claim` still stands.
     pub fn on_service(&mut self, event: Event<ServiceInfo>, claim: Option<&Claim>) -> bool {
-        let stands = claim.is_some_and(|claim| match &event {
-            Event::Changed(name, info) => {
+        let stands = claim.is_some_and(|claim| {
+            let is_harmless = |name: &String, info: Option<&ServiceInfo>| {
                 let matters = claim.policies.contains_key(name)
                     || *name == self.marker_service
-                    || info.as_ref().is_some_and(|info| info.is_external);
-                !matters || self.services.get(name) == info.as_ref()
+                    || info.is_some_and(|info| info.is_external);
+                !matters || self.services.get(name) == info
+            };
+            match &event {
+                Event::Changed(name, info) => is_harmless(name, info.as_ref()),
+                Event::Listed(all) => (all.keys().chain(self.services.keys()))
+                    .all(|name| is_harmless(name, all.get(name))),
+                Event::Opened => true,
+                Event::Ended | Event::Failed(_) => false,
             }
-            _ => false,
         });
         event.apply_to(&mut self.services);
         stands

@@ -91,6 +91,10 @@ impl Watches {
         self.routing_changed = true;
         loop {
             let retry = self.review(request, publisher);
+            if publisher.is_being_verified() && self.services.silence() > Some(self.env.max_silence)
+            {
+                self.services.relist();
+            }
             let view = self.view(publisher, &out.borrow());
             publish_view(out, view);
             let (reviewed, before) = (Instant::now(), self.urgent_state(publisher));
@@ -106,8 +110,17 @@ impl Watches {
     }
 
     /// What the drain must learn without delay.
-    fn urgent_state(&self, publisher: &Publisher) -> (bool, bool) {
-        (publisher.in_force().is_some(), self.trouble().is_some())
+    fn urgent_state(&self, publisher: &Publisher) -> [bool; 3] {
+        [
+            publisher.in_force().is_some(),
+            self.is_verified(publisher),
+            self.trouble().is_some(),
+        ]
+    }
+
+    fn is_verified(&self, publisher: &Publisher) -> bool {
+        publisher.is_verified()
+            && (self.services.silence()).is_some_and(|time| time <= self.env.max_silence)
     }
 
     async fn next_event(&mut self, publisher: &mut Publisher) {
@@ -124,7 +137,7 @@ impl Watches {
         };
         self.routing_changed = true;
         match stands {
-            true => publisher.look_for_echo(&self.routing),
+            true => publisher.observe(&self.routing),
             false => publisher.void(),
         }
     }
@@ -147,13 +160,13 @@ impl Watches {
         if !(self.routing_changed && self.services.is_synced() && self.slices.is_synced()) {
             return None;
         }
-        publisher.sweep(&self.routing);
+        publisher.delete_leftovers(&self.routing);
         let (endpoint_states, mut claim) = self.routing.assess(request);
         replace_if_changed(&mut self.snapshot.services, endpoint_states);
         // While anything is amiss, a marker may stay but no new one is published.
         let is_held = self.trouble().is_some() && claim.as_ref() != publisher.claim();
         claim.take_if(|_| is_held);
-        let retry = publisher.pursue(claim, request, self.routing.common_port());
+        let retry = publisher.reconcile(claim, request, self.routing.common_port());
         self.routing_changed = is_held || retry.is_some();
         retry
     }
@@ -167,6 +180,7 @@ impl Watches {
                 // An outage must not turn a drain that has witnesses into one that does without.
                 (ClusterView::Known(snapshot), _) => ClusterView::Known(Snapshot {
                     marker: None,
+                    is_verified: false,
                     trouble: Some(trouble.unwrap_or("the API is being read anew").into()),
                     ..snapshot.clone()
                 }),
@@ -179,11 +193,12 @@ impl Watches {
         }
         let failure = match publisher.failure() {
             Some(Failure::Forbidden(cause)) => return ClusterView::Unavailable(cause.clone()),
-            Some(Failure::Passing(cause)) => Some(&**cause),
+            Some(Failure::Transient(cause)) => Some(&**cause),
             None => None,
         };
         ClusterView::Known(Snapshot {
             marker: publisher.in_force().cloned(),
+            is_verified: self.is_verified(publisher),
             trouble: trouble.or(failure).map(Into::into),
             ..self.snapshot.clone()
         })

@@ -3,6 +3,10 @@
 //! A marker is an endpoint of the marker Service that leads to a `listener` in this Pod. kube-proxy
 //! applies EndpointSlices in order, so a node that reaches it has applied the withdrawals before it.
 //!
+//! A watch can die in silence, and then hides a withdrawal that is undone. So both the creation of
+//! a marker and, just before a `safe` exit, its deletion must come back on the watch of slices.
+//! Every earlier change has then been judged.
+//!
 //! OVN-Kubernetes sends all of a Service port's connections to one target port, so the markers of
 //! concurrent drains must share theirs. Yet no Pod may use a port twice. So each takes the highest
 //! that the others have, or the next that it can, and the others follow it there.
@@ -12,7 +16,7 @@ mod listener;
 use std::{collections::HashSet, net::IpAddr, sync::Arc, time::Duration};
 
 use backon::{ConstantBuilder, Retryable};
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use k8s_openapi::{
     api::discovery::v1::{Endpoint, EndpointConditions, EndpointPort, EndpointSlice},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
@@ -33,7 +37,7 @@ use super::endpoints::{
     routing::{Claim, Routing},
 };
 use crate::{
-    drain::decision::cluster_view::{Marker, WatchRequest},
+    drain::decision::cluster_view::{Marker, MarkerRequest, WatchRequest},
     k8s::api::{Error, Outage},
     model::{Family, Port, witness::Token},
 };
@@ -41,8 +45,8 @@ use crate::{
 /// Every kube-proxy in the cluster acts on each marker, so they keep this far apart.
 const SPACING: Duration = Duration::from_secs(1);
 const PAUSE_WHILE_FORBIDDEN: Duration = Duration::from_secs(10);
-/// A watch that has not delivered a marker by then is on a dead connection.
-const ECHO_LIMIT: Duration = Duration::from_secs(15);
+/// A watch that has not delivered one of our writes by then is on a dead connection.
+const WATCH_DELAY_LIMIT: Duration = Duration::from_secs(15);
 const DELETE_RETRIES: ConstantBuilder = ConstantBuilder::new()
     .with_delay(Duration::from_millis(500))
     .with_jitter()
@@ -50,23 +54,39 @@ const DELETE_RETRIES: ConstantBuilder = ConstantBuilder::new()
 
 /// Why the marker that is due is missing.
 pub enum Failure {
-    Passing(String),
+    Transient(String),
     /// RBAC, a quota or an admission rule stands against it.
     Forbidden(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    /// Its slices have yet to show on the watch.
+    Creating,
+    InForce,
+    /// Their deletion has yet to. The marker stays in force for the nodes that have seen it.
+    Deleting,
+    Verified,
+}
+
+enum WriteError {
+    Create(Error),
+    Delete(Error),
 }
 
 struct Published {
     claim: Claim,
     marker: Arc<Marker>,
     slices: Vec<String>,
+    stage: Stage,
+    /// When the last write was asked for.
     since: Instant,
     /// Its own port, or the common one at the time if that was higher.
     port: Port,
-    /// Its slices have come back on the watch, so every earlier change has been judged.
-    echoed: bool,
-    refusal: oneshot::Receiver<Error>,
-    /// Dropping these closes the port and has the slices deleted.
-    _held: (MarkerListener, oneshot::Sender<()>),
+    error: oneshot::Receiver<WriteError>,
+    /// Dropping it has the slices deleted.
+    keep_slices: Option<oneshot::Sender<()>>,
+    _listener: MarkerListener,
 }
 
 pub struct Publisher {
@@ -76,9 +96,11 @@ pub struct Publisher {
     current: Option<Published>,
     failure: Option<Failure>,
     not_before: Instant,
+    /// With no right to delete a marker, none can be verified, so no more are published.
+    cannot_delete: bool,
     outage: Outage,
     /// The slices that a task has been told to delete, or will be.
-    tended: HashSet<String>,
+    to_delete: HashSet<String>,
     tasks: JoinSet<()>,
 }
 
@@ -91,8 +113,9 @@ impl Publisher {
             current: None,
             failure: None,
             not_before: Instant::now(),
+            cannot_delete: false,
             outage: Outage::of("publish a marker".into(), LOSS),
-            tended: HashSet::new(),
+            to_delete: HashSet::new(),
             tasks: JoinSet::new(),
         }
     }
@@ -102,7 +125,16 @@ impl Publisher {
     }
 
     pub fn in_force(&self) -> Option<&Arc<Marker>> {
-        (self.current.as_ref()).and_then(|current| current.echoed.then_some(&current.marker))
+        (self.current.as_ref())
+            .and_then(|current| (current.stage >= Stage::InForce).then_some(&current.marker))
+    }
+
+    pub fn is_being_verified(&self) -> bool {
+        (self.current.as_ref()).is_some_and(|current| current.stage >= Stage::Deleting)
+    }
+
+    pub fn is_verified(&self) -> bool {
+        (self.current.as_ref()).is_some_and(|current| current.stage == Stage::Verified)
     }
 
     pub fn failure(&self) -> Option<&Failure> {
@@ -110,8 +142,10 @@ impl Publisher {
     }
 
     pub fn is_overdue(&self) -> bool {
-        (self.current.as_ref())
-            .is_some_and(|current| !current.echoed && current.since.elapsed() > ECHO_LIMIT)
+        (self.current.as_ref()).is_some_and(|current| {
+            matches!(current.stage, Stage::Creating | Stage::Deleting)
+                && current.since.elapsed() > WATCH_DELAY_LIMIT
+        })
     }
 
     pub fn void(&mut self) {
@@ -121,24 +155,31 @@ impl Publisher {
     }
 
     /// Makes the marker say `due`. Returns the time to try again, if that has to wait.
-    pub fn pursue(
+    pub fn reconcile(
         &mut self,
         due: Option<Claim>,
         request: &WatchRequest,
         common_port: Option<Port>,
     ) -> Option<Instant> {
         if due.is_none() {
-            (self.failure).take_if(|failure| matches!(failure, Failure::Passing(_)));
+            (self.failure).take_if(|failure| matches!(failure, Failure::Transient(_)));
         }
         if self.claim() != due.as_ref() {
             self.void();
         }
-        let claim = due?;
-        if let Some(current) = &self.current
-            && request.superseded != Some(current.marker.token)
-            && common_port <= Some(current.port)
-        {
-            return None;
+        let claim = due.filter(|_| !self.cannot_delete)?;
+        if let Some(current) = &mut self.current {
+            let token = current.marker.token;
+            if request.marker == Some(MarkerRequest::Verify(token))
+                && current.stage == Stage::InForce
+            {
+                (current.stage, current.since) = (Stage::Deleting, Instant::now());
+                current.keep_slices = None;
+            }
+            let must_move = common_port > Some(current.port) && current.stage < Stage::Deleting;
+            if !must_move && request.marker != Some(MarkerRequest::Replace(token)) {
+                return None;
+            }
         }
         if Instant::now() < self.not_before {
             return Some(self.not_before);
@@ -150,7 +191,7 @@ impl Publisher {
             Ok(listener) => self.publish(claim, listener, series, common_port, &request.pod_ips),
             Err(cause) => {
                 let cause = format!("cannot open a port for the marker: {cause}");
-                self.failure = Some(Failure::Passing(cause));
+                self.failure = Some(Failure::Transient(cause));
             }
         }
         self.current.is_none().then_some(self.not_before)
@@ -169,27 +210,10 @@ impl Publisher {
             .map(|&address| slice(&self.env, &claim, &listener, address))
             .collect();
         let slices: Vec<_> = objects.iter().map(ResourceExt::name_any).collect();
-        let ((refuse, refusal), (hold, released)) = (oneshot::channel(), oneshot::channel());
-        let (api, names) = (self.api.clone(), slices.clone());
-        self.tended.extend(slices.iter().cloned());
+        let ((fail, error), (keep_slices, dropped)) = (oneshot::channel(), oneshot::channel());
+        self.to_delete.extend(slices.iter().cloned());
         while self.tasks.try_join_next().is_some() {}
-        // One task does both, so that a deletion cannot overtake its creation.
-        self.tasks.spawn(async move {
-            let params = PostParams::default();
-            let created = join_all(objects.iter().map(|slice| api.create(&params, slice))).await;
-            let (mut doomed, mut first_error) = (Vec::new(), None);
-            for (name, result) in names.into_iter().zip(created) {
-                let result = result.map_err(Error::from);
-                // After any other error the slice may exist.
-                doomed.extend((!result.as_ref().is_err_and(is_forbidden)).then_some(name));
-                first_error = first_error.or(result.err());
-            }
-            if let Some(error) = first_error {
-                let _ = refuse.send(error);
-            }
-            let _ = released.await;
-            join_all(doomed.into_iter().map(|name| delete(api.clone(), name))).await;
-        });
+        (self.tasks).spawn(create_then_delete(self.api.clone(), objects, dropped, fail));
         self.current = Some(Published {
             marker: Arc::new(Marker {
                 token: listener.token,
@@ -203,38 +227,42 @@ impl Publisher {
             slices,
             since: Instant::now(),
             port: common_port.map_or(listener.port, |port| port.max(listener.port)),
-            echoed: false,
-            refusal,
-            _held: (listener, hold),
+            stage: Stage::Creating,
+            error,
+            keep_slices: Some(keep_slices),
+            _listener: listener,
         });
     }
 
-    /// Puts the marker in force once all its slices are seen, and voids it if one vanishes.
-    pub fn look_for_echo(&mut self, routing: &Routing) {
+    /// Moves the marker on as its writes show on the watch, and voids it if a slice vanishes.
+    pub fn observe(&mut self, routing: &Routing) {
         let Some(current) = &mut self.current else {
             return;
         };
         let is_seen = |name| routing.own_markers().any(|seen| seen == name);
-        match (current.echoed, current.slices.iter().all(is_seen)) {
-            (false, true) => {
+        match current.stage {
+            Stage::Creating if current.slices.iter().all(is_seen) => {
                 let count = current.claim.covers.len();
                 info!(
                     services = count,
                     "this Pod is withdrawn, and its marker is published"
                 );
-                (current.echoed, self.failure) = (true, None);
+                (current.stage, self.failure) = (Stage::InForce, None);
                 self.outage.worked();
             }
-            (true, false) => self.void(),
+            Stage::InForce if !current.slices.iter().all(is_seen) => self.void(),
+            Stage::Deleting if !current.slices.iter().any(is_seen) => {
+                current.stage = Stage::Verified
+            }
             _ => {}
         }
     }
 
     /// Deletes the slices that an earlier process left at this Pod's address.
-    pub fn sweep(&mut self, routing: &Routing) {
+    pub fn delete_leftovers(&mut self, routing: &Routing) {
         for name in routing.own_markers() {
-            if self.tended.insert(name.clone()) {
-                (self.tasks).spawn(delete(self.api.clone(), name.clone()));
+            if self.to_delete.insert(name.clone()) {
+                (self.tasks).spawn(delete(self.api.clone(), name.clone()).map(drop));
             }
         }
     }
@@ -242,16 +270,23 @@ impl Publisher {
     /// Returns when a marker has failed. Dropping the future loses nothing.
     pub async fn failed(&mut self) {
         if let Some(current) = &mut self.current
-            && !current.refusal.is_terminated()
-            && let Ok(error) = (&mut current.refusal).await
+            && !current.error.is_terminated()
+            && let Ok(error) = (&mut current.error).await
         {
+            let (verb, error) = match error {
+                WriteError::Create(error) => ("publish", error),
+                WriteError::Delete(error) => {
+                    self.cannot_delete = is_forbidden(&error);
+                    ("delete", error)
+                }
+            };
             self.outage.failed(&error);
-            let cause = format!("cannot publish the marker: {error}");
+            let cause = format!("cannot {verb} the marker: {error}");
             self.failure = Some(if is_forbidden(&error) {
                 self.not_before = Instant::now() + PAUSE_WHILE_FORBIDDEN;
                 Failure::Forbidden(cause)
             } else {
-                Failure::Passing(cause)
+                Failure::Transient(cause)
             });
             return self.void();
         }
@@ -321,10 +356,43 @@ fn slice(
     }
 }
 
-async fn delete(api: Api<EndpointSlice>, name: String) {
+/// One task does both, so that a deletion cannot overtake its creation.
+async fn create_then_delete(
+    api: Api<EndpointSlice>,
+    slices: Vec<EndpointSlice>,
+    dropped: oneshot::Receiver<()>,
+    fail: oneshot::Sender<WriteError>,
+) {
+    let mut fail = Some(fail);
+    let mut report = |error| drop(fail.take().map(|fail| fail.send(error)));
+    let params = PostParams::default();
+    let created = join_all(slices.iter().map(|slice| api.create(&params, slice))).await;
+    let mut names = Vec::new();
+    for (slice, result) in slices.iter().zip(created) {
+        let error = result.err().map(Error::from);
+        // After any other error the slice may exist.
+        if !error.as_ref().is_some_and(is_forbidden) {
+            names.push(slice.name_any());
+        }
+        error
+            .map(WriteError::Create)
+            .into_iter()
+            .for_each(&mut report);
+    }
+    let _ = dropped.await;
+    let deleted = join_all(names.into_iter().map(|name| delete(api.clone(), name))).await;
+    let errors = deleted.into_iter().filter_map(Result::err);
+    errors.map(WriteError::Delete).for_each(report);
+}
+
+async fn delete(api: Api<EndpointSlice>, name: String) -> Result<(), Error> {
     let params = DeleteParams::default();
     let delete = || async { api.delete_opt(&name, &params).await.map_err(Error::from) };
-    if let Err(cause) = delete.retry(DELETE_RETRIES).await {
+    let deleted = delete
+        .retry(DELETE_RETRIES)
+        .when(|error| !is_forbidden(error))
+        .await;
+    deleted.map(drop).inspect_err(|cause| {
         warn!("cannot delete EndpointSlice {name}, so it stays until the Pod goes: {cause}");
-    }
+    })
 }

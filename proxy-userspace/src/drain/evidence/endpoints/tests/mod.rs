@@ -1,5 +1,7 @@
+mod api_server;
 mod node_list;
 mod routing;
+mod verification;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;

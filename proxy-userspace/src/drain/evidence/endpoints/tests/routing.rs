@@ -75,7 +75,7 @@ fn assess(routing: &Routing, hosts: &[&str]) -> (Vec<EndpointState>, Option<Clai
     let (endpoint_states, claim) = routing.assess(&WatchRequest {
         pod_ips: pod_ips(),
         services: hosts.iter().map(entry).collect(),
-        superseded: None,
+        marker: None,
     });
     (endpoint_states.into_values().collect(), claim)
 }
