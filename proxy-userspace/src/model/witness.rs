@@ -102,7 +102,8 @@ pub enum ProbeResult {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KubeProxy {
     pub state: KubeProxyState,
-    /// For people, such as "/livez answers 503".
+    /// For people, such as "/livez answers 503". It decides nothing, so a reply counts without it.
+    #[serde(default)]
     pub detail: String,
 }
 

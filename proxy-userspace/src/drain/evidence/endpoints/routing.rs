@@ -71,8 +71,8 @@ impl Routing {
         stands
     }
 
-    /// Takes a watch event of slices, and returns whether `claim` still stands. Each version is judged: a
-    /// node may apply one that lists this Pod again, and then stall before the next.
+    /// Takes a watch event of slices, and returns whether `claim` still stands. Each version is
+    /// judged: a node may apply one that lists this Pod again, and then stall before the next.
     pub fn on_slice(&mut self, event: Event<Slice>, claim: Option<&Claim>) -> bool {
         match event {
             Event::Changed(name, slice) => {
