@@ -5,8 +5,16 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{closed_pipe, exits, outfall, stand_in::StandIn};
 
+fn no_nodes() -> Value {
+    let none = json!({"count": 0, "names": []});
+    json!({"confirmed": none, "awaited": none, "unconfirmed": none})
+}
+
 fn report(outcome: &str) -> Value {
-    json!({"outcome": outcome, "durationSeconds": 1.5})
+    json!({
+        "outcome": outcome, "dryRun": false, "durationSeconds": 1.5, "open": [], "omitted": 0,
+        "nodes": no_nodes(), "witnessCalls": 0, "probes": 0, "closedIdle": 0,
+    })
 }
 
 fn status() -> Value {
@@ -88,7 +96,7 @@ fn a_dry_run_shows_each_wait_once_and_only_reads() {
         }
         polled.send(()).unwrap();
         let wait = json!({"service": "db", "reason": "connections", "detail": "3 are open"});
-        let progress = json!({"elapsedSeconds": 1, "remainingSeconds": 9, "waiting": [wait]});
+        let progress = json!({"elapsedSeconds": 1, "remainingSeconds": 9, "waiting": [wait], "nodes": no_nodes()});
         (200, json!({"draining": false, "dryRun": progress}))
     });
     let (stdout, stderr) = exits(0, &mut gateway.outfall(&["drain", "--dry-run", "--json"]));
