@@ -1,13 +1,4 @@
-//! The `outfall` program. A module imports only from the layers below its own:
-//!
-//! ```text
-//! cli
-//! api_proxy  proxy  wait  witness
-//! drainer  health  operator
-//! datapath  k8s  evidence
-//! drain  config  net
-//! model
-//! ```
+//! The `outfall` program. ARCHITECTURE.md has its modules in layers, and a test holds the imports to them.
 
 pub mod api_proxy;
 pub mod cli;
