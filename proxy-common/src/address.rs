@@ -2,7 +2,7 @@
 
 use core::{
     hash::{Hash, Hasher},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -39,7 +39,11 @@ impl Address {
         }
     }
 
-    /// Eight bytes that tell this namespace's addresses apart. Exact for IPv4 and within a /64.
+    pub fn with_port(self, port: Port) -> SocketAddr {
+        SocketAddr::new(self.into(), port.get())
+    }
+
+    /// A hash that is exact for IPv4 and within a /64.
     #[inline(always)]
     pub const fn digest(&self) -> u64 {
         let prefix = self.0[0] as u64 | (self.0[1] as u64) << 32;

@@ -42,6 +42,20 @@ impl Sum {
         self.minus(old).plus(new)
     }
 
+    /// Writes `new` over a field, and takes the change in.
+    #[inline(always)]
+    #[must_use]
+    pub const fn write(self, field: &mut u32, new: u32) -> Self {
+        self.replace(core::mem::replace(field, new), new)
+    }
+
+    /// Adds to a big-endian field, and takes the change in.
+    #[inline(always)]
+    #[must_use]
+    pub const fn add_to(self, field: &mut u32, amount: u32) -> Self {
+        self.write(field, u32::from_be(*field).wrapping_add(amount).to_be())
+    }
+
     /// The `ffff` of a mapped IPv4 address is a one's complement zero, so this suits both families.
     #[inline(always)]
     #[must_use]
@@ -55,13 +69,6 @@ impl Sum {
     pub const fn minus_address(self, address: &Address) -> Self {
         let [a, b, c, d] = address.0;
         self.minus(a).minus(b).minus(c).minus(d)
-    }
-
-    /// Whether it is one of the two zeros of one's complement, which are the multiples of 65,535.
-    #[inline(always)]
-    pub const fn is_zero(self) -> bool {
-        // Times the inverse of 65,535, those and no others become their small quotients.
-        self.0.wrapping_mul(0xfffe_fffe_fffe_ffff) <= u64::MAX / 0xffff
     }
 
     /// The sum in 32 bits, as the kernel's helpers take it.
@@ -107,15 +114,9 @@ mod tests {
 
         #[test]
         fn a_patched_checksum_equals_a_fresh_one(mut words: [u32; 8], new in 1u32..) {
-            let patched = Sum::ZERO.replace(words[3], new).apply(of(&words).field());
-            words[3] = new;
+            let before = of(&words).field();
+            let patched = Sum::ZERO.write(&mut words[3], new).apply(before);
             prop_assert_eq!(patched, of(&words).field());
-        }
-
-        #[test]
-        fn words_add_up_to_zero_with_their_checksum_and_with_no_other(words: [u32; 16], off in 1..0xffff_u32) {
-            let whole = of(&words).plus(of(&words).field().into());
-            prop_assert!(whole.is_zero() && !whole.plus(off).is_zero());
         }
     }
 }

@@ -18,8 +18,8 @@ pub struct Datagram {
     pub id: u32,
     pub began: Tick,
     pub owner: u32,
-    /// The pieces in `EARLY`.
-    pub early: u32,
+    /// The pieces in `HELD_FRAGMENTS`.
+    pub held: u32,
     pub progress: Progress,
 }
 
@@ -68,7 +68,7 @@ impl Progress {
     }
 }
 
-/// An entry of `EARLY`: a copy of a fragment that came before its first, or a part of a long one.
+/// An entry of `HELD_FRAGMENTS`: a copy of a fragment that came before its first, or a part of a long one.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Piece {

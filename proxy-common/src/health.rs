@@ -7,46 +7,46 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     address::{Port, Protocol},
-    tables::PathId,
+    maps::BackendId,
     time::{Span, Tick},
 };
 
-/// The entries of `ANSWERS`. Two backends that share one can only hide each other's silence.
-pub const ANSWER_RECORDS: u32 = 1 << 15;
+/// The entries of `HEALTH`. Two backends that share one can only hide each other's silence.
+pub const HEALTH_RECORDS: u32 = 1 << 15;
 
-/// One port of one target address, and a key of `SUSPECTS`.
+/// One port of one backend, and a key of `SUSPECTS`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct Backend {
-    pub path: PathId,
+pub struct BackendPort {
+    pub backend: BackendId,
     pub port: Port,
     pub protocol: Protocol,
     pub zero: u8,
 }
 
-impl Backend {
+impl BackendPort {
     #[inline(always)]
-    pub const fn new(path: PathId, port: Port, protocol: Protocol) -> Self {
+    pub const fn new(backend: BackendId, port: Port, protocol: Protocol) -> Self {
         Self {
-            path,
+            backend,
             port,
             protocol,
             zero: 0,
         }
     }
 
-    /// Its index in `ANSWERS`. The addresses of one Service get different ones.
+    /// Its index in `HEALTH`. The addresses of one Service get different ones.
     #[inline(always)]
     pub const fn record(self) -> u32 {
         let port = ((self.port.0 as u32) << 8 | self.protocol.0 as u32).wrapping_mul(0x9e37_79b1);
-        ((port >> 16) + self.path.0 as u32) % ANSWER_RECORDS
+        ((port >> 16) + self.backend.0 as u32) % HEALTH_RECORDS
     }
 }
 
 /// How a backend has met its latest flows.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Answers {
+pub struct Health {
     /// The flows that have opened since the last answer, and when the first of them did.
     pub unanswered: u32,
     pub since: Tick,
@@ -54,7 +54,7 @@ pub struct Answers {
     pub last_answer: Tick,
 }
 
-impl Answers {
+impl Health {
     /// Notes a new flow, and says whether those before it have waited suspiciously long. A probe
     /// confirms that for TCP. UDP has none, and so needs more evidence.
     #[inline(always)]

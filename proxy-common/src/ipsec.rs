@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     address::{Address, Family, Port, Protocol},
-    flow::Key,
+    flow::Tuple,
 };
 
 /// `POLICIES` has room for two lists, so that one is written while the other is in force.
@@ -54,14 +54,16 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// `key` is that of the peer's packets, and `local` their destination.
+    /// `tuple` is that of the peer's packets.
     #[inline(always)]
-    pub fn consider(&mut self, policy: &Policy, key: &Key, local: &Address) {
+    pub fn consider(&mut self, policy: &Policy, tuple: &Tuple) {
         if policy.directions & !self.decided != 0
-            && (policy.family == key.family || policy.family == Family::default())
-            && (policy.protocol == key.protocol || policy.protocol.0 == 0)
-            && policy.peer.covers(&key.remote, key.remote_port)
-            && policy.local.covers(local, key.local_port)
+            && (policy.family == tuple.family || policy.family == Family::default())
+            && (policy.protocol == tuple.protocol || policy.protocol.0 == 0)
+            && policy.peer.covers(&tuple.source, tuple.source_port)
+            && policy
+                .local
+                .covers(&tuple.destination, tuple.destination_port)
         {
             self.decided |= policy.directions;
             self.protected |= policy.protects;
@@ -96,13 +98,13 @@ mod tests {
     }
 
     fn protects(policies: &[Policy], peer: [u8; 4]) -> bool {
-        let key = Key {
-            remote: IpAddr::from(peer).into(),
-            ..Key::default()
+        let tuple = Tuple {
+            source: IpAddr::from(peer).into(),
+            ..Tuple::default()
         };
         let mut verdict = Verdict::default();
         for policy in policies {
-            verdict.consider(policy, &key, &Address::default());
+            verdict.consider(policy, &tuple);
         }
         verdict.is_protected()
     }

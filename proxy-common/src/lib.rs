@@ -4,26 +4,23 @@
 
 pub mod address;
 pub mod checksum;
-pub mod control;
-pub mod event;
 pub mod flow;
 pub mod fragment;
-pub mod guest;
 pub mod health;
+pub mod host;
 pub mod index;
 pub mod ipsec;
+pub mod maps;
+pub mod nat;
 pub mod next_hop;
+pub mod quota;
 pub mod reason;
-pub mod room;
-pub mod state;
-pub mod tables;
-pub mod tcp;
 pub mod time;
 
 /// The version of the maps' layout. Raise it whenever a map is added or removed, or the size
 /// or meaning of a field changes.
 pub const LAYOUT_VERSION: u32 = 4;
 
-/// The oldest layout whose releases may migrate from this one, going by the fields' names. Raise it
+/// The oldest layout whose releases may migrate from this one, going by the stored names. Raise it
 /// to [`LAYOUT_VERSION`] when flows would break without a new field, or a field changes its meaning.
 pub const OLDEST_READER: u32 = 4;

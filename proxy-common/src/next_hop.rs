@@ -9,7 +9,10 @@ use core::net::IpAddr;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::address::{Address, Family, Macs};
+use crate::{
+    address::{Address, Family, Macs},
+    flow::Tuple,
+};
 
 pub const MAX_HOPS: u32 = 8192;
 /// The clients whose routes are cached. The kernel routes each packet to any others.
@@ -112,6 +115,18 @@ pub struct RouteKey {
     pub local: Address,
     /// Where the peer's packets arrive.
     pub interface: u32,
+}
+
+impl RouteKey {
+    /// The way back to the sender of a packet that arrived by `interface`.
+    #[inline(always)]
+    pub const fn back_to(tuple: &Tuple, interface: u32) -> Self {
+        Self {
+            peer: tuple.source,
+            local: tuple.destination,
+            interface,
+        }
+    }
 }
 
 /// A key of `NETWORKS`, after its prefix length.

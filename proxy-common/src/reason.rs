@@ -1,63 +1,74 @@
 //! Why a packet was not forwarded.
 
-/// The numbers index [`Tally::drops`](crate::tables::Tally::drops), and so are part of the layout.
-#[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    /// Someone else's packet. It goes on untouched and is not counted.
-    NotOurs,
+/// The result of a step on a packet's way: go on, or stop for a reason.
+pub type Step = Result<(), Reason>;
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $name:ident = $number:literal $(, $label:literal)?;)*) => {
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason {
+            $($(#[$doc])* $name = $number,)*
+        }
+
+        impl Reason {
+            /// The reasons that `outfall_drops_total` counts, with their labels.
+            pub const LABELS: &[(Self, &str)] = &[$($((Self::$name, $label),)?)*];
+            /// The length of [`Counters::drops`](crate::maps::Counters::drops).
+            pub const CAPACITY: usize = 32;
+        }
+
+        const _: () = { $(assert!($number < Reason::CAPACITY, "raise Reason::CAPACITY");)* };
+    };
+}
+
+// A number is an index of counters that outlive the process, so it is never changed or reused.
+reasons! {
+    /// Someone else's packet, which goes on untouched.
+    NotOurs = 0;
     /// A mid-stream segment for a listen port.
-    NoFlow,
+    NoFlow = 1, "no_flow";
     /// A packet of a flow that the proxy has ended.
-    FlowEnded,
-    TableFull,
-    PortsExhausted,
+    FlowEnded = 2, "flow_ended";
+    TableFull = 3, "table_full";
+    PortsExhausted = 4, "ports_exhausted";
     /// The target has no address or no route.
-    NoRoute,
-    NotAllowed,
-    MaxConnections,
+    NoRoute = 5, "no_route";
+    NotAllowed = 6, "not_allowed";
+    MaxConnections = 7, "max_connections";
     /// The proxy is resetting its last flows.
-    Exiting,
-    TtlExceeded,
-    TooBig,
+    Exiting = 8, "exiting";
+    TtlExceeded = 9, "ttl_exceeded";
+    TooBig = 10, "too_big";
     /// A fragment that cannot be matched to its datagram, or cannot be translated.
-    Fragment,
-    Malformed,
+    Fragment = 11, "fragment";
+    Malformed = 12, "malformed";
     /// Another CPU changed the flow at the same instant.
-    Contention,
+    Contention = 13, "contention";
     /// The kernel refused an edit of the packet or the table, for lack of memory as a rule.
-    Kernel,
+    Kernel = 14, "kernel";
     /// The client is not allowed, but may be by the time that it asks again.
-    Deferred,
+    Deferred = 15, "deferred";
     /// An IPsec policy protects or blocks it.
-    IpsecPolicy,
-    /// A fragment that waits for its first. It is not counted.
-    Held,
+    IpsecPolicy = 16, "ipsec_policy";
+    /// A fragment whose copy waits for its first.
+    Held = 17;
 }
 
-impl Reason {
-    /// The counted reasons and their metric labels.
-    pub const LABELS: [(Self, &'static str); 16] = [
-        (Self::NoFlow, "no_flow"),
-        (Self::FlowEnded, "flow_ended"),
-        (Self::TableFull, "table_full"),
-        (Self::PortsExhausted, "ports_exhausted"),
-        (Self::NoRoute, "no_route"),
-        (Self::NotAllowed, "not_allowed"),
-        (Self::MaxConnections, "max_connections"),
-        (Self::Exiting, "exiting"),
-        (Self::TtlExceeded, "ttl_exceeded"),
-        (Self::TooBig, "too_big"),
-        (Self::Fragment, "fragment"),
-        (Self::Malformed, "malformed"),
-        (Self::Contention, "contention"),
-        (Self::Kernel, "kernel"),
-        (Self::Deferred, "deferred"),
-        (Self::IpsecPolicy, "ipsec_policy"),
-    ];
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// The counters that each Service has for them.
-    pub const ROOM: usize = 32;
+    #[test]
+    fn the_manual_explains_each_label() {
+        let page = include_str!("../../docs/forwarding.md");
+        let (_, table) = page.split_once("## Drop reasons").unwrap();
+        for (_, label) in Reason::LABELS {
+            let is_row = |line: &str| line.starts_with('|') && line.contains(&format!("`{label}`"));
+            assert!(
+                table.lines().any(is_row),
+                "docs/forwarding.md lacks `{label}`"
+            );
+        }
+    }
 }
-
-const _: () = assert!(Reason::LABELS.len() < Reason::ROOM);

@@ -1,40 +1,50 @@
-//! Outfall's data plane: full NAT at TC ingress.
+//! Outfall's datapath: full NAT at TC ingress. Start reading at `programs/forward.rs`.
 //!
-//! A packet is parsed into this CPU's [`work::Work`], matched to a flow or given a new one
-//! ([`admit`]), and sent on ([`relay`]). Any step may stop it with a `Reason`, which [`entry`]
-//! turns into a verdict. Most packets of a known flow take the short way of [`relay::express`].
+//! A module imports only from those below it in this list.
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", allow(internal_features))]
 // A map call that takes a value copies it to the stack, which has 512 bytes.
 #![allow(clippy::needless_borrows_for_generic_args)]
 
+/// The entry points, which lead a packet through the four stages.
 #[cfg(target_arch = "bpf")]
-mod admit;
+mod programs;
+
+/// Stage 4: by which link and neighbour does it leave?
 #[cfg(target_arch = "bpf")]
-mod control;
+mod send;
+
+/// Stage 3: what is rewritten?
 #[cfg(target_arch = "bpf")]
-mod entry;
+mod translate;
+
+/// Stage 2: which flow is it part of, and what does it say about that flow?
 #[cfg(target_arch = "bpf")]
-mod flow;
+mod track;
+
+/// Stage 1, for a packet with no flow: whose is it, and where to?
 #[cfg(target_arch = "bpf")]
-mod guests;
+mod classify;
+
+/// Port clashes with the node's own connections.
 #[cfg(target_arch = "bpf")]
-mod kernel;
+mod host;
+
+/// The flow table's operations. They know no packet.
 #[cfg(target_arch = "bpf")]
-mod maps;
-#[cfg(target_arch = "bpf")]
-mod next_hop;
+mod table;
+
+/// Headers and checksums. They know no flow.
 #[cfg(target_arch = "bpf")]
 mod packet;
+
 #[cfg(target_arch = "bpf")]
-mod pause;
+mod maps;
+
+/// Safe forms of the kernel's helpers.
 #[cfg(target_arch = "bpf")]
-mod recent;
-#[cfg(target_arch = "bpf")]
-mod relay;
-#[cfg(target_arch = "bpf")]
-mod work;
+mod kernel;
 
 #[cfg(not(target_arch = "bpf"))]
 fn main() -> std::process::ExitCode {

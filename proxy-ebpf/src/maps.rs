@@ -1,4 +1,4 @@
-//! The maps. The loader sizes those of the flow table from `limits.flows`, and those of guests.
+//! The maps. The loader sizes those with one entry here: see `Size` in `datapath/kernel/object.rs`.
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
@@ -6,220 +6,165 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, RingBuf},
 };
 use proxy_common::{
-    address::{Address, Port},
-    flow::{Flow, Handle, Key},
+    address::Address,
+    flow::{
+        Handle, Slot, Tuple,
+        tcp::{PendingSyn, Segment},
+    },
     fragment::{Datagram, Piece},
-    guest::{Ends, Guest, Move},
-    health::{ANSWER_RECORDS, Answers, Backend},
+    health::{BackendPort, HEALTH_RECORDS, Health},
+    host::{AddressPair, HostConnection, Remap},
     index::{Bucket, Salt},
     ipsec::{MAX_POLICIES, Policy},
-    next_hop::{
-        Hop, HopId, MAX_CLIENT_ROUTES, MAX_HOPS, MAX_NETWORKS, NetworkKey, Route, RouteKey,
+    maps::{
+        AllowKey, Backend, BackendId, Counters, Description, Frontend, FrontendKey, Globals,
+        MAX_ALLOW_RULES, MAX_BACKENDS, MAX_FRONTENDS, MAX_SERVICES, Name, PORTS_PER_BLOCK,
+        PortBlock, ServiceId, Settings, Traffic,
     },
-    room::{Crowd, PortPool},
-    tables::{
-        AllowKey, Cursors, Description, ListenKey, Listener, MAX_ALLOW_RULES, MAX_LISTENERS,
-        MAX_PATHS, MAX_SERVICES, Name, PORTS_PER_BLOCK, Path, PathId, PortBlock, ServiceId,
-        Settings, Tally, Traffic,
-    },
-    tcp::Segment,
+    next_hop::{Hop, MAX_CLIENT_ROUTES, MAX_HOPS, MAX_NETWORKS, NetworkKey, Route, RouteKey},
+    quota::{PortBitmap, PortPool},
     time::Tick,
 };
 
-use crate::{kernel, relay::reopen::PendingSyn, work::Work};
+const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
+pub const ASSURED_CLIENTS: u32 = 1 << 14;
 
-pub const PROVEN_CLIENTS: u32 = 1 << 14;
+// The whole datapath.
 
 #[map]
-static FLOWS: Array<Flow> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
-static SALT: Array<Salt> = Array::with_max_entries(1, 0);
+static GLOBALS: Array<Globals> = Array::with_max_entries(1, 0);
+/// Only the next process reads it.
+#[map]
+static LAYOUT: Array<Description> = Array::with_max_entries(1, 0);
+
+// Services.
+
+#[map]
+static FRONTENDS: HashMap<FrontendKey, Frontend> =
+    HashMap::with_max_entries(MAX_FRONTENDS, ON_DEMAND);
+#[map]
+static BACKENDS: Array<Backend> = Array::with_max_entries(MAX_BACKENDS, BPF_F_MMAPABLE);
+/// The addresses at which frontends are served.
+#[map]
+static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(4096, ON_DEMAND);
+#[map]
+pub static ALLOWED: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(MAX_ALLOW_RULES, ON_DEMAND);
+/// When each attempt of a client outside `allowFrom` began. Losing one only delays its refusal.
+#[map]
+pub static PENDING_DENIALS: LruHashMap<Tuple, Tick> = LruHashMap::with_max_entries(1024, 0);
+#[map]
+static NAMES: HashMap<ServiceId, Name> = HashMap::with_max_entries(MAX_SERVICES, ON_DEMAND);
+#[map]
+static COUNTERS: Array<Counters> = Array::with_max_entries(MAX_SERVICES, 0);
+#[map]
+pub static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(MAX_SERVICES, 0);
+#[map]
+pub static HEALTH: Array<Health> = Array::with_max_entries(HEALTH_RECORDS, 0);
+/// Backends that leave flows unanswered, until the gateway has taken note.
+#[map]
+pub static SUSPECTS: LruHashMap<BackendPort, u8> = LruHashMap::with_max_entries(1024, 0);
+
+// The flow table.
+
+#[map]
+pub static FLOWS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SALT: Array<Salt> = Array::with_max_entries(1, 0);
 /// The flag starts it on a page, so that no bucket lies across two cache lines.
 #[map]
-static BUCKETS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+pub static BUCKETS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
-pub static SPILLED: HashMap<Key, Handle> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+pub static OVERFLOW: HashMap<Tuple, Handle> = HashMap::with_max_entries(1, ON_DEMAND);
 /// Every closed slot, once, oldest first. To pop one is to own it.
 #[map]
 pub static CLOSED: Queue<u32> = Queue::with_max_entries(1, 0);
-/// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
-#[map]
-pub static DATAGRAMS: LruHashMap<Key, Datagram> = LruHashMap::with_max_entries(2048, 0);
-/// Fragments that came before their first.
-#[map]
-pub static EARLY: LruHashMap<Key, Piece> = LruHashMap::with_max_entries(1024, 0);
-/// The pools of source ports that have run short. Losing one only costs a search.
-#[map]
-pub static CROWDS: LruHashMap<PortPool, Crowd> = LruHashMap::with_max_entries(512, 0);
-/// Never written. A new entry of `CROWDS` is too large to be made on the stack.
-#[map]
-static BLANK_CROWD: Array<Crowd> = Array::with_max_entries(1, 0);
 /// The clients that have completed a handshake, as far as their hashes differ.
 #[map]
-static PROVEN: Array<u32> = Array::with_max_entries(PROVEN_CLIENTS, 0);
+pub static ASSURED: Array<u32> = Array::with_max_entries(ASSURED_CLIENTS, 0);
 /// SYNs that came on the tuples of live flows, by slot.
 #[map]
-pub static REOPENING: LruHashMap<u32, PendingSyn> = LruHashMap::with_max_entries(1024, 0);
-/// RSTs that came while the predecessor was paused.
+pub static PENDING_SYNS: LruHashMap<u32, PendingSyn> = LruHashMap::with_max_entries(1024, 0);
+/// RSTs that came while the old programs of a migration were paused.
 #[map]
-pub static HELD_RESETS: HashMap<Key, Segment> =
-    HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
-#[map]
-static ANSWERS: Array<Answers> = Array::with_max_entries(ANSWER_RECORDS, 0);
-/// Backends that leave flows unanswered, until the gateway has taken note.
-#[map]
-pub static SUSPECTS: LruHashMap<Backend, u8> = LruHashMap::with_max_entries(1024, 0);
-/// When each attempt of a client outside `allowFrom` began. Losing one only delays its refusal.
-#[map]
-pub static STRANGERS: LruHashMap<Key, Tick> = LruHashMap::with_max_entries(1024, 0);
+pub static HELD_RESETS: HashMap<Tuple, Segment> = HashMap::with_max_entries(1 << 14, ON_DEMAND);
+/// The flow log.
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+
+// SNAT ports.
+
 #[map]
-static CURSORS: Array<Cursors> = Array::with_max_entries(1, 0);
-#[map]
-static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
-/// Only a successor reads it.
-#[map]
-static LAYOUT: Array<Description> = Array::with_max_entries(1, 0);
-#[map]
-static SOURCE_PORTS: Array<PortBlock> =
+pub static SOURCE_PORTS: Array<PortBlock> =
     Array::with_max_entries((1 << 16) / PORTS_PER_BLOCK as u32, 0);
+/// The pools that have run short. Losing one only costs a search.
 #[map]
-static LISTENERS: HashMap<ListenKey, Listener> =
-    HashMap::with_max_entries(MAX_LISTENERS, BPF_F_NO_PREALLOC);
+pub static PORT_BITMAPS: LruHashMap<PortPool, PortBitmap> = LruHashMap::with_max_entries(512, 0);
+/// Never written. A new entry of `PORT_BITMAPS` is too large to be made on the stack.
 #[map]
-pub static ALLOWED: LpmTrie<AllowKey, u8> =
-    LpmTrie::with_max_entries(MAX_ALLOW_RULES, BPF_F_NO_PREALLOC);
+pub static BLANK_BITMAP: Array<PortBitmap> = Array::with_max_entries(1, 0);
+/// The addresses between which host connections are recorded.
 #[map]
-static PATHS: Array<Path> = Array::with_max_entries(MAX_PATHS, BPF_F_MMAPABLE);
+pub static WATCHED: HashMap<AddressPair, u8> = HashMap::with_max_entries(1, ON_DEMAND);
 #[map]
-static HOPS: Array<Hop> = Array::with_max_entries(MAX_HOPS, BPF_F_MMAPABLE);
+pub static HOST_CONNS: HashMap<Tuple, HostConnection> = HashMap::with_max_entries(1, ON_DEMAND);
 #[map]
-static CLIENT_ROUTES: HashMap<RouteKey, Route> =
-    HashMap::with_max_entries(MAX_CLIENT_ROUTES, BPF_F_NO_PREALLOC);
+pub static REMAPPED: HashMap<Tuple, Remap> = HashMap::with_max_entries(1, ON_DEMAND);
+
+// Fragments.
+
+/// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
 #[map]
-pub static NETWORKS: LpmTrie<NetworkKey, Hop> =
-    LpmTrie::with_max_entries(2 * MAX_NETWORKS, BPF_F_NO_PREALLOC);
+pub static DATAGRAMS: LruHashMap<Tuple, Datagram> = LruHashMap::with_max_entries(2048, 0);
+/// Fragments that came before their first.
+#[map]
+pub static HELD_FRAGMENTS: LruHashMap<Tuple, Piece> = LruHashMap::with_max_entries(1024, 0);
+
+// The next-hop cache.
+
+#[map]
+pub static HOPS: Array<Hop> = Array::with_max_entries(MAX_HOPS, BPF_F_MMAPABLE);
+#[map]
+pub static CLIENT_ROUTES: HashMap<RouteKey, Route> =
+    HashMap::with_max_entries(MAX_CLIENT_ROUTES, ON_DEMAND);
 /// Asks the gateway for entries of `CLIENT_ROUTES`. What finds no room is asked by the next packet.
 #[map]
 pub static ROUTE_MISSES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+/// By network, and then by interface, the hop to a client whose route is not cached.
 #[map]
-static POLICIES: Array<Policy> = Array::with_max_entries(2 * MAX_POLICIES, 0);
-/// The namespace's own addresses.
+pub static NETWORKS: LpmTrie<NetworkKey, Hop> =
+    LpmTrie::with_max_entries(2 * MAX_NETWORKS, ON_DEMAND);
 #[map]
-pub static LOCALS: HashMap<Address, u8> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
-/// By interface, the hop to a client there whose route is not cached.
+pub static LINKS: HashMap<u32, Hop> = HashMap::with_max_entries(1 << 14, ON_DEMAND);
 #[map]
-static LINKS: HashMap<u32, Hop> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
-#[map]
-static NAMES: HashMap<ServiceId, Name> = HashMap::with_max_entries(MAX_SERVICES, BPF_F_NO_PREALLOC);
-#[map]
-static TALLIES: Array<Tally> = Array::with_max_entries(MAX_SERVICES, 0);
-#[map]
-static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(MAX_SERVICES, 0);
-/// The addresses between which guests are recorded.
-#[map]
-pub static WATCHED: HashMap<Ends, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
-#[map]
-pub static GUESTS: HashMap<Key, Guest> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
-#[map]
-pub static MOVED: HashMap<Key, Move> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
-#[map]
-static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(1, 0);
+pub static POLICIES: Array<Policy> = Array::with_max_entries(2 * MAX_POLICIES, 0);
 
-#[inline(always)]
-fn entry<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
-    // SAFETY: the kernel keeps a map's entry in place while the program runs, and any bytes are
-    // a valid `T`. Other CPUs may write it too: fields that must be exact go through the atomics
-    // in `kernel`, and for the rest either CPU's value will do.
-    pointer.map(|pointer| unsafe { &mut *pointer })
+/// `bpf_map_lookup_elem`, with a reference for a result.
+pub trait Lookup<K, V> {
+    fn pointer(&self, key: K) -> Option<*mut V>;
+
+    #[inline(always)]
+    fn lookup(&self, key: K) -> Option<&'static mut V> {
+        // SAFETY: the kernel keeps a map's entry in place while the program runs, and any bytes are
+        // a valid `V`. Other CPUs may write it too: fields that must be exact go through the atomics
+        // in `kernel`, and for the rest either CPU's value will do.
+        self.pointer(key).map(|pointer| unsafe { &mut *pointer })
+    }
 }
 
-/// This CPU's scratch space. TC programs do not nest, so the caller has it alone.
-#[inline(always)]
-pub fn work() -> Option<&'static mut Work> {
-    entry(WORK.get_ptr_mut(0))
+macro_rules! lookup_by {
+    ($key:ty: $(<$($generic:ident),+> $map:ty),+) => { $(
+        impl<$($generic),+> Lookup<$key, V> for $map {
+            #[inline(always)]
+            fn pointer(&self, key: $key) -> Option<*mut V> {
+                self.get_ptr_mut(key)
+            }
+        }
+    )+ };
 }
-
-#[inline(always)]
-pub fn flow(slot: u32) -> Option<&'static mut Flow> {
-    entry(FLOWS.get_ptr_mut(slot))
-}
-
-#[inline(always)]
-pub fn salt() -> Option<&'static Salt> {
-    SALT.get(0)
-}
-
-#[inline(always)]
-pub fn bucket(number: u32) -> Option<&'static mut Bucket> {
-    entry(BUCKETS.get_ptr_mut(number))
-}
-
-#[inline(always)]
-pub fn spilled(key: &Key) -> Option<Handle> {
-    entry(SPILLED.get_ptr_mut(key)).map(|handle| *handle)
-}
-
-#[inline(always)]
-pub fn datagram(key: &Key) -> Option<&'static mut Datagram> {
-    entry(DATAGRAMS.get_ptr_mut(key))
-}
-
-#[inline(always)]
-pub fn early(key: &Key) -> Option<&'static Piece> {
-    entry(EARLY.get_ptr_mut(key)).map(|piece| &*piece)
-}
-
-#[inline(always)]
-pub fn crowd(pool: &PortPool) -> Option<&'static mut Crowd> {
-    entry(CROWDS.get_ptr_mut(pool))
-}
-
-#[inline(always)]
-pub fn blank_crowd() -> Option<&'static Crowd> {
-    BLANK_CROWD.get(0)
-}
-
-#[inline(always)]
-pub fn proven(place: u32) -> Option<&'static mut u32> {
-    entry(PROVEN.get_ptr_mut(place))
-}
-
-#[inline(always)]
-pub fn pending_syn(slot: u32) -> Option<&'static PendingSyn> {
-    entry(REOPENING.get_ptr_mut(slot)).map(|pending| &*pending)
-}
-
-#[inline(always)]
-pub fn held_reset(key: &Key) -> Option<&'static Segment> {
-    entry(HELD_RESETS.get_ptr_mut(key)).map(|segment| &*segment)
-}
-
-#[inline(always)]
-pub fn answers(record: u32) -> Option<&'static mut Answers> {
-    entry(ANSWERS.get_ptr_mut(record))
-}
-
-#[inline(always)]
-pub fn guest(key: &Key) -> Option<&'static mut Guest> {
-    entry(GUESTS.get_ptr_mut(key))
-}
-
-#[inline(always)]
-pub fn moved(key: &Key) -> Option<Move> {
-    entry(MOVED.get_ptr_mut(key)).map(|moved| *moved)
-}
-
-#[inline(always)]
-pub fn stranger(key: &Key) -> Option<Tick> {
-    entry(STRANGERS.get_ptr_mut(key)).map(|since| *since)
-}
-
-#[inline(always)]
-pub fn cursors() -> Option<&'static mut Cursors> {
-    entry(CURSORS.get_ptr_mut(0))
-}
+lookup_by!(u32: <V> Array<V>, <V> PerCpuArray<V>);
+lookup_by!(&K: <K, V> HashMap<K, V>, <K, V> LruHashMap<K, V>);
 
 #[inline(always)]
 pub fn settings() -> Option<&'static Settings> {
@@ -227,47 +172,27 @@ pub fn settings() -> Option<&'static Settings> {
 }
 
 #[inline(always)]
-pub fn source_port(position: u32) -> Option<Port> {
-    let block = SOURCE_PORTS.get(position / PORTS_PER_BLOCK as u32)?;
-    Some(block[kernel::opaque(position as usize) % PORTS_PER_BLOCK])
+pub fn globals() -> Option<&'static mut Globals> {
+    GLOBALS.lookup(0)
 }
 
 #[inline(always)]
-pub fn listener(key: &ListenKey) -> Option<&'static Listener> {
-    entry(LISTENERS.get_ptr_mut(key)).map(|listener| &*listener)
+pub fn counters(id: ServiceId) -> Option<&'static mut Counters> {
+    COUNTERS.lookup(id.0.into())
+}
+
+/// The frontend at the tuple's destination port.
+#[inline(always)]
+pub fn frontend(tuple: &Tuple) -> Option<&'static Frontend> {
+    Some(FRONTENDS.lookup(&FrontendKey::of(tuple))?)
 }
 
 #[inline(always)]
-pub fn path(id: PathId) -> Option<&'static Path> {
-    PATHS.get(id.0.into())
+pub fn backend(id: BackendId) -> Option<&'static Backend> {
+    BACKENDS.get(id.0.into())
 }
 
 #[inline(always)]
-pub fn hop(id: HopId) -> Option<&'static Hop> {
-    HOPS.get(id.0.into())
-}
-
-#[inline(always)]
-pub fn client_route(key: &RouteKey) -> Option<&'static Route> {
-    entry(CLIENT_ROUTES.get_ptr_mut(key)).map(|route| &*route)
-}
-
-#[inline(always)]
-pub fn link(interface: u32) -> Option<&'static Hop> {
-    entry(LINKS.get_ptr_mut(interface)).map(|hop| &*hop)
-}
-
-#[inline(always)]
-pub fn policy(number: u32) -> Option<&'static Policy> {
-    POLICIES.get(number)
-}
-
-#[inline(always)]
-pub fn tally(id: ServiceId) -> Option<&'static mut Tally> {
-    entry(TALLIES.get_ptr_mut(id.0.into()))
-}
-
-#[inline(always)]
-pub fn traffic(id: ServiceId) -> Option<&'static mut Traffic> {
-    entry(TRAFFIC.get_ptr_mut(id.0.into()))
+pub fn is_local(address: &Address) -> bool {
+    LOCALS.lookup(address).is_some()
 }

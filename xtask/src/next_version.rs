@@ -21,7 +21,7 @@ const SOURCES: [&str; 7] = [
 
 /// A file, some text in it, and what takes its place. Flows and counters each get a new field ahead
 /// of others, so that their sizes and most offsets change.
-const EDITS: [(&str, &str, &str); 8] = [
+const EDITS: [(&str, &str, &str); 7] = [
     // A version of its own keeps cargo from taking one build for the other.
     ("Cargo.toml", "\"\nedition", "+next\"\nedition"),
     (
@@ -35,21 +35,27 @@ const EDITS: [(&str, &str, &str); 8] = [
         "LAYOUT_VERSION: u32 = 1 + ",
     ),
     (
-        FLOW,
+        "proxy-common/src/flow/mod.rs",
         "pub struct Flow {",
-        "pub struct Flow { pub added: u64,",
+        "pub struct Flow { pub added: [u64; 8],",
     ),
-    (FLOW, "size_of::<Flow>() == 128", "size_of::<Flow>() == 136"),
     (
-        "proxy-common/src/tables.rs",
-        "pub struct Tally {",
-        "pub struct Tally { pub added: u64,",
+        "proxy-common/src/maps/counters.rs",
+        "pub struct Counters {",
+        "pub struct Counters { pub added: u64,",
     ),
-    (LAYOUT, "record!(Flow: ", "record!(Flow: added, "),
-    (LAYOUT, "record!(Tally: ", "record!(Tally: added, "),
+    (
+        LAYOUT,
+        "record!(Slot {",
+        "record!(Slot { \"added\" => flow.added,",
+    ),
+    (
+        LAYOUT,
+        "record!(Counters {",
+        "record!(Counters { \"added\" => added,",
+    ),
 ];
-const FLOW: &str = "proxy-common/src/flow.rs";
-const LAYOUT: &str = "proxy-userspace/src/datapath/hot_restart/layout.rs";
+const LAYOUT: &str = "proxy-userspace/src/datapath/hot_restart/layout/mod.rs";
 
 /// It goes beside `outfall`, and shares its compiled dependencies.
 pub fn build(profile: Profile) -> Result<()> {

@@ -16,44 +16,50 @@ fn at(seconds: u64) -> Tick {
 /// A flow of Service 0 that began at second 0.
 fn flow(protocol: Protocol, last_seen: u64) -> Flow {
     Flow {
-        protocol,
+        tuples: [Tuple {
+            protocol,
+            ..Tuple::default()
+        }; 2],
         last_seen: at(last_seen),
         ..Flow::default()
     }
 }
 
-fn gives_way(flow: Flow, state: State, to: u16, now: u64) -> bool {
+fn is_dropped(flow: Flow, state: State, to: u16, now: u64) -> bool {
     (flow.early_drop(state, ServiceId(to), &TIMEOUTS, at(now))).is_some()
 }
 
 #[test]
-fn a_udp_exchange_gives_way_after_thirty_silent_seconds_and_a_stream_only_when_it_expires() {
+fn a_udp_exchange_is_dropped_early_after_thirty_silent_seconds_and_a_stream_only_when_it_expires() {
     for state in [OPENING, OPEN] {
         let exchange = flow(Protocol::UDP, 1);
-        assert!(!gives_way(exchange, state, 0, 30) && gives_way(exchange, state, 1, 32));
+        assert!(!is_dropped(exchange, state, 0, 30) && is_dropped(exchange, state, 1, 32));
     }
     let stream = flow(Protocol::UDP, 5);
-    assert!(!gives_way(stream, OPEN, 0, 124) && gives_way(stream, OPEN, 0, 126));
+    assert!(!is_dropped(stream, OPEN, 0, 124) && is_dropped(stream, OPEN, 0, 126));
 }
 
 #[test]
-fn a_handshake_gives_way_once_it_has_stalled_and_only_to_its_own_service() {
+fn a_handshake_is_dropped_early_once_it_has_stalled_and_only_for_its_own_service() {
     let tcp = flow(Protocol::TCP, 0);
-    assert!(!gives_way(tcp, OPENING, 0, 2) && gives_way(tcp, OPENING, 0, 4));
-    assert!(!gives_way(tcp, OPENING, 1, 19) && gives_way(tcp, OPENING, 1, 21));
-    assert!(!gives_way(tcp, OPEN, 0, 3599));
+    assert!(!is_dropped(tcp, OPENING, 0, 2) && is_dropped(tcp, OPENING, 0, 4));
+    assert!(!is_dropped(tcp, OPENING, 1, 19) && is_dropped(tcp, OPENING, 1, 21));
+    assert!(!is_dropped(tcp, OPEN, 0, 3599));
 }
 
 #[test]
 fn one_fin_starts_the_half_closed_timeout() {
-    let (tcp, state) = (flow(Protocol::TCP, 10), OPEN.with(State::fin(Side::TARGET)));
+    let (tcp, state) = (
+        flow(Protocol::TCP, 10),
+        OPEN.with(State::fin(Direction::REPLY)),
+    );
     assert!(!tcp.has_expired(state, &TIMEOUTS, at(129)));
     assert!(tcp.has_expired(state, &TIMEOUTS, at(131)));
 }
 
 #[test]
 fn a_udp_flow_that_was_cut_keeps_its_port_for_late_replies() {
-    let ended = |ending| OPEN.with(State::BOTH_KEYS).ended(ending);
+    let ended = |ending| OPEN.with(State::INDEXED).ended(ending);
     let waits =
         |protocol, ending, now| flow(protocol, 0).awaits_replies(ended(ending), &TIMEOUTS, at(now));
     assert!(waits(Protocol::UDP, Ending::CUT, 29) && !waits(Protocol::UDP, Ending::CUT, 31));

@@ -13,11 +13,10 @@ use aya_ebpf::{
 use proxy_common::{
     address::{Address, Family},
     checksum::Sum,
-    reason::Reason,
+    reason::{Reason, Step},
 };
 
-use super::opaque;
-use crate::work::Step;
+use super::helpers::opaque;
 
 const AF_INET: u32 = 2;
 const AF_INET6: u32 = 10;
@@ -93,17 +92,6 @@ impl Skb {
             );
             header.as_mut()
         }
-    }
-
-    /// An Ethernet frame's addresses and what follows its header, with one check for both.
-    #[inline(always)]
-    pub fn frame<T>(self) -> Option<(&'static mut [u32; 3], &'static mut T)> {
-        #[repr(C, packed)]
-        struct Frame<T>([u32; 3], u16, T);
-        let frame = self.header::<Frame<T>>(0)?;
-        let (macs, rest) = (&raw mut frame.0, &raw mut frame.2);
-        // SAFETY: as in `header`, and the two do not overlap.
-        Some(unsafe { (&mut *macs, &mut *rest) })
     }
 
     /// As [`Self::header`], but pulls the bytes into the linear part if need be.
@@ -231,14 +219,14 @@ impl Skb {
 
     /// The control block, which a clone takes along.
     #[inline(always)]
-    pub fn note(self) -> [u32; 5] {
+    pub fn control_block(self) -> [u32; 5] {
         // SAFETY: the pointer is the program's context.
         [0, 1, 2, 3, 4].map(|word| unsafe { ptr::read_volatile(&raw const (*self.0).cb[word]) })
     }
 
     #[inline(always)]
-    pub fn set_note(self, note: [u32; 5]) {
-        for (word, value) in note.into_iter().enumerate() {
+    pub fn set_control_block(self, words: [u32; 5]) {
+        for (word, value) in words.into_iter().enumerate() {
             // SAFETY: the pointer is the program's context.
             unsafe { ptr::write_volatile(&raw mut (*self.0).cb[word], value) }
         }

@@ -2,11 +2,11 @@
 
 use aya_ebpf::{bindings::BPF_TCP_LISTEN, helpers::generated as helpers};
 use proxy_common::{
-    address::{Address, Family, Protocol},
-    flow::Key,
+    address::{Family, Protocol},
+    flow::Tuple,
 };
 
-use super::Skb;
+use super::skb::Skb;
 
 const CURRENT_NAMESPACE: u64 = u64::MAX;
 const IPPROTO_RAW: u32 = 255;
@@ -27,26 +27,26 @@ pub fn is_from_raw_socket(skb: Skb) -> bool {
 /// Whether a packet with this tuple belongs to a socket of this namespace: a TCP connection, or
 /// any UDP socket on the port, since an unconnected one may be waiting for an answer from anyone.
 #[inline(never)]
-pub fn is_own_connection(skb: Skb, key: &Key, local: &Address) -> bool {
-    let ports: u32 = bytemuck::must_cast([key.remote_port, key.local_port]);
-    let ([a, b, c, d], [e, f, g, h]) = (key.remote.0, local.0);
-    let (mut tuple, len) = if key.family == Family::V4 {
+pub fn is_own_connection(skb: Skb, tuple: &Tuple) -> bool {
+    let ports: u32 = bytemuck::must_cast([tuple.source_port, tuple.destination_port]);
+    let ([a, b, c, d], [e, f, g, h]) = (tuple.source.0, tuple.destination.0);
+    let (mut words, len) = if tuple.family == Family::V4 {
         ([d, h, ports, 0, 0, 0, 0, 0, 0], 12)
     } else {
         ([a, b, c, d, e, f, g, h, ports], 36)
     };
-    let (skb, tuple) = (skb.raw().cast(), (&raw mut tuple).cast());
+    let (skb, key) = (skb.raw().cast(), (&raw mut words).cast());
     // SAFETY: the first `len` bytes have the layout of `bpf_sock_tuple` for the family. A socket
     // that is found is read while it is held, and released once.
     unsafe {
-        if key.protocol == Protocol::TCP {
-            let socket = helpers::bpf_skc_lookup_tcp(skb, tuple, len, CURRENT_NAMESPACE, 0);
+        if tuple.protocol == Protocol::TCP {
+            let socket = helpers::bpf_skc_lookup_tcp(skb, key, len, CURRENT_NAMESPACE, 0);
             let state = socket.as_ref().map(|socket| socket.state);
             state.is_some_and(|state| {
                 helpers::bpf_sk_release(socket.cast()) == 0 && state != BPF_TCP_LISTEN
             })
         } else {
-            let socket = helpers::bpf_sk_lookup_udp(skb, tuple, len, CURRENT_NAMESPACE, 0);
+            let socket = helpers::bpf_sk_lookup_udp(skb, key, len, CURRENT_NAMESPACE, 0);
             !socket.is_null() && helpers::bpf_sk_release(socket.cast()) == 0
         }
     }

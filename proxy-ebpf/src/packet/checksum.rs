@@ -1,24 +1,25 @@
 //! Checksums over a whole payload, for the few packets where a patch will not do.
 
-use proxy_common::{address::Family, checksum::Sum, reason::Reason};
-
-use super::{Packet, headers::Udp};
-use crate::{
-    kernel::{self, Round, Skb},
-    work::Step,
+use proxy_common::{
+    address::Family,
+    checksum::Sum,
+    reason::{Reason, Step},
 };
+
+use super::{headers::Udp, parsed::Packet};
+use crate::kernel::{self, Round, Skb};
 
 const CHUNK: u32 = 128;
 
 #[repr(C)]
-pub struct Adder {
+pub struct Checksummer {
     chunk: [u64; CHUNK as usize / 8],
     cursor: u32,
     end: u32,
     sum: u32,
 }
 
-impl Adder {
+impl Checksummer {
     /// The checksum field over `seed` and all that follows the IP headers.
     #[inline(always)]
     pub fn field(&mut self, skb: Skb, packet: &Packet, seed: Sum) -> Result<u16, Reason> {
@@ -30,21 +31,21 @@ impl Adder {
         Ok(Sum::ZERO.plus(kernel::load(&self.sum)).field())
     }
 
-    extern "C" fn step(_: u32, (skb, adder): &mut (Skb, &mut Self)) -> Round {
-        let len = (adder.end - adder.cursor).min(CHUNK);
-        adder.chunk = [0; _];
-        if skb.load(adder.cursor, &mut adder.chunk, len).is_err() {
+    extern "C" fn step(_: u32, (skb, sums): &mut (Skb, &mut Self)) -> Round {
+        let len = (sums.end - sums.cursor).min(CHUNK);
+        sums.chunk = [0; _];
+        if skb.load(sums.cursor, &mut sums.chunk, len).is_err() {
             return Round::Done;
         }
-        adder.sum = kernel::sum(&adder.chunk).plus(adder.sum).word();
-        adder.cursor += len;
+        sums.sum = kernel::sum(&sums.chunk).plus(sums.sum).word();
+        sums.cursor += len;
         Round::Again
     }
 
     /// For a packet whose IP header is made anew, which would hide any damage to the old one.
     #[inline(never)]
     pub fn check_header(&mut self, skb: Skb, packet: &Packet) -> Step {
-        if packet.key.family == Family::V4 {
+        if packet.tuple.family == Family::V4 {
             self.chunk = [0; _];
             skb.load(packet.l3, &mut self.chunk, packet.l4 - packet.l3)?;
             if kernel::sum(&self.chunk).field() != 0 {
@@ -63,7 +64,7 @@ impl Adder {
             return Ok(());
         }
         let len = packet.transport_len();
-        if packet.key.family == Family::V6
+        if packet.tuple.family == Family::V6
             || packet.is(Packet::FRAGMENT)
             || skb.segment_size() != 0
             || u32::from(u16::from_be(udp.len)) != len
@@ -74,9 +75,9 @@ impl Adder {
             skb,
             packet,
             Sum::pseudo_header(
-                &packet.key.remote,
-                &packet.destination,
-                packet.key.protocol,
+                &packet.tuple.source,
+                &packet.tuple.destination,
+                packet.tuple.protocol,
                 len,
             ),
         )

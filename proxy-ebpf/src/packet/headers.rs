@@ -2,6 +2,7 @@
 
 use proxy_common::address::{Address, Family, Macs, Port, Protocol};
 
+pub const ETHERNET_LEN: u32 = 14;
 pub const ETHERTYPE_V4: u16 = 0x0800_u16.to_be();
 pub const ETHERTYPE_V6: u16 = 0x86dd_u16.to_be();
 

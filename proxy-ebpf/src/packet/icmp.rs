@@ -3,18 +3,19 @@
 use proxy_common::{
     address::{Address, Family, Protocol},
     checksum::Sum,
-    reason::Reason::{self, NotOurs},
+    reason::{
+        Reason::{self, NotOurs},
+        Step,
+    },
 };
 
 use super::{
-    Packet,
-    envelope::Envelope,
+    builder::IpBuilder,
+    checksum::Checksummer,
     headers::{Extension, Icmp, Ipv4, Ipv6, Ports},
+    parsed::Packet,
 };
-use crate::{
-    kernel::{self, Skb},
-    work::Step,
-};
+use crate::kernel::{self, Skb};
 
 /// How much of the offending packet an error quotes, at most.
 pub const QUOTE: u32 = 128;
@@ -25,11 +26,11 @@ const LEAST: u32 = 8;
 /// What an error says, as a type and code for each family.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Complaint(u32);
+pub struct Kind(u32);
 
-impl Complaint {
-    /// Port unreachable, which every stack reports at once.
-    pub const REFUSAL: Self = Self::new((3, 3), (1, 4));
+impl Kind {
+    /// Every stack reports it at once.
+    pub const PORT_UNREACHABLE: Self = Self::new((3, 3), (1, 4));
     pub const PROHIBITED: Self = Self::new((3, 13), (1, 1));
     pub const NO_NETWORK: Self = Self::new((3, 0), (1, 0));
     pub const NO_HOST: Self = Self::new((3, 1), (1, 3));
@@ -44,7 +45,7 @@ impl Complaint {
     #[inline(always)]
     fn of(family: Family, icmp: &Icmp) -> Option<Self> {
         Some(match (family == Family::V4, icmp.kind, icmp.code) {
-            (true, 3, 3) | (false, 1, 4) => Self::REFUSAL,
+            (true, 3, 3) | (false, 1, 4) => Self::PORT_UNREACHABLE,
             (true, 3, 9 | 10 | 13) | (false, 1, 1 | 5 | 6) => Self::PROHIBITED,
             (true, 3, 0) | (false, 1, 0) => Self::NO_NETWORK,
             (true, 3, 4) | (false, 2, _) => Self::TOO_BIG,
@@ -65,9 +66,12 @@ impl Complaint {
 #[repr(C)]
 pub struct Message {
     header: Icmp,
-    pub quote: [u32; QUOTE as usize / 4],
-    pub complaint: Complaint,
+    quote: [u32; QUOTE as usize / 4],
+    pub kind: Kind,
     pub mtu: u32,
+    /// What the checksum of one that was read covers besides the message.
+    pseudo_header: u32,
+    pub quoted: Quoted,
 }
 
 /// The packet that an arriving error quotes.
@@ -89,16 +93,16 @@ pub struct Quoted {
 }
 
 impl Message {
-    /// Reads an error about a packet from this host, and gives `packet` the key of an answer to
+    /// Reads an error about a packet from this host, and gives `packet` the tuple of an answer to
     /// that packet.
     #[inline(never)]
-    pub fn read(&mut self, skb: Skb, packet: &mut Packet, quoted: &mut Quoted) -> Step {
-        let family = packet.key.family;
-        if packet.key.protocol != protocol(family) || packet.is(Packet::FRAGMENT) {
+    pub fn read(&mut self, skb: Skb, packet: &mut Packet) -> Step {
+        let family = packet.tuple.family;
+        if packet.tuple.protocol != protocol(family) || packet.is(Packet::FRAGMENT) {
             return Err(NotOurs);
         }
         load(skb, packet.l4, &mut self.header)?;
-        self.complaint = Complaint::of(family, &self.header).ok_or(NotOurs)?;
+        self.kind = Kind::of(family, &self.header).ok_or(NotOurs)?;
         let detail = u32::from_be(self.header.detail);
         self.mtu = if family == Family::V4 {
             detail & 0xffff
@@ -106,22 +110,42 @@ impl Message {
             detail
         };
         packet.data = packet.l4 + HEADER;
-        quoted.read(skb, packet)
+        let (from, len) = (&packet.tuple, packet.transport_len());
+        self.pseudo_header = match family {
+            Family::V4 => 0,
+            _ => Sum::pseudo_header(&from.source, &from.destination, Protocol::ICMP6, len).word(),
+        };
+        self.quoted.read(skb, packet)
     }
 
-    /// Composes the header for the first `quoted` bytes of the quote, which must be zero after
-    /// them, and makes the packet this error. `envelope` must be addressed.
+    /// For one that was read and is to be written anew, which would hide any damage to it.
+    #[inline(always)]
+    pub fn verify(&self, skb: Skb, packet: &Packet, sums: &mut Checksummer) -> Step {
+        match sums.field(skb, packet, Sum::ZERO.plus(self.pseudo_header))? {
+            0 => Ok(()),
+            _ => Err(Reason::Malformed),
+        }
+    }
+
+    /// Takes the quote for [`Self::write`] from the packet.
+    #[inline(always)]
+    pub fn quote_from(&mut self, skb: Skb, offset: u32, len: u32) -> Step {
+        self.quote = [0; _];
+        skb.load(offset, &mut self.quote, len)
+    }
+
+    /// Makes the packet this error, with a quote of `quoted` bytes. `header` must be addressed.
     #[inline(never)]
     pub fn write(
         &mut self,
         skb: Skb,
         packet: &Packet,
-        envelope: &mut Envelope,
+        header: &mut IpBuilder,
         quoted: u32,
     ) -> Step {
-        let (family, len) = (envelope.family, HEADER + quoted);
-        let [kind, code] = ((self.complaint.0 >> (16 * family.index())) as u16).to_le_bytes();
-        let mtu = match (self.complaint == Complaint::TOO_BIG, family) {
+        let (family, len) = (header.family, HEADER + quoted);
+        let [kind, code] = ((self.kind.0 >> (16 * family.index())) as u16).to_le_bytes();
+        let mtu = match (self.kind == Kind::TOO_BIG, family) {
             (false, _) => 0,
             (true, Family::V4) => self.mtu.min(0xffff),
             (true, _) => self.mtu.max(Ipv6::MIN_MTU),
@@ -132,15 +156,15 @@ impl Message {
             checksum: 0,
             detail: mtu.to_be(),
         };
-        envelope.carry(protocol(family), len);
+        header.carry(protocol(family), len);
         let covered = if family == Family::V4 {
             Sum::ZERO
         } else {
-            envelope.pseudo_header()
+            header.pseudo_header()
         };
         let own = kernel::sum(&self.header).plus(kernel::sum(&self.quote).word());
         self.header.checksum = covered.plus(own.word()).field();
-        envelope.replace_packet(skb, packet)?;
+        header.replace_packet(skb, packet)?;
         skb.overwrite(packet.l3 + family.header_len(), self, len)
     }
 }
@@ -151,7 +175,7 @@ impl Quoted {
 
     #[inline(always)]
     fn read(&mut self, skb: Skb, packet: &mut Packet) -> Step {
-        let headers = if packet.key.family == Family::V4 {
+        let headers = if packet.tuple.family == Family::V4 {
             self.ipv4(skb, packet)?
         } else {
             self.ipv6(skb, packet)?
@@ -166,7 +190,7 @@ impl Quoted {
         }
         let present = self.present;
         skb.load(start, self, present).map_err(|_| NotOurs)?;
-        (packet.key.local_port, packet.key.remote_port) =
+        (packet.tuple.destination_port, packet.tuple.source_port) =
             (self.ports.source, self.ports.destination);
         Ok(())
     }
@@ -175,13 +199,14 @@ impl Quoted {
     fn ipv4(&mut self, skb: Skb, packet: &mut Packet) -> Result<u32, Reason> {
         load(skb, packet.data, &mut self.v4)?;
         let ip = &self.v4;
-        if ip.source != packet.destination.v4()
+        if ip.source != packet.tuple.destination.v4()
             || ip.version_and_len != 0x45
             || u16::from_be(ip.fragment) & Ipv4::OFFSET != 0
         {
             return Err(NotOurs);
         }
-        (packet.key.remote, packet.key.protocol) = (Address::from_v4(ip.destination), ip.protocol);
+        (packet.tuple.source, packet.tuple.protocol) =
+            (Address::from_v4(ip.destination), ip.protocol);
         self.len = u16::from_be(ip.total_len).saturating_sub(20).into();
         Ok(20)
     }
@@ -189,10 +214,10 @@ impl Quoted {
     #[inline(always)]
     fn ipv6(&mut self, skb: Skb, packet: &mut Packet) -> Result<u32, Reason> {
         load(skb, packet.data, &mut self.v6)?;
-        if self.v6.source != packet.destination {
+        if self.v6.source != packet.tuple.destination {
             return Err(NotOurs);
         }
-        (packet.key.remote, packet.key.protocol) = (self.v6.destination, self.v6.next);
+        (packet.tuple.source, packet.tuple.protocol) = (self.v6.destination, self.v6.next);
         self.len = u16::from_be(self.v6.payload_len).into();
         if self.v6.next != Extension::FRAGMENT {
             return Ok(40);
@@ -201,7 +226,7 @@ impl Quoted {
         if u16::from_be(self.fragment.detail) & !7 != 0 {
             return Err(NotOurs);
         }
-        (packet.key.protocol, self.len) = (self.fragment.next, self.len.saturating_sub(8));
+        (packet.tuple.protocol, self.len) = (self.fragment.next, self.len.saturating_sub(8));
         Ok(48)
     }
 }

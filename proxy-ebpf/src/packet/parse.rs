@@ -4,18 +4,15 @@ use core::hint::cold_path;
 
 use proxy_common::{
     address::{Address, Family, Macs, Protocol},
-    reason::Reason::NotOurs,
-    tcp::Segment,
+    flow::tcp::Segment,
+    reason::{Reason::NotOurs, Step},
 };
 
 use super::{
-    Packet,
     headers::{ETHERTYPE_V4, ETHERTYPE_V6, Ethernet, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
+    parsed::Packet,
 };
-use crate::{
-    kernel::{self, Round, Skb},
-    work::Step,
-};
+use crate::kernel::{self, Round, Skb};
 
 const PACKET_HOST: u32 = 0;
 const VLAN_ID: u32 = 0xfff;
@@ -23,28 +20,20 @@ const MAX_EXTENSIONS: u32 = 6;
 /// Keeps every header within the reach of [`Skb::header`].
 const MAX_L4: u32 = 896;
 
+/// A tagged frame comes by again on its VLAN's own device, unless its tag only gives a priority.
 #[inline(always)]
-pub fn is_untagged_for_this_host(skb: Skb) -> bool {
-    skb.kind() == PACKET_HOST && skb.has_vlan_tag() == 0
+pub fn is_for_this_device(skb: Skb) -> bool {
+    skb.kind() == PACKET_HOST && (skb.has_vlan_tag() == 0 || skb.vlan_tag() & VLAN_ID == 0)
 }
 
-/// Reads the link header. `packet.l3` must be set.
+/// Whether the packet came from the neighbour that a frame with `macs` goes to.
 #[inline(always)]
-pub fn link(skb: Skb, packet: &mut Packet) -> Step {
-    // A frame comes by again on its VLAN's own device, unless its tag only gives a priority.
-    if skb.kind() != PACKET_HOST || (skb.has_vlan_tag() != 0 && skb.vlan_tag() & VLAN_ID != 0) {
-        return Err(NotOurs);
-    }
-    packet.macs = if packet.l3 == 0 {
-        Macs::default()
-    } else {
-        skb.header::<Ethernet>(0).ok_or(NotOurs)?.macs
-    };
-    Ok(())
+pub fn is_from(skb: Skb, packet: &Packet, macs: &Macs) -> bool {
+    packet.l3 != 0 && (skb.header::<Ethernet>(0)).is_some_and(|frame| macs.answers(&frame.macs))
 }
 
-/// Reads the IP headers.
-#[inline(always)]
+/// Reads the IP headers. `packet.l3` must be set.
+#[inline(never)]
 pub fn network(skb: Skb, packet: &mut Packet) -> Step {
     match skb.ethertype() as u16 {
         ETHERTYPE_V4 => ipv4(skb, packet)?,
@@ -59,9 +48,10 @@ pub fn network(skb: Skb, packet: &mut Packet) -> Step {
 }
 
 /// Reads the TCP or UDP header, which a later fragment lacks.
-#[inline(always)]
+#[inline(never)]
 pub fn transport(skb: Skb, packet: &mut Packet) -> Step {
-    match packet.key.protocol {
+    packet.options.are_read = 0;
+    match packet.tuple.protocol {
         Protocol::TCP | Protocol::UDP if packet.is(Packet::LATER) => packet.data = packet.l4,
         Protocol::TCP => tcp(skb, packet)?,
         Protocol::UDP => udp(skb, packet)?,
@@ -80,11 +70,10 @@ fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     if !(5..=15).contains(&words) {
         return Err(NotOurs);
     }
-    packet.key.family = Family::V4;
-    packet.key.protocol = ip.protocol;
-    packet.key.remote = Address::from_v4(ip.source);
-    packet.destination = Address::from_v4(ip.destination);
-    packet.key.local = packet.destination.digest();
+    packet.tuple.family = Family::V4;
+    packet.tuple.protocol = ip.protocol;
+    packet.tuple.source = Address::from_v4(ip.source);
+    packet.tuple.destination = Address::from_v4(ip.destination);
     (packet.ttl, packet.class, packet.id) = (ip.ttl, ip.tos, u16::from_be(ip.id).into());
     packet.l4 = packet.l3 + u32::from(words) * 4;
     packet.len = length(skb, packet, ip.total_len, 0);
@@ -110,18 +99,17 @@ fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     if first >> 28 != 6 || ip.source.is_v4() || ip.destination.is_v4() {
         return Err(NotOurs);
     }
-    packet.key.family = Family::V6;
-    packet.key.protocol = ip.next;
-    packet.key.remote = ip.source;
-    packet.destination = ip.destination;
-    packet.key.local = packet.destination.digest();
+    packet.tuple.family = Family::V6;
+    packet.tuple.protocol = ip.next;
+    packet.tuple.source = ip.source;
+    packet.tuple.destination = ip.destination;
     (packet.ttl, packet.class, packet.offset) = (ip.hop_limit, (first >> 20) as u8, 0);
     packet.flow_label = first & 0xf_ffff;
     packet.l4 = packet.l3 + Family::V6.header_len();
     packet.len = length(skb, packet, ip.payload_len, Family::V6.header_len());
     // No IPv6 sender can be told to go below this size.
     packet.shape = flag(packet.len <= Ipv6::MIN_MTU, Packet::DIVISIBLE);
-    if !matches!(packet.key.protocol, Protocol::TCP | Protocol::UDP) {
+    if !matches!(packet.tuple.protocol, Protocol::TCP | Protocol::UDP) {
         cold_path();
         kernel::repeat(MAX_EXTENSIONS, (skb, packet), extension);
     }
@@ -136,7 +124,7 @@ extern "C" fn extension(_: u32, (skb, packet): &mut (Skb, &mut Packet)) -> Round
     }
     let mut end = packet.l4 + (u32::from(header.len) + 1) * 8;
     let detail = u16::from_be(header.detail);
-    match packet.key.protocol {
+    match packet.tuple.protocol {
         Extension::HOP_BY_HOP | Extension::DESTINATION => {}
         // Only with no segment left is this its last stop.
         Extension::ROUTING if detail & 0xff == 0 => {}
@@ -149,7 +137,7 @@ extern "C" fn extension(_: u32, (skb, packet): &mut (Skb, &mut Packet)) -> Round
     if end > MAX_L4 {
         return Round::Done;
     }
-    (packet.l4, packet.key.protocol) = (end, header.next);
+    (packet.l4, packet.tuple.protocol) = (end, header.next);
     packet.shape |= Packet::EXTRAS;
     Round::Again
 }
@@ -185,21 +173,15 @@ fn tcp(skb: Skb, packet: &mut Packet) -> Step {
     }
     ports(&tcp.ports, packet);
     packet.data = packet.l4 + header_len;
-    packet.segment = segment(tcp);
-    Ok(())
-}
-
-/// As yet without its payload's length.
-#[inline(always)]
-pub fn segment(tcp: &Tcp) -> Segment {
-    Segment {
+    packet.segment = Segment {
         seq: u32::from_be(tcp.seq),
         ack: u32::from_be(tcp.ack),
         payload: 0,
         window: u16::from_be(tcp.window),
         flags: tcp.flags,
         scale: 0,
-    }
+    };
+    Ok(())
 }
 
 #[inline(always)]
@@ -211,6 +193,6 @@ fn udp(skb: Skb, packet: &mut Packet) -> Step {
 
 #[inline(always)]
 fn ports(ports: &Ports, packet: &mut Packet) {
-    packet.key.remote_port = ports.source;
-    packet.key.local_port = ports.destination;
+    packet.tuple.source_port = ports.source;
+    packet.tuple.destination_port = ports.destination;
 }

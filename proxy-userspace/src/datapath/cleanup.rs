@@ -1,7 +1,7 @@
 //! Removes a data plane that no process owns.
 
 use super::{
-    Error, Ownership, hooks, hot_restart::Abandoned, local_clients, network::Netlink, privileges,
+    Error, Ownership, hooks, hot_restart::OldDatapath, local_clients, network::Netlink, privileges,
     resets::Resets,
 };
 
@@ -11,15 +11,15 @@ pub fn cleanup() -> Result<Vec<String>, Error> {
     privileges::require()?;
     let _ownership = Ownership::take(None)?;
     let mut netlink = Netlink::open()?;
-    let abandoned = Abandoned::find(&mut netlink);
+    let found = OldDatapath::find(&mut netlink);
     let mut names = hooks::detach_all(&mut netlink)?;
     // The table stands still from here on, and the kernel answers a peer's packet with a RST.
     let mut resets = Resets::default();
-    let reset = abandoned.and_then(|plane| match plane {
-        Some(plane) => plane.each_live_flow(|flow, path| resets.send(flow, Some(path))),
+    let reset = found.and_then(|old| match old {
+        Some(old) => old.each_live_flow(|slot, backend| resets.send(slot, Some(backend))),
         None => Ok(()),
     });
-    // This command is also the way out for a plane that this release cannot read.
+    // This command is also the way out for maps that this release cannot read.
     if let Err(error) = reset {
         tracing::warn!("open connections get no RST: {error}");
     }

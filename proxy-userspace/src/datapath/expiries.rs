@@ -2,9 +2,8 @@
 
 use proxy_common::{
     address::Protocol,
-    flow::Flow,
-    state::{Ending, Phase, State},
-    tables::Timeouts,
+    flow::{Ending, Phase, Slot, State},
+    maps::Timeouts,
     time::Tick,
 };
 
@@ -13,7 +12,7 @@ pub struct Expiries {
     since: Tick,
     until: Tick,
     timeouts: Timeouts,
-    pub flows: Vec<Flow>,
+    pub slots: Vec<Slot>,
 }
 
 impl Expiries {
@@ -22,11 +21,12 @@ impl Expiries {
             since,
             until,
             timeouts,
-            flows: Vec::new(),
+            slots: Vec::new(),
         }
     }
 
-    pub fn note(&mut self, flow: &Flow) {
+    pub fn note(&mut self, slot: &Slot) {
+        let flow = &slot.flow;
         let (state, ended) = (flow.state, flow.last_seen);
         // A handshake is left out. Its sender repeats it, and may have made its address up.
         let was_open = state.has_any(State::ANY_FIN)
@@ -35,12 +35,12 @@ impl Expiries {
         let age = self.until.since(ended);
         if state.phase() == Phase::CLOSED
             && state.ending() == Ending::EXPIRED
-            && flow.protocol == Protocol::TCP
-            && state.has_all(State::BOTH_KEYS)
+            && flow.protocol() == Protocol::TCP
+            && state.has_all(State::INDEXED)
             && was_open
             && age <= self.until.since(self.since)
         {
-            self.flows.push(*flow);
+            self.slots.push(*slot);
         }
     }
 }

@@ -16,12 +16,12 @@ pub struct Ids<K> {
 
 struct Entry {
     id: u16,
-    /// When listeners stopped leading new flows to it.
+    /// When frontends stopped leading new flows to it.
     retired: Option<Instant>,
 }
 
 impl<K: Clone + Eq + Hash> Ids<K> {
-    /// `inherited` are the ids that a predecessor left in use.
+    /// `inherited` are the ids that the previous process left in use.
     pub fn new(capacity: u32, inherited: impl IntoIterator<Item = (K, u16)>) -> Self {
         let entries: HashMap<K, Entry> = inherited
             .into_iter()

@@ -1,7 +1,7 @@
 //! The eBPF programs and their maps, seen from userspace.
 //!
 //! [`Datapath`] is the whole interface. Behind it, `reconcile` makes the maps and hooks match
-//! the plan and the network, and `keeper` does so again whenever the network changes.
+//! the plan and the network, and `maintenance` does so again whenever the network changes.
 
 mod cleanup;
 mod doctor;
@@ -12,18 +12,18 @@ mod hooks;
 mod host_ports;
 mod hot_restart;
 mod ids;
-mod keeper;
 mod kernel;
 mod local_clients;
+mod maintenance;
 mod network;
 mod outliers;
 mod owner;
 mod plan;
 mod privileges;
-mod readings;
 mod reconcile;
 mod resets;
 mod routing;
+mod scan;
 mod services;
 mod socket_lb;
 mod source_ports;
@@ -42,17 +42,17 @@ pub use error::Error;
 use expiries::Expiries;
 use flow_log::FlowLog;
 pub use flow_log::FlowLogOutput;
-use keeper::Keeper;
 use kernel::FlowTable;
+use maintenance::Maintenance;
 pub use network::assigned_addresses;
 use network::{Changes, Netlink};
 pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
 pub use privileges::require as check_privilege;
-use proxy_common::time::Tick;
-use readings::{Directory, Usage};
+use proxy_common::{flow::Slot, time::Tick};
 use reconcile::{Attachment, Reconciler};
 use resets::Resets;
+use scan::{Directory, Usage};
 
 use crate::model::traffic::{Census, Flow, ServiceReading};
 
@@ -63,7 +63,7 @@ const RESET_LINGER: Duration = Duration::from_millis(300);
 pub struct Datapath {
     shared: Arc<Shared>,
     flow_log: Option<FlowLog>,
-    _keeper: Keeper,
+    _maintenance: Maintenance,
     _ownership: Ownership,
 }
 
@@ -72,8 +72,8 @@ struct Shared {
     /// Apart from the reconciler, so that a health check never waits for a reload.
     attachment: Mutex<Attachment>,
     table: FlowTable,
-    /// When the last survey began.
-    surveyed: Mutex<Tick>,
+    /// When the last GC began.
+    last_gc: Mutex<Tick>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -90,30 +90,30 @@ impl Shared {
     }
 
     /// Scans the table, frees the ids and routes that nothing uses, and resets what has expired.
-    fn survey(&self) -> Result<(), Error> {
-        if lock(&self.reconciler).router.are_clients_due_for_eviction() {
+    fn collect_garbage(&self) -> Result<(), Error> {
+        if lock(&self.reconciler).are_client_routes_due_for_eviction() {
             let in_use = routing::clients_in_use(&self.table)?;
-            self.change(|reconciler| reconciler.evict_clients(&in_use))?;
+            self.change(|reconciler| reconciler.evict_client_routes(&in_use))?;
         }
         let (began, now) = (Instant::now(), kernel::now());
-        let last = std::mem::replace(&mut *lock(&self.surveyed), now);
+        let last = std::mem::replace(&mut *lock(&self.last_gc), now);
         let mut expiries = Expiries::between(last, now, lock(&self.reconciler).timeouts());
-        let usage = Usage::survey(&self.table, |flow| expiries.note(flow))?;
-        self.reset(&expiries.flows);
-        self.change(|reconciler| reconciler.absorb(usage, began))
+        let usage = Usage::scan(&self.table, |slot| expiries.note(slot))?;
+        self.reset(&expiries.slots);
+        self.change(|reconciler| reconciler.release_unused(usage, began))
     }
 
     /// Tells both ends of flows that have ended.
-    fn reset(&self, flows: &[proxy_common::flow::Flow]) {
-        if !flows.is_empty() {
+    fn reset(&self, slots: &[Slot]) {
+        if !slots.is_empty() {
             let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
-            (flows.iter()).for_each(|flow| resets.send(flow, directory.path(flow.path)));
+            (slots.iter()).for_each(|slot| resets.send(slot, directory.backend(slot)));
         }
     }
 }
 
 impl Datapath {
-    /// Adopts the state that a predecessor left here, or makes it, and attaches.
+    /// Adopts the state that the previous process left here, or makes it, and attaches.
     pub fn start(ownership: Ownership, options: Options, plan: Plan) -> Result<Self, Error> {
         privileges::require()?;
         if options.host_network {
@@ -127,18 +127,18 @@ impl Datapath {
             attachment: Mutex::new(reconciler.attachment()),
             reconciler: Mutex::new(reconciler),
             table,
-            surveyed: Mutex::new(kernel::now()),
+            last_gc: Mutex::new(kernel::now()),
         });
         let flow_log = match output {
             Some(output) => Some(FlowLog::start(Arc::clone(&shared), output)?),
             None => flow_log::discard(&shared).map(|()| None)?,
         };
         shared.reset(&shared.table.apply_held_resets()?);
-        let keeper = Keeper::spawn(Arc::clone(&shared), changes, misses, log)?;
+        let maintenance = Maintenance::spawn(Arc::clone(&shared), changes, misses, log)?;
         Ok(Self {
             shared,
             flow_log,
-            _keeper: keeper,
+            _maintenance: maintenance,
             _ownership: ownership,
         })
     }
@@ -147,7 +147,7 @@ impl Datapath {
         if !lock(&self.shared.reconciler).has_ids_for(&plan) {
             // The ids of Services that the last edit removed may be free by then.
             thread::sleep(reconcile::GRACE);
-            self.shared.survey()?;
+            self.shared.collect_garbage()?;
         }
         self.shared.change(|reconciler| reconciler.apply(plan))
     }
@@ -155,7 +155,7 @@ impl Datapath {
     /// The cause, if the programs are not attached where they should be.
     pub fn health(&self) -> Result<(), String> {
         lock(&self.shared.attachment)
-            .trouble
+            .fault
             .clone()
             .map_or(Ok(()), Err)
     }
@@ -186,7 +186,7 @@ impl Datapath {
 
     /// Scans the table. A UDP flow is busy if it carried a packet within `udp_window`.
     pub fn census(&self, udp_window: Duration) -> Result<Census, Error> {
-        let counts = readings::count(&self.shared.table, udp_window)?;
+        let counts = scan::count(&self.shared.table, udp_window)?;
         // Arrivals are read last, so a flow that the scan missed shows as one.
         lock(&self.shared.reconciler).census(&counts)
     }
@@ -197,7 +197,7 @@ impl Datapath {
         let mut flows = Vec::new();
         self.shared.table.scan(|_, slot| {
             if flows.len() < limit {
-                flows.extend(directory.describe(slot, now).filter(&pick));
+                flows.extend(directory.describe_live(slot, now).filter(&pick));
             }
         })?;
         Ok(flows)
@@ -213,15 +213,20 @@ impl Datapath {
         let (directory, now, table) = (self.directory(), kernel::now(), &self.shared.table);
         let mut picked = Vec::new();
         table.scan(|index, slot| {
-            if let Some(flow) = directory.describe(slot, now).filter(&pick) {
-                picked.push((index, slot.state.generation(), slot.last_payload, flow));
+            if let Some(flow) = directory.describe_live(slot, now).filter(&pick) {
+                picked.push((
+                    index,
+                    slot.flow.state.generation(),
+                    slot.flow.last_payload,
+                    flow,
+                ));
             }
         })?;
         let mut resets = Resets::default();
         let mut closed = Vec::new();
         for (index, generation, last_payload, flow) in picked {
             if let Some(slot) = table.cut(index, generation, spare_busy.then_some(last_payload))? {
-                resets.send(&slot, directory.path(slot.path));
+                resets.send(&slot, directory.backend(&slot));
                 closed.push(flow);
             }
         }

@@ -15,8 +15,8 @@ use std::{
 use aya::maps::{self, MapData};
 use proxy_common::{
     address::Protocol,
-    health::{Answers, Backend},
-    tables::{ListenKey, Listener, Path, PathId},
+    health::{BackendPort, Health},
+    maps::{Backend, BackendId, Frontend, FrontendKey},
     time::Tick,
 };
 use socket2::{Domain, Socket, Type};
@@ -24,7 +24,6 @@ use socket2::{Domain, Socket, Type};
 use super::{
     error::Error,
     kernel::{self, Array, Object, Raw},
-    readings::endpoint,
     routing,
 };
 
@@ -38,11 +37,11 @@ const MOST_PROBES: usize = 128;
 const UDP_TIME: Duration = Duration::from_secs(30);
 
 pub struct Outliers {
-    suspects: maps::HashMap<MapData, Raw<Backend>, u8>,
-    answers: Array<Answers>,
-    /// The backends that have an alternative, each with all the paths of its listener.
-    balanced: HashMap<Backend, Arc<[PathId]>>,
-    watched: HashMap<Backend, Watch>,
+    suspects: maps::HashMap<MapData, Raw<BackendPort>, u8>,
+    health: Array<Health>,
+    /// The backends that have an alternative, each with all the backends of its frontend.
+    balanced: HashMap<BackendPort, Arc<[BackendId]>>,
+    watched: HashMap<BackendPort, Watch>,
 }
 
 struct Watch {
@@ -59,51 +58,51 @@ impl Outliers {
     pub fn open(object: &Object) -> Result<Self, Error> {
         Ok(Self {
             suspects: object.typed("SUSPECTS")?,
-            answers: object.array("ANSWERS")?,
+            health: object.array("HEALTH")?,
             balanced: HashMap::new(),
             watched: HashMap::new(),
         })
     }
 
     /// Why new flows should avoid it.
-    pub fn fault(&self, backend: &Backend) -> Option<&str> {
-        self.watched.get(backend)?.down.as_deref()
+    pub fn fault(&self, target: &BackendPort) -> Option<&str> {
+        self.watched.get(target)?.down.as_deref()
     }
 
-    /// Takes note of the listeners that have been published.
-    pub fn follow<'a>(&mut self, listeners: impl Iterator<Item = (&'a ListenKey, &'a Listener)>) {
+    /// Takes note of the frontends that have been published.
+    pub fn follow<'a>(&mut self, frontends: impl Iterator<Item = (&'a FrontendKey, &'a Frontend)>) {
         self.balanced.clear();
-        for (key, listener) in listeners {
-            let lists = [0, 1].map(|family| listener.all_paths(family));
-            for paths in lists.into_iter().filter(|paths| paths.len() > 1) {
-                let all: Arc<[PathId]> = paths.into();
-                for path in paths {
-                    let backend = Backend::new(*path, listener.target_port, key.protocol);
-                    self.balanced.insert(backend, Arc::clone(&all));
+        for (key, frontend) in frontends {
+            let lists = [0, 1].map(|family| frontend.all_backends(family));
+            for backends in lists.into_iter().filter(|backends| backends.len() > 1) {
+                let all: Arc<[BackendId]> = backends.into();
+                for backend in backends {
+                    let target = BackendPort::new(*backend, frontend.target_port, key.protocol);
+                    self.balanced.insert(target, Arc::clone(&all));
                 }
             }
         }
-        (self.watched).retain(|backend, _| self.balanced.contains_key(backend));
+        (self.watched).retain(|target, _| self.balanced.contains_key(target));
     }
 
     /// Takes in new suspects, and moves each probe on. True if a verdict has changed.
-    pub fn tend(&mut self, paths: &HashMap<PathId, Path>) -> Result<bool, Error> {
+    pub fn update(&mut self, backends: &HashMap<BackendId, Backend>) -> Result<bool, Error> {
         let now = Instant::now();
         let mut has_changed = false;
         let suspects: Vec<_> = self.suspects.keys().map_while(Result::ok).collect();
-        for suspect @ Raw(backend) in suspects {
+        for suspect @ Raw(target) in suspects {
             // The map may have evicted it meanwhile.
             let _ = self.suspects.remove(&suspect);
-            if self.balanced.contains_key(&backend) && !self.watched.contains_key(&backend) {
-                has_changed |= self.suspect(backend, paths, now)?;
+            if self.balanced.contains_key(&target) && !self.watched.contains_key(&target) {
+                has_changed |= self.suspect(target, backends, now)?;
             }
         }
 
         let probes = self.watched.values().filter(|watch| watch.probe.is_some());
         let mut room = MOST_PROBES.saturating_sub(probes.count());
         let mut cleared = Vec::new();
-        for (backend, watch) in &mut self.watched {
-            let Some(path) = paths.get(&backend.path) else {
+        for (target, watch) in &mut self.watched {
+            let Some(backend) = backends.get(&target.backend) else {
                 continue;
             };
             let was_down = watch.down.is_some();
@@ -111,26 +110,26 @@ impl Outliers {
                 watch.judge(now);
             } else if now < watch.due {
                 continue;
-            } else if watch.is_trusted || backend.protocol == Protocol::UDP {
+            } else if watch.is_trusted || target.protocol == Protocol::UDP {
                 watch.down = None;
-                cleared.push(*backend);
+                cleared.push(*target);
             } else if room > 0 {
                 room -= 1;
-                watch.start(path, backend, now);
+                watch.start(backend, target, now);
             }
             if was_down != watch.down.is_some() {
-                log(path, backend, watch.down.as_deref());
+                log(backend, target, watch.down.as_deref());
                 has_changed = true;
             }
         }
-        for backend in cleared {
-            self.watched.remove(&backend);
-            let record = self.answers.get(backend.record())?;
-            let record = Answers {
+        for target in cleared {
+            self.watched.remove(&target);
+            let record = self.health.get(target.record())?;
+            let record = Health {
                 unanswered: 0,
                 ..record
             };
-            self.answers.set(backend.record(), &record)?;
+            self.health.set(target.record(), &record)?;
         }
         Ok(has_changed)
     }
@@ -138,8 +137,8 @@ impl Outliers {
     /// True if it is avoided at once.
     fn suspect(
         &mut self,
-        backend: Backend,
-        paths: &HashMap<PathId, Path>,
+        target: BackendPort,
+        backends: &HashMap<BackendId, Backend>,
         now: Instant,
     ) -> Result<bool, Error> {
         let mut watch = Watch {
@@ -148,28 +147,28 @@ impl Outliers {
             due: now,
             is_trusted: false,
         };
-        if backend.protocol == Protocol::UDP {
-            if self.answers.get(backend.record())?.unanswered == 0
-                || !self.does_another_answer(backend)?
+        if target.protocol == Protocol::UDP {
+            if self.health.get(target.record())?.unanswered == 0
+                || !self.does_another_answer(target)?
             {
                 return Ok(false);
             }
-            let fault = format!("UDP port {} does not answer", backend.port.get());
-            log(&paths[&backend.path], &backend, Some(&fault));
+            let fault = format!("UDP port {} does not answer", target.port.get());
+            log(&backends[&target.backend], &target, Some(&fault));
             (watch.down, watch.due) = (Some(fault), now + UDP_TIME);
         }
-        self.watched.insert(backend, watch);
-        Ok(backend.protocol == Protocol::UDP)
+        self.watched.insert(target, watch);
+        Ok(target.protocol == Protocol::UDP)
     }
 
-    fn does_another_answer(&self, backend: Backend) -> Result<bool, Error> {
-        for &path in self.balanced[&backend]
+    fn does_another_answer(&self, target: BackendPort) -> Result<bool, Error> {
+        for &backend in self.balanced[&target]
             .iter()
-            .filter(|it| **it != backend.path)
+            .filter(|other| **other != target.backend)
         {
             let last = self
-                .answers
-                .get(Backend { path, ..backend }.record())?
+                .health
+                .get(BackendPort { backend, ..target }.record())?
                 .last_answer;
             if last != Tick::default() && kernel::now().since(last).duration() < UDP_TIME {
                 return Ok(true);
@@ -180,8 +179,8 @@ impl Outliers {
 }
 
 impl Watch {
-    fn start(&mut self, path: &Path, backend: &Backend, now: Instant) {
-        match dial(path, backend) {
+    fn start(&mut self, backend: &Backend, target: &BackendPort, now: Instant) {
+        match dial(backend, target) {
             Ok(socket) => (self.probe, self.due) = (Some(socket), now + PROBE_TIMEOUT),
             // That says nothing about the target.
             Err(error) => {
@@ -217,25 +216,25 @@ impl Watch {
 }
 
 /// Begins a connection by the way that flows take.
-fn dial(path: &Path, backend: &Backend) -> io::Result<Socket> {
-    let target = endpoint(path.target, backend.port);
+fn dial(backend: &Backend, target: &BackendPort) -> io::Result<Socket> {
+    let address = backend.target.with_port(target.port);
     let socket = Socket::new(
-        Domain::for_address(target),
+        Domain::for_address(address),
         Type::STREAM.nonblocking(),
         None,
     )?;
-    if let Some(name) = routing::via(path) {
+    if let Some(name) = routing::via(backend) {
         socket.bind_device(Some(name.as_bytes()))?;
     }
-    socket.bind(&SocketAddr::new(path.source.into(), 0).into())?;
-    match socket.connect(&target.into()) {
+    socket.bind(&SocketAddr::new(backend.source.into(), 0).into())?;
+    match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
 }
 
-fn log(path: &Path, backend: &Backend, fault: Option<&str>) {
-    let target = endpoint(path.target, backend.port);
+fn log(backend: &Backend, target: &BackendPort, fault: Option<&str>) {
+    let target = backend.target.with_port(target.port);
     match fault {
         Some(fault) => tracing::warn!(%target, "avoiding a target address: {fault}"),
         None => tracing::info!(%target, "using a target address again"),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use proxy_common::tables::LOOPBACK;
+use proxy_common::maps::LOOPBACK;
 
 use super::{FlowLogOutput, local_clients::End, network::Link};
 use crate::model::{

@@ -21,12 +21,15 @@ use nix::{
 };
 use proxy_common::{
     address::Protocol,
-    flow::{Flow, Side},
-    tables::Path,
+    flow::{Direction, Slot, Tuple},
+    maps::Backend,
 };
 use socket2::{Domain, Socket, Type};
 
-use super::{local_clients::End, readings::endpoint, routing::Exits};
+use super::{
+    local_clients::End,
+    routing::{self, Exits},
+};
 
 const TTL: u8 = 64;
 /// Holds a burst of resets while a device or a neighbour is slow.
@@ -62,43 +65,28 @@ impl Drop for Resets {
 }
 
 impl Resets {
-    pub fn send(&mut self, flow: &Flow, path: Option<&Path>) {
-        if flow.protocol != Protocol::TCP {
+    /// The slot's `backend` tells which interface the target must be reached by.
+    pub fn send(&mut self, slot: &Slot, backend: Option<&Backend>) {
+        let (flow, tcp) = (&slot.flow, &slot.flow.tcp);
+        if flow.protocol() != Protocol::TCP {
             return;
         }
-        let (tcp, client, target) = (&flow.tcp, Side::CLIENT.index(), Side::TARGET.index());
-        let ends = (
-            endpoint(flow.local, flow.listen_port),
-            endpoint(flow.client, flow.client_port),
-        );
-        let interface = self.exits.towards_client(flow);
-        self.reset(
-            interface,
-            ends,
-            [tcp.next[target], tcp.acked[client]],
-            tcp.next[client],
-        );
-        let Some((path, interface)) =
-            path.and_then(|path| Some((path, self.exits.towards_target(path)?)))
-        else {
-            return;
-        };
-        let ends = (
-            endpoint(path.source, flow.source_port),
-            endpoint(path.target, flow.target_port),
-        );
-        let numbers =
-            [tcp.next[client], tcp.acked[target]].map(|seq| seq.wrapping_add(tcp.seq_shift));
-        self.reset(interface, ends, numbers, tcp.next[target]);
+        let (client, target) = (Direction::ORIGINAL.index(), Direction::REPLY.index());
+        let interface = self.exits.towards_client(slot);
+        let numbers = [tcp.next[target], tcp.acked[client]];
+        self.reset(interface, flow.original(), numbers, tcp.next[client]);
+
+        let via = backend.and_then(routing::via);
+        if let Some(interface) = self.exits.towards_target(flow.reply(), via) {
+            let adjusted = |seq: u32| seq.wrapping_add(flow.seq_adjust.offsets.seq);
+            let numbers = [tcp.next[client], tcp.acked[target]].map(adjusted);
+            self.reset(interface, flow.reply(), numbers, tcp.next[target]);
+        }
     }
 
-    fn reset(
-        &mut self,
-        interface: u32,
-        (from, to): (SocketAddr, SocketAddr),
-        numbers: [u32; 2],
-        ack: u32,
-    ) {
+    /// Answers the peer whose packets have this tuple.
+    fn reset(&mut self, interface: u32, tuple: &Tuple, numbers: [u32; 2], ack: u32) {
+        let (from, to) = (tuple.receiver(), tuple.sender());
         for seq in &numbers[..if numbers[0] == numbers[1] { 1 } else { 2 }] {
             let packet = segment(from, to, *seq, ack);
             if let Err(error) = packet.and_then(|packet| self.transmit(interface, to, &packet)) {

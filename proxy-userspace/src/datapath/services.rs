@@ -1,4 +1,4 @@
-//! Services as the programs know them: an id, listeners and allowFrom rules.
+//! Services as the programs know them: an id, frontends and allowFrom rules.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,8 +10,8 @@ use bytemuck::Zeroable;
 use ipnet::IpNet;
 use proxy_common::{
     address::{self, Family},
-    health::Backend,
-    tables::{ListenKey, Listener, MAX_SERVICES, MAX_TARGETS, Name, PathId, ServiceId},
+    health::BackendPort,
+    maps::{BackendId, Frontend, FrontendKey, MAX_SERVICES, MAX_TARGETS, Name, ServiceId},
     time::Span,
 };
 
@@ -35,7 +35,7 @@ pub struct Placement {
     /// `None` if no id is free.
     pub id: Option<ServiceId>,
     pub condition: Condition,
-    pub targets: Vec<(IpAddr, PathId)>,
+    pub targets: Vec<(IpAddr, BackendId)>,
     /// The addresses that cannot be used, and why.
     pub unusable: Vec<DownAddress>,
     /// The TCP listen ports that are left to the node's own processes.
@@ -95,7 +95,7 @@ impl Services {
         Ok(self.ids.assign(name, prepare)?.map(ServiceId))
     }
 
-    /// Makes these the only Services that take new flows. True if a listener has changed.
+    /// Makes these the only Services that take new flows. True if a frontend has changed.
     pub fn publish<'a>(
         &mut self,
         maps: &mut Maps,
@@ -103,12 +103,18 @@ impl Services {
         known_clients: &[IpNet],
         outliers: &Outliers,
     ) -> Result<bool, Error> {
-        let rivals = Rivals::among(placed.clone());
-        let (mut listeners, mut rules, mut ids) = (HashMap::new(), HashSet::new(), HashSet::new());
+        let contention = Contention::among(placed.clone());
+        let (mut frontends, mut rules, mut ids) = (HashMap::new(), HashSet::new(), HashSet::new());
         for (service, placement) in placed {
             let Some(id) = placement.id else { continue };
             ids.insert(id.0);
-            listeners.extend(self::listeners(service, id, placement, &rivals, outliers));
+            frontends.extend(self::frontends(
+                service,
+                id,
+                placement,
+                &contention,
+                outliers,
+            ));
             rules.extend(
                 service
                     .allow_from
@@ -117,8 +123,8 @@ impl Services {
                     .map(|range| (id, range.trunc())),
             );
         }
-        rules.extend(known_clients.iter().map(|it| (ServiceId::KNOWN, *it)));
-        // New rules go in before the listeners that need them, and old ones come out after.
+        rules.extend(known_clients.iter().map(|range| (ServiceId::KNOWN, *range)));
+        // New rules go in before the frontends that need them, and old ones come out after.
         let mut new = Vec::from_iter(&rules - &self.rules);
         // A Pod that waits must be admitted before it is known, or it would be refused.
         new.sort_unstable_by_key(|(id, _)| *id == ServiceId::KNOWN);
@@ -126,8 +132,8 @@ impl Services {
             maps.allow(&rule)?;
             self.rules.insert(rule);
         }
-        let has_changed = (listeners.iter()).any(|(key, new)| maps.listeners.get(key) != Some(new));
-        maps.listeners.sync(&listeners)?;
+        let has_changed = (frontends.iter()).any(|(key, new)| maps.frontends.get(key) != Some(new));
+        maps.frontends.sync(&frontends)?;
         for rule in &self.rules - &rules {
             maps.disallow(&rule)?;
             self.rules.remove(&rule);
@@ -153,18 +159,22 @@ impl Services {
 type Endpoint = (IpAddr, Port, Protocol);
 
 /// What Services compete for.
-struct Rivals {
+struct Contention {
     services: usize,
     /// The endpoints that more than one Service leads to.
     shared: HashSet<Endpoint>,
 }
 
-impl Rivals {
+impl Contention {
     fn among<'a>(placed: impl Iterator<Item = (&'a Service, &'a Placement)>) -> Self {
         let (mut services, mut shared, mut users) = (0, HashSet::new(), HashMap::new());
         for (service, placement) in placed {
             services += 1;
-            for endpoint in service.ports.iter().flat_map(|it| endpoints(it, placement)) {
+            for endpoint in service
+                .ports
+                .iter()
+                .flat_map(|mapping| endpoints(mapping, placement))
+            {
                 if *users.entry(endpoint).or_insert(services) != services {
                     shared.insert(endpoint);
                 }
@@ -174,9 +184,10 @@ impl Rivals {
     }
 
     fn shares(&self, mapping: &PortMapping, placement: &Placement) -> u32 {
-        let shares_ports = endpoints(mapping, placement).any(|it| self.shared.contains(&it));
-        (u32::from(self.services > 1) * Listener::SHARES_TABLE)
-            | (u32::from(shares_ports) * Listener::SHARES_PORTS)
+        let shares_ports =
+            endpoints(mapping, placement).any(|endpoint| self.shared.contains(&endpoint));
+        (u32::from(self.services > 1) * Frontend::SHARES_TABLE)
+            | (u32::from(shares_ports) * Frontend::SHARES_PORTS)
     }
 }
 
@@ -184,23 +195,23 @@ fn endpoints(mapping: &PortMapping, placement: &Placement) -> impl Iterator<Item
     (placement.targets.iter()).map(|(address, _)| (*address, mapping.target_port, mapping.protocol))
 }
 
-fn listeners(
+fn frontends(
     service: &Service,
     id: ServiceId,
     placement: &Placement,
-    rivals: &Rivals,
+    contention: &Contention,
     outliers: &Outliers,
-) -> impl Iterator<Item = (ListenKey, Listener)> {
+) -> impl Iterator<Item = (FrontendKey, Frontend)> {
     let tcp = service
         .ports
         .iter()
-        .filter(|it| it.protocol == Protocol::Tcp);
+        .filter(|mapping| mapping.protocol == Protocol::Tcp);
     let tcp_ports = tcp.count();
     let served = service.ports.iter().filter(|mapping| {
         mapping.protocol != Protocol::Tcp || !placement.yielded.contains(&mapping.listen_port)
     });
     served.map(move |mapping| {
-        let mut listener = Listener {
+        let mut frontend = Frontend {
             service: id,
             target_port: address::Port::new(mapping.target_port.get()),
             restricted: service.allow_from.is_some().into(),
@@ -210,43 +221,45 @@ fn listeners(
                 Protocol::Tcp => tcp_ports,
                 Protocol::Udp => service.ports.len() - tcp_ports,
             } as u16,
-            shares: rivals.shares(mapping, placement),
-            ..Listener::default()
+            shares: contention.shares(mapping, placement),
+            ..Frontend::default()
         };
         for family in [Family::V4, Family::V6] {
-            let (answering, avoided): (Vec<PathId>, Vec<PathId>) = paths_for(family, placement)
-                .partition(|path| outliers.fault(&backend(*path, mapping)).is_none());
+            let (answering, ejected): (Vec<BackendId>, Vec<BackendId>) =
+                backends_for(family, placement).partition(|backend| {
+                    outliers.fault(&backend_port(*backend, mapping)).is_none()
+                });
             let at = family.index();
-            (listener.paths[at]
+            (frontend.backends[at]
                 .iter_mut()
-                .zip(answering.iter().chain(&avoided)))
-            .for_each(|(place, path)| *place = *path);
+                .zip(answering.iter().chain(&ejected)))
+            .for_each(|(place, backend)| *place = *backend);
             // With no address left, any is worth a try.
-            (listener.path_count[at], listener.avoided_count[at]) = match answering.len() {
-                0 => (avoided.len() as u8, 0),
-                count => (count as u8, avoided.len() as u8),
+            (frontend.backend_count[at], frontend.ejected_count[at]) = match answering.len() {
+                0 => (ejected.len() as u8, 0),
+                count => (count as u8, ejected.len() as u8),
             };
         }
-        (listen_key(mapping), listener)
+        (frontend_key(mapping), frontend)
     })
 }
 
 /// Only with no target of its own family is a client translated to the other.
-fn paths_for(family: Family, placement: &Placement) -> impl Iterator<Item = PathId> {
+fn backends_for(family: Family, placement: &Placement) -> impl Iterator<Item = BackendId> {
     let is_own = move |address: &IpAddr| Family::of(*address) == family;
     let has_own = placement.targets.iter().any(|(address, _)| is_own(address));
     let targets = placement.targets.iter();
     let chosen = targets.filter(move |(address, _)| is_own(address) == has_own);
-    chosen.map(|(_, path)| *path).take(MAX_TARGETS)
+    chosen.map(|(_, backend)| *backend).take(MAX_TARGETS)
 }
 
-pub fn backend(path: PathId, mapping: &PortMapping) -> Backend {
+pub fn backend_port(backend: BackendId, mapping: &PortMapping) -> BackendPort {
     let port = address::Port::new(mapping.target_port.get());
-    Backend::new(path, port, listen_key(mapping).protocol)
+    BackendPort::new(backend, port, frontend_key(mapping).protocol)
 }
 
-pub fn listen_key(mapping: &PortMapping) -> ListenKey {
-    ListenKey {
+pub fn frontend_key(mapping: &PortMapping) -> FrontendKey {
+    FrontendKey {
         port: address::Port::new(mapping.listen_port.get()),
         protocol: match mapping.protocol {
             Protocol::Tcp => address::Protocol::TCP,

@@ -10,13 +10,13 @@ use std::{
     thread,
 };
 
-use proxy_common::{address::Protocol, time::Span};
+use proxy_common::{address::Protocol, flow::Slot, time::Span};
 
 use super::{
     error::Error,
     kernel::{self, FlowTable},
-    readings::Directory,
     resets::Resets,
+    scan::Directory,
 };
 
 /// One thread ends flows while another sends. More would only wait for their turn to send.
@@ -41,8 +41,8 @@ pub fn reset_all(table: &FlowTable, directory: &Directory) -> Result<usize, Erro
         while let Some(batch) = connections.chunks(BATCH).nth(next.fetch_add(1, Relaxed)) {
             for connection in batch {
                 match table.cut(connection.slot, connection.generation, None) {
-                    Ok(Some(flow)) => {
-                        resets.send(&flow, directory.path(flow.path));
+                    Ok(Some(slot)) => {
+                        resets.send(&slot, directory.backend(&slot));
                         ended.fetch_add(1, Relaxed);
                     }
                     Ok(None) => {}
@@ -67,8 +67,8 @@ pub fn reset_all(table: &FlowTable, directory: &Directory) -> Result<usize, Erro
 
 fn longest_silent_first(table: &FlowTable) -> Result<Vec<Connection>, Error> {
     let (mut connections, now) = (Vec::new(), kernel::now());
-    table.scan(|slot, flow| {
-        if flow.state.is_live() && flow.protocol == Protocol::TCP {
+    table.scan(|slot, Slot { flow, .. }| {
+        if flow.state.is_live() && flow.protocol() == Protocol::TCP {
             connections.push(Connection {
                 silent: now.since(flow.last_seen),
                 slot,

@@ -18,7 +18,6 @@ use tracing::{error, info, warn};
 use super::{
     Pod,
     http::{self, Checks, Routes},
-    memory,
     pod::Misfit,
     reconciler::Reconciler,
     shedding::{self, ServingLabel},
@@ -77,12 +76,9 @@ pub enum Error {
 
 /// Runs a gateway until a signal ends it.
 pub async fn run(options: Options) -> Result<(), Error> {
-    memory::be_frugal();
     let mut signals = Signals::install().map_err(Error::Signals)?;
     let started = start(&options, &signals).await?;
     let gateway = started.gateway;
-    memory::trim();
-    memory::shed_code();
 
     let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
     let routes = Routes::new(gateway.clone(), closing.clone());

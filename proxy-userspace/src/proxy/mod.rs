@@ -5,7 +5,6 @@
 
 mod http;
 mod lifecycle;
-mod memory;
 mod metrics;
 mod pod;
 mod reconciler;

@@ -7,7 +7,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
-    memory,
     state::Gateway,
     targets::{Resolved, Targets},
 };
@@ -92,7 +91,6 @@ impl Reconciler {
             Err(error) => Err(error.to_string()),
         };
         self.targets.keep_only(&self.gateway.config());
-        memory::trim();
         let mut state = self.gateway.state();
         match &result {
             Ok(()) => {

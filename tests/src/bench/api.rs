@@ -65,8 +65,8 @@ pub fn measure(rounds: usize) -> Vec<Figures> {
     let times = Vec::from_iter((0..WARM_UP + rounds).map(round)).split_off(WARM_UP);
     let figures = ways.iter().enumerate().map(|(index, way)| Figures {
         way: way.0,
-        microseconds: Spread::of(times.iter().map(|it| it[index])),
-        added: Spread::of(times.iter().map(|it| it[index] - it[0])),
+        microseconds: Spread::of(times.iter().map(|round| round[index])),
+        added: Spread::of(times.iter().map(|round| round[index] - round[0])),
     });
     figures.collect()
 }

@@ -11,7 +11,7 @@ use super::{
     Contestant, Effort, Spread,
     contestants::outfall_config,
     lane::{Family::V4, LISTEN_PORT, Lane, TARGET_PORT},
-    scale::{self, Crowd},
+    scale::{self, ManyFlows},
     workloads,
 };
 use crate::{Lab, PATIENCE, Proxy, Service};
@@ -73,10 +73,10 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
         effort.flows.min(262_144 - scale::SPARE_SLOTS),
     );
     start(&mut lane, 256);
-    let crowd = Crowd::new(lab, &lane, 256, full);
-    crowd.fill(lab, idle_flows);
+    let many = ManyFlows::new(lab, &lane, 256, full);
+    many.fill(lab, idle_flows);
     let busy = processor_time(&lane.middle, || thread::sleep(effort.idle));
-    crowd.fill(lab, full);
+    many.fill(lab, full);
     GatewayFigures {
         start_ms_few,
         start_ms_many,

@@ -2,23 +2,18 @@
 
 use plotters::prelude::*;
 
-use super::{
-    Contestant, Race, Results,
-    race::{CONNECTION, PACKET},
-};
+use super::{Contestant, Race, Results, race::CONNECTION};
 
-/// An SVG with a bar and its quartiles for each contestant, by packet and by connection, for IPv4.
+/// An SVG with a bar and its quartiles for each contestant, for IPv4: by packet on 1,000 flows, and
+/// by connection.
 pub fn svg(results: &Results) -> String {
     let mut text = String::new();
     {
         let canvas = SVGBackend::with_string(&mut text, (900, 260)).into_drawing_area();
         canvas.fill(&WHITE).expect("draw");
-        for (area, measure) in canvas.split_evenly((1, 2)).iter().zip([PACKET, CONNECTION]) {
-            let race = results
-                .races
-                .iter()
-                .find(|race| race.measure == measure)
-                .expect("a race");
+        let connection = results.races.iter().find(|race| race.measure == CONNECTION);
+        let races = [&results.scale.races[1], connection.expect("a race")];
+        for (area, race) in canvas.split_evenly((1, 2)).iter().zip(races) {
             panel(area, race).expect("draw");
         }
     }

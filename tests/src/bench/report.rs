@@ -50,6 +50,21 @@ pub fn markdown(results: &Results) -> String {
         scale.nftables_flows,
         table("one way, IPv4", &scale.races)
     );
+    let gateway = &results.gateway;
+    text += "\n| the gateway | figure |\n|---|---|\n";
+    for (measure, figure) in [
+        ("start to ready, 10 Services, ms", gateway.start_ms_few),
+        ("start to ready, at scale, ms", gateway.start_ms_many),
+        ("process, 10 Services, MB", gateway.process_mb),
+        (
+            "process, 10 Services, at its peak, MB",
+            gateway.process_peak_mb,
+        ),
+        ("process at scale, MB", gateway.process_mb_many),
+        ("idle proxy with its maps, MB", gateway.idle_mb_with_maps),
+    ] {
+        let _ = writeln!(text, "| {measure} | {} |", number(figure));
+    }
     text + &verdicts(&targets::check(results))
 }
 

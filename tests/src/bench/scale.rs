@@ -38,14 +38,14 @@ pub struct Scale {
 
 /// Flows from many sockets of the client to many Services.
 #[derive(Clone)]
-pub(super) struct Crowd {
+pub(super) struct ManyFlows {
     sockets: Arc<Vec<UdpSocket>>,
     services: u32,
     front: SocketAddr,
     translated: bool,
 }
 
-impl Crowd {
+impl ManyFlows {
     pub fn new(lab: &Lab, lane: &Lane, services: u16, flows: u32) -> Self {
         let bind = |_| UdpSocket::bind((lane.client(V4), 0)).expect("bind");
         let sockets = lab
@@ -88,12 +88,12 @@ impl Crowd {
 
     /// Sends on `busy` of the table's `flows`, scattered over it.
     pub fn slice(&self, flows: u32, busy: u32) -> Slice {
-        let (crowd, mut turn) = (self.clone(), 0);
+        let (many, mut turn) = (self.clone(), 0);
         Box::new(move || {
             // Enough for the untimed tenth to touch 1,000 flows.
             vec![each(10_000, || {
                 turn = (turn + 1) % u64::from(busy);
-                crowd.send((turn * STRIDE % u64::from(flows)) as u32);
+                many.send((turn * STRIDE % u64::from(flows)) as u32);
             })]
         })
     }
@@ -184,9 +184,9 @@ pub fn run(lab: &Lab, effort: Effort, progress: &ProgressBar) -> (Scale, Lane) {
         (&small, 1),
     ]
     .map(|(lane, flows)| {
-        let crowd = Crowd::new(lab, lane, services, flows);
-        crowd.fill(lab, flows);
-        (lane.contestant, crowd, flows)
+        let many = ManyFlows::new(lab, lane, services, flows);
+        many.fill(lab, flows);
+        (lane.contestant, many, flows)
     });
     let [(_, on_wire, _), .., (_, on_small, _)] = &crowds;
     let alone = vec![
@@ -207,7 +207,7 @@ pub fn run(lab: &Lab, effort: Effort, progress: &ProgressBar) -> (Scale, Lane) {
     ] {
         let runners = crowds[..3]
             .iter()
-            .map(|(contestant, crowd, flows)| (*contestant, crowd.slice(*flows, busy.min(*flows))));
+            .map(|(contestant, many, flows)| (*contestant, many.slice(*flows, busy.min(*flows))));
         races.extend(race::run(
             lab,
             &[(measure, "ns")],

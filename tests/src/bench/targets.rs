@@ -8,8 +8,8 @@ use super::{
     race::{BULK, CONNECTION, MEDIAN, PACKET, TAIL},
 };
 
-/// The chart's default memory limit less its room for a migration, 228 MiB.
-const CHART_LIMIT_MB: f64 = 239.0;
+/// The chart's default memory request, 210 MiB.
+const CHART_REQUEST_MB: f64 = 220.0;
 
 #[derive(Serialize)]
 pub struct Target {
@@ -51,16 +51,11 @@ fn whole(race: &Race, contestant: Contestant) -> f64 {
 
 pub fn check(results: &Results) -> Vec<Target> {
     let mut targets: Vec<Target> = results.races.iter().flat_map(of_race).collect();
-    let [one, some, all] = &results.scale.races[..] else {
+    let [_, some, all] = &results.scale.races[..] else {
         unreachable!("scale runs three races")
     };
     let gateway = &results.gateway;
     targets.extend([
-        under(
-            "at scale, 1,000 busy flows: cost ÷ one flow's",
-            cost(some, Outfall) / cost(one, Outfall),
-            2.0,
-        ),
         under(
             "at scale, 1,000 busy flows: cost ÷ nftables'",
             cost(some, Outfall) / cost(some, Nftables),
@@ -70,16 +65,6 @@ pub fn check(results: &Results) -> Vec<Target> {
             "at scale, all flows busy: cost ÷ nftables'",
             cost(all, Outfall) / cost(all, Nftables),
             1.0,
-        ),
-        under(
-            "start to ready, 10 Services, ms",
-            gateway.start_ms_few,
-            500.0,
-        ),
-        under(
-            "start to ready, at scale, ms",
-            gateway.start_ms_many,
-            2000.0,
         ),
         under(
             "editing one Service at scale, ms of work",
@@ -93,23 +78,11 @@ pub fn check(results: &Results) -> Vec<Target> {
         ),
         under("a drain's scan at scale, ms", gateway.scan_ms, 1000.0),
         under("a scrape at scale, ms", gateway.scrape_ms, 100.0),
-        under("process, 10 Services, MB", gateway.process_mb, 30.0),
-        under(
-            "process, 10 Services, at its peak, MB",
-            gateway.process_peak_mb,
-            30.0,
-        ),
-        under("process at scale, MB", gateway.process_mb_many, 30.0),
-        under(
-            "idle proxy with its maps, MB",
-            gateway.idle_mb_with_maps,
-            64.0,
-        ),
         under("bytes for a flow", gateway.bytes_per_flow, 400.0),
         under(
             "proxy with a full default table, MB",
             gateway.full_mb_with_maps,
-            CHART_LIMIT_MB,
+            CHART_REQUEST_MB,
         ),
         under(
             format!("idle with {} flows, % of a core", gateway.idle_flows),

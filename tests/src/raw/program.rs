@@ -67,7 +67,7 @@ fn held_map(proxy: &Proxy, properties: &[(&str, u32)]) -> OwnedFd {
             let info = fs::read_to_string(entry.ok()?.path()).ok()?;
             let number = |name| {
                 info.lines()
-                    .find_map(|it| it.strip_prefix(name))?
+                    .find_map(|line| line.strip_prefix(name))?
                     .trim()
                     .parse()
                     .ok()
@@ -181,7 +181,9 @@ impl Program {
             .expect("list the gateway's descriptors")
             .filter_map(|entry| {
                 let info = fs::read_to_string(entry.ok()?.path()).ok()?;
-                let id = info.lines().find_map(|it| it.strip_prefix("prog_id:"))?;
+                let id = info
+                    .lines()
+                    .find_map(|line| line.strip_prefix("prog_id:"))?;
                 id.trim().parse().ok()
             })
             .collect();

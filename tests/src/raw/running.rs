@@ -89,27 +89,27 @@ impl Control {
 
     /// One sweep of the whole table.
     pub fn sweep(&self) {
-        const SWEEP: u32 = 1;
-        assert!(self.request(SWEEP, &[0; 32]), "not served");
+        const GC: u32 = 1;
+        assert!(self.request(GC, &[0; 40]), "not served");
     }
 
-    /// Whether the index has the key of a datagram between these ends.
+    /// Whether the index has the tuple of a datagram between these ends.
     pub fn knows_datagram(&self, from: SocketAddrV4, to: SocketAddrV4) -> bool {
         const FIND: u32 = 4;
-        let key = [
+        let tuple = [
             &from.ip().to_ipv6_mapped().octets()[..],
-            &to.ip().to_ipv6_mapped().octets()[8..],
+            &to.ip().to_ipv6_mapped().octets(),
             &from.port().to_be_bytes(),
             &to.port().to_be_bytes(),
             &[17, 4, 0, 0],
         ];
-        self.request(FIND, &key.concat())
+        self.request(FIND, &tuple.concat())
     }
 
-    /// Sends a `proxy_common::control::Request`.
-    fn request(&self, operation: u32, key: &[u8]) -> bool {
+    /// Sends a `proxy_common::maps::Request`.
+    fn request(&self, operation: u32, tuple: &[u8]) -> bool {
         let words = [0, 0, 0, 0, operation, 0, self.slots, 0, 0, 0].map(u32::to_ne_bytes);
-        let ran = self.program.run(&[words.as_flattened(), key].concat(), 0);
+        let ran = self.program.run(&[words.as_flattened(), tuple].concat(), 0);
         ran.expect("run the control program").0 == 1
     }
 }

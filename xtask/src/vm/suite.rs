@@ -15,6 +15,7 @@ const USERSPACE: &[&str] = &[
     "service_proxies::",
     "soak::",
     "socket_lb::",
+    "host_connections::release::",
     "hot_restart::release::",
     "hot_restart::versions::",
     "witness::",

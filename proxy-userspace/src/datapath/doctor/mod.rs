@@ -8,7 +8,7 @@ use super::{
     Options, Plan,
     error::{Doing, Error},
     hooks,
-    kernel::{FlowTable, Framing, Object, Size},
+    kernel::{Control, Framing, Object, Size},
     local_clients,
     network::{Destination, Link, LinkAddress, Netlink, NoRoute},
     privileges, source_ports,
@@ -64,23 +64,27 @@ pub fn diagnose(options: &Options, plan: Option<&Plan>) -> Vec<Finding> {
     findings.push(match &privileged {
         Ok(()) => Finding::ok(
             "capabilities",
-            privileges::NEEDED.map(|(_, name, _)| name).join(", "),
+            privileges::NEEDED
+                .map(|(capability, _)| capability.to_string())
+                .join(", "),
         ),
         Err(Error::Capabilities(names)) => Finding::failed(
             "capabilities",
             format!("missing {names}"),
             "run as root, or add them to the container's securityContext.capabilities",
         ),
-        Err(error) => Finding::failed("capabilities", error, "mount /proc"),
+        Err(error) => Finding::failed("capabilities", error, "allow capget in the seccomp profile"),
     });
     if privileged.is_ok() {
         findings.push(programs());
     }
-    match Netlink::open().and_then(|mut it| Ok((it.links()?, it.addresses()?, it))) {
+    match Netlink::open()
+        .and_then(|mut netlink| Ok((netlink.links()?, netlink.addresses()?, netlink)))
+    {
         Ok((mut links, assigned, mut netlink)) => {
             if options.host_network {
                 let served =
-                    local_clients::survey_node(&mut netlink, options, &mut links, &assigned);
+                    local_clients::served_addresses(&mut netlink, options, &mut links, &assigned);
                 findings.extend(node::findings(
                     plan,
                     &served.unwrap_or_default(),
@@ -131,7 +135,7 @@ fn kernel() -> Finding {
 
 fn programs() -> Finding {
     match Object::create(Size::LEAST).and_then(|mut object| {
-        FlowTable::open(&mut object)?;
+        Control::load(&mut object)?;
         object.load_forwarder(Framing::Ethernet)?;
         object.load_egress(Framing::Ethernet)
     }) {

@@ -26,7 +26,10 @@ pub fn findings(
         let detail = "the node has none of the Pod's addresses";
         findings.push(Finding::failed(CHECK, detail, "correct --pod-ip"));
     }
-    for entry in assigned.iter().filter(|it| served.contains(&it.address)) {
+    for entry in assigned
+        .iter()
+        .filter(|entry| served.contains(&entry.address))
+    {
         let link = links.iter().find(|link| link.index == entry.interface);
         let name = link.map_or("", |link| &link.name);
         findings.push(Finding::ok(

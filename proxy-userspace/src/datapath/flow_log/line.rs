@@ -6,14 +6,13 @@ use std::{
 };
 
 use proxy_common::{
-    event::Event,
-    state::{Ending, Phase},
+    flow::{Ending, Event},
     time::Tick,
 };
 use serde::{Serialize, Serializer};
 
 use crate::{
-    datapath::readings::Directory,
+    datapath::scan::Directory,
     model::{Protocol, ServiceName, traffic::ByDirection},
 };
 
@@ -42,13 +41,10 @@ struct End {
 }
 
 impl Line {
-    /// `None` if the flow's Service or target is no longer known.
+    /// `None` if the flow's Service is no longer known.
     pub fn of(event: &Event, directory: &Directory, boot: SystemTime) -> Option<Self> {
         let state = event.flow.state;
-        // The directory describes only live flows.
-        let mut slot = event.flow;
-        slot.state = state.in_phase(Phase::OPEN);
-        let flow = directory.describe(&slot, Tick::from_nanos(event.nanos))?;
+        let flow = directory.describe(&event.flow, Tick::from_nanos(event.nanos))?;
         let end = (!state.is_live()).then(|| End {
             ending: label(state.ending()),
             duration_seconds: flow.age_seconds,

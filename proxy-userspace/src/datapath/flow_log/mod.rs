@@ -5,7 +5,7 @@
 //! ```
 //!
 //! Only the writer ever waits for the output. A full ring or queue loses the newest event, and
-//! counts it. The reader names an event's Service and target at once, before their ids are reused.
+//! counts it. The reader names an event's Service at once, before its id is reused.
 
 mod line;
 mod output;
@@ -25,7 +25,7 @@ use aya::maps::{MapData, RingBuf};
 use line::Line;
 use nix::time::ClockId;
 pub use output::FlowLogOutput;
-use proxy_common::event::Event;
+use proxy_common::flow::Event;
 
 use super::{
     Shared,
@@ -33,7 +33,7 @@ use super::{
     lock,
 };
 
-/// The programs wake nobody, which would cost forwarding time. The ring holds 7,000 events.
+/// The programs wake nobody, which would cost forwarding time. The ring holds 6,000 events.
 const POLL: Duration = Duration::from_millis(20);
 /// Events that are named by one copy of the directory.
 const BATCH: usize = 4096;
@@ -100,7 +100,7 @@ impl FlowLog {
     }
 }
 
-/// Empties the ring of a predecessor's events. A later log would name them by ids long reused.
+/// Empties the ring of the previous process's events. A later log would name them by ids long reused.
 pub(super) fn discard(shared: &Shared) -> Result<(), Error> {
     let mut ring = shared.table.events()?;
     while ring.next().is_some() {}
@@ -133,7 +133,9 @@ fn pass_on(shared: &Shared, ring: &mut Ring, lines: &SyncSender<Line>, counts: &
     counts.taken.fetch_add(events.len() as u64, Relaxed);
     let (directory, boot) = (lock(&shared.reconciler).directory(), boot());
     for event in &events {
-        let line = event.as_ref().and_then(|it| Line::of(it, &directory, boot));
+        let line = event
+            .as_ref()
+            .and_then(|event| Line::of(event, &directory, boot));
         if line.is_none_or(|line| lines.try_send(line).is_err()) {
             counts.lost.fetch_add(1, Relaxed);
         }

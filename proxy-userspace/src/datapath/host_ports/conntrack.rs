@@ -9,7 +9,7 @@ use netlink_packet_core::{
     NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
 use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
-use proxy_common::address::Protocol;
+use proxy_common::{address::Protocol, flow::Tuple};
 
 use crate::datapath::network::frames;
 
@@ -31,15 +31,9 @@ const TCP_STATE: [u16; 3] = [4, 1, 1];
 /// `ESTABLISHED`, `FIN_WAIT` and `CLOSE_WAIT`.
 const OPEN_STATES: [u8; 3] = [3, 4, 5];
 
-pub struct Tuple {
-    pub protocol: Protocol,
-    pub from: SocketAddr,
-    pub to: SocketAddr,
-}
-
 pub struct Connection {
     /// Its first packet, before any NAT.
-    pub first: Tuple,
+    pub original: Tuple,
     /// An answer, before any NAT is undone.
     pub reply: Tuple,
     /// False while TCP is opening, and once it has closed.
@@ -83,7 +77,7 @@ fn connection(attributes: &[u8]) -> Option<Connection> {
     // A connection that is offloaded to a flowtable has no state, and is open.
     let state = find(attributes, &TCP_STATE).and_then(<[u8]>::first);
     Some(Connection {
-        first: tuple(find(attributes, &[TUPLE_ORIG])?)?,
+        original: tuple(find(attributes, &[TUPLE_ORIG])?)?,
         reply: tuple(find(attributes, &[TUPLE_REPLY])?)?,
         open: state.is_none_or(|state| OPEN_STATES.contains(state)),
     })
@@ -99,11 +93,11 @@ fn tuple(attributes: &[u8]) -> Option<Tuple> {
         Some(SocketAddr::new(address, u16::from_be_bytes(*port)))
     };
     let protocol = Protocol(*find(attributes, &[TUPLE_PROTO, PROTO_NUM])?.first()?);
-    matches!(protocol, Protocol::TCP | Protocol::UDP).then_some(Tuple {
+    matches!(protocol, Protocol::TCP | Protocol::UDP).then_some(Tuple::new(
         protocol,
-        from: end(SOURCE)?,
-        to: end(DESTINATION)?,
-    })
+        end(SOURCE)?,
+        end(DESTINATION)?,
+    ))
 }
 
 /// The value at the end of a path through nested attributes.

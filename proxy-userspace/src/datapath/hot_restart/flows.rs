@@ -4,99 +4,63 @@
 //! and its queue of closed slots are made anew, so their forms are free to change.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     hash::{BuildHasher, RandomState},
     io,
 };
 
-use bytemuck::{bytes_of, bytes_of_mut, pod_read_unaligned};
+use bytemuck::{bytes_of, pod_read_unaligned};
 use proxy_common::{
-    flow::{Flow, Handle, Key, Side},
+    flow::{Direction, Ending, Handle, Phase, Slot, State},
     next_hop::RouteKey,
-    state::{Ending, Phase, State},
-    tables::{Cursors, Path, PathId},
 };
 
-use super::{index::Index, layout::Conversion, plane::Plane};
+use super::{
+    index::Index,
+    old::{OldDatapath, SlotReader},
+};
 use crate::datapath::{
     error::{Doing, Error},
-    kernel::{MapIds, RawMap, Window},
+    kernel::{MapIds, RawMap},
 };
-
-/// Visits each slot that was ever used: with its bytes if it holds a key, and not at all if it
-/// changed while they were read.
-pub(super) fn scan(
-    old: &Plane,
-    mut visit: impl FnMut(u32, Option<(State, &[u8])>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let table = old.map("FLOWS")?;
-    let used = old.single::<Cursors>("CURSORS")?.fresh.min(table.entries);
-    let state_at = old.record("FLOWS")?.word("state", table.value_size)?;
-    let mut words = vec![0_u64; table.value_size.div_ceil(8)];
-    Window::each(table.fd(), table.value_size, used, |slot, record| {
-        let state: State = record.read(state_at);
-        if !state.has_any(State::BOTH_KEYS) {
-            return visit(slot, None);
-        }
-        for (index, word) in words.iter_mut().enumerate() {
-            *word = record.read(index * 8);
-        }
-        if record.read::<State>(state_at) == state {
-            visit(slot, Some((state, bytemuck::cast_slice(&words))))?;
-        }
-        Ok(())
-    })
-}
-
-pub fn count_live(old: &Plane) -> Result<u32, Error> {
-    let mut live = 0;
-    scan(old, |_, held| {
-        live += u32::from(held.is_some_and(|(state, _)| state.is_live()));
-        Ok(())
-    })?;
-    Ok(live)
-}
 
 /// What has become of an old slot.
 #[derive(Clone, Copy, Default)]
 struct Seen {
-    /// Of its bytes, or zero if it had no key.
+    /// Of its bytes, or zero if it was not in the index.
     digest: u64,
     /// The new slot that holds its flow.
     copy: Option<u32>,
 }
 
 pub struct Copier<'a> {
-    old: &'a Plane,
-    conversion: Conversion,
+    old: &'a OldDatapath,
+    reader: SlotReader,
     hasher: RandomState,
     /// By old slot.
     seen: Vec<Seen>,
     /// By new slot, the old one that it was last filled from.
     origins: Vec<u32>,
-    flows: RawMap,
+    slots: RawMap,
     index: Index,
     closed: RawMap,
-    path_map: RawMap,
-    paths: HashMap<PathId, Path>,
-    live: i32,
-    clients: HashSet<RouteKey>,
+    /// How many of the copies are live.
+    pub live: i32,
+    /// The routes that the copies need.
+    pub clients: HashSet<RouteKey>,
 }
 
 impl<'a> Copier<'a> {
-    /// The new plane must have its paths.
-    pub fn new(old: &'a Plane, new: &MapIds) -> Result<Self, Error> {
+    pub fn new(old: &'a OldDatapath, new: &MapIds) -> Result<Self, Error> {
         Ok(Self {
             old,
-            conversion: old.conversion("FLOWS")?,
+            reader: SlotReader::new(old)?,
             hasher: RandomState::new(),
             seen: Vec::new(),
             origins: Vec::new(),
-            flows: RawMap::open(new, "FLOWS")?,
+            slots: RawMap::open(new, "FLOWS")?,
             index: Index::open(new)?,
             closed: RawMap::open(new, "CLOSED")?,
-            path_map: RawMap::open(new, "PATHS")?,
-            paths: HashMap::new(),
             live: 0,
             clients: HashSet::new(),
         })
@@ -107,132 +71,105 @@ impl<'a> Copier<'a> {
         self.origins.len() as u32
     }
 
-    /// How many of the copies are live.
-    pub fn live(&self) -> i32 {
-        self.live
-    }
-
-    /// The routes that the copies need.
-    pub fn clients(&self) -> &HashSet<RouteKey> {
-        &self.clients
-    }
-
     /// Returns how many slots had changed. A round during a pause leaves an exact copy.
     pub fn round(&mut self) -> Result<u32, Error> {
-        let (mut changes, mut homeless) = (0, Vec::new());
-        scan(self.old, |slot, held| {
-            if self.seen.len() <= slot as usize {
-                self.seen.resize(slot as usize + 1, Seen::default());
+        let (mut changes, mut unplaced) = (0, Vec::new());
+        self.old.scan(|origin, held| {
+            if self.seen.len() <= origin as usize {
+                self.seen.resize(origin as usize + 1, Seen::default());
             }
             let digest = held.map_or(0, |(_, bytes)| self.hasher.hash_one(bytes) | 1);
-            if digest == self.seen[slot as usize].digest {
+            if digest == self.seen[origin as usize].digest {
                 return Ok(());
             }
             changes += 1;
-            self.seen[slot as usize].digest = digest;
-            let flow = held.map(|(_, bytes)| {
-                let mut flow = Flow::default();
-                self.conversion.apply(bytes, bytes_of_mut(&mut flow));
-                flow
-            });
-            if let Some(flow) = self.update(slot, flow)?
-                && !self.place(slot, &flow)?
-                && flow.state.is_live()
+            self.seen[origin as usize].digest = digest;
+            let slot = held.map(|(_, bytes)| self.reader.read(bytes)).transpose()?;
+            if let Some(slot) = self.update(origin, slot)?
+                && !self.place(origin, &slot)?
+                && slot.flow.state.is_live()
             {
-                homeless.push((slot, flow));
+                unplaced.push((origin, slot));
             }
             Ok(())
         })?;
         // Flows that closed have made room by now.
-        for (slot, flow) in homeless {
-            if !self.place(slot, &flow)? {
+        for (origin, slot) in unplaced {
+            if !self.place(origin, &slot)? {
                 return Err(io::Error::other("the new table is full")).doing("migrate the flows");
             }
         }
         Ok(changes)
     }
 
-    /// Brings an old slot's copy up to date. Gives the flow back if it is another one.
-    fn update(&mut self, origin: u32, flow: Option<Flow>) -> Result<Option<Flow>, Error> {
-        let Some(slot) = self.seen[origin as usize].copy else {
-            return Ok(flow);
+    /// Brings an old slot's copy up to date. Gives the slot back if it now holds another flow.
+    fn update(&mut self, origin: u32, slot: Option<Slot>) -> Result<Option<Slot>, Error> {
+        let Some(number) = self.seen[origin as usize].copy else {
+            return Ok(slot);
         };
-        let copy: Flow = pod_read_unaligned(&self.flows.at(slot)?);
-        let identity = |flow: &Flow| (flow.state.generation(), flow.created, flow.client_key());
-        if let Some(same) = flow.filter(|flow| identity(flow) == identity(&copy)) {
-            self.write(slot, &copy, &same)?;
+        let mut copy: Slot = pod_read_unaligned(&self.slots.at(number)?);
+        let before = copy.flow.state;
+        let identity =
+            |Slot { flow, .. }: &Slot| (flow.state.generation(), flow.created, *flow.original());
+        if let Some(same) = slot.filter(|slot| identity(slot) == identity(&copy)) {
+            self.write(number, before, &same)?;
             return Ok(None);
         }
-        let state = copy.state.ended(Ending::FINISHED).without(State::BOTH_KEYS);
-        self.write(slot, &copy, &Flow { state, ..copy })?;
+        copy.flow.state = before.ended(Ending::FINISHED).without(State::INDEXED);
+        self.write(number, before, &copy)?;
         self.seen[origin as usize].copy = None;
-        Ok(flow)
+        Ok(slot)
     }
 
     /// False if there is no room. A closed flow takes only an unused slot.
-    fn place(&mut self, origin: u32, flow: &Flow) -> Result<bool, Error> {
-        let slot = if self.used() < self.flows.entries {
+    fn place(&mut self, origin: u32, slot: &Slot) -> Result<bool, Error> {
+        let state = slot.flow.state;
+        let number = if self.used() < self.slots.entries {
             self.origins.push(origin);
             self.used() - 1
-        } else if flow.state.is_live()
-            && let Some(slot) = self.closed.pop()?
+        } else if state.is_live()
+            && let Some(number) = self.closed.pop()?
         {
-            let slot: u32 = pod_read_unaligned(&slot);
-            let former = std::mem::replace(&mut self.origins[slot as usize], origin);
-            if self.seen[former as usize].copy == Some(slot) {
+            let number: u32 = pod_read_unaligned(&number);
+            let former = std::mem::replace(&mut self.origins[number as usize], origin);
+            if self.seen[former as usize].copy == Some(number) {
                 self.update(former, None)?;
             }
-            slot
+            number
         } else {
             return Ok(false);
         };
-        self.seen[origin as usize].copy = Some(slot);
-        (self.clients).extend(flow.state.is_live().then(|| flow.client_route()));
-        let state = flow.state.in_phase(Phase::OPENING);
-        // As if it had been live with no key, so that it gets its keys and, if closed, is queued.
-        let before = Flow {
-            state: state.without(State::BOTH_KEYS),
-            ..*flow
-        };
-        self.write(slot, &before, flow).map(|()| true)
+        self.seen[origin as usize].copy = Some(number);
+        (self.clients).extend(state.is_live().then(|| slot.client_route()));
+        // As if it had been live and not in the index, so that it gets there and, if closed, is queued.
+        let before = state.in_phase(Phase::OPENING).without(State::INDEXED);
+        self.write(number, before, slot).map(|()| true)
     }
 
-    /// Writes a slot, and makes the index and the queue follow.
-    fn write(&mut self, slot: u32, before: &Flow, after: &Flow) -> Result<(), Error> {
-        self.flows.set(&slot.to_ne_bytes(), bytes_of(after))?;
-        let is_live = |flow: &Flow| flow.state.is_live() && flow.state.has_any(State::BOTH_KEYS);
-        self.live += i32::from(is_live(after)) - i32::from(is_live(before));
-        for side in [Side::CLIENT, Side::TARGET] {
-            let [had, has] = [before, after].map(|flow| flow.state.has_any(State::key(side)));
-            if had == has {
-                continue;
-            }
-            let key = self.key(after, side)?;
+    /// Writes a slot whose state was `before`, and makes the index and the queue follow.
+    fn write(&mut self, number: u32, before: State, slot: &Slot) -> Result<(), Error> {
+        self.slots.set(&number.to_ne_bytes(), bytes_of(slot))?;
+        let after = slot.flow.state;
+        let counts = |state: State| state.is_live() && state.has_any(State::INDEXED);
+        self.live += i32::from(counts(after)) - i32::from(counts(before));
+        for (direction, tuple) in [Direction::ORIGINAL, Direction::REPLY]
+            .into_iter()
+            .zip(&slot.flow.tuples)
+        {
             let handle = Handle {
-                slot,
-                generation: after.state.generation(),
-                side,
+                slot: number,
+                generation: after.generation(),
+                direction,
             };
-            if has {
-                self.index.enter(&key, &handle)?;
-            } else {
-                self.index.remove(&key, &handle)?;
+            match [before, after].map(|state| state.has_any(State::indexed(direction))) {
+                [false, true] => self.index.insert(tuple, &handle)?,
+                [true, false] => self.index.remove(tuple, &handle)?,
+                _ => {}
             }
         }
-        if before.state.is_live() && !after.state.is_live() {
-            self.closed.set(&[], &slot.to_ne_bytes())?;
+        if before.is_live() && !after.is_live() {
+            self.closed.set(&[], &number.to_ne_bytes())?;
         }
         Ok(())
-    }
-
-    fn key(&mut self, flow: &Flow, side: Side) -> Result<Key, Error> {
-        if side == Side::CLIENT {
-            return Ok(flow.client_key());
-        }
-        if !self.paths.contains_key(&flow.path) {
-            let path = pod_read_unaligned(&self.path_map.at(flow.path.0.into())?);
-            self.paths.insert(flow.path, path);
-        }
-        Ok(flow.target_key(&self.paths[&flow.path]))
     }
 }

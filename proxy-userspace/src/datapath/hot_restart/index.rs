@@ -7,8 +7,8 @@ use std::{
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use proxy_common::{
-    flow::{Handle, Key},
-    index::{self, Bucket, Head, Salt, Seat},
+    flow::{Handle, Tuple},
+    index::{self, Bucket, Entry, Head, Salt},
 };
 
 use crate::datapath::{
@@ -19,7 +19,7 @@ use crate::datapath::{
 pub struct Index {
     salt: Salt,
     buckets: RawMap,
-    spilled: RawMap,
+    overflow: RawMap,
 }
 
 /// Readies the index of a new table.
@@ -38,38 +38,38 @@ impl Index {
         Ok(Self {
             salt: pod_read_unaligned(&RawMap::open(maps, "SALT")?.at(0)?),
             buckets: RawMap::open(maps, "BUCKETS")?,
-            spilled: RawMap::open(maps, "SPILLED")?,
+            overflow: RawMap::open(maps, "OVERFLOW")?,
         })
     }
 
-    /// The key's last holder may still have it, and must then be removed before the table is used.
-    pub fn enter(&self, key: &Key, handle: &Handle) -> Result<(), Error> {
-        let home = self.salt.home(key);
-        let mut bucket: Bucket = pod_read_unaligned(&self.buckets.at(home.bucket)?);
-        if let Some(at) = bucket.head.vacancy(home.tag) {
-            bucket.seats[at] = Seat::of(handle);
-            bucket.head.0 += Head::mark(at, home.tag);
+    /// The tuple's last holder may still have it, and must then be removed before the table is used.
+    pub fn insert(&self, tuple: &Tuple, handle: &Handle) -> Result<(), Error> {
+        let location = self.salt.locate(tuple);
+        let mut bucket: Bucket = pod_read_unaligned(&self.buckets.at(location.bucket)?);
+        if let Some(at) = bucket.head.vacancy(location.tag) {
+            bucket.entries[at] = Entry::of(handle);
+            bucket.head.0 += Head::mark(at, location.tag);
         } else {
-            if self.spilled.get(bytes_of(key))?.is_none() {
-                bucket.head.0 += Head::SPILL;
+            if self.overflow.get(bytes_of(tuple))?.is_none() {
+                bucket.head.0 += Head::OVERFLOW;
             }
-            self.spilled.set(bytes_of(key), bytes_of(handle))?;
+            self.overflow.set(bytes_of(tuple), bytes_of(handle))?;
         }
-        (self.buckets).set(&home.bucket.to_ne_bytes(), bytes_of(&bucket))
+        (self.buckets).set(&location.bucket.to_ne_bytes(), bytes_of(&bucket))
     }
 
-    /// Leaves the key alone where it has passed to another flow.
-    pub fn remove(&self, key: &Key, handle: &Handle) -> Result<(), Error> {
-        let home = self.salt.home(key);
-        let mut bucket: Bucket = pod_read_unaligned(&self.buckets.at(home.bucket)?);
-        let seat = bucket.head.seat_of(home.tag);
-        if let Some(at) = seat.filter(|at| bucket.seats[*at] == Seat::of(handle)) {
-            bucket.seats[at] = Seat::EMPTY;
-            bucket.head.0 -= Head::mark(at, home.tag);
-        } else if self.spilled.get(bytes_of(key))?.as_deref() == Some(bytes_of(handle)) {
-            self.spilled.remove(bytes_of(key))?;
-            bucket.head.0 -= Head::SPILL;
+    /// Leaves the tuple alone where it has passed to another flow.
+    pub fn remove(&self, tuple: &Tuple, handle: &Handle) -> Result<(), Error> {
+        let location = self.salt.locate(tuple);
+        let mut bucket: Bucket = pod_read_unaligned(&self.buckets.at(location.bucket)?);
+        let position = bucket.head.position(location.tag);
+        if let Some(at) = position.filter(|at| bucket.entries[*at] == Entry::of(handle)) {
+            bucket.entries[at] = Entry::EMPTY;
+            bucket.head.0 -= Head::mark(at, location.tag);
+        } else if self.overflow.get(bytes_of(tuple))?.as_deref() == Some(bytes_of(handle)) {
+            self.overflow.remove(bytes_of(tuple))?;
+            bucket.head.0 -= Head::OVERFLOW;
         }
-        (self.buckets).set(&home.bucket.to_ne_bytes(), bytes_of(&bucket))
+        (self.buckets).set(&location.bucket.to_ne_bytes(), bytes_of(&bucket))
     }
 }

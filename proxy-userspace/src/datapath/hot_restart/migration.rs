@@ -3,10 +3,10 @@
 //! 1. The new programs go in ahead of the old, dormant.
 //! 2. The tables are copied, and the flows again and again until few change between two rounds.
 //!    The next-hop cache is filled afresh.
-//! 3. The old plane is paused, and what has changed is copied. The new programs hold each RST.
-//! 4. One write wakes the new plane, on all interfaces at once.
+//! 3. The old programs are paused, and what has changed is copied. The new programs hold each RST.
+//! 4. One write wakes the new programs, on all interfaces at once.
 //!
-//! A process that dies before the last step leaves the old plane, whose pause ends by itself.
+//! A process that dies before the last step leaves the old programs, whose pause ends by itself.
 
 use std::{
     collections::HashSet,
@@ -14,44 +14,47 @@ use std::{
     time::{Duration, Instant},
 };
 
-use proxy_common::{
-    tables::{Cursors, Settings},
-    time::Span,
-};
+use proxy_common::maps::{Globals, Settings};
 
 use super::{
     flows::Copier,
     layout::{self, Conversion},
-    plane::Plane,
+    layout_3::{self, Digests},
+    old::OldDatapath,
 };
 use crate::datapath::{
     error::{Doing, Error},
     hooks::{self, Hooks},
-    kernel::{MapIds, Maps, RawMap, Size},
+    kernel::{MapIds, RawMap, Size},
     network::Netlink,
     routing::Router,
 };
 
 /// Only a gateway writes these, so one copy is enough.
-const STILL: [&str; 6] = [
+const CONFIG: [&str; 6] = [
     "SOURCE_PORTS",
-    "PATHS",
-    "LISTENERS",
+    "BACKENDS",
+    "FRONTENDS",
     "ALLOWED",
     "LOCALS",
     "NAMES",
 ];
 /// By Service id.
-const COUNTERS: [&str; 2] = ["TALLIES", "TRAFFIC"];
+const COUNTERS: [&str; 2] = ["COUNTERS", "TRAFFIC"];
 /// Only the host's network has room for these.
-const GUESTS: [&str; 3] = ["WATCHED", "GUESTS", "MOVED"];
+const HOST_TUPLES: [&str; 2] = ["HOST_CONNS", "REMAPPED"];
 const ROUNDS: usize = 4;
 /// So many changed flows take about a millisecond.
 const FEW: u32 = 200;
 const ATTEMPTS: usize = 3;
 const FIRST: [u8; 4] = 0_u32.to_ne_bytes();
 
-pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) -> Result<(), Error> {
+pub fn run(
+    netlink: &mut Netlink,
+    old: &OldDatapath,
+    hooks: &mut Hooks,
+    size: Size,
+) -> Result<(), Error> {
     let new = hooks.object().maps().clone();
     let inherited: Settings = old.single("SETTINGS")?;
     let mut awake = Settings {
@@ -60,8 +63,11 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
         epoch: inherited.epoch + 1,
         ..inherited
     };
-    if awake.timeouts.tcp_half_closed == Span(0) {
-        awake.timeouts.tcp_half_closed = awake.timeouts.tcp_established;
+    let mut digests = None;
+    if old.has_layout_3() {
+        layout_3::complete_settings(&mut awake);
+        let addresses = netlink.addresses()?.into_iter();
+        digests = Some(Digests::of(addresses.map(|entry| entry.address)));
     }
     let settings = RawMap::open(&new, "SETTINGS")?;
     let set = |base: &Settings, flags: u32| {
@@ -75,11 +81,13 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
             _ => {}
         }
     }
-    for name in STILL {
-        copy(old, &new, name, None)?;
+    for name in CONFIG {
+        copy(old, &new, name, None, None)?;
     }
-    let object = hooks.object();
-    let mut router = Router::open(object, &Maps::open(object)?)?;
+    if size.host_network {
+        copy(old, &new, "WATCHED", None, None)?;
+    }
+    let mut router = Router::open(hooks.object())?;
     let links = netlink.links()?;
     router.follow_network(netlink, &links, &[])?;
     awake.routing = router.routing();
@@ -97,23 +105,23 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
                 break;
             }
         }
-        router.add_clients(netlink, &links, flows.clients())?;
+        router.add_clients(netlink, &links, &flows.clients)?;
         set(&awake, Settings::DORMANT | Settings::HOLDING)?;
         let began = Instant::now();
         let copied = old.set_paused(true).and_then(|()| {
             tracing::info!("pausing for the last changes");
             await_running_programs();
             flows.round()?;
-            for name in GUESTS.iter().filter(|_| size.host_network) {
-                copy(old, &new, name, None)?;
+            for name in HOST_TUPLES.iter().filter(|_| size.host_network) {
+                copy(old, &new, name, None, digests.as_ref())?;
             }
-            let cursors = Cursors {
-                fresh: flows.used(),
-                live: flows.live(),
-                ..old.single("CURSORS")?
+            let globals = Globals {
+                next_unused: flows.used(),
+                live: flows.live,
+                ..old.single("GLOBALS")?
             };
-            RawMap::open(&new, "CURSORS")?.set(&FIRST, bytemuck::bytes_of(&cursors))?;
-            (COUNTERS.iter()).try_for_each(|name| copy(old, &new, name, Some(&services)))
+            RawMap::open(&new, "GLOBALS")?.set(&FIRST, bytemuck::bytes_of(&globals))?;
+            (COUNTERS.iter()).try_for_each(|name| copy(old, &new, name, Some(&services), None))
         });
         // Once the pause has run out, the copy is stale.
         if copied.is_ok() && began.elapsed() < Settings::LONGEST_PAUSE.duration() * 3 / 4 {
@@ -135,7 +143,13 @@ pub fn run(netlink: &mut Netlink, old: &Plane, hooks: &mut Hooks, size: Size) ->
 }
 
 /// Makes a new map hold what the old one does, or its entries at `only`.
-fn copy(old: &Plane, new: &MapIds, name: &str, only: Option<&[Vec<u8>]>) -> Result<(), Error> {
+fn copy(
+    old: &OldDatapath,
+    new: &MapIds,
+    name: &str,
+    only: Option<&[Vec<u8>]>,
+    digests: Option<&Digests>,
+) -> Result<(), Error> {
     let Some((old_key, _)) = old.layout.maps.get(name) else {
         return Ok(());
     };
@@ -150,6 +164,9 @@ fn copy(old: &Plane, new: &MapIds, name: &str, only: Option<&[Vec<u8>]>) -> Resu
         };
         let (mut key, mut value) = (vec![0; to.key_size], to.blank());
         keys.apply(&old_key, &mut key);
+        if digests.is_some_and(|digests| !digests.complete_key(&old_key, &mut key)) {
+            continue;
+        }
         for (from, to) in old_value
             .chunks(from.stride())
             .zip(value.chunks_mut(to.stride()))

@@ -1,23 +1,22 @@
-//! What a start does with the data plane that it finds.
+//! A hot restart: what a process does with the maps and programs that the previous one left.
 //!
-//! One of this layout and size is adopted as it is. Any other is copied into new maps:
+//! Maps of this layout and size are adopted as they are. Any others are copied into new ones.
 //!
-//! - `layout`: the description that each plane keeps of its maps, and conversions by it
-//! - `plane`: finds the planes that are here, and which of them forwards
-//! - `migration`: the steps, in an order that leaves one working plane wherever the process dies
+//! - `layout`: the description that is stored with the maps, and conversions by it
+//! - `layout_3`: what that layout needs besides
+//! - `old`: finds and reads the old maps
+//! - `migration`: the steps, in an order that leaves one working datapath wherever the process dies
 //! - `flows`: the copy of the flow table, while packets change it
-//! - `abandoned`: reads a plane that is removed and not taken over
 //! - `index`: the new table's index, which is made afresh
 
-mod abandoned;
 mod flows;
 mod index;
 mod layout;
+mod layout_3;
 mod migration;
-mod plane;
+mod old;
 
-pub use abandoned::Abandoned;
-use plane::Plane;
+pub use old::OldDatapath;
 use tracing::{info, warn};
 
 use super::{
@@ -29,13 +28,13 @@ use super::{
 
 /// Gives hooks for the maps that forward from now on.
 pub fn take_over(netlink: &mut Netlink, wanted: Size) -> Result<Hooks, Error> {
-    let Some(old) = Plane::find(netlink)? else {
+    let Some(old) = OldDatapath::find(netlink)? else {
         return Ok(Hooks::new(create(wanted)?));
     };
     let is_ours = old.layout == layout::ours();
     let mut size = wanted;
     // A table that would be over half full leaves too little room for what arrives meanwhile.
-    if size.flows < old.capacity()? && flows::count_live(&old)? > size.flows / 2 {
+    if size.flows < old.capacity()? && old.count_live()? > size.flows / 2 {
         size.flows = old.capacity()?;
         warn!(
             "the table stays at {} flows: its live ones would fill over half of {}",
@@ -63,7 +62,7 @@ fn create(size: Size) -> Result<Object, Error> {
     Ok(object)
 }
 
-fn migrate(netlink: &mut Netlink, old: &Plane, size: Size) -> Result<Hooks, Error> {
+fn migrate(netlink: &mut Netlink, old: &OldDatapath, size: Size) -> Result<Hooks, Error> {
     let mut hooks = Hooks::new(create(size)?);
     if size.host_network {
         hooks.cover_egress()?;
@@ -71,7 +70,7 @@ fn migrate(netlink: &mut Netlink, old: &Plane, size: Size) -> Result<Hooks, Erro
     let result = migration::run(netlink, old, &mut hooks, size);
     if result.is_err() {
         // This takes the dormant programs off again.
-        Plane::find(netlink)?;
+        OldDatapath::find(netlink)?;
     }
     result.map(|()| hooks)
 }

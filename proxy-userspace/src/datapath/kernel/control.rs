@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
-use proxy_common::{control::Request, flow::Key};
+use proxy_common::{flow::Tuple, maps::Request};
 
 use super::Object;
 use crate::datapath::error::{Doing, Error};
@@ -12,15 +12,15 @@ use crate::datapath::error::{Doing, Error};
 pub struct Control(Arc<SchedClassifier>);
 
 impl Control {
-    pub(super) fn load(object: &mut Object) -> Result<Self, Error> {
+    pub fn load(object: &mut Object) -> Result<Self, Error> {
         Ok(Self(Arc::new(object.load_control()?)))
     }
 
-    /// Whether a flow, live or closed, has this key.
-    pub fn knows(&self, key: &Key) -> Result<bool, Error> {
+    /// Whether a flow, live or closed, has this tuple.
+    pub fn knows(&self, tuple: &Tuple) -> Result<bool, Error> {
         self.request(Request {
             operation: Request::FIND,
-            key: *key,
+            tuple: *tuple,
             ..Request::default()
         })
     }

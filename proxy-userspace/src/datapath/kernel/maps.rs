@@ -1,4 +1,4 @@
-//! Typed access to the maps that the gateway writes or reads one entry at a time.
+//! Typed access to the maps of Services, and to others that the gateway writes or reads one entry at a time.
 
 use std::{collections::HashMap, hash::Hash};
 
@@ -6,11 +6,8 @@ use aya::maps::{self, LpmTrie, MapData, PerCpuArray, PerCpuValues, lpm_trie};
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 use proxy_common::{
-    address::{Family, Port},
-    tables::{
-        AllowKey, ListenKey, Listener, Name, PORTS_PER_BLOCK, PortBlock, ServiceId, Settings,
-        Tally, Traffic,
-    },
+    address::{Address, Family},
+    maps::{AllowKey, Counters, Frontend, FrontendKey, Name, ServiceId, Traffic},
 };
 
 use super::Object;
@@ -24,11 +21,9 @@ pub struct Raw<T>(pub T);
 unsafe impl<T: Pod> aya::Pod for Raw<T> {}
 
 pub struct Maps {
-    pub settings: Array<Settings>,
-    source_ports: Array<PortBlock>,
-    pub tallies: Array<Tally>,
-    pub listeners: Mirror<ListenKey, Listener>,
-    pub locals: Mirror<[u32; 4], u8>,
+    pub counters: Array<Counters>,
+    pub frontends: CachedMap<FrontendKey, Frontend>,
+    pub locals: CachedMap<Address, u8>,
     names: maps::HashMap<MapData, u16, Raw<Name>>,
     traffic: PerCpuArray<MapData, Raw<Traffic>>,
     allowed: LpmTrie<MapData, Raw<AllowKey>, u8>,
@@ -40,41 +35,13 @@ pub type AllowRule = (ServiceId, IpNet);
 impl Maps {
     pub fn open(object: &Object) -> Result<Self, Error> {
         Ok(Self {
-            settings: Array(object.typed("SETTINGS")?),
-            source_ports: Array(object.typed("SOURCE_PORTS")?),
             names: object.typed("NAMES")?,
-            tallies: Array(object.typed("TALLIES")?),
-            listeners: Mirror::new(object.typed("LISTENERS")?)?,
-            locals: Mirror::new(object.typed("LOCALS")?)?,
+            counters: Array(object.typed("COUNTERS")?),
+            frontends: CachedMap::new(object.typed("FRONTENDS")?)?,
+            locals: CachedMap::new(object.typed("LOCALS")?)?,
             traffic: object.typed("TRAFFIC")?,
             allowed: object.typed("ALLOWED")?,
         })
-    }
-
-    pub fn source_ports(&self) -> Result<Vec<u16>, Error> {
-        let count = self.settings.get(0_u32)?.source_ports as usize;
-        let blocks =
-            (0..count.div_ceil(PORTS_PER_BLOCK)).map(|block| self.source_ports.get(block as u32));
-        let blocks = blocks.collect::<Result<Vec<_>, _>>()?;
-        Ok(blocks
-            .iter()
-            .flatten()
-            .take(count)
-            .map(|port| port.get())
-            .collect())
-    }
-
-    /// Entries past the list's end stay valid, for a packet that goes by the old length.
-    pub fn set_source_ports(&mut self, ports: &[u16]) -> Result<(), Error> {
-        for (index, ports) in (0_u32..).zip(ports.chunks(PORTS_PER_BLOCK)) {
-            let mut block = self.source_ports.get(index)?;
-            block
-                .iter_mut()
-                .zip(ports)
-                .for_each(|(slot, port)| *slot = Port::new(*port));
-            self.source_ports.set(index, &block)?;
-        }
-        Ok(())
     }
 
     pub fn names(&self) -> Result<Vec<(u16, Name)>, Error> {
@@ -106,9 +73,9 @@ impl Maps {
             .doing("read packet counters")?
             .iter()
         {
-            for side in 0..2 {
-                total.packets[side] += cpu.packets[side];
-                total.bytes[side] += cpu.bytes[side];
+            for direction in 0..2 {
+                total.packets[direction] += cpu.packets[direction];
+                total.bytes[direction] += cpu.bytes[direction];
             }
         }
         Ok(total)
@@ -119,7 +86,7 @@ impl Maps {
         let cpus = self.traffic.get(&id.0.into(), 0).doing(action)?.len();
         let zeros = PerCpuValues::try_from(vec![Raw(Traffic::zeroed()); cpus]).doing(action)?;
         self.traffic.set(id.0.into(), zeros, 0).doing(action)?;
-        self.tallies.set(id.0, &Tally::zeroed())
+        self.counters.set(id.0, &Counters::zeroed())
     }
 
     pub fn allow_rules(&self) -> Result<Vec<AllowRule>, Error> {
@@ -185,12 +152,12 @@ impl<T: Pod> Array<T> {
 }
 
 /// A hash map and a copy of it, so that only differences are written.
-pub struct Mirror<K: Pod, V: Pod> {
+pub struct CachedMap<K: Pod, V: Pod> {
     map: maps::HashMap<MapData, Raw<K>, Raw<V>>,
     copy: HashMap<K, V>,
 }
 
-impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> CachedMap<K, V> {
     pub fn new(map: maps::HashMap<MapData, Raw<K>, Raw<V>>) -> Result<Self, Error> {
         let entries = map
             .iter()

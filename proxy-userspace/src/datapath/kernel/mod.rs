@@ -1,7 +1,6 @@
 //! The eBPF object and its maps.
 
 mod control;
-mod loader;
 mod maps;
 mod object;
 mod raw;
@@ -12,7 +11,7 @@ mod window;
 use std::time::Duration;
 
 pub use control::Control;
-pub use maps::{AllowRule, Array, Maps, Mirror, Raw};
+pub use maps::{AllowRule, Array, CachedMap, Maps, Raw};
 use nix::time::{ClockId, clock_gettime};
 pub use object::{Framing, Hook, Log, MapIds, Object, PROGRAM_PREFIX, Size};
 use proxy_common::time::Tick;

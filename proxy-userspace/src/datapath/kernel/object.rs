@@ -1,4 +1,4 @@
-//! Loads the embedded programs, onto new maps or onto a predecessor's.
+//! Loads the embedded programs, onto new maps or onto the previous process's.
 
 use std::{
     collections::HashMap,
@@ -7,18 +7,18 @@ use std::{
 };
 
 use aya::{
-    Ebpf, VerifierLogLevel,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData},
     programs::{ProgramError, ProgramFd, SchedClassifier},
 };
 use bytemuck::Pod;
 use proxy_common::{
-    guest::{MAX_GUESTS, MAX_MOVED},
+    host::{MAX_HOST_CONNECTIONS, MAX_REMAPPED},
     index,
-    tables::MAX_PATHS,
+    maps::MAX_BACKENDS,
 };
 
-use super::{Array, Window, loader, syscall};
+use super::{Array, Window, syscall};
 use crate::datapath::error::{Doing, Error, absent};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/outfall.bpf.o"));
@@ -28,40 +28,40 @@ pub const PROGRAM_PREFIX: &str = "outfall_";
 
 /// The maps that outlive the process.
 const STATE: &[&str] = &[
+    "SETTINGS",
+    "GLOBALS",
     "LAYOUT",
+    "FRONTENDS",
+    "BACKENDS",
+    "LOCALS",
+    "ALLOWED",
+    "NAMES",
+    "COUNTERS",
+    "TRAFFIC",
+    "HEALTH",
+    "SUSPECTS",
     "FLOWS",
     "SALT",
     "BUCKETS",
-    "SPILLED",
+    "OVERFLOW",
     "CLOSED",
-    "DATAGRAMS",
+    "ASSURED",
+    "PENDING_SYNS",
+    "HELD_RESETS",
     "EVENTS",
-    "CURSORS",
-    "SETTINGS",
     "SOURCE_PORTS",
-    "LISTENERS",
-    "ALLOWED",
-    "PATHS",
-    "LOCALS",
-    "LINKS",
+    "PORT_BITMAPS",
+    "WATCHED",
+    "HOST_CONNS",
+    "REMAPPED",
+    "DATAGRAMS",
+    "HELD_FRAGMENTS",
     "HOPS",
     "CLIENT_ROUTES",
     "ROUTE_MISSES",
     "NETWORKS",
+    "LINKS",
     "POLICIES",
-    "EARLY",
-    "CROWDS",
-    "PROVEN",
-    "ANSWERS",
-    "SUSPECTS",
-    "REOPENING",
-    "HELD_RESETS",
-    "NAMES",
-    "TALLIES",
-    "TRAFFIC",
-    "WATCHED",
-    "GUESTS",
-    "MOVED",
 ];
 
 /// Carries the programs' own log lines to `tracing`.
@@ -90,7 +90,7 @@ pub struct Object {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size {
     pub flows: u32,
-    /// Whether there is room for guests.
+    /// Whether there is room for host connections.
     pub host_network: bool,
 }
 
@@ -108,10 +108,10 @@ impl Size {
             ("FLOWS", flows),
             ("CLOSED", flows),
             ("BUCKETS", index::buckets(flows)),
-            ("SPILLED", index::spill_room(flows)),
-            ("WATCHED", shared(2 * MAX_PATHS)),
-            ("GUESTS", shared(MAX_GUESTS)),
-            ("MOVED", shared(MAX_MOVED)),
+            ("OVERFLOW", index::overflow_entries(flows)),
+            ("WATCHED", shared(2 * MAX_BACKENDS)),
+            ("HOST_CONNS", shared(MAX_HOST_CONNECTIONS)),
+            ("REMAPPED", shared(MAX_REMAPPED)),
         ]
     }
 }
@@ -131,11 +131,13 @@ impl Object {
     }
 
     fn open(size: Size, inherited: Option<&MapIds>) -> Result<Self, Error> {
-        let mut loader = loader::lean();
+        let mut loader = EbpfLoader::new();
         for (name, entries) in size.entries() {
             loader.map_max_entries(name, entries);
         }
         let mut ebpf = loader
+            // The programs have no relocations against the kernel's types.
+            .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG)
             .map_max_entries("AYA_LOGS", 4096)
             .load(OBJECT)

@@ -9,7 +9,7 @@ use std::{
 use aya::maps::{MapData, MapType};
 use aya_obj::generated::bpf_cmd;
 
-use super::MapIds;
+use super::{MapIds, syscall};
 use crate::datapath::error::{Doing, Error, absent};
 
 pub struct RawMap {
@@ -118,35 +118,16 @@ impl RawMap {
         } else {
             value.as_mut_ptr()
         };
-        let mut attributes = Attributes {
-            map: self.fd().as_raw_fd(),
-            padding: 0,
-            key: key.map_or(ptr::null(), <[u8]>::as_ptr) as u64,
-            value: value as u64,
-        };
+        let mut attributes = syscall::attributes();
+        attributes.__bindgen_anon_2.map_fd = self.fd().as_raw_fd().cast_unsigned();
+        attributes.__bindgen_anon_2.key = key.map_or(ptr::null(), <[u8]>::as_ptr) as u64;
+        attributes.__bindgen_anon_2.__bindgen_anon_1.value = value as u64;
         // SAFETY: each pointer is null, or leads to as many bytes as the kernel uses for this map
-        // and command. It takes the attributes past their size as zero.
-        let status = unsafe {
-            libc::syscall(
-                libc::SYS_bpf,
-                command as u32,
-                &raw mut attributes,
-                size_of::<Attributes>(),
-            )
-        };
-        match (status < 0).then(io::Error::last_os_error) {
-            None => Ok(true),
-            Some(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            Some(error) => fail(error),
+        // and command.
+        match unsafe { syscall::bpf(command, &mut attributes) } {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => fail(error),
         }
     }
-}
-
-/// The start of `bpf_attr`, for the commands on one entry.
-#[repr(C)]
-struct Attributes {
-    map: i32,
-    padding: u32,
-    key: u64,
-    value: u64,
 }

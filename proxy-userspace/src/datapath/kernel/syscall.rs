@@ -1,38 +1,33 @@
 //! The `bpf` commands that aya does not offer.
 
 use std::{
-    io,
+    io, mem,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
 use aya_obj::generated::{
-    BPF_F_BEFORE, BPF_OBJ_NAME_LEN,
+    BPF_F_BEFORE,
     bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS},
-    bpf_cmd, bpf_prog_info,
+    bpf_attr, bpf_cmd, bpf_prog_info,
 };
+use nix::errno::Errno;
+use proxy_common::maps::LOOPBACK;
 
 use super::Hook;
 
-fn bpf(command: bpf_cmd, words: &mut [u32]) -> io::Result<()> {
-    call(command, words).map(drop)
+pub(super) fn attributes() -> bpf_attr {
+    // SAFETY: it holds only integers.
+    unsafe { mem::zeroed() }
 }
 
-fn call(command: bpf_cmd, words: &mut [u32]) -> io::Result<libc::c_long> {
-    // SAFETY: the kernel takes the fields past the attributes' size as zero. It writes only within
-    // them, and where `attached` and `program_name` point it to, up to the length given.
-    let status = unsafe {
-        libc::syscall(
-            libc::SYS_bpf,
-            command as u32,
-            words.as_mut_ptr(),
-            size_of_val(words),
-        )
-    };
-    if status < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(status)
-    }
+/// # Safety
+/// Each address in `attributes` must be good for all that the command reads or writes there.
+pub(super) unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<libc::c_long> {
+    let size = size_of::<bpf_attr>();
+    // SAFETY: the attributes have that size, and the caller answers for what they point at.
+    let status =
+        unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attributes, size) };
+    Ok(Errno::result(status)?)
 }
 
 fn number(fd: BorrowedFd<'_>) -> u32 {
@@ -48,59 +43,86 @@ fn attach_type(hook: Hook) -> u32 {
 
 /// Asks what is attached to loopback. A kernel without TCX does not know the question.
 pub fn has_tcx() -> bool {
-    let mut query = [0; 16];
-    query[..2].copy_from_slice(&[proxy_common::tables::LOOPBACK, BPF_TCX_INGRESS as u32]);
-    bpf(bpf_cmd::BPF_PROG_QUERY, &mut query).is_ok()
+    attached(LOOPBACK, Hook::Ingress).is_ok()
 }
 
 /// The ids of the programs at a hook, in order. Unlike aya's query it needs no spare descriptor.
 pub fn attached(interface: u32, hook: Hook) -> io::Result<Vec<u32>> {
     const MOST_PROGRAMS: u32 = 64;
-    let (mut query, mut ids) = ([0; 16], vec![0_u32; MOST_PROGRAMS as usize]);
-    let [a, b]: [u32; 2] = bytemuck::cast(ids.as_mut_ptr().expose_provenance() as u64);
-    query[..7].copy_from_slice(&[interface, attach_type(hook), 0, 0, a, b, MOST_PROGRAMS]);
-    bpf(bpf_cmd::BPF_PROG_QUERY, &mut query)?;
-    ids.truncate(query[6] as usize);
+    let (mut attributes, mut ids) = (attributes(), vec![0_u32; MOST_PROGRAMS as usize]);
+    attributes.query.__bindgen_anon_1.target_ifindex = interface;
+    attributes.query.attach_type = attach_type(hook);
+    attributes.query.prog_ids = ids.as_mut_ptr() as u64;
+    attributes.query.__bindgen_anon_2.count = MOST_PROGRAMS;
+    // SAFETY: `ids` has room for that count, which the kernel overwrites with its own.
+    let count = unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, &mut attributes)?;
+        attributes.query.__bindgen_anon_2.count
+    };
+    ids.truncate(count as usize);
     Ok(ids)
 }
 
 pub fn open_program(id: u32) -> io::Result<OwnedFd> {
-    let fd = call(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut [id])?;
-    // SAFETY: the command has returned a new descriptor, which nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+    let mut attributes = attributes();
+    attributes.__bindgen_anon_6.__bindgen_anon_1.prog_id = id;
+    // SAFETY: the command takes no address, and returns a new descriptor that nothing else owns.
+    unsafe {
+        let fd = bpf(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut attributes)?;
+        Ok(OwnedFd::from_raw_fd(fd as i32))
+    }
 }
 
 pub fn program_name(program: BorrowedFd<'_>) -> io::Result<String> {
-    const NAME: usize = std::mem::offset_of!(bpf_prog_info, name);
-    let mut info = [0_u8; NAME + BPF_OBJ_NAME_LEN as usize];
-    let [a, b]: [u32; 2] = bytemuck::cast(info.as_mut_ptr().expose_provenance() as u64);
-    let mut request = [number(program), info.len() as u32, a, b];
-    bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request)?;
-    let name = info[NAME..].iter().take_while(|byte| **byte != 0);
-    Ok(name.copied().map(char::from).collect())
+    // SAFETY: it holds only integers.
+    let (mut attributes, mut info) = (attributes(), unsafe { mem::zeroed::<bpf_prog_info>() });
+    attributes.info.bpf_fd = number(program);
+    attributes.info.info_len = size_of_val(&info) as u32;
+    attributes.info.info = &raw mut info as u64;
+    // SAFETY: `info` has that length, and its own addresses are null.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }?;
+    let name = info.name.iter().take_while(|byte| **byte != 0);
+    Ok(name.map(|byte| char::from(byte.to_ne_bytes()[0])).collect())
 }
 
 /// Attaches ahead of all others. It makes no link, so the attachment outlives the process.
 pub fn attach_first(interface: u32, hook: Hook, program: BorrowedFd<'_>) -> io::Result<()> {
-    bpf(
+    change_hook(
         bpf_cmd::BPF_PROG_ATTACH,
-        &mut [interface, number(program), attach_type(hook), BPF_F_BEFORE],
+        interface,
+        hook,
+        program,
+        BPF_F_BEFORE,
     )
 }
 
 pub fn detach(interface: u32, hook: Hook, program: BorrowedFd<'_>) -> io::Result<()> {
-    bpf(
-        bpf_cmd::BPF_PROG_DETACH,
-        &mut [interface, number(program), attach_type(hook)],
-    )
+    change_hook(bpf_cmd::BPF_PROG_DETACH, interface, hook, program, 0)
+}
+
+fn change_hook(
+    command: bpf_cmd,
+    interface: u32,
+    hook: Hook,
+    program: BorrowedFd<'_>,
+    flags: u32,
+) -> io::Result<()> {
+    let mut attributes = attributes();
+    attributes.__bindgen_anon_5.__bindgen_anon_1.target_ifindex = interface;
+    attributes.__bindgen_anon_5.attach_bpf_fd = number(program);
+    attributes.__bindgen_anon_5.attach_type = attach_type(hook);
+    attributes.__bindgen_anon_5.attach_flags = flags;
+    // SAFETY: neither command takes an address.
+    unsafe { bpf(command, &mut attributes) }.map(drop)
 }
 
 /// Makes a program hold a map that it does not use.
 pub fn bind_map(program: BorrowedFd<'_>, map: BorrowedFd<'_>) -> io::Result<()> {
-    bpf(
-        bpf_cmd::BPF_PROG_BIND_MAP,
-        &mut [number(program), number(map)],
-    )
+    let mut attributes = attributes();
+    attributes.prog_bind_map.prog_fd = number(program);
+    attributes.prog_bind_map.map_fd = number(map);
+    // SAFETY: the command takes no address.
+    unsafe { bpf(bpf_cmd::BPF_PROG_BIND_MAP, &mut attributes) }.map(drop)
 }
 
 /// aya finds a program by id only by walking all of them.

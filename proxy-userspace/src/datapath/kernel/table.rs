@@ -4,24 +4,21 @@ use std::{mem::offset_of, os::fd::AsFd};
 
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use proxy_common::{
-    control::Request,
-    flow::{Flow, Key},
-    state::State,
-    tables::Cursors,
-    tcp::Segment,
+    flow::{Slot, State, Tuple, tcp::Segment},
+    maps::{Globals, Request},
     time::Tick,
 };
 
 use super::{Control, Object, Raw, Window, maps::Array};
 use crate::datapath::error::{Doing, Error};
 
-/// Slots swept in one call, during which that CPU handles no packet.
-const SWEEP_BATCH: u32 = 4096;
+/// Slots visited in one call, during which that CPU handles no packet.
+const GC_BATCH: u32 = 4096;
 
 pub struct FlowTable {
     memory: MapData,
-    slots: Array<Flow>,
-    cursors: Array<Cursors>,
+    slots: Array<Slot>,
+    globals: Array<Globals>,
     events: MapData,
     held_resets: MapData,
     control: Control,
@@ -35,7 +32,7 @@ impl FlowTable {
             memory: object.data("FLOWS")?,
             capacity: slots.0.len(),
             slots,
-            cursors: Array(object.typed("CURSORS")?),
+            globals: Array(object.typed("GLOBALS")?),
             events: object.data("EVENTS")?,
             held_resets: object.data("HELD_RESETS")?,
             control: Control::load(object)?,
@@ -59,35 +56,31 @@ impl FlowTable {
 
     /// The events that found the ring full.
     pub fn lost_events(&self) -> Result<u64, Error> {
-        Ok(self.cursors.get(0_u32)?.lost_events)
+        Ok(self.globals.get(0_u32)?.lost_events)
     }
 
-    /// Visits each slot that is live or still has a key, with a copy of it.
-    pub fn scan(&self, mut visit: impl FnMut(u32, &Flow)) -> Result<(), Error> {
+    /// Visits each slot that is live or still in the index, with a copy of it.
+    pub fn scan(&self, mut visit: impl FnMut(u32, &Slot)) -> Result<(), Error> {
         let memory = self.memory.fd().as_fd();
-        Window::each(memory, size_of::<Flow>(), self.used()?, |slot, record| {
-            let state: State = record.read(offset_of!(Flow, state));
-            if state.has_any(State::BOTH_KEYS) {
-                visit(
-                    slot,
-                    &Flow {
-                        state,
-                        ..record.read(0)
-                    },
-                );
+        Window::each(memory, size_of::<Slot>(), self.used()?, |slot, record| {
+            let state: State = record.read(offset_of!(Slot, flow.state));
+            if state.has_any(State::INDEXED) {
+                let mut copy: Slot = record.read(0);
+                copy.flow.state = state;
+                visit(slot, &copy);
             }
             Ok(())
         })
     }
 
-    /// Expires silent flows, and frees the keys of those long closed.
-    pub fn sweep(&self) -> Result<(), Error> {
+    /// Expires silent flows, and frees the tuples of those long closed.
+    pub fn expire(&self) -> Result<(), Error> {
         let used = self.used()?;
-        for slot in (0..used).step_by(SWEEP_BATCH as usize) {
+        for slot in (0..used).step_by(GC_BATCH as usize) {
             self.control.request(Request {
-                operation: Request::SWEEP,
+                operation: Request::GC,
                 slot,
-                count: SWEEP_BATCH.min(used - slot),
+                count: GC_BATCH.min(used - slot),
                 ..Request::default()
             })?;
         }
@@ -101,7 +94,7 @@ impl FlowTable {
         slot: u32,
         generation: u16,
         idle_since: Option<Tick>,
-    ) -> Result<Option<Flow>, Error> {
+    ) -> Result<Option<Slot>, Error> {
         // On a full table the slot is reused at once, so a copy from before is kept.
         let before = self.slots.get(slot)?;
         let ended = self.control.request(Request {
@@ -116,29 +109,31 @@ impl FlowTable {
             ..Request::default()
         })?;
         let after = self.slots.get(slot)?;
-        Ok(ended.then_some(if after.state.generation() == generation {
-            after
-        } else {
-            before
-        }))
+        Ok(
+            ended.then_some(if after.flow.state.generation() == generation {
+                after
+            } else {
+                before
+            }),
+        )
     }
 
     /// Ends the flows whose RST came during a migration's pause, and returns them.
-    pub fn apply_held_resets(&self) -> Result<Vec<Flow>, Error> {
+    pub fn apply_held_resets(&self) -> Result<Vec<Slot>, Error> {
         let action = "read the held RSTs";
         let copy = MapData::from_id(self.held_resets.info().doing(action)?.id());
-        let mut held: HashMap<_, Raw<Key>, Raw<Segment>> =
+        let mut held: HashMap<_, Raw<Tuple>, Raw<Segment>> =
             Map::HashMap(copy.doing(action)?).try_into().doing(action)?;
         let mut ended = Vec::new();
         for key in held.keys().collect::<Result<Vec<_>, _>>().doing(action)? {
             let answer = self.control.answer(Request {
                 operation: Request::APPLY_RESET,
-                key: key.0,
+                tuple: key.0,
                 ..Request::default()
             })?;
             if let Some(slot) = answer.checked_sub(1) {
                 // On a full table the slot may be another flow's by now.
-                ended.extend(Some(self.slots.get(slot)?).filter(|flow| !flow.state.is_live()));
+                ended.extend(Some(self.slots.get(slot)?).filter(|slot| !slot.flow.state.is_live()));
             }
             held.remove(&key).doing(action)?;
         }
@@ -147,6 +142,6 @@ impl FlowTable {
 
     /// How many slots have ever been used.
     fn used(&self) -> Result<u32, Error> {
-        Ok(self.cursors.get(0_u32)?.fresh.min(self.capacity))
+        Ok(self.globals.get(0_u32)?.next_unused.min(self.capacity))
     }
 }

@@ -7,7 +7,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::datapath::error::{Doing, Error};
 
-/// About 1 MiB of flows. With entries padded to eight bytes, each part starts on a page.
+/// 1.5 MiB of flows. With entries padded to eight bytes, each part starts on a page.
 const ENTRIES: u32 = 8192;
 
 /// A read-only mapping of some entries.

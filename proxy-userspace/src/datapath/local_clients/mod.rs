@@ -1,4 +1,4 @@
-//! Brings a node's own clients to the programs.
+//! Policy routing that brings a node's own clients to the programs.
 //!
 //! kube-proxy translates the packets of the node's Pods and processes after every TC hook, and the
 //! kernel then delivers them locally. So `rules` send the listen ports to a `table` that leads into
@@ -29,7 +29,7 @@ use super::{
     network::{Link, LinkAddress, Netlink},
 };
 
-pub struct Steering {
+pub struct LocalClients {
     /// Those of the Pod's addresses that the namespace has.
     addresses: Vec<IpAddr>,
     /// The addresses that the tables were last cleared for.
@@ -39,14 +39,14 @@ pub struct Steering {
     held: BTreeMap<ListenPort, Instant>,
     reserved: Reserved,
     /// Why the pair is not as it should be, and why the way into it is not.
-    troubles: [Option<String>; 2],
+    faults: [Option<String>; 2],
 }
 
-impl Steering {
-    /// Keeps a predecessor's ports until a survey shows that no flow needs them.
+impl LocalClients {
+    /// Keeps the previous process's ports until a scan shows that no flow needs them.
     pub fn adopt(netlink: &mut Netlink) -> Result<Self, Error> {
         let now = Instant::now();
-        let present = rules::steered(netlink)?.into_iter();
+        let present = rules::routed(netlink)?.into_iter();
         let ports = present.flat_map(runs::Run::ports);
         Ok(Self {
             addresses: Vec::new(),
@@ -54,7 +54,7 @@ impl Steering {
             planned: BTreeSet::new(),
             held: ports.map(|port| (port, now)).collect(),
             reserved: Reserved::default(),
-            troubles: [None, None],
+            faults: [None, None],
         })
     }
 
@@ -62,8 +62,8 @@ impl Steering {
         &self.addresses
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.troubles.iter().flatten().next().cloned()
+    pub fn fault(&self) -> Option<String> {
+        self.faults.iter().flatten().next().cloned()
     }
 
     /// Makes or mends the pair, and leaves in `links` what the node then has.
@@ -79,12 +79,12 @@ impl Steering {
             *links = netlink.links()?;
         }
         self.note(0, mended.map(drop));
-        self.addresses = survey_node(netlink, options, links, assigned)?;
+        self.addresses = served_addresses(netlink, options, links, assigned)?;
         Ok(())
     }
 
     /// Makes the rules and tables lead the planned ports, and those still in use, into the pair.
-    pub fn steer(&mut self, netlink: &mut Netlink, links: &[Link], planned: BTreeSet<ListenPort>) {
+    pub fn route(&mut self, netlink: &mut Netlink, links: &[Link], planned: BTreeSet<ListenPort>) {
         let now = Instant::now();
         let dropped = self.planned.difference(&planned);
         self.held.extend(dropped.map(|port| (*port, now)));
@@ -96,9 +96,9 @@ impl Steering {
     }
 
     /// Lets go of the ports that were dropped before `cutoff`, unless flows use them.
-    pub fn absorb(&mut self, used: impl Iterator<Item = ListenPort>, cutoff: Instant) {
+    pub fn release_unused(&mut self, used: impl Iterator<Item = ListenPort>, cutoff: Instant) {
         self.held.retain(|_, since| *since > cutoff);
-        for port in used.filter(runs::can_be_steered) {
+        for port in used.filter(runs::can_be_routed) {
             self.held.entry(port).or_insert(cutoff);
         }
     }
@@ -116,11 +116,11 @@ impl Steering {
     }
 
     fn note(&mut self, part: usize, result: Result<(), Error>) {
-        let trouble = result.err().map(|error| error.to_string());
-        if let Some(cause) = trouble.as_ref().filter(|_| trouble != self.troubles[part]) {
+        let fault = result.err().map(|error| error.to_string());
+        if let Some(cause) = fault.as_ref().filter(|_| fault != self.faults[part]) {
             tracing::error!("{cause}");
         }
-        self.troubles[part] = trouble;
+        self.faults[part] = fault;
     }
 }
 
@@ -128,7 +128,7 @@ impl Steering {
 ///
 /// A program there would take packets from under the network policies, and on a bridge also those
 /// that kube-proxy has already translated, whose replies must pass conntrack.
-pub fn survey_node(
+pub fn served_addresses(
     netlink: &mut Netlink,
     options: &Options,
     links: &mut [Link],
@@ -139,7 +139,9 @@ pub fn survey_node(
         given => given.iter().map(IpAddr::to_canonical).collect(),
     };
     addresses.retain(|address| assigned.iter().any(|entry| entry.address == *address));
-    let uplinks = assigned.iter().filter(|it| addresses.contains(&it.address));
+    let uplinks = assigned
+        .iter()
+        .filter(|entry| addresses.contains(&entry.address));
     let uplinks: Vec<u32> = uplinks.map(|entry| entry.interface).collect();
     for link in links.iter_mut().filter(|link| link.may_lead_to_pods) {
         link.ordinary &= uplinks.contains(&link.index);

@@ -109,7 +109,7 @@ pub fn remove(netlink: &mut Netlink) -> Result<bool, Error> {
 fn mtu(links: &[Link]) -> u32 {
     let others = links
         .iter()
-        .filter(|it| it.running && End::of(it).is_none());
+        .filter(|link| link.running && End::of(link).is_none());
     let narrowest = others.map(|link| link.mtu).min().unwrap_or(LARGEST_MTU);
     narrowest.clamp(SMALLEST_MTU, LARGEST_MTU)
 }

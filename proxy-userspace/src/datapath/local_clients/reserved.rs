@@ -1,6 +1,6 @@
 //! Keeps the kernel from giving a listen port to one of the node's own connections.
 //!
-//! The answers to such a connection would be steered, and the kernel forwards no packet for which
+//! The answers to such a connection would be routed into the pair, and the kernel forwards no packet for which
 //! it has already found a connected socket.
 
 use std::{

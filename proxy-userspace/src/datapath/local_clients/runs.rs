@@ -26,18 +26,21 @@ impl Run {
 }
 
 pub fn listen_ports(plan: &Plan) -> BTreeSet<ListenPort> {
-    let mappings = plan.services.iter().flat_map(|it| &it.service.ports);
-    let ports = mappings.map(|it| (it.protocol, it.listen_port.get()));
+    let mappings = plan
+        .services
+        .iter()
+        .flat_map(|planned| &planned.service.ports);
+    let ports = mappings.map(|mapping| (mapping.protocol, mapping.listen_port.get()));
     ports.collect()
 }
 
 /// The kernel takes no rule for the last port.
-pub fn can_be_steered(port: &ListenPort) -> bool {
+pub fn can_be_routed(port: &ListenPort) -> bool {
     port.1 != u16::MAX
 }
 
 pub fn check(ports: &BTreeSet<ListenPort>) -> Result<(), Error> {
-    if let Some((protocol, port)) = ports.iter().find(|port| !can_be_steered(port)) {
+    if let Some((protocol, port)) = ports.iter().find(|port| !can_be_routed(port)) {
         return Err(Error::HostNetwork(format!(
             "no routing rule can match {protocol} port {port}; choose another listenPort"
         )));

@@ -118,7 +118,7 @@ fn link(message: LinkMessage) -> Link {
             LinkAttribute::IfAlias(alias) => link.alias = alias,
             LinkAttribute::LinkInfo(infos) => {
                 let is_virtual =
-                    |it| matches!(it, LinkInfo::Kind(InfoKind::Veth | InfoKind::Bridge));
+                    |info| matches!(info, LinkInfo::Kind(InfoKind::Veth | InfoKind::Bridge));
                 link.may_lead_to_pods = infos.into_iter().any(is_virtual);
             }
             LinkAttribute::AfSpecUnspec(specs) => link.ipv4 = ipv4(&specs).unwrap_or_default(),

@@ -28,7 +28,9 @@ impl Netlink {
             let is_by_port =
                 |it: &RuleAttribute| matches!(it, DestinationPortRange(_) | IpProtocol(_));
             attributes.iter().any(is_by_port)
-                && attributes.iter().any(|it| matches!(it, Priority(1..)))
+                && attributes
+                    .iter()
+                    .any(|attribute| matches!(attribute, Priority(1..)))
         };
         Ok(rules.doing("list routing rules")?.iter().any(goes_by_port))
     }

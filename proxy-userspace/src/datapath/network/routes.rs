@@ -141,7 +141,7 @@ impl Netlink {
                 return Err(NoRoute::Interface(link.name.clone()));
             } else if attributes
                 .iter()
-                .any(|it| matches!(it, RouteAttribute::EncapType(_)))
+                .any(|attribute| matches!(attribute, RouteAttribute::EncapType(_)))
             {
                 return Err(refused(
                     "the route has an `encap`, which Outfall cannot apply",

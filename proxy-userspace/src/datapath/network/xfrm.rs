@@ -153,7 +153,8 @@ fn parse(body: &[u8]) -> Option<(u32, Policy)> {
             // An optional template lets clear packets in, but still encrypts those that leave.
             TEMPLATES => {
                 let mut templates = value.chunks_exact(TEMPLATE.0);
-                protects |= templates.any(|it| info.direction == OUT || it[TEMPLATE.1] == 0);
+                protects |=
+                    templates.any(|template| info.direction == OUT || template[TEMPLATE.1] == 0);
             }
             _ => {}
         }

@@ -1,81 +1,74 @@
 //! Makes the maps and hooks match the plan and the network.
+//!
+//! [`Reconciler`] only says in which order. Each job has a file:
+//! - `network`: what the kernel says of links and addresses
+//! - `attachments`: the programs at the interfaces' hooks
+//! - `settings`: limits, timeouts, SNAT ports and the lease
+//! - `place`: a Service's id and backends
+//! - `host_network`: what a node's own network needs besides
+//! - `readings`: the counters, by Service
 
-mod egress;
-mod node;
+mod attachments;
+mod host_network;
+mod network;
 mod place;
+mod readings;
+mod settings;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     net::IpAddr,
     time::{Duration, Instant},
 };
 
+pub use attachments::Attachment;
 use proxy_common::{
-    address::Address,
+    maps::{ServiceId, Timeouts},
     next_hop::RouteKey,
-    tables::{ServiceId, Settings, Timeouts},
-    time::Span,
 };
 
+use self::{
+    attachments::Attachments, host_network::HostNetwork, network::Network, place::Placer,
+    settings::SettingsMap,
+};
 use super::{
     Options, Plan,
     error::Error,
-    hooks::{self, Hooks},
-    host_ports::Guests,
+    host_ports::HostTable,
     hot_restart,
-    kernel::{self, FlowTable, Log, Maps, Size},
-    local_clients::{self, Steering},
-    network::{Change, Link, LinkAddress, Netlink},
+    kernel::{FlowTable, Log, Maps, Size},
+    local_clients,
+    network::{Change, Netlink},
     outliers::Outliers,
-    readings::Usage,
     routing::{Misses, Router},
+    scan::Usage,
     services::{self, Placement, Services},
     socket_lb::SocketLb,
-    source_ports,
 };
 
-/// A packet that read a listener just before its removal has opened its flow within this time.
+/// A packet that read a frontend just before its removal has opened its flow within this time.
 pub const GRACE: Duration = Duration::from_secs(1);
-
-/// Where the programs are attached, and what is wrong with that.
-#[derive(Clone, Debug, Default)]
-pub struct Attachment {
-    pub interfaces: Vec<String>,
-    pub trouble: Option<String>,
-}
 
 pub struct Reconciler {
     options: Options,
-    pub(super) plan: Plan,
+    plan: Plan,
     /// In the order of `plan.services`.
-    pub(super) placements: Vec<Placement>,
-    pub(super) maps: Maps,
-    pub(super) services: Services,
-    pub(super) router: Router,
-    pub(super) outliers: Outliers,
+    placements: Vec<Placement>,
+    /// The addresses that the previous process left to Services that still await the resolver.
+    inherited: HashMap<ServiceId, Vec<IpAddr>>,
+    /// As of the last scan: see [`Usage::snat_ports`].
+    snat_ports_used: HashMap<ServiceId, u32>,
+    maps: Maps,
+    settings: SettingsMap,
+    services: Services,
+    network: Network,
+    router: Router,
+    outliers: Outliers,
+    attachments: Attachments,
+    /// Only on a node's own network.
+    host: Option<HostNetwork>,
     /// Only in a Pod's own network.
     socket_lb: Option<SocketLb>,
-    pub(super) ports: Vec<u16>,
-    /// The most ports that each Service holds towards one target, as of the last survey.
-    pub(super) ports_used: HashMap<ServiceId, u32>,
-    /// The addresses that a predecessor left to Services that still await the resolver.
-    inherited: HashMap<ServiceId, Vec<IpAddr>>,
-    /// `None` unless on the host's network.
-    pub(super) guests: Option<Guests>,
-    settings: Settings,
-    netlink: Netlink,
-    links: Vec<Link>,
-    addresses: Vec<LinkAddress>,
-    has_port_rules: bool,
-    /// Only on a node's own network.
-    steering: Option<Steering>,
-    /// The TCP listen ports on which a process of the node listens.
-    occupied: BTreeSet<u16>,
-    /// The interfaces that have been seen running.
-    seen: HashSet<String>,
-    /// `None` once detached for good.
-    hooks: Option<Hooks>,
-    attachment: Attachment,
 }
 
 impl Reconciler {
@@ -88,63 +81,43 @@ impl Reconciler {
         let mut hooks = hot_restart::take_over(&mut netlink, size)?;
         let object = hooks.object();
         let (table, log, maps) = (FlowTable::open(object)?, object.log()?, Maps::open(object)?);
-        let flags = if options.flow_log.is_some() {
-            Settings::FLOW_LOG
-        } else {
-            0
-        };
-        let guests = size
-            .host_network
-            .then(|| Guests::open(object, table.control()))
-            .transpose()?;
-        let flags = flags | guests.as_ref().map_or(0, |_| Settings::GUESTS);
-        let (router, misses) = (Router::open(object, &maps)?, Misses::open(object)?);
+        let (router, misses) = (Router::open(object)?, Misses::open(object)?);
+        let host = (options.host_network)
+            .then(|| HostNetwork::open(object, table.control(), &mut netlink));
         let mut reconciler = Self {
+            placements: Vec::new(),
+            inherited: router.backends.targets(&maps),
+            snat_ports_used: HashMap::new(),
+            settings: SettingsMap::open(object, &options, table.capacity())?,
+            services: Services::open(&maps)?,
+            outliers: Outliers::open(object)?,
+            attachments: Attachments::new(hooks),
+            host: host.transpose()?,
             socket_lb: (!options.host_network).then(SocketLb::start).flatten(),
+            network: Network::new(netlink),
             options,
             plan,
-            placements: Vec::new(),
-            services: Services::open(&maps)?,
-            inherited: router.paths.targets(&maps),
-            router,
-            outliers: Outliers::open(object)?,
-            ports: maps.source_ports()?,
-            ports_used: HashMap::new(),
-            guests,
-            settings: Settings {
-                flags,
-                capacity: table.capacity(),
-                epoch: maps.settings.get(0_u32)?.epoch,
-                ..Settings::default()
-            },
             maps,
-            netlink,
-            links: Vec::new(),
-            addresses: Vec::new(),
-            has_port_rules: false,
-            steering: None,
-            occupied: BTreeSet::new(),
-            seen: HashSet::new(),
-            hooks: Some(hooks),
-            attachment: Attachment::default(),
+            router,
         };
-        // A program that cannot load is fatal. An interface that refuses it only fails the health check.
         reconciler.write_limits()?;
-        reconciler.hooks.iter_mut().try_for_each(Hooks::preload)?;
-        reconciler.prepare_egress()?;
+        (reconciler.attachments).load(&mut reconciler.network.netlink, &reconciler.options)?;
         reconciler.follow_network()?;
         Ok((reconciler, table, log, misses))
     }
 
     pub fn attachment(&self) -> Attachment {
-        let mut attachment = self.attachment.clone();
-        let steering = self.steering.as_ref().and_then(Steering::trouble);
-        attachment.trouble = attachment.trouble.or(steering);
+        let mut attachment = self.attachments.status.clone();
+        attachment.fault = (attachment.fault).or_else(|| self.host.as_ref()?.clients.fault());
         attachment
     }
 
     pub fn timeouts(&self) -> Timeouts {
-        self.settings.timeouts
+        self.settings.timeouts()
+    }
+
+    pub fn host_table(&self) -> Option<HostTable> {
+        Some(self.host.as_ref()?.ports.table.clone())
     }
 
     pub fn has_ids_for(&self, plan: &Plan) -> bool {
@@ -152,6 +125,7 @@ impl Reconciler {
         self.services.have_room_for(names)
     }
 
+    /// On an error, the last plan stays in force.
     pub fn apply(&mut self, plan: Plan) -> Result<(), Error> {
         if !self.has_ids_for(&plan) {
             return Err(Error::Limit(services::TOO_MANY_REMOVED));
@@ -168,216 +142,174 @@ impl Reconciler {
 
     /// Reads again as much as the change may have touched.
     pub fn follow(&mut self, change: &Change) -> Result<(), Error> {
-        let is_inside =
-            |own: &LinkAddress| change.routes.iter().any(|it| it.contains(&own.address));
         if change.everything
-            || self.router.paths.lead_into(&change.routes)
-            || (self.steering.is_some() && self.addresses.iter().any(is_inside))
+            || self.router.backends.lead_into(&change.routes)
+            || (self.host.is_some() && self.network.has_address_in(&change.routes))
         {
             return self.follow_network();
         }
+        let Network { netlink, links, .. } = &mut self.network;
         if change.neighbours {
-            self.router.follow_neighbours(&mut self.netlink)?;
+            self.router.follow_neighbours(netlink)?;
         }
         if !change.routes.is_empty() {
-            (self.router).follow_routes(&mut self.netlink, &self.links, &change.routes)?;
+            self.router.follow_routes(netlink, links, &change.routes)?;
         }
-        self.heartbeat()
+        self.renew_lease()
     }
 
     /// Reads links, addresses, routes and IPsec policies again.
-    pub fn follow_network(&mut self) -> Result<(), Error> {
-        self.read_links()?;
-        self.has_port_rules = self.netlink.has_port_rules()?;
-        self.seen.extend(
-            self.links
-                .iter()
-                .filter(|link| link.running)
-                .map(|link| link.name.clone()),
-        );
-        let is_via = |name: &String| {
-            self.plan
-                .services
-                .iter()
-                .any(|planned| planned.service.via.as_ref() == Some(name))
-        };
-        self.seen
-            .retain(|name| self.links.iter().any(|link| link.name == *name) || is_via(name));
-        let served: Vec<IpAddr> = self.served_addresses().collect();
-        let locals = served.iter().map(|address| (Address::from(*address).0, 1));
+    fn follow_network(&mut self) -> Result<(), Error> {
+        let clients = self.host.as_mut().map(|host| &mut host.clients);
+        let served = self.network.read(&self.options, &self.plan, clients)?;
+        let locals = served.iter().map(|address| ((*address).into(), 1));
         self.maps.locals.sync(&locals.collect())?;
-        self.router
-            .follow_network(&mut self.netlink, &self.links, &served)?;
-        self.heartbeat()?;
+        let Network { netlink, links, .. } = &mut self.network;
+        self.router.follow_network(netlink, links, &served)?;
+        self.renew_lease()?;
         // Hooks first: a reply by an interface without one would meet the stack, and a RST.
         self.attach();
         self.write_services()
     }
 
-    pub fn add_clients(&mut self, keys: &HashSet<RouteKey>) -> Result<(), Error> {
-        self.router
-            .add_clients(&mut self.netlink, &self.links, keys)
-    }
-
-    pub fn evict_clients(&mut self, in_use: &HashSet<RouteKey>) -> Result<(), Error> {
-        self.router.evict_clients(in_use)?;
-        self.write_settings()
-    }
-
-    /// Steers new flows away from target addresses that have stopped answering, and back again.
+    /// Steers new flows away from backends that have stopped answering, and back again.
     pub fn follow_targets(&mut self) -> Result<(), Error> {
-        let has_news = self.socket_lb.as_mut().is_some_and(SocketLb::tend);
-        if self.outliers.tend(self.router.paths.all())? || has_news {
+        let has_news = self.socket_lb.as_mut().is_some_and(SocketLb::update);
+        if self.outliers.update(self.router.backends.all())? || has_news {
             self.write_services()?;
         }
         Ok(())
     }
 
-    /// Vouches for the cached next hops.
-    pub fn heartbeat(&mut self) -> Result<(), Error> {
-        self.settings.heartbeat = kernel::now();
-        self.write_settings()
+    /// The kernel announces no listening socket. This also retries policy routing that has failed.
+    pub fn follow_host(&mut self) -> Result<(), Error> {
+        match &self.host {
+            Some(host) if host.clients.fault().is_some() => self.follow_network(),
+            Some(host) if host.find_occupied(&self.plan) != host.occupied => self.write_services(),
+            _ => Ok(()),
+        }
     }
 
-    fn write_settings(&mut self) -> Result<(), Error> {
-        self.settings.routing = self.router.routing();
-        self.maps.settings.set(0_u32, &self.settings)
+    pub fn add_client_routes(&mut self, keys: &HashSet<RouteKey>) -> Result<(), Error> {
+        let Network { netlink, links, .. } = &mut self.network;
+        self.router.add_clients(netlink, links, keys)
+    }
+
+    pub fn are_client_routes_due_for_eviction(&self) -> bool {
+        self.router.are_clients_due_for_eviction()
+    }
+
+    pub fn evict_client_routes(&mut self, in_use: &HashSet<RouteKey>) -> Result<(), Error> {
+        self.router.evict_clients(in_use)?;
+        self.settings.write(self.router.routing())
+    }
+
+    /// Says that the next-hop cache is still being kept up to date.
+    pub fn renew_lease(&mut self) -> Result<(), Error> {
+        self.settings.renew_lease();
+        self.settings.write(self.router.routing())
     }
 
     pub fn refuse_new_flows(&mut self) -> Result<(), Error> {
-        self.settings.flags |= Settings::EXITING;
-        self.heartbeat()
+        self.settings.refuse_new_flows();
+        self.renew_lease()
     }
 
+    pub fn attach(&mut self) {
+        self.attachments.ensure(&mut self.network, &self.options);
+    }
+
+    /// For good.
     pub fn detach(&mut self) -> Result<(), Error> {
-        self.hooks = None;
-        self.attachment = Attachment {
-            interfaces: Vec::new(),
-            trouble: Some("the data plane is removed".into()),
-        };
-        hooks::detach_all(&mut self.netlink)?;
-        if self.steering.take().is_some() {
-            local_clients::remove(&mut self.netlink)?;
+        self.attachments.detach(&mut self.network.netlink)?;
+        if self.host.take().is_some() {
+            local_clients::remove(&mut self.network.netlink)?;
         }
         Ok(())
     }
 
-    /// Takes in a survey of the table that began at `began`, and frees what nothing uses.
-    pub fn absorb(&mut self, usage: Usage, began: Instant) -> Result<(), Error> {
-        self.ports_used = usage.busiest(self.router.paths.all());
+    /// Frees what nothing uses, by a scan of the table that began at `began`.
+    pub fn release_unused(&mut self, usage: Usage, began: Instant) -> Result<(), Error> {
+        self.snat_ports_used = usage.snat_ports;
         let Some(cutoff) = began.checked_sub(GRACE) else {
             return Ok(());
         };
-        self.release_ports(&usage, cutoff)?;
-        let freed_ids = self
-            .services
-            .collect(&mut self.maps, cutoff, &usage.services)?;
-        let freed_paths = self.router.collect(cutoff, &usage.paths)?;
-        if freed_ids || freed_paths {
-            self.write_services()
-        } else {
-            Ok(())
+        if let Some(host) = &mut self.host {
+            (host.clients).release_unused(usage.listen_ports.into_iter(), cutoff);
+            host.route_clients(&mut self.network, &self.plan);
         }
-    }
-
-    /// Attaches where the programs belong and are not first, and detaches elsewhere.
-    pub fn attach(&mut self) {
-        let Some(hooks) = &mut self.hooks else { return };
-        let (wanted, others): (Vec<&Link>, Vec<&Link>) = self
-            .links
-            .iter()
-            .partition(|link| self.options.covers(link));
-        let mut next = Attachment::default();
-        for link in wanted {
-            match hooks.ensure(&mut self.netlink, link) {
-                Ok(()) => next.interfaces.push(link.name.clone()),
-                Err(error) if hooks::exists(&mut self.netlink, link) => {
-                    next.trouble = Some(error.to_string())
-                }
-                Err(_) => {}
-            }
+        let freed_ids = (self.services).collect(&mut self.maps, cutoff, &usage.services)?;
+        let freed_backends = self.router.collect(cutoff, &usage.backends)?;
+        if freed_ids || freed_backends {
+            self.write_services()?;
         }
-        if next.interfaces.is_empty() {
-            let names = self.options.interfaces.join(", ");
-            let cause = if names.is_empty() {
-                "there is no interface but loopback".into()
-            } else {
-                format!("no interface is named {names}")
-            };
-            next.trouble.get_or_insert(cause);
-        } else if !self.options.host_network || next.interfaces != self.attachment.interfaces {
-            // Only now: the last attachment is what keeps the state alive. A node has too many
-            // links to ask them all each time.
-            for link in others {
-                if let Err(error) = hooks::detach_ours(&mut self.netlink, link) {
-                    tracing::debug!("{error}");
-                }
-            }
-        }
-        if let Some(trouble) = next
-            .trouble
-            .as_ref()
-            .filter(|_| next.trouble != self.attachment.trouble)
-        {
-            tracing::error!("{trouble}");
-        }
-        self.attachment = next;
+        Ok(())
     }
 
     fn write_limits(&mut self) -> Result<(), Error> {
-        let order = source_ports::arrange(
-            &self.ports,
-            &source_ports::choose(&self.plan, &source_ports::ephemeral()),
-        );
-        if order != self.ports {
-            self.maps.set_source_ports(&order)?;
-            self.ports = order;
-        }
-        self.settings.source_ports = self.ports.len() as u32;
-        let timeouts = self.plan.timeouts;
-        self.settings.timeouts = Timeouts {
-            tcp_established: Span::of(timeouts.tcp_established),
-            tcp_handshake: Span::of(timeouts.tcp_handshake),
-            tcp_half_closed: Span::of(timeouts.tcp_half_closed.min(timeouts.tcp_established)),
-            udp: Span::of(timeouts.udp),
-        };
-        self.heartbeat()
+        self.settings.set_limits(&self.plan)?;
+        self.renew_lease()
     }
 
+    /// Backends and their routes go in before the frontends that lead to them.
     fn write_services(&mut self) -> Result<(), Error> {
-        self.check_ports()?;
-        (self.socket_lb.iter_mut()).for_each(|it| it.follow(&self.plan));
-        let planned = std::mem::take(&mut self.plan.services);
-        let most = place::addresses_each(&planned);
-        let placements: Result<Vec<Placement>, Error> = planned
-            .iter()
-            .map(|service| self.place(service, most))
-            .collect();
-        self.plan.services = planned;
-        let placements = placements?;
-        self.router.route_paths(&mut self.netlink, &self.links)?;
-        if let Some(guests) = &mut self.guests {
-            guests.watch(&self.router.paths, &self.plan)?;
+        if let Some(host) = &mut self.host {
+            host.check_ports(&self.plan)?;
         }
+        if let Some(socket_lb) = &mut self.socket_lb {
+            socket_lb.follow(&self.plan);
+        }
+        let placements = self.place_services()?;
+        let Network { netlink, links, .. } = &mut self.network;
+        self.router.route_backends(netlink, links)?;
+        if let Some(host) = &mut self.host {
+            host.ports.watch(&self.router.backends, &self.plan)?;
+        }
+
         let services = self.plan.services.iter().map(|planned| &planned.service);
-        let placed = services.zip(&placements);
-        let known = self.plan.known_clients.as_slice();
-        let published = (self.services).publish(&mut self.maps, placed, known, &self.outliers);
-        // That also has each UDP flow see whether its target is still the Service's.
-        if !matches!(published, Ok(false)) {
-            self.router.void();
-        }
-        self.write_settings()?;
-        published?;
-        self.outliers.follow(self.maps.listeners.iter());
-        self.router.paths.retire(
-            &placements
-                .iter()
-                .flat_map(|placed| &placed.targets)
-                .map(|(_, path)| *path)
-                .collect(),
+        let (placed, known) = (
+            services.zip(&placements),
+            self.plan.known_clients.as_slice(),
         );
+        let published = (self.services).publish(&mut self.maps, placed, known, &self.outliers);
+        // That also has each UDP flow see whether its backend is still the Service's.
+        if !matches!(published, Ok(false)) {
+            self.router.invalidate();
+        }
+        self.settings.write(self.router.routing())?;
+        published?;
+
+        self.outliers.follow(self.maps.frontends.iter());
+        let targets = placements.iter().flat_map(|placement| &placement.targets);
+        (self.router.backends).retire(&targets.map(|(_, backend)| *backend).collect());
         self.placements = placements;
-        self.steer()
+        match &mut self.host {
+            Some(host) => host.route_clients(&mut self.network, &self.plan),
+            None if self.options.host_network => {}
+            None => host_network::remove_leftovers(&mut self.network)?,
+        }
+        Ok(())
+    }
+
+    fn place_services(&mut self) -> Result<Vec<Placement>, Error> {
+        let mut placer = Placer {
+            options: &self.options,
+            network: &mut self.network,
+            router: &mut self.router,
+            socket_lb: self.socket_lb.as_ref(),
+            occupied: self.host.as_ref().map(|host| &host.occupied),
+            most: place::addresses_each(&self.plan.services),
+        };
+        let mut placements = Vec::new();
+        for planned in &self.plan.services {
+            let name = &planned.service.name;
+            let id = self.services.assign(&mut self.maps, name)?;
+            if let Some(id) = id.filter(|_| !self.plan.unanswered.contains(name)) {
+                self.inherited.remove(&id);
+            }
+            let inherited = id.and_then(|id| self.inherited.get(&id));
+            placements.push(placer.place(planned, id, inherited.map_or(&[], Vec::as_slice)));
+        }
+        Ok(placements)
     }
 }

@@ -1,16 +1,20 @@
-//! Gives a Service an id, and a path to each address that can be reached.
+//! Gives a Service a backend for each of its target's addresses that can be reached, or says why not.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
-use proxy_common::tables::{MAX_PATHS, MAX_PATHS_IN_USE, MAX_TARGETS, PathId};
+use proxy_common::maps::{BackendId, MAX_BACKENDS, MAX_BACKENDS_IN_USE, MAX_TARGETS, ServiceId};
 
-use super::Reconciler;
+use super::network::Network;
 use crate::{
     datapath::{
-        Error, PlannedService,
+        Options, PlannedService,
         network::{Destination, NoRoute},
-        services::{Placement, TOO_MANY_REMOVED, listen_key},
-        socket_lb::BLACK_HOLE,
+        routing::Router,
+        services::{Placement, TOO_MANY_REMOVED, frontend_key},
+        socket_lb::{BLACK_HOLE, SocketLb},
     },
     model::{
         Family, Protocol,
@@ -20,21 +24,33 @@ use crate::{
     },
 };
 
-impl Reconciler {
-    /// It uses up to `most` addresses of each family.
-    pub(super) fn place(
+pub struct Placer<'a> {
+    pub options: &'a Options,
+    pub network: &'a mut Network,
+    pub router: &'a mut Router,
+    pub socket_lb: Option<&'a SocketLb>,
+    /// The TCP ports that the node's own processes listen on.
+    pub occupied: Option<&'a BTreeSet<u16>>,
+    /// The addresses of each family that a Service may use.
+    pub most: usize,
+}
+
+impl Placer<'_> {
+    /// `inherited` are the addresses to use while the Service has none of its own.
+    pub fn place(
         &mut self,
         planned: &PlannedService,
-        most: usize,
-    ) -> Result<Placement, Error> {
+        id: Option<ServiceId>,
+        inherited: &[IpAddr],
+    ) -> Placement {
         let service = &planned.service;
-        let id = self.services.assign(&mut self.maps, &service.name)?;
         let tcp = service
             .ports
             .iter()
-            .filter(|it| it.protocol == Protocol::Tcp);
+            .filter(|mapping| mapping.protocol == Protocol::Tcp);
         let ports = tcp.map(|mapping| mapping.listen_port);
-        let yielded = Vec::from_iter(ports.filter(|port| self.occupied.contains(&port.get())));
+        let is_occupied = |port: u16| self.occupied.is_some_and(|ports| ports.contains(&port));
+        let yielded = Vec::from_iter(ports.filter(|port| is_occupied(port.get())));
         let down = |cause: &str| Placement {
             id,
             condition: Condition::Down(cause.into()),
@@ -42,16 +58,13 @@ impl Reconciler {
             unusable: Vec::new(),
             yielded: yielded.clone(),
         };
-        let Some(id) = id else {
-            return Ok(down(TOO_MANY_REMOVED));
-        };
-        if !self.plan.unanswered.contains(&service.name) {
-            self.inherited.remove(&id);
+        if id.is_none() {
+            return down(TOO_MANY_REMOVED);
         }
-        let mut addresses = match (&planned.addresses, self.inherited.get(&id)) {
-            (Ok(addresses), _) => addresses.clone(),
-            (Err(_), Some(inherited)) if !inherited.is_empty() => inherited.clone(),
-            (Err(cause), _) => return Ok(down(cause)),
+        let mut addresses = match &planned.addresses {
+            Ok(addresses) => addresses.clone(),
+            Err(cause) if inherited.is_empty() => return down(cause),
+            Err(_) => inherited.to_vec(),
         };
 
         // A family with no source of its own is the cause only if no other is left.
@@ -60,8 +73,11 @@ impl Reconciler {
             addresses.retain(has_source);
         }
         // As with any address that no target may have, one discredits the whole answer.
-        if let Some(address) = addresses.iter().find(|it| !service.allows_target(**it)) {
-            return Ok(down(&format!("{address} {}", Veto::NotAllowed)));
+        if let Some(address) = addresses
+            .iter()
+            .find(|address| !service.allows_target(**address))
+        {
+            return down(&format!("{address} {}", Veto::NotAllowed));
         }
 
         let mut placement = down("the target has no address");
@@ -71,16 +87,16 @@ impl Reconciler {
                 .targets
                 .iter()
                 .filter(|(other, _)| Family::of(*other) == Family::of(address));
-            if siblings.count() >= most {
+            if siblings.count() >= self.most {
                 continue;
             }
-            let reason = match self.path_to(service, address) {
-                Ok(path) if self.is_protected(service, path) => {
-                    protected.push((address, path));
+            let reason = match self.backend_for(service, address) {
+                Ok(backend) if self.is_protected(service, backend) => {
+                    protected.push((address, backend));
                     format!("an IPsec policy covers {address}, and Outfall cannot encrypt")
                 }
-                Ok(path) => {
-                    placement.targets.push((address, path));
+                Ok(backend) => {
+                    placement.targets.push((address, backend));
                     continue;
                 }
                 Err(Condition::Down(cause)) => cause,
@@ -102,30 +118,36 @@ impl Reconciler {
             // The programs then count each refusal under its true reason.
             placement.targets = protected;
         }
-        Ok(placement)
+        placement
     }
 
-    /// Whether IPsec forbids every port of the Service on this path.
-    fn is_protected(&self, service: &Service, path: PathId) -> bool {
-        let path = &self.router.paths.all()[&path];
-        let source = SocketAddr::new(path.source.into(), 0);
+    /// Whether IPsec forbids every port of the Service on this backend.
+    fn is_protected(&self, service: &Service, backend: BackendId) -> bool {
+        let backend = &self.router.backends.all()[&backend];
+        let source = SocketAddr::new(backend.source.into(), 0);
         service.ports.iter().all(|mapping| {
-            let target = SocketAddr::new(path.target.into(), mapping.target_port.get());
-            (self.router.policies).protect(source, target, listen_key(mapping).protocol)
+            let target = SocketAddr::new(backend.target.into(), mapping.target_port.get());
+            (self.router.policies).protect(source, target, frontend_key(mapping).protocol)
         })
     }
 
-    fn path_to(&mut self, service: &Service, address: IpAddr) -> Result<PathId, Condition> {
-        if (self.socket_lb.as_ref()).is_some_and(|it| it.is_black_hole(address)) {
+    fn backend_for(&mut self, service: &Service, address: IpAddr) -> Result<BackendId, Condition> {
+        if (self.socket_lb).is_some_and(|socket_lb| socket_lb.is_black_hole(address)) {
             return Err(Condition::Down(format!("{address} {BLACK_HOLE}")));
         }
-        let to = Destination::of(service, address, &self.addresses)
+        let Network {
+            netlink,
+            links,
+            addresses,
+            has_port_rules,
+            seen,
+        } = self.network;
+        let to = Destination::of(service, address, addresses)
             .map_err(|cause| Condition::Down(cause.to_string()))?;
-        let source = match self.router.paths.route(&mut self.netlink, &self.links, &to) {
+        let source = match self.router.backends.route(netlink, links, &to) {
             Ok(route) if self.options.covers(&route.link) => {
-                let mut ports = service.ports.iter().filter(|_| self.has_port_rules);
-                if let Some(port) =
-                    ports.find(|port| !self.netlink.routes_port_alike(&to, port, route))
+                let mut ports = service.ports.iter().filter(|_| *has_port_rules);
+                if let Some(port) = ports.find(|port| !netlink.routes_port_alike(&to, port, route))
                 {
                     return Err(Condition::Down(format!(
                         "an `ip rule` routes port {} of {address} by itself, which Outfall cannot \
@@ -141,21 +163,22 @@ impl Reconciler {
                     "its replies would come by {name}; add `--interface {name}`"
                 )));
             }
-            Err(NoRoute::Interface(name)) if service.via.is_some() && !self.seen.contains(name) => {
+            Err(NoRoute::Interface(name)) if service.via.is_some() && !seen.contains(name) => {
                 return Err(Condition::AwaitingInterface(name.clone()));
             }
             Err(cause) => return Err(Condition::Down(cause.to_string())),
         };
-        let path = self.router.paths.assign(&to, source);
-        path.ok_or_else(|| {
-            let cause = format!("flows and Services use the limit of {MAX_PATHS} target addresses");
+        let backend = self.router.backends.assign(&to, source);
+        backend.ok_or_else(|| {
+            let cause =
+                format!("flows and Services use the limit of {MAX_BACKENDS} target addresses");
             Condition::Down(cause)
         })
     }
 }
 
 /// How many addresses of a family each Service may use, for all of them to fit.
-pub(super) fn addresses_each(services: &[PlannedService]) -> usize {
+pub fn addresses_each(services: &[PlannedService]) -> usize {
     let lists = services.iter().flat_map(|planned| &planned.addresses);
     let counts: Vec<usize> = lists
         .flat_map(|list| {
@@ -166,6 +189,6 @@ pub(super) fn addresses_each(services: &[PlannedService]) -> usize {
     let total = |most: usize| counts.iter().map(|count| most.min(*count)).sum::<usize>();
     let mut choices = (1..=MAX_TARGETS).rev();
     choices
-        .find(|most| total(*most) <= MAX_PATHS_IN_USE)
+        .find(|most| total(*most) <= MAX_BACKENDS_IN_USE)
         .unwrap_or(1)
 }

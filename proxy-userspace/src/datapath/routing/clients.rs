@@ -14,7 +14,7 @@ use proxy_common::next_hop::{MAX_CLIENT_ROUTES, Route, RouteKey};
 use super::hops::{Hops, is_way_back};
 use crate::datapath::{
     error::Error,
-    kernel::{FlowTable, Mirror, Object},
+    kernel::{CachedMap, FlowTable, Object},
     network::{Link, Netlink, NextHop},
 };
 
@@ -47,21 +47,21 @@ impl AsFd for Misses {
 /// The routes that live flows need.
 pub fn in_use(table: &FlowTable) -> Result<HashSet<RouteKey>, Error> {
     let mut keys = HashSet::new();
-    table.scan(|_, flow| {
-        keys.extend(flow.state.is_live().then(|| flow.client_route()));
+    table.scan(|_, slot| {
+        keys.extend(slot.flow.state.is_live().then(|| slot.client_route()));
     })?;
     Ok(keys)
 }
 
 pub struct Clients {
-    routes: Mirror<RouteKey, Route>,
+    routes: CachedMap<RouteKey, Route>,
     evicted: Instant,
 }
 
 impl Clients {
     pub fn open(object: &Object) -> Result<Self, Error> {
         Ok(Self {
-            routes: Mirror::new(object.typed("CLIENT_ROUTES")?)?,
+            routes: CachedMap::new(object.typed("CLIENT_ROUTES")?)?,
             evicted: Instant::now(),
         })
     }

@@ -3,12 +3,12 @@
 
 use std::collections::HashMap;
 
-use proxy_common::{flow::Flow, next_hop::RouteKey, tables::Path};
-
-use super::{
-    clients::{WayBack, way_back},
-    paths::destination,
+use proxy_common::{
+    flow::{Slot, Tuple},
+    next_hop::RouteKey,
 };
+
+use super::clients::{WayBack, way_back};
 use crate::datapath::network::{Destination, Link, Netlink};
 
 #[derive(Default)]
@@ -20,8 +20,8 @@ pub struct Exits {
 
 impl Exits {
     /// With no route, the interface that the client came by.
-    pub fn towards_client(&mut self, flow: &Flow) -> u32 {
-        *(self.clients.entry(flow.client_route())).or_insert_with_key(|key| {
+    pub fn towards_client(&mut self, slot: &Slot) -> u32 {
+        *(self.clients.entry(slot.client_route())).or_insert_with_key(|key| {
             let way = open(&mut self.network).map(|(netlink, links)| way_back(netlink, links, key));
             match way {
                 Some(WayBack::Routed(hops)) if !hops.is_empty() => hops[0].interface,
@@ -30,8 +30,13 @@ impl Exits {
         })
     }
 
-    pub fn towards_target(&mut self, path: &Path) -> Option<u32> {
-        *(self.targets.entry(destination(path))).or_insert_with_key(|to| {
+    pub fn towards_target(&mut self, reply: &Tuple, via: Option<String>) -> Option<u32> {
+        let to = Destination {
+            target: reply.source.into(),
+            via,
+            from: Some(reply.destination.into()),
+        };
+        *(self.targets.entry(to)).or_insert_with_key(|to| {
             let (netlink, links) = open(&mut self.network)?;
             // Flows keep a source address that the namespace has lost.
             let unbound = Destination {

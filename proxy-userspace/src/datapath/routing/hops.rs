@@ -8,14 +8,14 @@ use std::{
 
 use proxy_common::{
     address::{Family, Macs},
+    maps::LOOPBACK,
     next_hop::{Hop, HopId, MAX_HOPS, Route},
-    tables::LOOPBACK,
 };
 
 use crate::datapath::{
     error::Error,
     ids::Ids,
-    kernel::{Array, Framing, Mirror, Object},
+    kernel::{Array, CachedMap, Framing, Object},
     local_clients::End,
     network::{Link, Neighbours, Netlink, NextHop},
 };
@@ -26,7 +26,7 @@ const MOST_FOR_ROUTERS: usize = MAX_HOPS as usize * 7 / 8;
 
 /// What tells one hop from another.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Way {
+struct HopKey {
     interface: u32,
     /// `None` where none is needed, or the kernel is to find it.
     neighbour: Option<IpAddr>,
@@ -35,8 +35,8 @@ struct Way {
 
 pub struct Hops {
     map: Array<Hop>,
-    fallbacks: Mirror<u32, Hop>,
-    ids: Ids<Way>,
+    fallbacks: CachedMap<u32, Hop>,
+    ids: Ids<HopKey>,
     written: HashMap<HopId, Hop>,
     links: HashMap<u32, Link>,
     neighbours: Neighbours,
@@ -51,16 +51,16 @@ pub fn is_way_back(link: &Link) -> bool {
 impl Hops {
     pub fn open(object: &Object) -> Result<Self, Error> {
         let written = object.entries("HOPS", |hop: &Hop| hop.interface != 0)?;
-        let way = |hop: &Hop| Way {
+        let key = |hop: &Hop| HopKey {
             interface: hop.interface,
             neighbour: (hop.neighbour_family != Family::default()).then(|| hop.neighbour.into()),
             mtu: hop.mtu,
         };
-        let ways = written.iter().map(|(id, hop)| (way(hop), *id));
+        let keys = written.iter().map(|(id, hop)| (key(hop), *id));
         Ok(Self {
             map: object.array("HOPS")?,
-            fallbacks: Mirror::new(object.typed("LINKS")?)?,
-            ids: Ids::new(MAX_HOPS, ways.chain([(Way::default(), HopId::NONE.0)])),
+            fallbacks: CachedMap::new(object.typed("LINKS")?)?,
+            ids: Ids::new(MAX_HOPS, keys.chain([(HopKey::default(), HopId::NONE.0)])),
             written: (written.iter().map(|(id, hop)| (HopId(*id), *hop))).collect(),
             links: HashMap::new(),
             neighbours: Neighbours::new(),
@@ -69,7 +69,7 @@ impl Hops {
 
     pub fn follow_links(&mut self, links: &[Link]) -> Result<(), Error> {
         self.links = (links.iter().map(|link| (link.index, link.clone()))).collect();
-        let fallback = |link: &Link| (link.index, self.hop(&Way::through(link)));
+        let fallback = |link: &Link| (link.index, self.hop(&HopKey::through(link)));
         let fallbacks = links.iter().map(fallback).collect();
         self.fallbacks.sync(&fallbacks)
     }
@@ -77,10 +77,10 @@ impl Hops {
     /// Writes each hop whose link addresses have changed.
     pub fn follow_neighbours(&mut self, netlink: &mut Netlink) -> Result<(), Error> {
         self.neighbours = netlink.neighbours()?;
-        let ways: Vec<_> = self.ids.iter().map(|(way, id)| (*way, HopId(id))).collect();
-        for (way, id) in ways {
-            self.write(id, &way)?;
-            self.revalidate(netlink, &way);
+        let keys: Vec<_> = self.ids.iter().map(|(key, id)| (*key, HopId(id))).collect();
+        for (key, id) in keys {
+            self.write(id, &key)?;
+            self.revalidate(netlink, &key);
         }
         Ok(())
     }
@@ -94,7 +94,7 @@ impl Hops {
     ) -> Result<Route, Error> {
         let mut weighted = Vec::new();
         for next in next_hops {
-            let mut way = Way {
+            let mut key = HopKey {
                 interface: next.interface,
                 neighbour: Some(next.neighbour),
                 mtu: next.mtu,
@@ -105,26 +105,29 @@ impl Hops {
                 MOST_FOR_ROUTERS
             };
             let is_bare =
-                (self.links.get(&way.interface)).is_some_and(|link| link.framing == Framing::Bare);
-            if is_bare || (self.ids.len() >= most && !self.ids.has(&way)) {
-                way.neighbour = None;
+                (self.links.get(&key.interface)).is_some_and(|link| link.framing == Framing::Bare);
+            if is_bare || (self.ids.len() >= most && !self.ids.has(&key)) {
+                key.neighbour = None;
             }
-            if !self.ids.has(&way) {
-                self.revalidate(netlink, &way);
+            if !self.ids.has(&key) {
+                self.revalidate(netlink, &key);
             }
-            weighted.push((self.assign(&way)?, next.weight));
+            weighted.push((self.assign(&key)?, next.weight));
         }
         Ok(Route::weighted(&weighted))
     }
 
     /// The route back through a link for which [`is_way_back`] holds.
     pub fn route_through(&mut self, link: &Link) -> Result<Route, Error> {
-        Ok(Route::weighted(&[(self.assign(&Way::through(link))?, 1)]))
+        Ok(Route::weighted(&[(
+            self.assign(&HopKey::through(link))?,
+            1,
+        )]))
     }
 
     /// A hop that leaves it to the kernel to find this next hop again.
     pub fn by_route(&self, next: &NextHop) -> Hop {
-        self.hop(&Way {
+        self.hop(&HopKey {
             interface: next.interface,
             neighbour: None,
             mtu: next.mtu,
@@ -142,15 +145,15 @@ impl Hops {
         Ok(())
     }
 
-    fn assign(&mut self, way: &Way) -> Result<HopId, Error> {
-        let Some(id) = self.ids.assign(way, |_| Ok::<(), Error>(()))? else {
+    fn assign(&mut self, key: &HopKey) -> Result<HopId, Error> {
+        let Some(id) = self.ids.assign(key, |_| Ok::<(), Error>(()))? else {
             return Ok(HopId::NONE);
         };
-        self.write(HopId(id), way).map(|()| HopId(id))
+        self.write(HopId(id), key).map(|()| HopId(id))
     }
 
-    fn write(&mut self, id: HopId, way: &Way) -> Result<(), Error> {
-        let hop = self.hop(way);
+    fn write(&mut self, id: HopId, key: &HopKey) -> Result<(), Error> {
+        let hop = self.hop(key);
         if self.written.get(&id) != Some(&hop) {
             self.map.set(id.0, &hop)?;
             self.written.insert(id, hop);
@@ -159,21 +162,21 @@ impl Hops {
     }
 
     /// Our packets bypass the neighbour table, so the kernel would never check a stale entry.
-    fn revalidate(&self, netlink: &mut Netlink, way: &Way) {
-        if let Some(address) = way.neighbour
-            && (self.neighbours.get(&(way.interface, address))).is_some_and(|entry| entry.stale)
-            && let Err(error) = netlink.revalidate(way.interface, address)
+    fn revalidate(&self, netlink: &mut Netlink, key: &HopKey) {
+        if let Some(address) = key.neighbour
+            && (self.neighbours.get(&(key.interface, address))).is_some_and(|entry| entry.stale)
+            && let Err(error) = netlink.revalidate(key.interface, address)
         {
             tracing::debug!("cannot have the neighbour {address} checked: {error}");
         }
     }
 
-    fn hop(&self, way: &Way) -> Hop {
-        let Some(link) = self.links.get(&way.interface) else {
+    fn hop(&self, key: &HopKey) -> Hop {
+        let Some(link) = self.links.get(&key.interface) else {
             return Hop::default();
         };
         let known = |address| self.neighbours.get(&(link.index, address));
-        let (kind, destination) = match way.neighbour.map(known) {
+        let (kind, destination) = match key.neighbour.map(known) {
             _ if link.framing == Framing::Bare => (Hop::DIRECT, [0; 6]),
             Some(Some(neighbour)) => (Hop::CACHED, neighbour.mac),
             Some(None) if link.no_arp => (Hop::DIRECT, link.mac),
@@ -183,17 +186,17 @@ impl Hops {
         };
         Hop {
             interface: link.index,
-            mtu: way.mtu,
+            mtu: key.mtu,
             macs: Macs::new(destination, link.mac),
             kind,
-            neighbour_family: way.neighbour.map(Family::of).unwrap_or_default(),
+            neighbour_family: key.neighbour.map(Family::of).unwrap_or_default(),
             is_way_back: is_way_back(link).into(),
-            neighbour: way.neighbour.map(Into::into).unwrap_or_default(),
+            neighbour: key.neighbour.map(Into::into).unwrap_or_default(),
         }
     }
 }
 
-impl Way {
+impl HopKey {
     fn through(link: &Link) -> Self {
         Self {
             interface: link.index,

@@ -1,40 +1,40 @@
 //! Fills the next-hop cache with the kernel's answers: see `proxy_common::next_hop`.
 //!
-//! - `paths`: the routes to targets, which are known ahead of any packet
+//! - `backends`: the routes to targets, which are known ahead of any packet
 //! - `clients`: the routes back to clients, which the programs ask for
 //! - `networks`: the links to whole networks, for the clients that are not cached yet
 //! - `hops`: the links and neighbours that those routes share
 //! - `exits`: the same answers for the RSTs that the gateway sends itself
 //! - `policies`: the IPsec policies, under which nothing is sent
 
+mod backends;
 mod clients;
 mod exits;
 mod hops;
 mod networks;
-mod paths;
 mod policies;
 
 use std::{collections::HashSet, net::IpAddr, time::Instant};
 
+pub use backends::{Backends, via};
 pub use clients::{Misses, in_use as clients_in_use};
 pub use exits::Exits;
 use ipnet::IpNet;
-pub use paths::{Paths, via};
 use proxy_common::{
+    maps::{BackendId, Routing, Settings},
     next_hop::{CachedHop, RouteKey},
-    tables::{PathId, Routing},
 };
 
 use self::{clients::Clients, hops::Hops, networks::Networks, policies::Policies};
 use super::{
     error::Error,
-    kernel::{Maps, Object},
+    kernel::Object,
     network::{Link, Netlink},
 };
 
 /// What it writes is in force once [`Router::routing`] has been put into the settings.
 pub struct Router {
-    pub paths: Paths,
+    pub backends: Backends,
     pub policies: Policies,
     clients: Clients,
     networks: Networks,
@@ -44,10 +44,10 @@ pub struct Router {
 
 impl Router {
     /// Takes over whatever the maps hold.
-    pub fn open(object: &Object, maps: &Maps) -> Result<Self, Error> {
-        let routing = maps.settings.get(0_u32)?.routing;
+    pub fn open(object: &Object) -> Result<Self, Error> {
+        let routing = object.array::<Settings>("SETTINGS")?.get(0_u32)?.routing;
         Ok(Self {
-            paths: Paths::open(object)?,
+            backends: Backends::open(object)?,
             policies: Policies::open(object, routing)?,
             clients: Clients::open(object)?,
             networks: Networks::open(object)?,
@@ -66,13 +66,13 @@ impl Router {
     }
 
     /// Has every flow look its hops up again.
-    pub fn void(&mut self) {
+    pub fn invalidate(&mut self) {
         self.generation = CachedHop::generation_after(self.generation);
     }
 
-    fn void_if(&mut self, has_changed: bool) {
+    fn invalidate_if(&mut self, has_changed: bool) {
         if has_changed {
-            self.void();
+            self.invalidate();
         }
     }
 
@@ -86,9 +86,9 @@ impl Router {
         self.hops.follow_links(links)?;
         self.hops.follow_neighbours(netlink)?;
         let has_changed = self.policies.follow()?;
-        self.void_if(has_changed);
-        self.paths.forget_routes();
-        self.route_paths(netlink, links)?;
+        self.invalidate_if(has_changed);
+        self.backends.forget_routes();
+        self.route_backends(netlink, links)?;
         self.route_clients(netlink, links, None)?;
         self.networks
             .follow_network(&self.hops, netlink, links, served)
@@ -110,10 +110,10 @@ impl Router {
         self.hops.follow_neighbours(netlink)
     }
 
-    /// Writes the routes of new paths, and of those whose route was forgotten.
-    pub fn route_paths(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
-        let routed = self.paths.refresh(&mut self.hops, netlink, links);
-        self.void_if(!matches!(routed, Ok(false)));
+    /// Writes the routes of new backends, and of those whose route was forgotten.
+    pub fn route_backends(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+        let routed = self.backends.refresh(&mut self.hops, netlink, links);
+        self.invalidate_if(!matches!(routed, Ok(false)));
         routed.map(drop)
     }
 
@@ -124,7 +124,7 @@ impl Router {
         within: Option<&[IpNet]>,
     ) -> Result<(), Error> {
         let routed = self.clients.refresh(&mut self.hops, netlink, links, within);
-        self.void_if(!matches!(routed, Ok(false)));
+        self.invalidate_if(!matches!(routed, Ok(false)));
         routed.map(drop)
     }
 
@@ -144,14 +144,14 @@ impl Router {
     pub fn evict_clients(&mut self, in_use: &HashSet<RouteKey>) -> Result<(), Error> {
         // A flow that has opened since the scan must not keep a hop that is no longer followed.
         let evicted = self.clients.evict(in_use);
-        self.void_if(!matches!(evicted, Ok(false)));
+        self.invalidate_if(!matches!(evicted, Ok(false)));
         evicted.map(drop)
     }
 
-    /// Frees the paths and hops that fell out of use before `cutoff`. True if any path was freed.
-    pub fn collect(&mut self, cutoff: Instant, used: &HashSet<PathId>) -> Result<bool, Error> {
-        let has_freed = self.paths.collect(cutoff, used)?;
-        let routes = self.paths.all().values().map(|path| &path.route);
+    /// Frees the backends and hops that fell out of use before `cutoff`. True if any backend was freed.
+    pub fn collect(&mut self, cutoff: Instant, used: &HashSet<BackendId>) -> Result<bool, Error> {
+        let has_freed = self.backends.collect(cutoff, used)?;
+        let routes = self.backends.all().values().map(|backend| &backend.route);
         let routes = routes.chain(self.clients.routes());
         let wanted = routes.flat_map(|route| route.hops()).copied().collect();
         self.hops.collect(cutoff, &wanted)?;

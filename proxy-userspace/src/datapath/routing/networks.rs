@@ -11,8 +11,8 @@ use std::{
 use aya::maps::{LpmTrie, MapData, lpm_trie::Key};
 use ipnet::IpNet;
 use proxy_common::{
+    maps::LOOPBACK,
     next_hop::{Hop, MAX_NETWORKS, NetworkKey},
-    tables::LOOPBACK,
 };
 
 use super::hops::Hops;
@@ -59,7 +59,7 @@ impl Networks {
         let running = links
             .iter()
             .filter(|link| link.running && link.index != LOOPBACK);
-        self.locals = Vec::from_iter(locals.iter().copied().filter(|it| is_global(*it)));
+        self.locals = Vec::from_iter(locals.iter().copied().filter(|local| is_global(*local)));
         self.routed.clear();
         if running.count() < 2 {
             self.locals.clear();
@@ -71,7 +71,7 @@ impl Networks {
             hops,
             netlink,
             links,
-            &everywhere.map(|it| IpNet::new_assert(it, 0)),
+            &everywhere.map(|address| IpNet::new_assert(address, 0)),
         )
     }
 

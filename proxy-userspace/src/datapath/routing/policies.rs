@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 
 use proxy_common::{
-    address::{Family, Port, Protocol},
-    flow::Key,
+    address::Protocol,
+    flow::Tuple,
     ipsec::{MAX_POLICIES, Policy, Verdict},
-    tables::Routing,
+    maps::Routing,
 };
 
 use crate::datapath::{
@@ -68,17 +68,10 @@ impl Policies {
 
     /// Whether the flows between these two are refused.
     pub fn protect(&self, source: SocketAddr, target: SocketAddr, protocol: Protocol) -> bool {
-        let key = Key {
-            remote: target.ip().into(),
-            remote_port: Port::new(target.port()),
-            local_port: Port::new(source.port()),
-            protocol,
-            family: Family::of(target.ip()),
-            ..Key::default()
-        };
+        let reply = Tuple::new(protocol, target, source);
         let mut verdict = Verdict::default();
         for policy in &self.list {
-            verdict.consider(policy, &key, &source.ip().into());
+            verdict.consider(policy, &reply);
         }
         verdict.is_protected()
     }

@@ -79,9 +79,11 @@ impl SocketLb {
     }
 
     /// Takes in the latest finding. True if it is news.
-    pub fn tend(&mut self) -> bool {
+    pub fn update(&mut self) -> bool {
         let latest = self.findings.try_iter().last();
-        latest.is_some_and(|it| std::mem::replace(&mut self.black_holes, it) != self.black_holes)
+        latest.is_some_and(|found| {
+            std::mem::replace(&mut self.black_holes, found) != self.black_holes
+        })
     }
 }
 
@@ -106,9 +108,13 @@ fn watch(
             let tcp = api
                 .iter()
                 .chain(&rewritten)
-                .filter(|it| it.1 == Protocol::Tcp);
-            let verdict = tcp.take(3).find_map(|it| packets::are_translated(it.0));
-            trial = verdict.map(|it| (it, Instant::now())).or(trial);
+                .filter(|(_, protocol)| *protocol == Protocol::Tcp);
+            let verdict = tcp
+                .take(3)
+                .find_map(|(address, _)| packets::are_translated(*address));
+            trial = verdict
+                .map(|is_translated| (is_translated, Instant::now()))
+                .or(trial);
         }
         let is_untranslated = matches!(trial, Some((false, _)));
         let black_holes = rewritten.iter().filter(|_| is_untranslated);

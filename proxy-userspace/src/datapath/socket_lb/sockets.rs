@@ -25,7 +25,7 @@ pub fn rewritten(targets: impl IntoIterator<Item = Target>) -> Vec<Target> {
         let sockets = Vec::from_iter(batch.iter().filter_map(open));
         let peers = peers();
         for (target, socket) in &sockets {
-            let peer = fstat(socket).ok().and_then(|it| peers.get(&it.st_ino));
+            let peer = fstat(socket).ok().and_then(|stat| peers.get(&stat.st_ino));
             found.extend(
                 peer.filter(|peer| **peer != spell(target.0))
                     .map(|_| *target),

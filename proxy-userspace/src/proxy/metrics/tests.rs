@@ -63,7 +63,7 @@ fn refusals_are_shown_from_zero_and_other_drops_once_they_occur() {
         ("too_big", 1),
     ];
     assert_eq!(shown, expected.into());
-    let labels = Dropped::LABELS.map(|(_, label)| label);
+    let labels = Vec::from_iter(Dropped::LABELS.iter().map(|(_, label)| *label));
     assert!(REFUSALS.iter().all(|reason| labels.contains(reason)));
 }
 

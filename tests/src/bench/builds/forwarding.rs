@@ -8,7 +8,7 @@ use crate::{
         contestants::outfall_config,
         lane::{Family, Lane},
         race::{BULK, WORKLOADS},
-        scale::{self, Crowd},
+        scale::{self, ManyFlows},
         workloads::Slice,
     },
 };
@@ -85,11 +85,11 @@ pub fn many_flows(arena: &Arena) -> Row {
     let _sinks = scale::sinks(lab);
     let lanes = lanes(arena, |lane| scale::large_config(lane, effort));
     let slice = |lane: &Lane| {
-        let crowd = Crowd::new(lab, lane, effort.services, effort.flows);
+        let many = ManyFlows::new(lab, lane, effort.services, effort.flows);
         if lane.contestant.translates() {
-            crowd.fill(lab, effort.flows);
+            many.fill(lab, effort.flows);
         }
-        crowd.slice(effort.flows, 1000)
+        many.slice(effort.flows, 1000)
     };
     let slices = lanes.iter().map(slice).collect();
     race(arena, vec![(MANY_FLOWS.into(), ADDED)], slices).remove(0)

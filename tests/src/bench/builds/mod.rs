@@ -126,7 +126,9 @@ impl Shortage {
 /// One TCP Service with this many consecutive ports.
 fn lone_service(lane: &Lane, ports: u16) -> Config {
     let service = Service::new("busy", lane.target(V4).ip());
-    let service = (0..ports).fold(service, |it, n| it.tcp(LISTEN_PORT + n, TARGET_PORT + n));
+    let service = (0..ports).fold(service, |service, offset| {
+        service.tcp(LISTEN_PORT + offset, TARGET_PORT + offset)
+    });
     Config::default().service(service)
 }
 

@@ -23,7 +23,9 @@ impl ApiServer {
     pub fn start(host: &Host, on_slice_created: impl Fn(&Value) + Send + Sync + 'static) -> Self {
         let store = Arc::new(Store::new(Box::new(on_slice_created)));
         let serving = store.clone();
-        let plain = Server::start(host, PLAIN_PORT, move |it, to| serving.handle(it, to));
+        let plain = Server::start(host, PLAIN_PORT, move |request, to| {
+            serving.handle(request, to)
+        });
 
         let run = TempDir::with_prefix("outfall-lab-").expect("make a directory");
         let account = run.path().join("secrets/kubernetes.io/serviceaccount");

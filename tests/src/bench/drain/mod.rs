@@ -162,7 +162,7 @@ pub fn markdown(all: &[Figures]) -> String {
             it.seconds_after_last_node,
         );
     }
-    let is_met = (all.iter()).all(|it| it.seconds_after_last_node < TARGET_SECONDS);
+    let is_met = (all.iter()).all(|figures| figures.seconds_after_last_node < TARGET_SECONDS);
     let verdict = if is_met { "met" } else { "MISSED" };
     text + &format!("\nUnder {TARGET_SECONDS} s after the last node: {verdict}.\n")
 }

@@ -30,8 +30,8 @@ impl Request {
         let mut parsed = httparse::Request::new(&mut headers);
         parsed.parse(head.as_bytes()).map_err(io::Error::other)?;
         let length = (parsed.headers.iter())
-            .find(|it| it.name.eq_ignore_ascii_case("content-length"))
-            .and_then(|it| str::from_utf8(it.value).ok()?.parse().ok());
+            .find(|header| header.name.eq_ignore_ascii_case("content-length"))
+            .and_then(|header| str::from_utf8(header.value).ok()?.parse().ok());
         let mut body = Vec::new();
         from.take(length.unwrap_or(0)).read_to_end(&mut body)?;
         let target = parsed.path.unwrap_or_default();

@@ -142,8 +142,8 @@ impl Store {
         if self.state().forbidden.contains(&(method, resource)) {
             return answer(to, 403, "", &status(403, "forbidden").to_string());
         }
-        let only =
-            (request.parameter("fieldSelector")).and_then(|it| it.strip_prefix("metadata.name%3D"));
+        let only = (request.parameter("fieldSelector"))
+            .and_then(|selector| selector.strip_prefix("metadata.name%3D"));
         match (method, name) {
             ("GET", _) if request.parameter("watch").is_some() => {
                 return self.watch(&request, resource, only, to);
@@ -167,12 +167,14 @@ impl Store {
         let now = state.log.len().to_string();
         let place = request
             .parameter("continue")
-            .and_then(|it| it.split_once('_'));
+            .and_then(|token| token.split_once('_'));
         let (version, from) = place.unwrap_or((&now, ""));
-        let limit = request.parameter("limit").and_then(|it| it.parse().ok());
+        let limit = request
+            .parameter("limit")
+            .and_then(|number| number.parse().ok());
         let mut rest = (state.objects.get(resource).into_iter())
             .flat_map(|all| all.range(from.to_owned()..))
-            .filter(|(name, _)| only.is_none_or(|it| it == *name));
+            .filter(|(name, _)| only.is_none_or(|only| only == *name));
         let items = rest.by_ref().take(limit.unwrap_or(usize::MAX));
         let items = items.map(|(_, text)| &**text).collect::<Vec<_>>().join(",");
         let next = rest.next().map(|(name, _)| format!("{version}_{name}"));
@@ -192,7 +194,7 @@ impl Store {
     ) -> io::Result<()> {
         let version = request
             .parameter("resourceVersion")
-            .and_then(|it| it.parse().ok());
+            .and_then(|number| number.parse().ok());
         let mut sent: usize = version.expect("a watch from a version");
         to.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")?;
         let mut send = |text: &str| write!(to, "{:x}\r\n{text}\r\n", text.len());
@@ -214,7 +216,7 @@ impl Store {
                 return send("");
             }
             let events: String = (state.log[sent..].iter())
-                .filter(|(of, name, _)| of == resource && only.is_none_or(|it| it == name))
+                .filter(|(of, name, _)| of == resource && only.is_none_or(|only| only == name))
                 .map(|(.., event)| &**event)
                 .collect();
             sent = state.log.len();

@@ -144,7 +144,7 @@ impl World {
     /// The names of the markers' slices.
     pub fn marker_slices(&self) -> Vec<String> {
         let mut names = self.store().names("endpointslices");
-        names.retain(|it| it.starts_with("marker"));
+        names.retain(|name| name.starts_with("marker"));
         names
     }
 }
@@ -165,7 +165,7 @@ fn marker_reader(netns: &Netns, nodes: Arc<Mutex<Nodes>>) -> impl Fn(&Value) + u
         // A marker that is void by now has closed its port.
         if let Ok(response) = netns
             .call("GET", address, "/")
-            .and_then(|it| it.try_response())
+            .and_then(|request| request.try_response())
         {
             let token = response.header("outfall-marker").expect("a token");
             lock(&nodes).markers.insert(token.into(), Instant::now());

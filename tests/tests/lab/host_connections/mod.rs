@@ -5,6 +5,7 @@ mod clashes;
 mod connection;
 mod icmp;
 mod lifetime;
+mod release;
 mod sources;
 
 use std::net::{IpAddr, SocketAddr};

@@ -33,25 +33,27 @@ const FAMILIES: [AddressFamily; 2] = [AddressFamily::Inet, AddressFamily::Inet6]
 enum Ours {
     /// For what has been through the pair. It comes first, or such packets would go round again.
     Return,
-    Steer(Run),
+    ToPair(Run),
 }
 
-pub fn steered(netlink: &mut Netlink) -> Result<Vec<Run>, Error> {
-    let runs = list(netlink)?.into_iter().filter_map(|it| match read(&it) {
-        Some(Ours::Steer(run)) => Some(run),
-        _ => None,
-    });
+pub fn routed(netlink: &mut Netlink) -> Result<Vec<Run>, Error> {
+    let runs = list(netlink)?
+        .into_iter()
+        .filter_map(|rule| match read(&rule) {
+            Some(Ours::ToPair(run)) => Some(run),
+            _ => None,
+        });
     Ok(runs.collect())
 }
 
-/// Steers `runs` in the families of `addresses`. New rules are in force before old ones go.
+/// Routes `runs` into the pair, in the families of `addresses`. New rules are in force before old ones go.
 pub fn ensure(netlink: &mut Netlink, addresses: &[IpAddr], runs: &[Run]) -> Result<(), Error> {
     let all = list(netlink)?;
     for kind in FAMILIES {
         let mut wanted = Vec::new();
         if !runs.is_empty() && addresses.iter().any(|address| family(*address) == kind) {
             wanted.push(Ours::Return);
-            wanted.extend(runs.iter().copied().map(Ours::Steer));
+            wanted.extend(runs.iter().copied().map(Ours::ToPair));
         }
         let present = all.iter().filter(|rule| rule.header.family == kind);
         for step in order::steps(kind, present.cloned().collect(), &wanted) {
@@ -106,7 +108,7 @@ fn read(rule: &RuleMessage) -> Option<Ours> {
     }
     match table {
         BACK_TO_NODE => Some(Ours::Return),
-        INTO_PAIR => Some(Ours::Steer(Run {
+        INTO_PAIR => Some(Ours::ToPair(Run {
             protocol: protocol?,
             first: ports?.start,
             last: ports?.end,
@@ -123,7 +125,7 @@ fn compose(family: AddressFamily, ours: Ours) -> RuleMessage {
             RuleAttribute::Table(BACK_TO_NODE),
             RuleAttribute::Iifname(End::Far.name().into()),
         ],
-        Ours::Steer(run) => vec![
+        Ours::ToPair(run) => vec![
             RuleAttribute::Table(INTO_PAIR),
             RuleAttribute::IpProtocol(match run.protocol {
                 Protocol::Tcp => IpProtocol::Tcp,

@@ -67,14 +67,14 @@ mod tests {
     }
 
     fn some_rules(random: &mut fastrand::Rng) -> Vec<Ours> {
-        let steer = |port| {
-            Ours::Steer(Run {
+        let to_pair = |port| {
+            Ours::ToPair(Run {
                 protocol: Protocol::Tcp,
                 first: port,
                 last: port,
             })
         };
-        let runs = (1..4).filter(|_| random.bool()).map(steer);
+        let runs = (1..4).filter(|_| random.bool()).map(to_pair);
         [Ours::Return].into_iter().chain(runs).collect()
     }
 
@@ -85,10 +85,10 @@ mod tests {
             match step {
                 Step::Add(rule) => rules.push(rule),
                 Step::Delete(rule) => {
-                    rules.remove(rules.iter().position(|it| *it == rule).unwrap());
+                    rules.remove(rules.iter().position(|other| *other == rule).unwrap());
                 }
             }
-            let first = |rule| rules.iter().position(|it| it == rule).unwrap();
+            let first = |rule| rules.iter().position(|other| other == rule).unwrap();
             assert!(others.iter().map(first).is_sorted(), "{rules:?}");
         }
     }

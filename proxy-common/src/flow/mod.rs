@@ -1,0 +1,129 @@
+//! A flow is what Linux calls a conntrack entry: one connection, with a tuple for each direction.
+
+mod slot;
+mod state;
+pub mod tcp;
+mod tuple;
+
+use core::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+pub use slot::{Handle, Local, Slot};
+pub use state::{Ending, Phase, State};
+pub use tuple::{Direction, Tuple};
+
+use crate::{
+    address::Protocol,
+    maps::{ServiceId, Timeouts},
+    nat::SeqAdjust,
+    time::{Span, Tick},
+};
+
+/// How long a closed flow keeps its tuples when nothing needs them: Linux's TIME_WAIT and a margin.
+pub const LINGER: Span = Span::of(Duration::from_secs(65));
+
+/// A handshake that has taken this long has had its SYN repeated, and is not likely to finish.
+const STALLED: Span = Span::of(Duration::from_secs(3));
+/// How long a late datagram is waited for, unless the flow is a stream. Both are conntrack's values.
+const UDP_EXCHANGE: Span = Span::of(Duration::from_secs(30));
+/// An answered UDP flow that has carried packets for longer than this is a stream.
+const UDP_STREAM: Span = Span::of(Duration::from_secs(2));
+
+/// The portable record of a flow: enough to translate its packets, list it, log it or reset it.
+///
+/// It names no interface, neighbour or backend; those are in [`Local`]. Its times are readings
+/// of a clock, so whoever hands a record on also says what that clock read.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Flow {
+    pub state: State,
+    pub service: ServiceId,
+    pub zero: u16,
+    /// By direction, as packets arrive. Arrays below go by direction too.
+    pub tuples: [Tuple; 2],
+    /// From the IP header on.
+    pub bytes: [u64; 2],
+    pub tcp: tcp::Tracker,
+    pub seq_adjust: SeqAdjust,
+    pub last_payload: Tick,
+    /// Of a closed flow, when it closed.
+    pub last_seen: Tick,
+    pub created: Tick,
+}
+
+/// A record of the flow log: a flow that has just opened if it is live, and else just closed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Event {
+    /// By the monotonic clock.
+    pub nanos: u64,
+    pub flow: Flow,
+}
+
+impl Flow {
+    /// From the client to the address and listen port that it dialled.
+    #[inline(always)]
+    pub const fn original(&self) -> &Tuple {
+        &self.tuples[Direction::ORIGINAL.index()]
+    }
+
+    /// From the DNAT target to the SNAT address and port.
+    #[inline(always)]
+    pub const fn reply(&self) -> &Tuple {
+        &self.tuples[Direction::REPLY.index()]
+    }
+
+    #[inline(always)]
+    pub const fn protocol(&self) -> Protocol {
+        self.original().protocol
+    }
+
+    /// Whether a live flow has been silent for longer than its kind may be.
+    #[inline(always)]
+    pub fn has_expired(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
+        let limit = if self.protocol() == Protocol::UDP {
+            timeouts.udp
+        } else if state.has_any(State::ANY_FIN) {
+            timeouts.tcp_half_closed
+        } else if state.phase() == Phase::OPEN {
+            timeouts.tcp_established
+        } else {
+            timeouts.tcp_handshake
+        };
+        now.since(self.last_seen) > limit
+    }
+
+    /// How a live flow ends, if it may be dropped early to make room for a new flow of `service`.
+    #[inline(always)]
+    pub fn early_drop(
+        &self,
+        state: State,
+        service: ServiceId,
+        timeouts: &Timeouts,
+        now: Tick,
+    ) -> Option<Ending> {
+        let is_opening = state.phase() == Phase::OPENING;
+        if self.has_expired(state, timeouts, now) {
+            Some(Ending::EXPIRED)
+        } else if self.protocol() == Protocol::UDP {
+            let is_stream = !is_opening && self.last_seen.since(self.created) > UDP_STREAM;
+            (!is_stream && now.since(self.last_seen) > UDP_EXCHANGE).then_some(Ending::EXPIRED)
+        } else {
+            let has_stalled = is_opening && now.since(self.created) > STALLED;
+            (has_stalled && self.service == service).then_some(Ending::DISPLACED)
+        }
+    }
+
+    /// Whether a closed flow must keep its SNAT port, because datagrams for it may still come.
+    /// TCP needs no such wait: a late segment fits no other connection's window.
+    #[inline(always)]
+    pub fn awaits_replies(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
+        self.protocol() == Protocol::UDP
+            && state.has_any(State::indexed(Direction::REPLY))
+            && (state.ending() == Ending::CUT || state.ending() == Ending::FINISHED)
+            && now.since(self.last_seen) <= UDP_EXCHANGE.min(timeouts.udp)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,91 @@
+//! What tells one connection's packets from another's.
+
+use core::net::SocketAddr;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::address::{Address, Family, Port, Protocol};
+
+/// Which way a packet travels, in conntrack's words.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Direction(u16);
+
+impl Direction {
+    /// From the client.
+    pub const ORIGINAL: Self = Self(0);
+    /// From the target.
+    pub const REPLY: Self = Self(1);
+
+    /// Goes by the lowest bit.
+    #[inline(always)]
+    pub const fn from_index(index: usize) -> Self {
+        Self(index as u16 & 1)
+    }
+
+    #[inline(always)]
+    pub const fn index(self) -> usize {
+        self.0 as usize & 1
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn opposite(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+}
+
+/// A packet's addresses, ports and protocol.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Tuple {
+    pub source: Address,
+    pub destination: Address,
+    pub source_port: Port,
+    pub destination_port: Port,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub zero: u16,
+}
+
+impl Tuple {
+    pub fn new(protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Self {
+        Self {
+            source: from.ip().into(),
+            destination: to.ip().into(),
+            source_port: Port::new(from.port()),
+            destination_port: Port::new(to.port()),
+            protocol,
+            family: Family::of(from.ip()),
+            zero: 0,
+        }
+    }
+
+    pub fn sender(&self) -> SocketAddr {
+        self.source.with_port(self.source_port)
+    }
+
+    pub fn receiver(&self) -> SocketAddr {
+        self.destination.with_port(self.destination_port)
+    }
+
+    /// Becomes the tuple of an answer to `other`. It works in place, to spare BPF's small stack.
+    #[inline(always)]
+    pub fn set_inverse_of(&mut self, other: &Self) {
+        self.source = other.destination;
+        self.destination = other.source;
+        self.source_port = other.destination_port;
+        self.destination_port = other.source_port;
+        (self.protocol, self.family) = (other.protocol, other.family);
+    }
+}
+
+// Word by word: the derived form calls `memcmp`, which BPF lacks.
+impl PartialEq for Tuple {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let a: &[u64; 5] = bytemuck::cast_ref(self);
+        let b: &[u64; 5] = bytemuck::cast_ref(other);
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | (a[4] ^ b[4]) == 0
+    }
+}

@@ -1,0 +1,54 @@
+//! As with netfilter's NAT rules, only the first packet of a flow is classified.
+
+pub mod allow;
+
+use proxy_common::{
+    maps::{BackendId, Frontend, LOOPBACK, MAX_TARGETS},
+    reason::Reason,
+};
+
+use crate::{
+    kernel::{self, Skb},
+    maps,
+    packet::Packet,
+};
+
+/// The frontend that the packet is for. `None` leaves it to the stack.
+#[inline(always)]
+pub fn frontend(skb: Skb, packet: &Packet) -> Option<&'static Frontend> {
+    let tuple = &packet.tuple;
+    let frontend = maps::frontend(tuple)?;
+    let is_martian = skb.interface() != LOOPBACK
+        && (tuple.destination.is_loopback() || tuple.source.is_loopback());
+    let is_ours = !is_martian
+        && maps::is_local(&tuple.destination)
+        // The namespace's own connections are never sent a bare SYN.
+        && (packet.is_syn() || !kernel::is_own_connection(skb, tuple));
+    is_ours.then_some(frontend)
+}
+
+/// The backend that a new flow goes to, if the frontend takes one from this packet.
+#[inline(always)]
+pub fn backend(packet: &Packet, frontend: &Frontend) -> Result<BackendId, Reason> {
+    if !packet.may_open() {
+        return Err(Reason::NoFlow);
+    }
+    allow::check(packet, frontend)?;
+    if packet.ttl <= 1 {
+        return Err(Reason::TtlExceeded);
+    }
+    let counters = maps::counters(frontend.service).ok_or(Reason::Kernel)?;
+    if frontend.refuses(kernel::load(&counters.established).wrapping_add(1)) {
+        return Err(Reason::MaxConnections);
+    }
+    let family = packet.tuple.family.index();
+    let choice = match u32::from(frontend.backend_count[family]) {
+        0 => {
+            kernel::add(&mut counters.unreachable, 1);
+            return Err(Reason::NoRoute);
+        }
+        1 => 0,
+        count => kernel::random() % count,
+    };
+    Ok(frontend.backends[family][kernel::opaque(choice as usize) % MAX_TARGETS])
+}

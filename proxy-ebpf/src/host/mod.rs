@@ -1,0 +1,11 @@
+//! Keeps flows and host connections off each other's tuples: see `proxy_common::host`.
+//!
+//! Each side inserts its tuple in its own map and then looks in the other's, so of two that want
+//! one tuple at the same instant at least one steps back.
+
+pub mod connections;
+pub mod egress;
+pub mod ingress;
+pub mod marks;
+mod port_field;
+pub mod remap;

@@ -1,0 +1,79 @@
+//! Serves the gateway's requests. Packets may interrupt it, so it leaves the scratch space alone.
+
+use core::mem;
+
+use aya_ebpf::programs::TcContext;
+use proxy_common::{
+    flow::{Ending, Tuple, tcp},
+    maps::Request,
+    time::Tick,
+};
+
+use crate::{
+    kernel::{self, Round, Skb},
+    maps::{self, FLOWS, HELD_RESETS, Lookup},
+    table::{index, lifecycle},
+};
+
+#[inline(always)]
+pub fn serve(skb: Skb) -> u32 {
+    let Some(request) = skb.header::<Request>(0).map(|request| *request) else {
+        return 0;
+    };
+    let now = Tick::from_nanos(kernel::nanos());
+    match request.operation {
+        Request::FIND => index::find(&request.tuple).is_some().into(),
+        Request::APPLY_RESET => apply_reset(&request.tuple, now),
+        Request::GC => {
+            kernel::repeat(request.count, (request.slot, now), collect_garbage);
+            log_index_error(skb);
+            1
+        }
+        // A packet may change the state between the look and the swap.
+        _ => (0..3).any(|_| cut(&request, now)).into(),
+    }
+}
+
+#[inline(never)]
+fn apply_reset(tuple: &Tuple, now: Tick) -> u32 {
+    let (Some((slot, handle)), Some(segment)) = (index::find(tuple), HELD_RESETS.lookup(tuple))
+    else {
+        return 0;
+    };
+    let state = kernel::load(&slot.flow.state);
+    if !state.is_live() || state.generation() != handle.generation {
+        return 0;
+    }
+    let next = tcp::track(&mut slot.flow, state, handle.direction, segment, now);
+    let has_ended = !next.is_live() && lifecycle::advance(slot, handle.slot, state, next, now);
+    if has_ended { handle.slot + 1 } else { 0 }
+}
+
+extern "C" fn collect_garbage(round: u32, (first, now): &mut (u32, Tick)) -> Round {
+    lifecycle::collect_garbage(*first + round, *now);
+    Round::Again
+}
+
+/// The forwarding programs log nothing themselves. A log call has a loop that can make the verifier
+/// go through the whole program eight times.
+#[inline(always)]
+fn log_index_error(skb: Skb) {
+    let error = maps::globals().map_or(0, |globals| mem::take(&mut globals.index_error));
+    if error != 0 {
+        let context = TcContext::new(skb.raw());
+        aya_log_ebpf::warn!(&context, "the flow index refused an entry: {}", error);
+    }
+}
+
+#[inline(always)]
+fn cut(request: &Request, now: Tick) -> bool {
+    let Some(slot) = FLOWS.lookup(request.slot) else {
+        return false;
+    };
+    let state = kernel::load(&slot.flow.state);
+    let is_spared = request.operation == Request::CUT_IF_IDLE
+        && kernel::load(&slot.flow.last_payload) != request.last_payload;
+    u32::from(state.generation()) == request.generation
+        && !is_spared
+        && lifecycle::end(slot, request.slot, state, Ending::CUT, now)
+}

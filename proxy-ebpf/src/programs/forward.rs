@@ -1,0 +1,190 @@
+//! The one way that every packet takes: classify, track, translate, send.
+//!
+//! Any step may stop it with a [`Reason`], which [`super::verdict`] acts on. Until the packet is
+//! translated it is as it came, so that it can still go to the stack or be quoted in an error.
+
+use proxy_common::{
+    flow::{Direction, Phase, Slot, State, tcp},
+    maps::Settings,
+    next_hop::Hop,
+    reason::{Reason, Step},
+};
+
+use super::scratch::Scratch;
+use crate::{
+    classify, host,
+    kernel::Skb,
+    maps::{FLOWS, Lookup},
+    packet::{Packet, options, parse},
+    send::{self, mtu, next_hop},
+    table::index,
+    track::{self, fragments},
+    translate,
+};
+
+/// For TCP and UDP.
+#[inline(always)]
+pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
+    parse::transport(skb, &mut scratch.packet)?;
+    let slot = find_flow(skb, settings, scratch)?;
+
+    // Decide what the packet becomes and where it goes, and whether it may.
+    next_hop::follow_client(skb, slot, &scratch.handle)?;
+    let state = plan(slot, settings, scratch)?;
+    if state.phase() == Phase::CLOSED {
+        track::check_late(skb, &scratch.packet, state)?;
+    }
+    check_route(slot, scratch)?;
+    let Scratch {
+        packet,
+        handle,
+        rewrite,
+        next,
+        ..
+    } = scratch;
+    let will_fragment = mtu::check(skb, packet, rewrite.tuple.family, &next.hop)?;
+    scratch.will_fragment = will_fragment.into();
+    let needs_new_header = will_fragment || translate::needs_new_header(packet, rewrite);
+    if needs_new_header {
+        scratch.sums.check_header(skb, packet)?;
+    }
+
+    if packet.is_tcp() && tcp::needs_options(&packet.segment, state) {
+        options::read(skb, packet)?;
+        if packet.segment.has(tcp::SYN) {
+            rewrite.max_mss = mtu::max_mss(slot);
+        }
+    }
+    track::count(skb, packet, &mut slot.flow, handle.direction);
+    track::update(packet, slot, handle)?;
+
+    if needs_new_header {
+        return send_with_new_header(skb, scratch);
+    }
+    translate::in_place(skb, packet, rewrite)?;
+    send::transmit(skb, packet, packet.tuple.family, &next.hop)
+}
+
+/// The flow that the packet is part of, or opens.
+#[inline(always)]
+fn find_flow(
+    skb: Skb,
+    settings: &Settings,
+    scratch: &mut Scratch,
+) -> Result<&'static mut Slot, Reason> {
+    let Scratch { packet, handle, .. } = scratch;
+    if packet.is(Packet::LATER) {
+        (scratch.fragments).find(skb, packet, &mut scratch.sums, handle)?;
+    } else if let Some(slot) = track::find(packet, settings, handle, &mut scratch.ports.retry) {
+        return Ok(slot);
+    } else {
+        open_flow(skb, scratch)?;
+    }
+    FLOWS.lookup(scratch.handle.slot).ok_or(Reason::Kernel)
+}
+
+#[inline(never)]
+fn open_flow(skb: Skb, scratch: &mut Scratch) -> Step {
+    let Scratch { packet, handle, .. } = scratch;
+    handle.direction = Direction::ORIGINAL;
+    if host::ingress::claim(skb, packet) {
+        return Err(Reason::NotOurs);
+    }
+    let frontend = classify::frontend(skb, packet).ok_or(Reason::NotOurs)?;
+    scratch.service = frontend.service;
+    let backend = classify::backend(packet, frontend)?;
+    if packet.is_tcp() {
+        options::read(skb, packet)?;
+    }
+    let slot = track::create(skb, packet, (frontend, backend), &mut scratch.ports, handle)?;
+    scratch.next.prime(skb, packet, slot, handle);
+    Ok(())
+}
+
+/// Copies the rewrite and the next hop out of the flow, and returns its state.
+#[inline(always)]
+fn plan(slot: &mut Slot, settings: &Settings, scratch: &mut Scratch) -> Result<State, Reason> {
+    let handle = &scratch.handle;
+    scratch.service = slot.flow.service;
+    scratch.rewrite.set(&slot.flow, handle.direction);
+    scratch
+        .next
+        .find(slot, handle, settings, scratch.packet.now);
+    track::state_of(&slot.flow, handle)
+}
+
+#[inline(always)]
+fn check_route(slot: &mut Slot, scratch: &Scratch) -> Step {
+    let hop = &scratch.next.hop;
+    if hop.interface != 0 {
+        Ok(())
+    } else if hop.kind == Hop::PROTECTED {
+        track::end_unsent(slot, scratch.handle.slot, scratch.packet.now);
+        Err(Reason::IpsecPolicy)
+    } else {
+        Err(Reason::NoRoute)
+    }
+}
+
+/// Translates and sends a packet that changes family, has IP options, or is or becomes a fragment.
+#[inline(never)]
+fn send_with_new_header(skb: Skb, scratch: &mut Scratch) -> Step {
+    let Scratch {
+        packet,
+        rewrite,
+        fragments,
+        header,
+        next,
+        ..
+    } = scratch;
+    if !packet.is(Packet::LATER) {
+        fragments.id = match packet.is(Packet::DIVISIBLE) {
+            true => fragments::new_id(&rewrite.tuple.destination),
+            false => 0,
+        };
+        if packet.is(Packet::MORE) {
+            fragments.remember(skb, packet, &scratch.handle)?;
+        }
+        translate::transport(
+            skb,
+            packet,
+            rewrite,
+            scratch.will_fragment != 0,
+            &mut scratch.sums,
+        )?;
+    }
+    let will_fragment = scratch.will_fragment != 0;
+    translate::new_header(skb, packet, rewrite, (fragments.id, will_fragment), header)?;
+    if will_fragment {
+        return send::fragment::begin(skb, packet, header, &next.hop);
+    }
+    send::transmit(skb, packet, rewrite.tuple.family, &next.hop)
+}
+
+/// An ICMP error about a packet that the proxy sent is what conntrack calls RELATED. It goes on to
+/// whoever sent that packet first.
+#[inline(never)]
+pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
+    scratch.icmp.read(skb, &mut scratch.packet)?;
+    let Some((slot, handle)) = index::find(&scratch.packet.tuple) else {
+        host::ingress::claim_icmp_error(skb, &scratch.packet, &scratch.icmp);
+        return Err(Reason::NotOurs);
+    };
+    scratch.handle = handle;
+    if !plan(slot, settings, scratch)?.is_live() {
+        return Err(
+            match host::connections::is_remapped(&scratch.packet.tuple) {
+                true => Reason::FlowEnded,
+                false => Reason::NotOurs,
+            },
+        );
+    }
+    (scratch.icmp).verify(skb, &scratch.packet, &mut scratch.sums)?;
+    track::note_icmp_error(&scratch.packet, &scratch.icmp, slot, &scratch.handle);
+    check_route(slot, scratch)?;
+    let Scratch {
+        packet, rewrite, ..
+    } = scratch;
+    translate::icmp_error(skb, packet, rewrite, &mut scratch.icmp, &mut scratch.header)?;
+    send::transmit(skb, packet, rewrite.tuple.family, &scratch.next.hop)
+}

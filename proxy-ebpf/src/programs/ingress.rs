@@ -1,0 +1,51 @@
+//! A packet arrives. This sorts out what does not take [the usual way](super::forward).
+
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use proxy_common::maps::Settings;
+
+use super::{forward, pause, scratch, verdict};
+use crate::{host, kernel::Skb, maps, packet::parse, send, track::fragments::REPLAY};
+
+#[inline(always)]
+pub fn run(skb: Skb, link_len: u32) -> i32 {
+    let (Some(scratch), Some(settings)) = (scratch::get(link_len), maps::settings()) else {
+        return TC_ACT_UNSPEC;
+    };
+    let (packet, header) = (&mut scratch.packet, &mut scratch.header);
+    if settings.has(Settings::DORMANT) {
+        if settings.has(Settings::HOLDING) {
+            pause::hold_reset(skb, packet);
+        }
+        return TC_ACT_UNSPEC;
+    }
+
+    // Two kinds of clone come round from this program itself.
+    let mark = skb.mark();
+    if mark == send::fragment::REST {
+        let sent = send::fragment::resume(skb, packet, header, &mut scratch.next.hop);
+        return verdict::sent(skb, settings, sent);
+    }
+    if host::marks::is_restored(skb, settings) {
+        return TC_ACT_UNSPEC;
+    }
+    if mark == REPLAY && scratch.fragments.restore(skb, packet, header).is_err() {
+        return TC_ACT_SHOT;
+    }
+
+    if !parse::is_for_this_device(skb) || parse::network(skb, packet).is_err() {
+        return TC_ACT_UNSPEC;
+    }
+    if settings.is_paused(packet.now) {
+        return pause::verdict(skb, packet);
+    }
+    let is_icmp = packet.is_icmp();
+    let forwarded = if is_icmp {
+        forward::icmp_error(skb, settings, scratch)
+    } else {
+        forward::forward(skb, settings, scratch)
+    };
+    match forwarded {
+        Ok(()) => verdict::sent(skb, settings, Ok(())),
+        Err(reason) => verdict::stopped(skb, settings, scratch, reason, is_icmp),
+    }
+}

@@ -1,0 +1,83 @@
+//! The one place where a reason becomes a verdict: pass to the stack, drop, or reject.
+
+use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
+use proxy_common::{
+    maps::Settings,
+    reason::{Reason, Step},
+};
+
+use super::scratch::Scratch;
+use crate::{
+    host,
+    kernel::{self, Skb},
+    maps,
+    packet::{Packet, icmp::Kind},
+    send::{mtu, reject::reject},
+};
+
+#[inline(never)]
+pub fn stopped(
+    skb: Skb,
+    settings: &Settings,
+    scratch: &mut Scratch,
+    reason: Reason,
+    is_icmp: bool,
+) -> i32 {
+    let Scratch {
+        packet, next, icmp, ..
+    } = scratch;
+    if packet.shape & Packet::FRAGMENT == Packet::MORE && !is_icmp {
+        (scratch.fragments).disown(skb, packet, reason == Reason::NotOurs);
+    }
+    let answer = match reason {
+        Reason::NotOurs => return TC_ACT_UNSPEC,
+        Reason::Held => return TC_ACT_SHOT,
+        // A route may come back, and the connection with it.
+        Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,
+        // TCP gets a RST instead.
+        Reason::NoFlow
+        | Reason::FlowEnded
+        | Reason::TableFull
+        | Reason::PortsExhausted
+        | Reason::NoRoute
+        | Reason::IpsecPolicy
+        | Reason::NotAllowed
+        | Reason::MaxConnections
+        | Reason::Exiting => Some(Kind::PORT_UNREACHABLE),
+        Reason::TtlExceeded => Some(Kind::TIME_EXCEEDED),
+        Reason::TooBig => Some(Kind::TOO_BIG),
+        Reason::Fragment
+        | Reason::Malformed
+        | Reason::Contention
+        | Reason::Kernel
+        | Reason::Deferred => None,
+    };
+    if let Some(counters) = maps::counters(scratch.service) {
+        let at = kernel::opaque(reason as usize) % Reason::CAPACITY;
+        kernel::add(&mut counters.drops[at], 1);
+    }
+    // No error is ever answered with another.
+    let Some(kind) = answer.filter(|_| !is_icmp) else {
+        return TC_ACT_SHOT;
+    };
+    (icmp.kind, icmp.mtu) = (
+        kind,
+        mtu::for_sender(packet, scratch.rewrite.tuple.family, &next.hop),
+    );
+    next.find_sender(skb, packet, &scratch.handle);
+    sent(
+        skb,
+        settings,
+        reject(skb, packet, icmp, &mut scratch.header, &next.hop),
+    )
+}
+
+/// After an attempt to transmit.
+#[inline(always)]
+pub fn sent(skb: Skb, settings: &Settings, step: Step) -> i32 {
+    if step.is_err() {
+        return TC_ACT_SHOT;
+    }
+    host::marks::mark_own(skb, settings);
+    TC_ACT_REDIRECT
+}

@@ -1,0 +1,10 @@
+//! A redirect skips the kernel's routing, its checks and its fragmentation, so they are done here.
+
+pub mod fragment;
+mod ipsec;
+pub mod mtu;
+pub mod next_hop;
+pub mod reject;
+mod transmit;
+
+pub use transmit::transmit;

@@ -1,0 +1,39 @@
+//! Hands a finished packet to its next hop.
+
+use proxy_common::{
+    address::Family,
+    maps::LOOPBACK,
+    next_hop::Hop,
+    reason::{Reason::Malformed, Step},
+};
+
+use crate::{
+    kernel::Skb,
+    packet::{
+        Packet,
+        headers::{ETHERNET_LEN, Ethernet, ethertype},
+    },
+};
+
+#[inline(always)]
+pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
+    if skb.has_vlan_tag() != 0 {
+        skb.remove_vlan_tag()?;
+    }
+    // The kernel takes the header off again for a device that has none.
+    if packet.l3 == 0 {
+        skb.add_link_header(ETHERNET_LEN)?;
+    }
+    *skb.header(0).ok_or(Malformed)? = Ethernet {
+        macs: hop.macs,
+        ethertype: ethertype(family),
+    };
+    if hop.interface == LOOPBACK || hop.kind == Hop::BY_ROUTE {
+        // The stack takes a packet for 127.0.0.1 only if it comes with a route.
+        skb.redirect_by_route(hop.interface)
+    } else if hop.kind == Hop::UNRESOLVED {
+        skb.redirect_to(hop.interface, hop.neighbour_family, &hop.neighbour)
+    } else {
+        skb.redirect(hop.interface)
+    }
+}

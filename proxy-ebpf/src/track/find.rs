@@ -1,0 +1,96 @@
+//! Looks a packet's flow up by its tuple.
+
+use proxy_common::{
+    address::Protocol,
+    flow::{Direction, Ending, Handle, Phase, Slot, State},
+    maps::{MAX_TARGETS, Settings},
+};
+
+use super::snat_port::Retry;
+use crate::{
+    kernel, maps,
+    packet::Packet,
+    table::{index, lifecycle},
+};
+
+/// The packet's flow, with its handle in `found`. `None` also if the packet begins another flow on
+/// the same tuple, and `retry` then has what that one must know.
+#[inline(never)]
+pub fn find(
+    packet: &Packet,
+    settings: &Settings,
+    found: &mut Handle,
+    retry: &mut Retry,
+) -> Option<&'static mut Slot> {
+    let Some(slot) = index::search(&packet.tuple, found) else {
+        *retry = Retry::NONE;
+        return None;
+    };
+    let is_replaced = packet.may_open()
+        && !is_settled(slot, found.direction, settings)
+        && replace(slot, found, packet, retry);
+    (!is_replaced).then_some(slot)
+}
+
+/// A SYN after both FINs proves that the client is done, though its last ACK was lost.
+#[inline(always)]
+fn is_over(state: State) -> bool {
+    state.phase() == Phase::CLOSED || state.has_all(State::ANY_FIN)
+}
+
+/// Whether the flow is sure to go on, which spares each datagram a look at its frontend.
+#[inline(always)]
+fn is_settled(slot: &Slot, direction: Direction, settings: &Settings) -> bool {
+    let state = kernel::load(&slot.flow.state);
+    let keeps_backend = if slot.flow.protocol() == Protocol::TCP {
+        state.has_any(State::ANSWERED)
+    } else {
+        // Any change to a frontend voids the cached hops.
+        slot.local.next_hop[Direction::ORIGINAL.index()].is_of(settings.routing.generation)
+    };
+    !is_over(state) && (keeps_backend || direction == Direction::REPLY)
+}
+
+/// A flow that is over, or whose backend has gone, gives up the tuple that led to it.
+#[inline(never)]
+fn replace(slot: &mut Slot, handle: &Handle, packet: &Packet, retry: &mut Retry) -> bool {
+    let state = kernel::load(&slot.flow.state);
+    if !is_over(state) && !has_lost_backend(slot, state) {
+        return false;
+    }
+    *retry = Retry::after(slot, state);
+    if state.generation() == handle.generation {
+        let ending = if packet.is_tcp() && !is_over(state) {
+            Ending::UNREACHABLE
+        } else {
+            Ending::FINISHED
+        };
+        lifecycle::end(slot, handle.slot, state, ending, packet.now);
+        lifecycle::unindex(&mut slot.flow, handle, State::indexed(handle.direction));
+    }
+    true
+}
+
+/// Whether the Service now sends its clients elsewhere. A flow that has had an answer stays at a
+/// backend that is merely ejected.
+#[inline(never)]
+fn has_lost_backend(slot: &Slot, state: State) -> bool {
+    let (original, reply) = (slot.flow.original(), slot.flow.reply());
+    let Some(frontend) = maps::frontend(original) else {
+        return false;
+    };
+    let family = original.family.index();
+    let mut count = frontend.backend_count[family];
+    if frontend.service != slot.flow.service || count == 0 {
+        return false;
+    }
+    if state.phase() == Phase::OPEN {
+        count += frontend.ejected_count[family];
+    }
+    let is_its_own = |at: usize| {
+        let backend = maps::backend(frontend.backends[family][at]);
+        backend.is_some_and(|backend| backend.target == reply.source)
+    };
+    frontend.target_port != reply.source_port
+        || !(0..MAX_TARGETS).any(|at| at < count.into() && is_its_own(at))
+}

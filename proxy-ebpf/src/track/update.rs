@@ -1,0 +1,185 @@
+//! What a packet says about its flow.
+
+use proxy_common::{
+    flow::{
+        Direction, Ending, Flow, Handle, Phase, Slot, State,
+        tcp::{self, SYN},
+    },
+    reason::{Reason, Step},
+    time::Tick,
+};
+
+use super::reopen;
+use crate::{
+    host::connections as host,
+    kernel::{self, Skb},
+    maps::{self, Lookup, TRAFFIC},
+    packet::{
+        Packet,
+        icmp::{Kind, Message},
+    },
+    table::{health, lifecycle},
+};
+
+/// Fails if the slot has passed to another flow. So it proves that all which was read from the
+/// slot before it was this flow's.
+#[inline(always)]
+pub fn state_of(flow: &Flow, handle: &Handle) -> Result<State, Reason> {
+    kernel::barrier();
+    let state = kernel::load(&flow.state);
+    if state.generation() != handle.generation {
+        return Err(Reason::Contention);
+    }
+    Ok(state)
+}
+
+/// A closed flow still carries retransmissions, unless the proxy ended it.
+#[inline(never)]
+pub fn check_late(skb: Skb, packet: &Packet, state: State) -> Step {
+    if kernel::is_own_connection(skb, &packet.tuple) && !host::is_remapped(&packet.tuple) {
+        Err(Reason::NotOurs)
+    } else if state.ending().is_imposed() {
+        Err(Reason::FlowEnded)
+    } else {
+        Ok(())
+    }
+}
+
+/// Counts a GSO packet as the packets that it stands for.
+#[inline(always)]
+pub fn count(skb: Skb, packet: &Packet, flow: &mut Flow, direction: Direction) {
+    let packets = match skb.segment_size() {
+        0 => 1,
+        size => packet.segment.payload.div_ceil(size).max(1),
+    };
+    let bytes = u64::from(packet.segment.payload + packets * (packet.data - packet.l3));
+    if let Some(traffic) = TRAFFIC.lookup(flow.service.0.into()) {
+        traffic.packets[direction.index()] += u64::from(packets);
+        traffic.bytes[direction.index()] += bytes;
+    }
+    flow.bytes[direction.index()] += bytes;
+    if flow.last_seen != packet.now && kernel::load(&flow.state).is_live() {
+        flow.last_seen = packet.now;
+    }
+}
+
+/// Moves the flow's state on.
+#[inline(always)]
+pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
+    if packet.is(Packet::LATER) {
+        return Ok(());
+    }
+    let state = kernel::load(&slot.flow.state);
+    if packet.is_tcp() {
+        segment(packet, slot, handle, state)?;
+    } else {
+        datagram(slot, handle, state, packet.now);
+    }
+    if state.phase() == Phase::OPENING && state.has_any(State::LIMITED) {
+        return enforce_max_connections(slot, handle.slot, packet.now);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn datagram(slot: &mut Slot, handle: &Handle, state: State, now: Tick) {
+    slot.flow.last_payload = now;
+    if state.phase() == Phase::OPENING && handle.direction == Direction::REPLY {
+        if slot.local.is_balanced != 0 {
+            health::answered(slot, now);
+        }
+        lifecycle::advance(slot, handle.slot, state, state.in_phase(Phase::OPEN), now);
+    }
+}
+
+#[inline(always)]
+fn segment(packet: &Packet, slot: &mut Slot, handle: &Handle, state: State) -> Step {
+    if packet.options.are_read != 0 && handle.direction == Direction::ORIGINAL {
+        let adjust = &mut slot.flow.seq_adjust;
+        adjust.last_stamp = packet.options.stamp.wrapping_add(adjust.offsets.stamp);
+    }
+    if packet.segment.has(SYN) && state.is_live() && state.has_any(State::ANSWERED) {
+        reopen::observe(packet, &mut slot.flow, handle)?;
+    }
+    // Both peers may close at once, on two CPUs. The loser looks again.
+    if !step(packet, slot, handle) && !step(packet, slot, handle) {
+        return Err(Reason::Contention);
+    }
+    Ok(())
+}
+
+/// False if another CPU changed the state first.
+#[inline(never)]
+fn step(packet: &Packet, slot: &mut Slot, handle: &Handle) -> bool {
+    let state = kernel::load(&slot.flow.state);
+    if !state.is_live() || state.generation() != handle.generation {
+        return true;
+    }
+    let next = tcp::track(
+        &mut slot.flow,
+        state,
+        handle.direction,
+        &packet.segment,
+        packet.now,
+    );
+    if next == state {
+        return true;
+    }
+    if (next.0 ^ state.0) & State::ANSWERED != 0 && slot.local.is_balanced != 0 {
+        health::answered(slot, packet.now);
+    }
+    lifecycle::advance(slot, handle.slot, state, next, packet.now)
+}
+
+/// Handshakes do not count against `maxConnections`, so a burst of them can overshoot it. Those
+/// that do are ended before the target sees them complete.
+#[inline(never)]
+fn enforce_max_connections(slot: &mut Slot, number: u32, now: Tick) -> Step {
+    let flow = &slot.flow;
+    let (Some(frontend), Some(counters)) = (
+        maps::frontend(flow.original()),
+        maps::counters(flow.service),
+    ) else {
+        return Ok(());
+    };
+    let state = kernel::load(&flow.state);
+    let is_over = state.phase() == Phase::OPEN
+        && frontend.service == flow.service
+        && frontend.refuses(kernel::load(&counters.established));
+    if is_over && lifecycle::end(slot, number, state, Ending::CUT, now) {
+        return Err(Reason::MaxConnections);
+    }
+    Ok(())
+}
+
+/// Ends a flow that cannot be sent, if it has never carried a packet.
+#[inline(never)]
+pub fn end_unsent(slot: &mut Slot, number: u32, now: Tick) {
+    let state = kernel::load(&slot.flow.state);
+    if slot.flow.bytes[Direction::ORIGINAL.index()] == 0 {
+        lifecycle::end(slot, number, state, Ending::UNREACHABLE, now);
+    }
+}
+
+/// A client gives up on a target that it cannot reach at all. Once the target has answered, an
+/// error ends nothing (RFC 5382, REQ-10).
+#[inline(never)]
+pub fn note_icmp_error(packet: &Packet, error: &Message, slot: &mut Slot, handle: &Handle) {
+    let (flow, state) = (&slot.flow, kernel::load(&slot.flow.state));
+    let syn = flow.tcp.acked[Direction::REPLY.index()]
+        .wrapping_sub(1)
+        .wrapping_add(flow.seq_adjust.offsets.seq);
+    if handle.direction == Direction::REPLY
+        && error.kind.is_unreachable()
+        && state.phase() == Phase::OPENING
+        && !state.has_any(State::ANSWERED)
+        && (!packet.is_tcp() || u32::from_be(error.quoted.seq) == syn)
+    {
+        let ending = if error.kind == Kind::PORT_UNREACHABLE {
+            Ending::REFUSED
+        } else {
+            Ending::UNREACHABLE
+        };
+        lifecycle::end(slot, handle.slot, state, ending, packet.now);
+    }
+}

@@ -1,0 +1,149 @@
+//! From the maps' counters to the model.
+
+use std::{collections::HashSet, net::IpAddr, time::Duration};
+
+use proxy_common::{
+    maps::{Counters, ServiceId, Traffic},
+    reason::Reason,
+};
+
+use super::Reconciler;
+use crate::{
+    datapath::{
+        Error, kernel,
+        scan::{Directory, by_direction},
+        services::{self, Placement},
+    },
+    model::{
+        ServiceName,
+        settings::Service,
+        traffic::{ByProtocol, Census, Condition, DownAddress, ServiceReading, Work},
+    },
+};
+
+impl Reconciler {
+    /// The plan's Services in its order, and then the removed ones that still have flows.
+    pub fn readings(&self) -> Result<Vec<ServiceReading>, Error> {
+        let mut readings = Vec::with_capacity(self.placements.len());
+        for (planned, placement) in self.plan.services.iter().zip(&self.placements) {
+            let mut reading = self.reading(&planned.service.name, placement.id)?;
+            reading.condition = placement.condition.clone();
+            (reading.targets, reading.down_addresses) =
+                self.addresses_of(&planned.service, placement);
+            readings.push(reading);
+        }
+        let placed: HashSet<ServiceId> = self
+            .placements
+            .iter()
+            .filter_map(|placement| placement.id)
+            .collect();
+        let mut removed: Vec<_> = self
+            .services
+            .all()
+            .filter(|(_, id)| !placed.contains(id))
+            .collect();
+        removed.sort();
+        for (name, id) in removed {
+            let reading = self.reading(name, Some(id))?;
+            if reading.active != ByProtocol::default() {
+                readings.push(reading);
+            }
+        }
+        Ok(readings)
+    }
+
+    /// The addresses that new flows go to, and those that are down for some port or for all.
+    fn addresses_of(
+        &self,
+        service: &Service,
+        placement: &Placement,
+    ) -> (Vec<IpAddr>, Vec<DownAddress>) {
+        let (mut up, mut down) = (Vec::new(), placement.unusable.clone());
+        for &(address, backend) in &placement.targets {
+            let fault = |mapping| {
+                self.outliers
+                    .fault(&services::backend_port(backend, mapping))
+            };
+            if let Some(reason) = service.ports.iter().find_map(fault) {
+                let reason = reason.to_owned();
+                down.push(DownAddress { address, reason });
+            } else if down.iter().all(|other| other.address != address) {
+                up.push(address);
+            }
+        }
+        (up, down)
+    }
+
+    fn reading(&self, name: &ServiceName, id: Option<ServiceId>) -> Result<ServiceReading, Error> {
+        let (counters, traffic) = match id {
+            Some(id) => (self.maps.counters.get(id.0)?, self.maps.traffic(id)?),
+            None => (Counters::default(), Traffic::default()),
+        };
+        let by_protocol = |[tcp, udp]: [u64; 2]| ByProtocol { tcp, udp };
+        let drops = Reason::LABELS
+            .iter()
+            .map(|(reason, label)| (*label, counters.drops[*reason as usize]));
+        let ports_used = id
+            .and_then(|id| self.snat_ports_used.get(&id))
+            .copied()
+            .unwrap_or(0);
+        Ok(ServiceReading {
+            name: name.clone(),
+            condition: Condition::Removed,
+            targets: Vec::new(),
+            down_addresses: Vec::new(),
+            active: by_protocol(
+                [0, 1].map(|index| counters.opened[index].saturating_sub(counters.ended[index])),
+            ),
+            opened: by_protocol(counters.opened),
+            expired: by_protocol(counters.expired),
+            packets: by_direction(traffic.packets),
+            bytes: by_direction(traffic.bytes),
+            drops: drops.filter(|(_, count)| *count > 0).collect(),
+            connect_failures: [
+                ("refused", counters.refused),
+                ("timeout", counters.timed_out),
+                ("unreachable", counters.unreachable),
+            ],
+            source_ports_used: (f64::from(ports_used) / self.settings.snat_ports().max(1) as f64)
+                .min(1.0),
+            since_arrival: since_arrival(&counters),
+        })
+    }
+
+    pub fn census(&self, counts: &[Work]) -> Result<Census, Error> {
+        let mut census: Census = self
+            .plan
+            .services
+            .iter()
+            .map(|planned| (planned.service.name.clone(), Work::default()))
+            .collect();
+        for (name, id) in self.services.all() {
+            let since_arrival = since_arrival(&self.maps.counters.get(id.0)?);
+            census.insert(
+                name.clone(),
+                Work {
+                    since_arrival,
+                    ..counts[usize::from(id.0)]
+                },
+            );
+        }
+        Ok(census)
+    }
+
+    pub fn directory(&self) -> Directory {
+        Directory {
+            names: self
+                .services
+                .all()
+                .map(|(name, id)| (id, name.clone()))
+                .collect(),
+            backends: self.router.backends.all().clone(),
+        }
+    }
+}
+
+fn since_arrival(counters: &Counters) -> Option<Duration> {
+    (counters.last_arrival != 0)
+        .then(|| kernel::uptime().saturating_sub(Duration::from_nanos(counters.last_arrival)))
+}
