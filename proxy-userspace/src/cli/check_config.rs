@@ -20,7 +20,7 @@ use crate::{
 pub struct Args {
     /// The config, as YAML or JSON
     file: PathBuf,
-    /// Print the config as understood, with every default filled in
+    /// Print the config in canonical form, with every default filled in
     #[arg(long)]
     json: bool,
     /// It is for `outfall api-proxy`; the files that it names are checked too, where they exist

@@ -1,11 +1,23 @@
 //! Targets, networks and URLs.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use hyper::Uri;
 use ipnet::IpNet;
+use serde::{
+    Deserialize, Deserializer,
+    de::{SeqAccess, Visitor, value::SeqAccessDeserializer},
+};
 
-use super::{Fault, cursor::Cursor, error::quoted, tree::Shape, values};
+use super::{
+    Fault,
+    error::quoted,
+    key::{Key, Text},
+    values,
+};
 use crate::model::{Target, settings::check_target, witness::DEFAULT_PORT};
 
 pub(super) fn target(text: &str) -> Result<Target, Fault> {
@@ -48,11 +60,48 @@ pub(super) fn target(text: &str) -> Result<Target, Fault> {
     }
 }
 
-/// One address, or a list with one of each family.
-pub(super) fn sources(value: &Cursor<'_>, target: &Target) -> Result<Vec<IpAddr>, Fault> {
-    let mut sources = match value.shape() {
-        Shape::List(_) => Result::from_iter(value.items()?.map(|item| item.read(source)))?,
-        _ => vec![value.read(source)?],
+/// The value of `sourceAddress`: one address, or a list with one of each family.
+pub(super) enum Sources {
+    One(String),
+    List(Vec<Text>),
+}
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self::List(Vec::new())
+    }
+}
+
+/// `#[serde(untagged)]` would lose the lines of the list's items.
+impl<'de> Deserialize<'de> for Sources {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Sources {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an IP address, or a list with one of each family")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self::One(text.trim().to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items)).map(Self::List)
+    }
+}
+
+pub(super) fn sources(key: &Key<Sources>, target: &Target) -> Result<Vec<IpAddr>, Fault> {
+    let Some(value) = key.restriction("write one of the proxy's addresses")? else {
+        return Ok(Vec::new());
+    };
+    let mut sources = match &**value {
+        Sources::One(text) => vec![source(text).map_err(|fault| value.place(fault))?],
+        Sources::List(items) => Result::from_iter(items.iter().map(|item| item.parse(source)))?,
     };
     sources.sort();
     match (&sources[..], target) {
@@ -81,7 +130,7 @@ fn source(text: &str) -> Result<IpAddr, Fault> {
 pub(super) fn network(text: &str) -> Result<IpNet, Fault> {
     let (host, length) = text
         .split_once('/')
-        .map_or((text, None), |(h, l)| (h, Some(l)));
+        .map_or((text, None), |(host, length)| (host, Some(length)));
     let network = match length {
         None => address(host).map(IpNet::from),
         Some(length) => (host.parse().ok().zip(length.parse().ok()))

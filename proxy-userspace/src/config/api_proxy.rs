@@ -3,19 +3,22 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use hyper::Uri;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
     Error, Fault, Format, addresses,
-    cursor::{Cursor, Fields},
-    drain,
+    canonical::digest,
+    drain::{self, DrainKeys},
     error::quoted,
-    parse_by, schema,
-    understood::{Json, digest, time},
-    values,
+    key::{Key, List, Text},
+    parse_by, values, version, yaml,
 };
 use crate::{
-    model::api_proxy::{ApiConfig, ApiLimits, Auth, BadName, Grant},
+    model::{
+        api_proxy::{ApiConfig, ApiLimits, Auth, BadName, Grant},
+        spelling::format_duration,
+    },
     net::dialer::endpoint,
 };
 
@@ -24,137 +27,148 @@ const SHUTDOWN_DELAY: Duration = Duration::from_secs(5);
 
 impl Format for ApiConfig {
     fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Error> {
-        parse_by(config, origin, bytes)
+        parse_by(origin, bytes, |text| {
+            config(&version::v1_keys(&yaml::read(text)?, text)?)
+        })
     }
 
     fn hash(&self) -> String {
-        digest(&api_to_json(self).to_string())
+        digest(api_to_json(self))
     }
 }
 
-fn config(root: Cursor<'_>) -> Result<ApiConfig, Fault> {
-    let fields = schema::versioned(
-        root,
-        &[
-            "version",
-            "mode",
-            "tls",
-            "clientCAFile",
-            "grants",
-            "allowSystem",
-            "upstream",
-            "healthCheck",
-            "shutdownDelay",
-            "drain",
-            "limits",
-        ],
-    )?;
-    let tls = fields.required("tls", "{certFile: tls.crt, keyFile: tls.key}")?;
-    let tls = tls.fields(&["certFile", "keyFile"])?;
-    let upstream = fields.optional("upstream")?;
-    let upstream = upstream.map(|it| it.fields(&["url", "caFile", "tokenFile"]));
-    let upstream = upstream.transpose()?;
-    let health_check = fields.read("healthCheck", addresses::health_check)?;
-    let drain = fields.optional("drain")?.map(|it| drain::settings(&it));
-    let drain = drain.transpose()?.unwrap_or_default();
-    let delay = fields.read("shutdownDelay", |text| match values::duration(text)? {
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct ConfigKeys {
+    version: Text,
+    mode: Text,
+    tls: Key<TlsKeys>,
+    #[serde(rename = "clientCAFile")]
+    client_ca_file: Text,
+    grants: List<GrantKeys>,
+    allow_system: List,
+    upstream: Key<UpstreamKeys>,
+    health_check: Text,
+    shutdown_delay: Text,
+    drain: Key<DrainKeys>,
+    limits: Key<LimitKeys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct TlsKeys {
+    cert_file: Text,
+    key_file: Text,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct UpstreamKeys {
+    url: Text,
+    ca_file: Text,
+    token_file: Text,
+}
+
+fn config(keys: &Key<ConfigKeys>) -> Result<ApiConfig, Fault> {
+    version::check(&keys.version)?;
+    let tls = keys.require("tls", &keys.tls, "{certFile: tls.crt, keyFile: tls.key}")?;
+    let health_check = keys.health_check.read(addresses::health_check)?;
+    let drain = drain::settings(&keys.drain)?;
+    let delay = |text: &str| match values::duration(text)? {
         delay if delay < drain.deadline => Ok(delay),
         _ => Err(Fault::new(
             "it leaves no time before drain.deadline",
             "shorten it, or lengthen the deadline",
         )),
-    })?;
-    let limits = fields.optional("limits")?.map(|it| limits(&it));
+    };
+    let default_delay = match health_check {
+        Some(_) => Duration::ZERO,
+        None => SHUTDOWN_DELAY.min(drain.deadline / 2),
+    };
     Ok(ApiConfig {
-        auth: auth(&fields, upstream.as_ref())?,
-        cert_file: tls.required("certFile", "tls.crt")?.read(path)?,
-        key_file: tls.required("keyFile", "tls.key")?.read(path)?,
-        upstream: within(upstream.as_ref(), "url", server)?,
-        ca_file: within(upstream.as_ref(), "caFile", path)?,
-        shutdown_delay: delay.unwrap_or(match health_check {
-            Some(_) => Duration::ZERO,
-            None => SHUTDOWN_DELAY.min(drain.deadline / 2),
-        }),
+        auth: auth(keys)?,
+        cert_file: (tls.require("certFile", &tls.cert_file, "tls.crt")?).parse(path)?,
+        key_file: (tls.require("keyFile", &tls.key_file, "tls.key")?).parse(path)?,
+        upstream: keys.upstream.url.read(server)?,
+        ca_file: keys.upstream.ca_file.read(path)?,
+        shutdown_delay: keys.shutdown_delay.read_or(delay, default_delay)?,
         health_check,
         drain,
-        limits: limits.transpose()?.unwrap_or_default(),
+        limits: limits(&keys.limits)?,
     })
 }
 
-fn within<T>(
-    section: Option<&Fields<'_>>,
-    key: &str,
-    read: fn(&str) -> Result<T, Fault>,
-) -> Result<Option<T>, Fault> {
-    section.map_or(Ok(None), |it| it.read(key, read))
-}
-
-fn auth(fields: &Fields<'_>, upstream: Option<&Fields<'_>>) -> Result<Option<Auth>, Fault> {
-    let is_auth = fields.read("mode", |text| match &*text.to_ascii_lowercase() {
+fn auth(keys: &Key<ConfigKeys>) -> Result<Option<Auth>, Fault> {
+    let upstream = &keys.upstream;
+    let is_auth = |text: &str| match &*text.to_ascii_lowercase() {
         "auth" => Ok(true),
         "noauth" => Ok(false),
         _ => Err(Fault::new(
             format!("{} is not a mode", quoted(text)),
             "write auth or noauth",
         )),
-    })?;
-    if is_auth == Some(false) {
-        // Left in place, they would suggest a check that nobody makes.
-        let keys = ["clientCAFile", "grants", "allowSystem"].map(|key| (fields, key));
-        for (section, key) in keys.into_iter().chain(upstream.map(|it| (it, "tokenFile"))) {
-            if let Some(value) = section.optional(key)? {
-                let problem = "mode noauth checks no certificate, and sends no token of its own";
-                return Err(value.fault(problem, "remove this key, or write `mode: auth`"));
-            }
-        }
+    };
+    if !keys.mode.read_or(is_auth, true)? {
+        refuse_in_noauth(&keys.client_ca_file)?;
+        refuse_in_noauth(&keys.grants)?;
+        refuse_in_noauth(&keys.allow_system)?;
+        refuse_in_noauth(&upstream.token_file)?;
         return Ok(None);
     }
-    if let Some(upstream) = upstream
-        && upstream.optional("url")?.is_some()
-    {
-        upstream.required("tokenFile", "token")?;
+    if upstream.url.given().is_some() {
+        upstream.require("tokenFile", &upstream.token_file, "token")?;
     }
+    let client_ca_file = keys.require("clientCAFile", &keys.client_ca_file, "clients.crt")?;
     let mut auth = Auth {
-        client_ca_file: fields.required("clientCAFile", "clients.crt")?.read(path)?,
-        token_file: within(upstream, "tokenFile", path)?,
-        allow_system: names(fields.optional("allowSystem")?, Auth::check_spelling)?,
+        client_ca_file: client_ca_file.parse(path)?,
+        token_file: upstream.token_file.read(path)?,
+        allow_system: names(&keys.allow_system, Auth::check_spelling)?,
         grants: Vec::new(),
     };
-    if let Some(list) = fields.optional("grants")? {
-        auth.grants = Result::from_iter(list.items()?.map(|it| grant(&it, &auth)))?;
-    }
+    auth.grants = Result::from_iter(keys.grants.iter().map(|keys| grant(keys, &auth)))?;
     Ok(Some(auth))
 }
 
-fn grant(item: &Cursor<'_>, auth: &Auth) -> Result<Grant, Fault> {
-    let fields = item.fields(&["users", "groups", "addGroups"])?;
-    let added = fields.required("addGroups", "[viewers]")?;
+/// Left in place, such a key would suggest a check that nobody makes.
+fn refuse_in_noauth<T>(key: &Key<T>) -> Result<(), Fault> {
+    key.given().map_or(Ok(()), |key| {
+        let problem = "mode noauth checks no certificate, and sends no token of its own";
+        Err(key.fault(problem, "remove this key, or write `mode: auth`"))
+    })
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct GrantKeys {
+    users: List,
+    groups: List,
+    add_groups: List,
+}
+
+fn grant(keys: &Key<GrantKeys>, auth: &Auth) -> Result<Grant, Fault> {
+    let added = keys.require("addGroups", &keys.add_groups, "[viewers]")?;
     let grant = Grant {
-        users: names(fields.optional("users")?, Auth::check_spelling)?,
-        groups: names(fields.optional("groups")?, Auth::check_spelling)?,
-        add_groups: names(Some(added), |name| auth.check(name))?,
+        users: names(&keys.users, Auth::check_spelling)?,
+        groups: names(&keys.groups, Auth::check_spelling)?,
+        add_groups: names(added, |name| auth.check(name))?,
     };
     if grant.users.is_empty() && grant.groups.is_empty() {
-        return Err(item.fault("the grant applies to nobody", "list its users or groups"));
+        return Err(keys.fault("the grant applies to nobody", "list its users or groups"));
     }
     Ok(grant)
 }
 
-fn names(
-    list: Option<Cursor<'_>>,
-    check: impl Fn(&str) -> Result<(), BadName>,
-) -> Result<Vec<String>, Fault> {
-    let name = |item: Cursor<'_>| {
-        let text = item.text()?;
-        check(text).map(|()| text.to_owned()).map_err(|why| {
+fn names(list: &List, check: impl Fn(&str) -> Result<(), BadName>) -> Result<Vec<String>, Fault> {
+    let name = |item: &Text| {
+        check(item).map(|()| item.to_string()).map_err(|why| {
             let cure = match why {
                 BadName::System => "list it there if you mean it",
                 _ => "write the name as a certificate or a role binding has it",
             };
-            item.fault(format!("{} {why}", quoted(text)), cure)
+            item.fault(format!("{} {why}", quoted(item)), cure)
         })
     };
-    list.map_or(Ok(Vec::new()), |list| list.items()?.map(name).collect())
+    list.iter().map(name).collect()
 }
 
 fn path(text: &str) -> Result<PathBuf, Fault> {
@@ -171,13 +185,13 @@ fn path(text: &str) -> Result<PathBuf, Fault> {
 fn server(text: &str) -> Result<Uri, Fault> {
     let is_bare = |url: &Uri| url.path() == "/" && url.query().is_none() && !text.contains('@');
     let url = text.parse().ok().filter(is_bare);
-    let Some((url, (host, _))) = url.as_ref().and_then(|it| Some((it, endpoint(it)?))) else {
+    let Some((url, (host, _))) = url.as_ref().and_then(|url| Some((url, endpoint(url)?))) else {
         return Err(Fault::new(
             "this is not the address of a server",
             "write https://HOST[:PORT], with no path and no user",
         ));
     };
-    let is_local = host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let is_local = host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     if url.scheme_str() == Some("http") && !is_local {
         return Err(Fault::new(
             "tokens would cross the network in the clear",
@@ -187,50 +201,47 @@ fn server(text: &str) -> Result<Uri, Fault> {
     Ok(url.clone())
 }
 
-fn limits(value: &Cursor<'_>) -> Result<ApiLimits, Fault> {
-    let fields = value.fields(&[
-        "headerBytes",
-        "connections",
-        "requests",
-        "clientTimeout",
-        "idleTimeout",
-    ])?;
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct LimitKeys {
+    header_bytes: Text,
+    connections: Text,
+    requests: Text,
+    client_timeout: Text,
+    idle_timeout: Text,
+}
+
+fn limits(keys: &LimitKeys) -> Result<ApiLimits, Fault> {
     let default = ApiLimits::default();
-    let number = |key, least| fields.read(key, |text| values::number(text, least..=1 << 20));
-    let time = |key| fields.read(key, values::positive_duration);
+    let at_least = |least| move |text: &str| values::number(text, least..=1 << 20);
+    let time = values::positive_duration;
     Ok(ApiLimits {
-        header_bytes: number("headerBytes", 8192)?.unwrap_or(default.header_bytes),
-        connections: number("connections", 1)?.unwrap_or(default.connections),
-        requests: number("requests", 1)?.unwrap_or(default.requests),
-        client_timeout: time("clientTimeout")?.unwrap_or(default.client_timeout),
-        idle_timeout: time("idleTimeout")?.unwrap_or(default.idle_timeout),
+        header_bytes: (keys.header_bytes).read_or(at_least(8192), default.header_bytes)?,
+        connections: keys.connections.read_or(at_least(1), default.connections)?,
+        requests: keys.requests.read_or(at_least(1), default.requests)?,
+        client_timeout: keys.client_timeout.read_or(time, default.client_timeout)?,
+        idle_timeout: keys.idle_timeout.read_or(time, default.idle_timeout)?,
     })
 }
 
-/// The config as understood, which loads again as the same.
+/// The config's canonical form, which loads again as the same.
 pub fn api_to_json(config: &ApiConfig) -> Value {
-    let (auth, limits) = (config.auth.as_ref(), &config.limits);
+    let auth = config.auth.as_ref();
     json!({
-        "version": schema::VERSION,
+        "version": version::V1,
         "mode": config.mode(),
         "tls": {"certFile": config.cert_file, "keyFile": config.key_file},
-        "clientCAFile": auth.map(|it| &it.client_ca_file),
-        "grants": auth.map(|it| &it.grants),
-        "allowSystem": auth.map(|it| &it.allow_system),
+        "clientCAFile": auth.map(|auth| &auth.client_ca_file),
+        "grants": auth.map(|auth| &auth.grants),
+        "allowSystem": auth.map(|auth| &auth.allow_system),
         "upstream": {
             "url": config.upstream.as_ref().map(Uri::to_string),
             "caFile": config.ca_file,
-            "tokenFile": auth.map(|it| &it.token_file),
+            "tokenFile": auth.map(|auth| &auth.token_file),
         },
         "healthCheck": config.health_check.as_ref().map(Uri::to_string),
-        "shutdownDelay": time(config.shutdown_delay),
-        "drain": Json(&config.drain),
-        "limits": {
-            "headerBytes": limits.header_bytes,
-            "connections": limits.connections,
-            "requests": limits.requests,
-            "clientTimeout": time(limits.client_timeout),
-            "idleTimeout": time(limits.idle_timeout),
-        },
+        "shutdownDelay": format_duration(config.shutdown_delay),
+        "drain": config.drain,
+        "limits": config.limits,
     })
 }

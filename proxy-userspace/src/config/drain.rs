@@ -1,54 +1,51 @@
-//! The keys under `drain`.
+//! The keys under `drain`, which the gateway and the API proxy share.
 
 use hyper::Uri;
+use serde::Deserialize;
 
-use super::{Fault, addresses, cursor::Cursor, values};
-use crate::model::settings::{Config, DrainSettings};
+use super::{
+    Fault, addresses,
+    key::{List, Text},
+    values::{duration, duration_or_never, positive_duration},
+};
+use crate::model::settings::{DrainSettings, Service};
 
-pub(super) fn settings(value: &Cursor<'_>) -> Result<DrainSettings, Fault> {
-    let fields = value.fields(&[
-        "deadline",
-        "quietPeriod",
-        "giveUpAfter",
-        "closeIdleAfter",
-        "witnesses",
-    ])?;
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct DrainKeys {
+    deadline: Text,
+    quiet_period: Text,
+    give_up_after: Text,
+    close_idle_after: Text,
+    witnesses: List,
+}
+
+pub(super) fn settings(keys: &DrainKeys) -> Result<DrainSettings, Fault> {
     let default = DrainSettings::default();
-    let time = |key| fields.read(key, values::duration);
     Ok(DrainSettings {
-        deadline: fields
-            .read("deadline", values::positive_duration)?
-            .unwrap_or(default.deadline),
-        quiet_period: time("quietPeriod")?.unwrap_or(default.quiet_period),
-        give_up_after: time("giveUpAfter")?.unwrap_or(default.give_up_after),
-        close_idle_after: fields
-            .read("closeIdleAfter", values::duration_or_never)?
-            .flatten(),
-        witnesses: match fields.optional("witnesses")? {
-            Some(list) => witnesses(&list)?.into(),
-            None => default.witnesses,
-        },
+        deadline: keys.deadline.read_or(positive_duration, default.deadline)?,
+        quiet_period: keys.quiet_period.read_or(duration, default.quiet_period)?,
+        give_up_after: (keys.give_up_after).read_or(duration, default.give_up_after)?,
+        close_idle_after: keys.close_idle_after.read_or(duration_or_never, None)?,
+        witnesses: witnesses(&keys.witnesses)?.into(),
     })
 }
 
-fn witnesses(list: &Cursor<'_>) -> Result<Vec<Uri>, Fault> {
-    let items = list.items()?;
-    let (count, most) = (items.len(), DrainSettings::MAX_WITNESSES);
+fn witnesses(list: &List) -> Result<Vec<Uri>, Fault> {
+    let (count, most) = (list.len(), DrainSettings::MAX_WITNESSES);
     if count > most {
-        return Err(list.fault(
+        return Err(list.too_long(
             format!("{count} witnesses are over the limit of {most}"),
             "remove the list and rely on quietPeriod; in Kubernetes no list is needed",
         ));
     }
     let mut urls = Vec::new();
-    for item in items {
-        let url = item.read(addresses::witness)?;
+    for item in list.iter() {
+        let url = item.parse(addresses::witness)?;
         if urls.contains(&url) {
             // More likely than not, it stands where another node's was meant to.
-            return Err(item.fault(
-                format!("{url} is listed twice"),
-                "list each node's witness once",
-            ));
+            let problem = format!("{url} is listed twice");
+            return Err(item.fault(problem, "list each node's witness once"));
         }
         urls.push(url);
     }
@@ -56,18 +53,18 @@ fn witnesses(list: &Cursor<'_>) -> Result<Vec<Uri>, Fault> {
 }
 
 /// Each listed witness probes each Service, which must stay within what a drain can send.
-pub(super) fn check_cost(value: &Cursor<'_>, config: &Config) -> Result<(), Fault> {
-    let checked = config
-        .services
-        .iter()
-        .flat_map(|it| &it.health_check)
-        .count();
-    let (witnesses, most) = (config.drain.witnesses.len(), DrainSettings::MAX_WITNESSED);
-    match value.any_fields()?.optional("witnesses")? {
-        Some(list) if witnesses * checked > most => Err(list.fault(
-            format!("{witnesses} witnesses times {checked} Services with a healthCheck are over the limit of {most}"),
+pub(super) fn check_probe_count(keys: &DrainKeys, services: &[Service]) -> Result<(), Fault> {
+    let urls = services.iter().flat_map(|service| &service.health_check);
+    let (witnesses, checked) = (keys.witnesses.len(), urls.count());
+    let most = DrainSettings::MAX_WITNESSED;
+    if witnesses * checked > most {
+        return Err(keys.witnesses.too_long(
+            format!(
+                "{witnesses} witnesses times {checked} Services with a healthCheck are over the \
+                 limit of {most}"
+            ),
             "split the Services among several gateways",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }

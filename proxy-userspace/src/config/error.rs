@@ -2,13 +2,17 @@
 
 use std::fmt;
 
+use serde_saphyr::Location;
+
+use super::outline;
+
 /// Why a config was refused. It prints as one line: `FILE:LINE: KEY: PROBLEM; CURE`.
 ///
 /// The text may quote values from the file, targets among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     origin: Box<str>,
-    fault: Fault,
+    fault: Box<Fault>,
 }
 
 impl Error {
@@ -51,6 +55,9 @@ impl std::error::Error for Error {}
 /// An [`Error`] on its way up. Each layer adds the part of the place that it knows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Fault {
+    /// Until [`Self::locate`] has made a line and a key of it.
+    location: Option<Box<Location>>,
+    is_about_list: bool,
     line: Option<u32>,
     key: String,
     problem: String,
@@ -60,11 +67,31 @@ pub(super) struct Fault {
 impl Fault {
     pub fn new(problem: impl Into<String>, cure: impl Into<String>) -> Self {
         Self {
+            location: None,
+            is_about_list: false,
             line: None,
             key: String::new(),
             problem: problem.into(),
             cure: cure.into(),
         }
+    }
+
+    pub fn at(mut self, location: Option<Location>) -> Self {
+        self.location = location.map(Box::new);
+        self
+    }
+
+    pub fn about_list(mut self) -> Self {
+        self.is_about_list = true;
+        self
+    }
+
+    pub fn locate(mut self, text: &str) -> Self {
+        if let Some(location) = self.location.take() {
+            let node = outline::find(text, Some(*location), self.is_about_list);
+            (self.line, self.key) = (Some(node.line), outline::join(&node.path, &self.key));
+        }
+        self
     }
 
     pub fn on_line(mut self, line: u32) -> Self {
@@ -80,7 +107,7 @@ impl Fault {
     pub fn in_file(self, origin: &str) -> Error {
         Error {
             origin: origin.into(),
-            fault: self,
+            fault: self.into(),
         }
     }
 }

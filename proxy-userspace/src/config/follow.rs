@@ -34,12 +34,12 @@ const WHEN_OPEN: u32 = 50;
 pub fn follow<C: Format>(path: impl Into<PathBuf>) -> Edits<C> {
     let inotify = Inotify::init()
         .inspect_err(|cause| tracing::warn!("following the config without inotify: {cause}"));
-    let mut follower = Follower::new(path.into(), inotify.ok());
+    let mut watcher = FileWatcher::new(path.into(), inotify.ok());
     let (sender, receiver) = mpsc::channel(1);
     thread::spawn(move || {
         while !sender.is_closed() {
             thread::sleep(TICK);
-            if let Some(change) = follower.tick() {
+            if let Some(change) = watcher.tick() {
                 // A receiver that has gone ends the loop.
                 let _ = sender.blocking_send(change);
             }
@@ -68,7 +68,7 @@ impl Stamp {
     }
 }
 
-pub(super) struct Follower {
+pub(super) struct FileWatcher {
     path: PathBuf,
     writers: Option<Writers>,
     stamp: Option<Stamp>,
@@ -78,11 +78,11 @@ pub(super) struct Follower {
     content: Option<Vec<u8>>,
 }
 
-impl Follower {
+impl FileWatcher {
     pub fn new(path: PathBuf, inotify: Option<Inotify>) -> Self {
         let mut writers = inotify.map(Writers::new);
         if let Some(writers) = &mut writers {
-            writers.aim(&path);
+            writers.watch_target(&path);
         }
         let stamp = Stamp::of(&path);
         Self {
@@ -99,10 +99,10 @@ impl Follower {
 
     pub fn tick<C: Format>(&mut self) -> Option<Edit<C>> {
         let stamp = Stamp::of(&self.path);
-        let written = self.writers.as_mut().is_some_and(Writers::catch_up);
+        let written = self.writers.as_mut().is_some_and(Writers::read_events);
         if written || stamp != self.stamp {
             if let Some(writers) = &mut self.writers {
-                writers.aim(&self.path);
+                writers.watch_target(&self.path);
             }
             self.stamp = stamp;
             self.still_for = Some(0);
@@ -110,7 +110,7 @@ impl Follower {
         }
         let still_for = self.still_for.as_mut()?;
         *still_for += 1;
-        if *still_for < self.patience() {
+        if *still_for < self.ticks_to_wait() {
             return None;
         }
         let bytes = read(&self.path);
@@ -127,7 +127,7 @@ impl Follower {
         Some(bytes.and_then(|bytes| C::parse(&self.path.display().to_string(), &bytes)))
     }
 
-    fn patience(&self) -> u32 {
+    fn ticks_to_wait(&self) -> u32 {
         let has_content = self.stamp.is_some_and(|stamp| stamp.bytes > 0);
         match self.writers.as_ref().and_then(|writers| writers.open) {
             Some(true) => WHEN_OPEN,
@@ -161,7 +161,7 @@ impl Writers {
         }
     }
 
-    fn aim(&mut self, path: &Path) {
+    fn watch_target(&mut self, path: &Path) {
         let Ok(file) = path.canonicalize() else {
             return;
         };
@@ -181,7 +181,7 @@ impl Writers {
     }
 
     /// Reads the queued events, and says whether any was about the file.
-    fn catch_up(&mut self) -> bool {
+    fn read_events(&mut self) -> bool {
         let mut buffer = [0; 4096];
         let mut written = false;
         while let Ok(events) = self.inotify.read_events(&mut buffer) {

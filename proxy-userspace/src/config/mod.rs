@@ -1,33 +1,33 @@
 //! Reads the config file, and follows it as it changes.
 //!
-//! Bytes become text (`text`), text becomes a tree that knows its lines (`tree`), and `schema`,
-//! or `api_proxy` for that program's config, walks the tree with a `cursor`, reading each value with `values` or `addresses`.
+//! `yaml` reads the file into structs of [`key::Key`]s, by the `version` that it names. `schema`,
+//! `drain`, `tenancy` and `api_proxy` list the keys and make the settings of them, with the parsers
+//! in `values` and `addresses`. `canonical` writes the settings back, and hashes them.
 
 mod addresses;
 mod api_proxy;
-mod cursor;
+mod canonical;
 mod drain;
 mod error;
 mod follow;
-mod lookahead;
+mod key;
+mod outline;
 mod schema;
-mod syntax;
 mod tenancy;
 #[cfg(test)]
 mod tests;
-mod text;
-mod tree;
-mod understood;
 mod values;
+mod version;
+mod yaml;
 
 use std::{fs::File, io::Read, path::Path};
 
 pub use api_proxy::api_to_json;
+pub use canonical::{clients_to_json, hash, service_to_json, to_json, to_lines, v1_hash};
 pub use error::Error;
 use error::Fault;
 pub use follow::follow;
 pub use tenancy::target_rule;
-pub use understood::{clients_to_json, hash, service_to_json, to_json, to_lines, v1_hash};
 
 use crate::model::settings::Config;
 
@@ -40,7 +40,7 @@ pub trait Format: Clone + Send + Sync + 'static {
     /// Validates a config. Errors name `origin` as their file.
     fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Error>;
 
-    /// The SHA-256 of the config as understood, in hex.
+    /// The SHA-256 of the config's canonical form, in hex.
     fn hash(&self) -> String;
 
     /// Reads and validates a file.
@@ -69,18 +69,20 @@ pub fn load(path: &Path) -> Result<Config, Error> {
 
 /// Validates a gateway's config. Errors name `origin` as their file.
 pub fn parse(origin: &str, bytes: &[u8]) -> Result<Config, Error> {
-    parse_by(schema::config, origin, bytes)
+    parse_by(origin, bytes, |text| {
+        let header = yaml::read::<version::Header>(text)?;
+        if header.version.as_str() == Some(tenancy::VERSION) {
+            return tenancy::config(&yaml::read(text)?);
+        }
+        let keys = version::v1_keys::<schema::ConfigKeys>(&header, text)?;
+        schema::config(&keys)
+    })
 }
 
-fn parse_by<C>(
-    schema: fn(cursor::Cursor<'_>) -> Result<C, Fault>,
-    origin: &str,
-    bytes: &[u8],
-) -> Result<C, Error> {
-    text::decode(bytes)
-        .and_then(|text| tree::Tree::parse(&text))
-        .and_then(|tree| schema(cursor::Cursor::root(&tree)))
-        .map_err(|fault| fault.in_file(origin))
+fn parse_by<C>(origin: &str, bytes: &[u8], read: fn(&str) -> Result<C, Fault>) -> Result<C, Error> {
+    let config =
+        yaml::decode(bytes).and_then(|text| read(&text).map_err(|fault| fault.locate(&text)));
+    config.map_err(|fault| fault.in_file(origin))
 }
 
 /// The error of a ConfigMap that holds no config.

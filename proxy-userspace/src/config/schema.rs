@@ -1,255 +1,161 @@
-//! The keys of version `v1`, their defaults, and the rules that span several of them.
+//! The gateway's keys in version `v1`, and the rules that span several of them.
+//!
+//! Each section is a struct that lists its keys, and a function that makes the settings of them.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use ipnet::IpNet;
+use serde::Deserialize;
 
 use super::{
-    Fault, addresses,
-    cursor::{Cursor, Fields},
-    drain,
+    Fault,
+    addresses::{self, Sources},
+    drain::{self, DrainKeys},
     error::quoted,
-    tenancy,
-    tree::Shape,
-    values,
+    key::{Key, List, Text},
+    values::{self, positive_duration},
+    version,
 };
 use crate::model::{
     Port, Protocol, ServiceName,
     settings::{Config, DrainSettings, Limits, PortMapping, Service, Timeouts},
 };
 
-pub(super) const VERSION: &str = "v1";
-
-pub(super) fn config(root: Cursor<'_>) -> Result<Config, Fault> {
-    let fields = versioned(
-        root.clone(),
-        &["version", "services", "drain", "limits", "timeouts"],
-    )?;
-    let mut config = Config::default();
-    let drain_section = fields.optional("drain")?;
-    if let Some(value) = &drain_section {
-        config.drain = drain::settings(value)?;
-    }
-    if let Some(value) = fields.optional("timeouts")? {
-        config.timeouts = timeouts(&value)?;
-    }
-    let mut taken = Taken::default();
-    if let Some(value) = fields.optional("services")? {
-        config.services = services(&value, &config.drain, &mut taken)?;
-    }
-    if let Some(value) = &drain_section {
-        drain::check_cost(value, &config)?;
-    }
-    if let Some(value) = fields.optional("limits")? {
-        config.limits = limits(&value, &taken)?;
-    }
-    tenancy::extend(&root, &mut config)?;
-    Ok(config)
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct ConfigKeys {
+    version: Text,
+    services: List<ServiceKeys>,
+    drain: Key<DrainKeys>,
+    limits: Key<LimitKeys>,
+    timeouts: Key<TimeoutKeys>,
 }
 
-/// The keys that this build is to read, which must be among the `known`.
-pub(super) fn versioned<'a>(root: Cursor<'a>, known: &[&str]) -> Result<Fields<'a>, Fault> {
-    let fields = section(root)?.fields(known)?;
-    if let Some(version) = fields.optional("version")?
-        && !is_ours(&version)
-    {
-        return Err(version.fault("the `v1` section names another version", "remove this key"));
+pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
+    version::check(&keys.version)?;
+    let (count, most) = (keys.services.len(), Config::MAX_SERVICES);
+    if count > most {
+        return Err(keys.services.too_long(
+            format!("{count} Services are over the limit of {most}"),
+            "split them among several gateways",
+        ));
     }
-    Ok(fields)
-}
-
-/// The root, or its `v1` section when the root is of a version that this build does not know.
-fn section(root: Cursor<'_>) -> Result<Cursor<'_>, Fault> {
-    if matches!(root.shape(), Shape::Blank) {
-        return Err(root.fault("the config is empty", "begin it with `version: v1`"));
-    }
-    let fields = root.any_fields()?;
-    if fields.written("version")?.is_none() {
-        if let Some(kind) = fields.written("apiVersion")? {
-            let cure = "give the config itself, which begins with `version: v1`";
-            return Err(kind.fault("this is a Kubernetes manifest", cure));
-        }
-        if let Some(near) = fields.misspelled("version") {
-            return Err(near.fault("unknown key", "did you mean `version`?"));
-        }
-    }
-    let version = fields.required("version", VERSION)?;
-    match (is_ours(&version), fields.written(VERSION)?) {
-        (true, None) => Ok(root),
-        (false, Some(section)) => Ok(section),
-        (true, Some(section)) => Err(section.fault(
-            "a `v1` section stands beside `version: v1`",
-            "move its keys to the root, or give the root its newer version",
-        )),
-        (false, None) => Err(version.fault(
-            format!("version {} is unknown", quoted(version.text()?)),
-            "write `version: v1`, or add a `v1` section for this release to read",
-        )),
-    }
-}
-
-fn is_ours(version: &Cursor<'_>) -> bool {
-    matches!(version.shape(), Shape::Text(text) if text.trim().eq_ignore_ascii_case(VERSION))
+    let (drain, mut taken) = (drain::settings(&keys.drain)?, Taken::default());
+    let services = keys.services.iter();
+    let services: Vec<_> =
+        Result::from_iter(services.map(|keys| service(keys, &drain, &mut taken)))?;
+    drain::check_probe_count(&keys.drain, &services)?;
+    Ok(Config {
+        services,
+        drain,
+        limits: limits(&keys.limits, &taken)?,
+        timeouts: timeouts(&keys.timeouts)?,
+        tenancy: None,
+    })
 }
 
 /// The names and listen ports seen so far, each with its line.
 #[derive(Default)]
 struct Taken {
-    names: HashMap<ServiceName, u32>,
-    ports: HashMap<(Protocol, Port), (ServiceName, u32)>,
+    names: HashMap<ServiceName, u64>,
+    ports: HashMap<(Protocol, Port), (ServiceName, u64)>,
 }
 
-fn services(
-    list: &Cursor<'_>,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct ServiceKeys {
+    name: Text,
+    target: Text,
+    ports: List<PortKeys>,
+    health_check: Text,
+    allow_from: List,
+    refuse_after: Text,
+    allowed_targets: List,
+    via: Text,
+    source_address: Key<Sources>,
+    max_connections: Text,
+    close_idle_after: Text,
+}
+
+fn service(
+    keys: &Key<ServiceKeys>,
     drain: &DrainSettings,
     taken: &mut Taken,
-) -> Result<Vec<Service>, Fault> {
-    let items = list.items()?;
-    if items.len() > Config::MAX_SERVICES {
-        let (count, most) = (items.len(), Config::MAX_SERVICES);
-        return Err(list.fault(
-            format!("{count} Services are over the limit of {most}"),
-            "split them among several gateways",
-        ));
-    }
-    items.map(|item| service(&item, drain, taken)).collect()
-}
-
-fn service(item: &Cursor<'_>, drain: &DrainSettings, taken: &mut Taken) -> Result<Service, Fault> {
-    let fields = item.fields(&[
-        "name",
-        "target",
-        "ports",
-        "healthCheck",
-        "allowFrom",
-        "refuseAfter",
-        "allowedTargets",
-        "via",
-        "sourceAddress",
-        "maxConnections",
-        "closeIdleAfter",
-    ])?;
-    let name = name(&fields.required("name", "orders-db")?, taken)?;
-    let target = fields.required("target", "192.0.2.10")?;
-    let ports = fields.required("ports", "[{listenPort: 10001, targetPort: 5432}]")?;
-    let allow_from = networks(
-        &fields,
-        "allowFrom",
-        "list networks, or write [] for nobody",
-    )?;
-    let allowed_targets = networks(
-        &fields,
-        "allowedTargets",
-        "list networks, or write [] for none",
-    )?;
-    let via = restriction(&fields, "via", "name an interface")?;
-    let sources = restriction(
-        &fields,
-        "sourceAddress",
-        "write one of the proxy's addresses",
-    )?;
-    let target = target.read(addresses::target)?;
-    let sources = sources.map(|value| addresses::sources(&value, &target));
+) -> Result<Service, Fault> {
+    let name = name(keys.require("name", &keys.name, "orders-db")?, taken)?;
+    let target = keys.require("target", &keys.target, "192.0.2.10")?;
+    let target = target.parse(addresses::target)?;
+    let example = "[{listenPort: 10001, targetPort: 5432}]";
+    let ports = keys.require("ports", &keys.ports, example)?;
+    let via = keys.via.restriction("name an interface")?;
+    let close_idle_after = |text: &str| match values::duration_or_never(text)? {
+        None if drain.close_idle_after.is_some() => Err(Fault::new(
+            "`never` cannot undo drain.closeIdleAfter",
+            "write a time longer than drain.deadline",
+        )),
+        own => Ok(own),
+    };
     Ok(Service {
-        target,
-        source_addresses: sources.transpose()?.unwrap_or_default(),
-        ports: port_mappings(&ports, &name, taken)?,
-        health_check: fields.read("healthCheck", addresses::health_check)?,
-        allow_from,
+        ports: port_mappings(ports, &name, taken)?,
+        health_check: keys.health_check.read(addresses::health_check)?,
+        allow_from: networks(&keys.allow_from, "list networks, or write [] for nobody")?,
         clients: None,
-        refuse_after: fields.read("refuseAfter", values::positive_duration)?,
-        allowed_targets,
-        via: via.map(|via| via.read(values::interface)).transpose()?,
-        max_connections: fields.read("maxConnections", values::flow_count)?,
-        close_idle_after: own_close_idle_after(&fields, drain)?,
+        refuse_after: keys.refuse_after.read(positive_duration)?,
+        allowed_targets: networks(&keys.allowed_targets, "list networks, or write [] for none")?,
+        via: via.map(|via| via.parse(values::interface)).transpose()?,
+        source_addresses: addresses::sources(&keys.source_address, &target)?,
+        max_connections: keys.max_connections.read(values::flow_count)?,
+        close_idle_after: keys.close_idle_after.read_or(close_idle_after, None)?,
         name,
+        target,
     })
 }
 
-fn name(value: &Cursor<'_>, taken: &mut Taken) -> Result<ServiceName, Fault> {
-    let name = ServiceName::new(value.text()?)
-        .map_err(|why| value.fault(why.to_string(), "write a short name on one line"))?;
-    match taken.names.insert(name.clone(), value.line()) {
+fn name(key: &Text, taken: &mut Taken) -> Result<ServiceName, Fault> {
+    let name = ServiceName::new(key)
+        .map_err(|why| key.fault(why.to_string(), "write a short name on one line"))?;
+    match taken.names.insert(name.clone(), key.line()) {
         None => Ok(name),
-        Some(line) => Err(value.fault(
-            format!(
-                "the Service on line {line} is also named {}",
-                quoted(name.as_str())
-            ),
+        Some(line) => Err(key.fault(
+            format!("the Service on line {line} is also named {}", quoted(key)),
             "rename one, or list all the ports under one Service",
         )),
     }
 }
 
-/// A key that restricts traffic. Left blank, as by an unset template variable, it must not be
-/// taken to allow everything.
-fn restriction<'a>(
-    fields: &Fields<'a>,
-    key: &str,
-    cure: &str,
-) -> Result<Option<Cursor<'a>>, Fault> {
-    match fields.written(key)? {
-        Some(value) if matches!(value.shape(), Shape::Blank) => Err(value.fault(
-            "the key has no value",
-            format!("{cure}; remove the key for no restriction"),
-        )),
-        _ => fields.optional(key),
-    }
+fn networks(key: &List, cure: &str) -> Result<Option<Vec<IpNet>>, Fault> {
+    let parse = |list: &List| list.parse_each(addresses::network);
+    key.restriction(cure)?.map(parse).transpose()
 }
 
-fn networks(fields: &Fields<'_>, key: &str, cure: &str) -> Result<Option<Vec<IpNet>>, Fault> {
-    let read = |list: Cursor<'_>| {
-        list.items()?
-            .map(|item| item.read(addresses::network))
-            .collect()
-    };
-    restriction(fields, key, cure)?.map(read).transpose()
-}
-
-fn own_close_idle_after(
-    fields: &Fields<'_>,
-    drain: &DrainSettings,
-) -> Result<Option<Duration>, Fault> {
-    let own = fields.read("closeIdleAfter", |text| {
-        match values::duration_or_never(text)? {
-            None if drain.close_idle_after.is_some() => Err(Fault::new(
-                "`never` cannot undo drain.closeIdleAfter",
-                "write a time longer than drain.deadline",
-            )),
-            own => Ok(own),
-        }
-    })?;
-    Ok(own.flatten())
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct PortKeys {
+    protocol: Text,
+    listen_port: Text,
+    target_port: Text,
 }
 
 fn port_mappings(
-    list: &Cursor<'_>,
+    list: &List<PortKeys>,
     service: &ServiceName,
     taken: &mut Taken,
 ) -> Result<Vec<PortMapping>, Fault> {
-    let items = list.items()?;
-    if items.len() == 0 {
-        return Err(list.fault(
-            "the Service has no port",
-            "add one, as in `- listenPort: 5432`",
-        ));
+    let most = Config::MAX_PORTS;
+    if list.is_empty() {
+        let cure = "add one, as in `- listenPort: 5432`";
+        return Err(list.fault("the Service has no port", cure));
     }
-    if taken.ports.len() + items.len() > Config::MAX_PORTS {
-        return Err(list.fault(
-            format!(
-                "the config is over the limit of {} ports",
-                Config::MAX_PORTS
-            ),
+    if taken.ports.len() + list.len() > most {
+        return Err(list.too_long(
+            format!("the config is over the limit of {most} ports"),
             "split its Services among several gateways",
         ));
     }
-    let mapping = |item: Cursor<'_>| {
-        let fields = item.fields(&["protocol", "listenPort", "targetPort"])?;
-        let protocol = fields
-            .read("protocol", values::protocol)?
-            .unwrap_or(Protocol::Tcp);
-        let listen = fields.required("listenPort", "10001")?;
-        let listen_port = listen.read(values::port)?;
+    let mapping = |keys: &Key<PortKeys>| {
+        let protocol = keys.protocol.read_or(values::protocol, Protocol::Tcp)?;
+        let listen = keys.require("listenPort", &keys.listen_port, "10001")?;
+        let listen_port = listen.parse(values::port)?;
         let claim = (service.clone(), listen.line());
         if let Some((owner, line)) = taken.ports.insert((protocol, listen_port), claim) {
             let owner = quoted(owner.as_str());
@@ -261,50 +167,58 @@ fn port_mappings(
         Ok(PortMapping {
             protocol,
             listen_port,
-            target_port: fields
-                .read("targetPort", values::port)?
-                .unwrap_or(listen_port),
+            target_port: keys.target_port.read_or(values::port, listen_port)?,
         })
     };
-    items.map(mapping).collect()
+    list.iter().map(mapping).collect()
 }
 
-fn limits(value: &Cursor<'_>, taken: &Taken) -> Result<Limits, Fault> {
-    let fields = value.fields(&["flows", "sourcePorts"])?;
-    let flows = fields.read("flows", |text| values::number(text, Limits::FLOWS))?;
-    let source_ports = fields.read("sourcePorts", |text| {
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct LimitKeys {
+    flows: Text,
+    source_ports: Text,
+}
+
+fn limits(keys: &LimitKeys, taken: &Taken) -> Result<Limits, Fault> {
+    let is_listen_port = |port| {
+        let is_taken = |protocol| taken.ports.contains_key(&(protocol, port));
+        is_taken(Protocol::Tcp) || is_taken(Protocol::Udp)
+    };
+    let source_ports = |text: &str| {
         let range = values::port_range(text)?;
-        let listens = |port| {
-            [Protocol::Tcp, Protocol::Udp]
-                .iter()
-                .any(|&p| taken.ports.contains_key(&(p, port)))
-        };
-        if (range.first.get()..=range.last.get())
-            .filter_map(Port::new)
-            .all(listens)
-        {
-            let problem = format!("every port of {range} is a listen port");
+        let mut ports = (range.first.get()..=range.last.get()).filter_map(Port::new);
+        if ports.all(is_listen_port) {
             return Err(Fault::new(
-                problem,
+                format!("every port of {range} is a listen port"),
                 "choose a range apart from the listen ports",
             ));
         }
         Ok(range)
-    })?;
+    };
+    let flows = |text: &str| values::number(text, Limits::FLOWS);
     Ok(Limits {
-        flows: flows.unwrap_or(Limits::default().flows),
-        source_ports,
+        flows: keys.flows.read_or(flows, Limits::default().flows)?,
+        source_ports: keys.source_ports.read(source_ports)?,
     })
 }
 
-fn timeouts(value: &Cursor<'_>) -> Result<Timeouts, Fault> {
-    let fields = value.fields(&["tcpEstablished", "tcpHandshake", "tcpHalfClosed", "udp"])?;
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct TimeoutKeys {
+    tcp_established: Text,
+    tcp_handshake: Text,
+    tcp_half_closed: Text,
+    udp: Text,
+}
+
+fn timeouts(keys: &TimeoutKeys) -> Result<Timeouts, Fault> {
     let default = Timeouts::default();
-    let time = |key| fields.read(key, values::positive_duration);
+    let time = |key: &Text, default| key.read_or(positive_duration, default);
     Ok(Timeouts {
-        tcp_established: time("tcpEstablished")?.unwrap_or(default.tcp_established),
-        tcp_handshake: time("tcpHandshake")?.unwrap_or(default.tcp_handshake),
-        tcp_half_closed: time("tcpHalfClosed")?.unwrap_or(default.tcp_half_closed),
-        udp: time("udp")?.unwrap_or(default.udp),
+        tcp_established: time(&keys.tcp_established, default.tcp_established)?,
+        tcp_handshake: time(&keys.tcp_handshake, default.tcp_handshake)?,
+        tcp_half_closed: time(&keys.tcp_half_closed, default.tcp_half_closed)?,
+        udp: time(&keys.udp, default.udp)?,
     })
 }

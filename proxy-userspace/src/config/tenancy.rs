@@ -3,11 +3,13 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, de::IgnoredAny};
+
 use super::{
     Fault, addresses,
-    cursor::{Cursor, Fields},
     error::quoted,
-    tree::Shape,
+    key::{Key, List, Text},
+    schema::{self, ConfigKeys},
 };
 use crate::model::{
     Target,
@@ -17,37 +19,42 @@ use crate::model::{
 
 pub(super) const VERSION: &str = "v1.1";
 
-/// Adds the keys beside the `v1` section to the config that was read from it.
-pub(super) fn extend(root: &Cursor<'_>, config: &mut Config) -> Result<(), Fault> {
-    let version = root.any_fields()?.written("version")?;
-    if !version.is_some_and(|it| matches!(it.shape(), Shape::Text(text) if text == VERSION)) {
-        return Ok(());
-    }
-    let fields = root.fields(&[
-        "version",
-        "v1",
-        "deniedTargets",
-        "clusterNetworks",
-        "internalTargets",
-        "untranslatedNetworks",
-        "clients",
-    ])?;
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct TenancyKeys {
+    #[serde(rename = "version")]
+    _version: IgnoredAny,
+    v1: Key<ConfigKeys>,
+    denied_targets: List,
+    cluster_networks: List,
+    internal_targets: List,
+    untranslated_networks: List,
+    clients: List<ClientKeys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ClientKeys {
+    service: Text,
+    namespaces: List,
+    networks: List,
+}
+
+pub(super) fn config(keys: &Key<TenancyKeys>) -> Result<Config, Fault> {
+    let mut config = schema::config(keys.require("v1", &keys.v1, "{}")?)?;
     config.tenancy = Some(Tenancy {
-        denied_targets: list(&fields, "deniedTargets", rule)?,
-        cluster_networks: list(&fields, "clusterNetworks", addresses::network)?,
-        internal_targets: list(&fields, "internalTargets", rule)?,
-        untranslated_networks: list(&fields, "untranslatedNetworks", addresses::network)?,
+        denied_targets: keys.denied_targets.parse_each(rule)?,
+        cluster_networks: keys.cluster_networks.parse_each(addresses::network)?,
+        internal_targets: keys.internal_targets.parse_each(rule)?,
+        untranslated_networks: keys.untranslated_networks.parse_each(addresses::network)?,
     });
-    let Some(entries) = fields.optional("clients")? else {
-        return Ok(());
-    };
-    let services = config.services.iter_mut();
-    let mut services: HashMap<_, _> = services.map(|it| (it.name.to_string(), it)).collect();
-    for entry in entries.items()? {
-        let fields = entry.fields(&["service", "namespaces", "networks"])?;
-        let name = fields.required("service", "shop/orders-db")?;
-        let Some(service) = services.remove(name.text()?) else {
-            let problem = format!("{} is no Service, or is listed twice", quoted(name.text()?));
+    let mut services: HashMap<_, _> = (config.services.iter_mut())
+        .map(|service| (service.name.to_string(), service))
+        .collect();
+    for entry in keys.clients.iter() {
+        let name = entry.require("service", &entry.service, "shop/orders-db")?;
+        let Some(service) = services.remove(name.as_str()) else {
+            let problem = format!("{} is no Service, or is listed twice", quoted(name));
             return Err(name.fault(problem, "name a Service of the `v1` section, once"));
         };
         if service.allow_from.is_none() {
@@ -55,22 +62,11 @@ pub(super) fn extend(root: &Cursor<'_>, config: &mut Config) -> Result<(), Fault
             return Err(name.fault("this Service admits anyone", cure));
         }
         service.clients = Some(Clients {
-            namespaces: list(&fields, "namespaces", |text| Ok(text.to_owned()))?,
-            networks: list(&fields, "networks", addresses::network)?,
+            namespaces: entry.namespaces.parse_each(|text| Ok(text.to_owned()))?,
+            networks: entry.networks.parse_each(addresses::network)?,
         });
     }
-    Ok(())
-}
-
-fn list<T, L: FromIterator<T> + Default>(
-    fields: &Fields<'_>,
-    key: &str,
-    read: fn(&str) -> Result<T, Fault>,
-) -> Result<L, Fault> {
-    match fields.optional(key)? {
-        Some(list) => list.items()?.map(|item| item.read(read)).collect(),
-        None => Ok(L::default()),
-    }
+    Ok(config)
 }
 
 /// A network, an address, a DNS name, or `*.DOMAIN`.

@@ -1,4 +1,4 @@
-//! The API proxy's config as understood, and the names that it may act under.
+//! The API proxy's validated config, and the names that it may act under.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -6,7 +6,7 @@ use hyper::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::settings::DrainSettings;
+use super::{settings::DrainSettings, spelling::duration};
 
 /// A relative path in it is relative to the config's folder.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,8 @@ pub struct Grant {
     pub add_groups: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ApiLimits {
     /// Of a request's line and headers together.
     pub header_bytes: u32,
@@ -58,8 +59,10 @@ pub struct ApiLimits {
     /// In flight, watches and sessions included.
     pub requests: u32,
     /// For the handshake, for the first request after it, and for each part of a body.
+    #[serde(serialize_with = "duration")]
     pub client_timeout: Duration,
     /// For a connection with no request, and for one whose client takes no data.
+    #[serde(serialize_with = "duration")]
     pub idle_timeout: Duration,
 }
 
@@ -107,7 +110,7 @@ impl Auth {
     /// Whether a user or a group can be impersonated as it is written, and may be.
     pub fn check(&self, name: &str) -> Result<(), BadName> {
         Self::check_spelling(name)?;
-        if name.starts_with("system:") && !self.allow_system.iter().any(|it| it == name) {
+        if name.starts_with("system:") && !self.allow_system.iter().any(|allowed| allowed == name) {
             return Err(BadName::System);
         }
         Ok(())

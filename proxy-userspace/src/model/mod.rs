@@ -6,6 +6,7 @@ pub mod drain;
 pub mod handover;
 pub mod names;
 pub mod settings;
+pub mod spelling;
 pub mod status;
 
 pub mod tenancy;

@@ -4,22 +4,26 @@ use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::Du
 
 use hyper::Uri;
 use ipnet::IpNet;
+use serde::Serialize;
 
 use super::{
     Port, PortRange, Protocol, ServiceName, Target,
+    spelling::{duration, optional_duration, optional_text, text, texts},
     tenancy::{Clients, Tenancy},
 };
 
 /// The longest time that any setting may name.
 pub const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Config {
     pub services: Vec<Service>,
     pub drain: DrainSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
     /// Only the gateways of an egress group have it.
+    #[serde(skip)]
     pub tenancy: Option<Tenancy>,
 }
 
@@ -32,26 +36,40 @@ impl Config {
     pub const MAX_RUNS: usize = 128;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Service {
     pub name: ServiceName,
+    #[serde(serialize_with = "text")]
     pub target: Target,
     pub ports: Vec<PortMapping>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "optional_text")]
     pub health_check: Option<Uri>,
     /// `None` admits anyone, and an empty list nobody.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_from: Option<Vec<IpNet>>,
     /// Takes the place of `allow_from` once the cluster's Pods have been listed.
+    #[serde(skip)]
     pub clients: Option<Clients>,
     /// How long a client outside `allow_from` is ignored before it is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "optional_duration")]
     pub refuse_after: Option<Duration>,
     /// `None` allows any address as a target, and an empty list none.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_targets: Option<Vec<IpNet>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<String>,
     /// At most one of each family, IPv4 first. With none, the routes choose.
+    #[serde(rename = "sourceAddress", skip_serializing_if = "Vec::is_empty")]
     pub source_addresses: Vec<IpAddr>,
     /// The most established flows that one proxy carries for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections: Option<NonZeroU32>,
     /// Overrides [`DrainSettings::close_idle_after`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "optional_duration")]
     pub close_idle_after: Option<Duration>,
 }
 
@@ -74,20 +92,28 @@ impl Service {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PortMapping {
     pub protocol: Protocol,
     pub listen_port: Port,
     pub target_port: Port,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct DrainSettings {
+    #[serde(serialize_with = "duration")]
     pub deadline: Duration,
+    #[serde(serialize_with = "duration")]
     pub quiet_period: Duration,
+    #[serde(serialize_with = "duration")]
     pub give_up_after: Duration,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "optional_duration")]
     pub close_idle_after: Option<Duration>,
     /// A witness on every node that has clients, where no Kubernetes API tells of them.
+    #[serde(skip_serializing_if = "<[_]>::is_empty", serialize_with = "texts")]
     pub witnesses: Arc<[Uri]>,
 }
 
@@ -109,11 +135,14 @@ impl Default for DrainSettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Limits {
     pub flows: u32,
     /// `None` means every port from 1024 up but the ephemeral and node ports.
     /// Listen ports are left out either way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(serialize_with = "optional_text")]
     pub source_ports: Option<PortRange>,
 }
 
@@ -132,12 +161,23 @@ impl Default for Limits {
 }
 
 /// How long a flow may stay silent before it expires.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Timeouts {
+    #[serde(serialize_with = "duration")]
     pub tcp_established: Duration,
+    #[serde(serialize_with = "duration")]
     pub tcp_handshake: Duration,
+    #[serde(skip_serializing_if = "is_default_half_closed")]
+    #[serde(serialize_with = "duration")]
     pub tcp_half_closed: Duration,
+    #[serde(serialize_with = "duration")]
     pub udp: Duration,
+}
+
+/// The key is newer than the first release, so a file without it keeps the hash that it had.
+fn is_default_half_closed(timeout: &Duration) -> bool {
+    *timeout == Timeouts::default().tcp_half_closed
 }
 
 impl Default for Timeouts {

@@ -12,7 +12,7 @@ fn read(rest: &str) -> Result<ApiConfig, Error> {
 }
 
 #[test]
-fn what_is_understood_loads_again_as_the_same() {
+fn the_canonical_form_loads_again_as_the_same() {
     for rest in [
         "mode: noauth",
         "clientCAFile: c\nhealthCheck: http://api.svc:9002/healthz",

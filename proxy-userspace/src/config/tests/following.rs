@@ -12,7 +12,7 @@ use inotify::Inotify;
 use tempfile::TempDir;
 
 use crate::{
-    config::follow::{Follower, follow},
+    config::follow::{FileWatcher, follow},
     model::settings::Config,
 };
 
@@ -20,11 +20,11 @@ fn text(flows: u32) -> String {
     format!("version: v1\nlimits:\n  flows: {flows}")
 }
 
-/// A config mounted as kubelet mounts a ConfigMap, and its follower.
+/// A config mounted as kubelet mounts a ConfigMap, and its watcher.
 struct Mount {
     folder: TempDir,
     path: PathBuf,
-    follower: Follower,
+    watcher: FileWatcher,
 }
 
 impl Mount {
@@ -34,11 +34,11 @@ impl Mount {
         Self::publish(&folder, 100);
         symlink("..data/config.yaml", &path).unwrap();
         let inotify = with_inotify.then(|| Inotify::init().unwrap());
-        let follower = Follower::new(path.clone(), inotify);
+        let watcher = FileWatcher::new(path.clone(), inotify);
         Self {
             folder,
             path,
-            follower,
+            watcher,
         }
     }
 
@@ -56,7 +56,7 @@ impl Mount {
 
     /// What is reported within so many ticks: `limits.flows`, or `None` for an error.
     fn reports(&mut self, ticks: usize) -> Vec<Option<u32>> {
-        let changes = (0..ticks).filter_map(|_| self.follower.tick::<Config>());
+        let changes = (0..ticks).filter_map(|_| self.watcher.tick::<Config>());
         changes
             .map(|change| change.ok().map(|config| config.limits.flows))
             .collect()

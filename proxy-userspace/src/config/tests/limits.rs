@@ -39,7 +39,7 @@ fn max_connections_is_from_one_to_the_size_of_the_largest_table() {
     let with = |count| edited("maxConnections: 500", &format!("maxConnections: {count}"));
     for count in [1, 1 << 24] {
         let read = accepted(with(count)).services[1].max_connections;
-        assert_eq!(read.map(|it| i64::from(it.get())), Some(count));
+        assert_eq!(read.map(|count| i64::from(count.get())), Some(count));
     }
     for count in [-1, 0, (1 << 24) + 1] {
         assert!(refused(with(count)).contains("from 1 to 16777216"));
@@ -86,8 +86,8 @@ fn a_file_has_at_most_65536_anchors() {
 }
 
 #[test]
-fn the_parser_cannot_be_made_to_queue_a_whole_file() {
-    assert!(refused(format!("[{}]", "a,".repeat(300_000))).contains("bracketed"));
+fn a_huge_list_in_place_of_a_config_is_refused() {
+    assert!(refused(format!("[{}]", "a,".repeat(300_000))).starts_with("f:1: found a list"));
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn a_version_must_be_known_and_stand_alone() {
             "version: v1",
             "version: v2\nv1: {drain: 1}",
             "f:3: v1.drain:",
-            "deadline",
+            "found \"1\"; write `key: value` pairs",
         ),
         (
             "version: v1",
@@ -218,7 +218,7 @@ fn an_ambiguous_or_impossible_value_is_refused() {
 #[test]
 fn broken_text_is_explained() {
     check(&[
-        ("  - name: orders", "\t- name: orders", "f:4:", "not tabs"),
+        ("  - name: orders", "\t- name: orders", "f:4:", "tab"),
         ("version: v1", "version:\u{a0}v1", "f:2:", "no-break space"),
         ("version: v1", "```yaml\nversion: v1", "f:2:", "fence"),
         ("limits:", "---\nlimits:", "f:30:", "second YAML document"),
@@ -240,4 +240,53 @@ fn an_error_is_one_short_line_whatever_the_value() {
         error.len() < 200 && !error.contains(char::is_control),
         "{error}"
     );
+}
+
+#[test]
+fn a_restriction_with_no_value_is_refused_however_it_is_written() {
+    for rest in [
+        "allowFrom: ",
+        "allowFrom",
+        "allowFrom: &a ",
+        "<<: {via: }",
+        "via: !env ",
+    ] {
+        let service = format!("{{name: a, target: b, ports: [{{listenPort: 1}}], {rest}}}");
+        let error = refused(format!("version: v1\nservices: [{service}]"));
+        assert!(
+            error.contains("no value") || error.contains("`!tag`"),
+            "{error}"
+        );
+    }
+    let place = "f:12: services[0].allowFrom: the key has no value";
+    check_value("[10.89.0.0/16]", place, &[("&a", ""), ("# none yet", "")]);
+}
+
+#[test]
+fn an_error_names_the_list_or_the_item_that_it_is_about() {
+    let head = "version: v1\nservices:\n";
+    let first = "- <<: &shared {via: wg0}\n  name: a\n  target: b\n  ports:\n  - listenPort: 1\n";
+    for (services, place) in [
+        (
+            "- target: b".to_owned(),
+            "f:3: services[0].name: a required",
+        ),
+        (
+            format!("{first}  - targetPort: 2"),
+            "f:8: services[0].ports[1].listenPort: a required",
+        ),
+        (
+            format!("{first}- <<: *shared\n  name: c"),
+            "f:8: services[1].target: a required",
+        ),
+        ("- name: a\n".repeat(4097), "f:2: services: 4097"),
+        (
+            "drain:\n- deadline: 1s".to_owned(),
+            "f:3: drain: found a list",
+        ),
+        ("  name: a".to_owned(), "f:2: services: found a mapping"),
+    ] {
+        let error = refused(format!("{head}{services}"));
+        assert!(error.starts_with(place), "{error}");
+    }
 }

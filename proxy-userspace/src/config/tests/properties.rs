@@ -112,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_file_is_understood_or_refused_with_a_line(
+    fn a_damaged_file_is_read_or_refused_with_a_line(
         damage in vec((any::<Index>(), 0..6usize, any::<Index>()), 1..4),
     ) {
         let marks = b" \t\n\r:-,[]{}&*!|>'\"#%?<\\.09x\xc3\xff";

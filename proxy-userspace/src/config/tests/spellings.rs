@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{EXAMPLE, accepted, edited};
+use super::{EXAMPLE, accepted, edited, refused};
 use crate::{
     config::{hash, to_json},
     model::{Port, PortRange, Protocol, ServiceName, Target, settings::*},
@@ -108,11 +108,14 @@ fn other_spellings_read_as_the_clean_one() {
         ("version: v1", "---\nversion: \"V1\""),
         ("udp: 2m", "udp: 2m\n---\n"),
         ("udp: 2m", "udp: 120s\n...\n"),
+        ("# Every", "# \u{c}\u{1b}\u{92}Every"),
         ("TCP", "tcp"),
         ("UDP", "' Udp '"),
         ("10001", "\"10001\""),
         ("10001", "10001.0"),
         ("10001", "!!str 10001"),
+        ("10001", "!!int 10001"),
+        ("10001", "!!float \"10001\""),
         ("262144", "262_144"),
         ("262144", "2.62144e+05"),
         ("5m", "4m60s"),
@@ -157,7 +160,10 @@ fn every_encoding_and_line_ending_reads_as_the_clean_one() {
             assert_eq!(accepted(&text), clean);
             for order in [u16::to_le_bytes, u16::to_be_bytes] {
                 let bytes: Vec<u8> = text.encode_utf16().flat_map(order).collect();
-                assert_eq!(accepted(bytes), clean);
+                match mark {
+                    "" => assert!(refused(bytes).contains("UTF-16 with no byte order mark")),
+                    _ => assert_eq!(accepted(bytes), clean),
+                }
             }
         }
     }
@@ -200,5 +206,36 @@ fn a_change_of_meaning_changes_the_hash() {
     assert_ne!(
         hash(&accepted(edited("5432", "5433"))),
         hash(&accepted(EXAMPLE))
+    );
+}
+
+#[test]
+fn a_name_that_looks_like_a_number_stays_as_it_is_written() {
+    for name in ["007", "1.10", "1e3", "0x1f", "yes", ".inf", "a !!int b"] {
+        assert_eq!(
+            accepted(edited("orders-db", name)).services[0]
+                .name
+                .as_str(),
+            name
+        );
+    }
+}
+
+/// An operator compares its own hash with that of proxies of an older release.
+#[test]
+fn a_config_of_the_first_release_keeps_its_hash() {
+    let config = accepted(
+        "version: v1
+services:
+- {name: a, target: db, ports: [{listenPort: 1}], healthCheck: 'http://a/', allowFrom: [10.0.0.0/8],
+   refuseAfter: 3s, allowedTargets: [], via: wg0, sourceAddress: 192.0.2.5, maxConnections: 9,
+   closeIdleAfter: 90s}
+- {name: b, target: 192.0.2.1, ports: [{listenPort: 2}]}
+drain: {closeIdleAfter: 1h, witnesses: ['http://w']}
+limits: {sourcePorts: 9-10}",
+    );
+    assert_eq!(
+        hash(&config),
+        "7e48356e0b001ff0a592aadae26066e69865ad39822b07d1e41bcaf469567dc1"
     );
 }
