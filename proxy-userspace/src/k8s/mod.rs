@@ -170,6 +170,11 @@ impl Cluster {
         config_map::read(client, name, file).await
     }
 
+    /// What the API gave an earlier container of this Pod, if the mounted file was behind it.
+    pub fn cached_config<C: Format>(&self) -> Option<C> {
+        config_map::cached(self.client.as_ref()?, self.options.config_map.as_ref()?)
+    }
+
     /// Adds the ConfigMap's edits to those of `file`, which began as `loaded`. `in_force` is that
     /// config or the stored one.
     pub fn with_config_map<C: Format>(

@@ -148,6 +148,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         tokio::time::sleep(Duration::from_secs(1)).await;
         stored = cluster.stored_config(path).await;
     }
+    let stored = stored.or_else(|| cluster.cached_config());
     let config = match stored.filter(|it| options.await_config_map || pod.check(it).is_ok()) {
         Some(stored) => stored,
         None => loaded.clone().map_err(Error::Config)?,

@@ -46,6 +46,11 @@ impl History {
         true
     }
 
+    /// Whether the file has come to all that the API has shown.
+    pub fn file_is_current(&self) -> bool {
+        self.awaited.is_empty()
+    }
+
     /// Says whether the file has merely come to a version that the API showed before.
     pub fn file_catches_up(&mut self, version: &Version) -> bool {
         let place = self

@@ -1,12 +1,14 @@
 //! Follows the config in its ConfigMap, since kubelet can take a minute to refresh the file.
 //!
 //! The API decides whenever it answers. The file counts only when it does not, and then only if
-//! `history` shows that the file is the newer of the two.
+//! `history` shows that the file is the newer of the two. `cache` carries that across a restart.
 
+mod cache;
 mod history;
 
 use std::{path::Path, time::Duration};
 
+use cache::Cache;
 use history::{History, Version};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::ListParams};
@@ -27,6 +29,7 @@ const TIME_LIMIT_AT_START: Duration = Duration::from_secs(3);
 
 /// Logs why there is none.
 pub async fn read<C: Format>(client: &Client, name: &str, file: &Path) -> Option<C> {
+    let cache = Cache::of(client.default_namespace(), name);
     // A list needs no right beyond those of the watch.
     let params = ListParams::default().fields(&format!("metadata.name={name}"));
     let api = Api::<ConfigMap>::default_namespaced(client.clone());
@@ -37,13 +40,20 @@ pub async fn read<C: Format>(client: &Client, name: &str, file: &Path) -> Option
         .and_then(|mut list| {
             let (map, key) = (list.items.pop().ok_or("it does not exist")?, key_of(file));
             let config = match text_of(map, &key) {
-                Some(text) => C::parse(name, text.as_bytes()),
+                Some(text) => C::parse(name, text.as_bytes()).inspect(|_| cache.store(&text)),
                 None => Err(config::missing_key(name, &key)),
             };
             config.map_err(|cause| cause.to_string())
         });
     let tell = |cause: &String| info!("ConfigMap {name} cannot be read through the API: {cause}");
     config.inspect_err(tell).ok()
+}
+
+/// The config that this Pod has had from the API, if the mounted file had not caught up with it.
+pub fn cached<C: Format>(client: &Client, name: &str) -> Option<C> {
+    let config = Cache::of(client.default_namespace(), name).load()?;
+    warn!("starting with ConfigMap {name} as last read, since the mounted file may be older");
+    Some(config)
 }
 
 pub fn merge<C: Format>(
@@ -57,6 +67,7 @@ pub fn merge<C: Format>(
     let mut history = History::new(version(loaded));
     history.api_shows(Some(in_force.hash()), false);
     let merger = Merger {
+        cache: Cache::of(client.default_namespace(), name),
         watch: Watch::named(&client, Api::default_namespaced, name, LOSS, None),
         origin: format!("ConfigMap {name}"),
         key: key_of(file),
@@ -74,6 +85,7 @@ struct Merger {
     origin: String,
     key: String,
     history: History,
+    cache: Cache,
     /// The config as the API last showed it, to pass over edits of labels and other keys.
     text: Option<String>,
     missing: bool,
@@ -82,6 +94,9 @@ struct Merger {
 impl Merger {
     async fn run<C: Format>(mut self, mut file_edits: Edits<C>, merged: mpsc::Sender<Edit<C>>) {
         loop {
+            if self.history.file_is_current() {
+                self.cache.clear();
+            }
             let edit = tokio::select! {
                 event = self.watch.next_version() => self.on_api(event),
                 Some(edit) = file_edits.recv() => self.on_file(edit).await,
@@ -112,6 +127,9 @@ impl Merger {
             Some(text) => C::parse(&self.origin, text.as_bytes()),
             None => Err(config::missing_key(&self.origin, &self.key)),
         };
+        if let (Ok(_), Some(text)) = (&edit, &text) {
+            self.cache.store(text);
+        }
         self.text = text;
         let is_news = self.history.api_shows(version(&edit), unbroken);
         is_news.then_some(edit)

@@ -2,15 +2,17 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use outfall_tests::{Process, api::Caller, proxy::binary};
+use outfall_tests::{Process, Signal, api::Caller, proxy::binary};
 
 use super::*;
 
 /// Runs `outfall` in the scene's folder, with the service account of a Pod whose API server is the
-/// scene's upstream. The account is in a mount namespace of its own.
+/// scene's upstream. The account and the Pod's `/dev/shm` are in a mount namespace of its own.
 fn in_pod(scene: &Scene, line: &str) -> Process {
     let script = r#"set -e
         mount -t tmpfs none /var/run
+        mkdir -p shm
+        mount --bind shm /dev/shm
         account=/var/run/secrets/kubernetes.io/serviceaccount
         mkdir -p $account
         cp upstream.crt $account/ca.crt
@@ -57,7 +59,7 @@ fn an_api_proxy_waits_out_an_outage_and_takes_no_grant_from_the_file() {
         .upstream
         .seen()
         .into_iter()
-        .find(|it| it.line.starts_with(PODS));
+        .find(|request| request.line.starts_with(PODS));
     assert_eq!(sent.unwrap().all("impersonate-group"), ["dev", "ops"]);
 }
 
@@ -79,4 +81,44 @@ fn a_gateway_that_awaits_its_config_map_never_starts_from_the_file() {
         !end.status.success() && end.stderr.contains("9002"),
         "{end:?}"
     );
+}
+
+#[test]
+fn a_gateway_that_restarts_in_an_outage_keeps_the_newer_of_what_it_applied_and_the_file() {
+    let scene = Scene::new(json!({}));
+    let config = |name: &str| {
+        let service = json!({"name": name, "target": "192.0.2.9", "ports": [{"listenPort": 1}]});
+        json!({"version": "v1", "services": [service]})
+    };
+    let mount = |name| scene.proxy.store("gateway.yaml", &config(name).to_string());
+    let http = SocketAddr::from((Ipv4Addr::LOCALHOST, 9002));
+    let serving = || scene.netns.http("GET", http, "/status").json()["services"][0]["name"].take();
+    let start = || {
+        let gateway = in_pod(&scene, "run --config=gateway.yaml --config-map=c");
+        eventually("it listens", || scene.netns.try_connect(http).is_ok());
+        gateway
+    };
+    let restart = |gateway: Process| {
+        gateway.signal(Signal::SIGKILL);
+        gateway.wait();
+        start()
+    };
+    mount("removed");
+    store(&scene, &config("applied"));
+    let gateway = start();
+    assert_eq!(serving(), "applied");
+
+    scene
+        .upstream
+        .answer("/configmaps", "the API server is away");
+    let gateway = restart(gateway);
+    assert_eq!(serving(), "applied");
+
+    mount("applied");
+    let copies = || std::fs::read_dir(scene.proxy.folder().join("shm")).unwrap();
+    eventually("the file has caught up", || copies().count() == 0);
+    gateway.signal(Signal::SIGSTOP);
+    mount("newer");
+    let _gateway = restart(gateway);
+    assert_eq!(serving(), "newer");
 }
