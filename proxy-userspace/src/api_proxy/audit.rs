@@ -1,4 +1,7 @@
-//! One JSON line on stdout for each request. It holds no header and no query, so it holds no token.
+//! The audit log: JSON lines on stdout, with no header and no query, and so with no token.
+//!
+//! A request gets its line when its answer begins, and a SIGKILL before then would leave no trace
+//! of it. So a request that can change something gets a first line before it is passed on.
 
 use std::{
     io::{self, Write},
@@ -9,7 +12,10 @@ use std::{
 };
 
 use serde::Serialize;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
 
 use super::state::lock;
 
@@ -21,6 +27,9 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Line<'a> {
+    /// Pairs the two lines of a request that has two.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<&'a str>,
     pub client: SocketAddr,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<&'a str>,
@@ -29,12 +38,31 @@ pub struct Line<'a> {
     pub method: &'a str,
     pub verb: &'a str,
     pub path: &'a str,
-    pub code: u16,
-    /// Until the answer's head.
-    pub seconds: f64,
-    /// Why the proxy answered by itself.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub refused: Option<&'a str>,
+    #[serde(flatten)]
+    pub stage: Stage<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Stage<'a> {
+    Pending {
+        stage: &'static str,
+    },
+    Answered {
+        code: u16,
+        /// Until the answer's head.
+        seconds: f64,
+        /// Why the proxy answered by itself.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        refused: Option<&'a str>,
+    },
+}
+
+impl Stage<'_> {
+    /// Named as in the API server's own audit log.
+    pub const RECEIVED: Self = Self::Pending {
+        stage: "RequestReceived",
+    };
 }
 
 #[derive(Serialize)]
@@ -44,13 +72,13 @@ struct Timed<'a> {
     line: Line<'a>,
 }
 
-enum Order {
+enum Command {
     Write(Vec<u8>),
     Confirm(oneshot::Sender<()>),
 }
 
 pub struct Audit {
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<Command>,
     backlog: Arc<Mutex<Backlog>>,
 }
 
@@ -64,24 +92,24 @@ struct Backlog {
 
 /// Room for one line. A request gets it before anything is sent on, and must fill it.
 pub struct Slot {
-    permit: mpsc::OwnedPermit<Order>,
+    permit: mpsc::OwnedPermit<Command>,
     backlog: Arc<Mutex<Backlog>>,
 }
 
 impl Audit {
     /// A thread does the writing, so that a slow reader stalls no session and no health check.
     pub fn to_stdout() -> Self {
-        let (sender, mut orders) = mpsc::channel(BACKLOG);
+        let (sender, mut commands) = mpsc::channel(BACKLOG);
         let audit = Self {
-            orders: sender,
+            commands: sender,
             backlog: Arc::default(),
         };
         let backlog = audit.backlog.clone();
         thread::spawn(move || {
-            while let Some(order) = orders.blocking_recv() {
-                match order {
-                    Order::Confirm(done) => drop(done.send(())),
-                    Order::Write(line) => {
+            while let Some(command) = commands.blocking_recv() {
+                match command {
+                    Command::Confirm(done) => drop(done.send(())),
+                    Command::Write(line) => {
                         lock(&backlog).writing_since = Some(Instant::now());
                         if let Err(cause) = io::stdout().write_all(&line) {
                             return tracing::error!("cannot write the audit log: {cause}");
@@ -97,7 +125,7 @@ impl Audit {
 
     /// `None` while the log is too far behind, and for good once a write has failed.
     pub fn reserve(&self) -> Option<Slot> {
-        let permit = self.orders.clone().try_reserve_owned().ok()?;
+        let permit = self.commands.clone().try_reserve_owned().ok()?;
         lock(&self.backlog).reserved += 1;
         Some(Slot {
             permit,
@@ -106,12 +134,12 @@ impl Audit {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.orders.is_closed()
+        self.commands.is_closed()
     }
 
     pub fn is_stuck(&self) -> bool {
         let since = lock(&self.backlog).writing_since;
-        since.is_some_and(|it| it.elapsed() >= STUCK_AFTER)
+        since.is_some_and(|since| since.elapsed() >= STUCK_AFTER)
     }
 
     /// The lines that stdout has not taken.
@@ -124,11 +152,13 @@ impl Audit {
         lock(&self.backlog).reserved
     }
 
-    /// Waits until every line so far is written.
-    pub async fn flush(&self) {
+    /// Waits until every line so far is written. False if stdout has failed or is stuck.
+    pub async fn flush(&self) -> bool {
         let (done, confirmed) = oneshot::channel();
-        let _ = self.orders.send(Order::Confirm(done)).await;
-        let _ = confirmed.await;
+        let written = async {
+            self.commands.send(Command::Confirm(done)).await.is_ok() && confirmed.await.is_ok()
+        };
+        timeout(STUCK_AFTER, written).await.unwrap_or(false)
     }
 }
 
@@ -139,6 +169,6 @@ impl Slot {
         text.push(b'\n');
         let mut backlog = lock(&self.backlog);
         (backlog.lines, backlog.reserved) = (backlog.lines + 1, backlog.reserved - 1);
-        self.permit.send(Order::Write(text));
+        self.permit.send(Command::Write(text));
     }
 }

@@ -22,24 +22,26 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::rustls::pki_types::CertificateDer;
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::{
     exchange,
     identity::Identity,
     refusal::Refusal,
-    setup::{Agent, Setup},
-    state::{Place, Proxy, lock},
-    strangers::Stranger,
-    tls,
+    setup::{Impersonator, Setup},
+    state::{Permit, Proxy, lock},
+    unauthenticated::Evictable,
 };
-use crate::model::api_proxy::{ApiLimits, Auth};
+use crate::{
+    model::api_proxy::{ApiLimits, Auth},
+    net::outage::Outage,
+};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 const STREAMS: u32 = 250;
 /// How long a refusal stands, and how often an open request's rights are looked at.
-const VERDICT_TIME: Duration = Duration::from_secs(1);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// For what is on its way to a caller that has stopped reading another answer.
 const LAST_BYTES: Duration = Duration::from_millis(500);
 
@@ -48,13 +50,13 @@ pub struct Connection {
     pub proxy: Arc<Proxy>,
     pub peer: SocketAddr,
     chain: Vec<CertificateDer<'static>>,
-    verdict: Mutex<Option<Verdict>>,
+    authentication: Mutex<Option<Authentication>>,
     activity: watch::Sender<Activity>,
-    stranger: Mutex<Option<Stranger>>,
-    _place: Place,
+    evictable: Mutex<Option<Evictable>>,
+    _permit: Permit,
 }
 
-struct Verdict {
+struct Authentication {
     identity: Result<Arc<Identity>, Refusal>,
     setup: Arc<Setup>,
     until: SystemTime,
@@ -64,7 +66,7 @@ struct Verdict {
 struct Activity {
     requests: u32,
     has_asked: bool,
-    is_unwelcome: bool,
+    must_close: bool,
     has_stalled: bool,
 }
 
@@ -72,30 +74,28 @@ struct Activity {
 pub struct Busy(pub Arc<Connection>);
 
 pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>) -> Infallible {
-    let mut failing = false;
+    let mut outage = Outage::of("accept a connection".into(), "callers wait");
     loop {
         let (stream, peer) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
-                    warn!("cannot accept a connection: {error}");
-                }
+                outage.failed(&error);
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             }
         };
-        failing = false;
+        outage.worked();
         *lock(&proxy.traffic.last_arrival) = Some(Instant::now());
         let (traffic, limit) = (&proxy.traffic, proxy.limits().connections);
-        let place = traffic.connections.take(limit).or_else(|| {
-            // The one that is closed is either a stranger's, or this one.
-            proxy.metrics.count_turned_away("limit");
-            (traffic.strangers.evict()).then(|| traffic.connections.take(u32::MAX))?
+        let permit = traffic.connections.take(limit).or_else(|| {
+            // The one that is closed is either an unauthenticated one, or this one.
+            proxy.metrics.count_refused("limit");
+            (traffic.unauthenticated.evict()).then(|| traffic.connections.take(u32::MAX))?
         });
-        if let Some(place) = place {
+        if let Some(permit) = permit {
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-            let (stranger, evicted) = traffic.strangers.add(peer.ip());
-            let served = converse(stream, peer, (place, stranger), proxy.clone());
+            let (evictable, evicted) = traffic.unauthenticated.add(peer.ip());
+            let served = serve_connection(stream, peer, (permit, evictable), proxy.clone());
             tokio::spawn(evicted.run_until_cancelled_owned(served));
             // Lets an evicted one close before the next comes in.
             yield_now().await;
@@ -103,35 +103,38 @@ pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>) -> Infallible {
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     peer: SocketAddr,
-    (place, stranger): (Place, Stranger),
+    (permit, evictable): (Permit, Evictable),
     proxy: Arc<Proxy>,
 ) {
     let setup = proxy.setup();
     let limits = setup.config.limits;
     tune(&stream, &limits);
-    let handshake = setup.front.value.acceptor(setup.agent.is_some());
+    let handshake = setup
+        .server_tls
+        .value
+        .acceptor(setup.impersonator.is_some());
     let handshake = handshake.accept(stream);
     drop(setup);
     let stream = match timeout(limits.client_timeout, handshake).await {
         Ok(Ok(stream)) => stream,
         Ok(Err(cause)) => {
             debug!(%peer, "no handshake: {cause}");
-            return proxy.metrics.count_turned_away("handshake");
+            return proxy.metrics.count_refused("handshake");
         }
-        Err(_) => return proxy.metrics.count_turned_away("slow"),
+        Err(_) => return proxy.metrics.count_refused("slow"),
     };
     let chain = stream.get_ref().1.peer_certificates();
     let connection = Arc::new(Connection {
         chain: chain.unwrap_or_default().to_vec(),
         proxy,
         peer,
-        verdict: Mutex::default(),
+        authentication: Mutex::default(),
         activity: watch::Sender::default(),
-        stranger: Some(stranger).into(),
-        _place: place,
+        evictable: Some(evictable).into(),
+        _permit: permit,
     });
     connection.identify_early();
 
@@ -150,7 +153,7 @@ async fn converse(
         () = connection.should_close(&limits) => {}
     }
     if !connection.activity.borrow().has_asked {
-        return connection.proxy.metrics.count_turned_away("slow");
+        return connection.proxy.metrics.count_refused("slow");
     }
     // HTTP/2 gets a GOAWAY, and HTTP/1.1 is closed after the answer under way.
     serving.as_mut().graceful_shutdown();
@@ -158,7 +161,7 @@ async fn converse(
         _ = serving => {}
         () = connection.idle_for(limits.client_timeout) => {}
         () = async {
-            connection.until(|it| it.has_stalled).await;
+            connection.until(|activity| activity.has_stalled).await;
             connection.idle_for(LAST_BYTES).await;
         } => {}
     }
@@ -178,82 +181,91 @@ impl Connection {
     pub fn identity(
         &self,
         setup: &Arc<Setup>,
-        agent: (&Agent, &Auth),
+        impersonator: (&Impersonator, &Auth),
     ) -> Result<Arc<Identity>, Refusal> {
         // A renewed certificate can be shown only on a new connection.
-        let close = |_: &Refusal| self.activity.send_modify(|it| it.is_unwelcome = true);
-        self.judge(setup, agent).inspect_err(close)
+        let close = |_: &Refusal| {
+            self.activity
+                .send_modify(|activity| activity.must_close = true)
+        };
+        self.authenticate(setup, impersonator).inspect_err(close)
     }
 
-    /// So that a valid caller is no stranger even before its first request.
+    /// So that a valid caller counts as authenticated even before its first request.
     fn identify_early(&self) {
         let setup = self.proxy.setup();
-        if let Some(agent) = setup.agent.as_ref().zip(setup.config.auth.as_ref()) {
+        if let Some(impersonator) = setup.auth() {
             // A request will be told of a refusal.
-            let _ = self.judge(&setup, agent);
+            let _ = self.authenticate(&setup, impersonator);
         }
     }
 
-    fn judge(
+    fn authenticate(
         &self,
         setup: &Arc<Setup>,
-        (agent, auth): (&Agent, &Auth),
+        (impersonator, auth): (&Impersonator, &Auth),
     ) -> Result<Arc<Identity>, Refusal> {
-        let (mut verdict, now) = (lock(&self.verdict), SystemTime::now());
-        let stands = |it: &&Verdict| Arc::ptr_eq(&it.setup, setup) && now < it.until;
-        if let Some(known) = verdict.as_ref().filter(stands) {
+        let (mut authentication, now) = (lock(&self.authentication), SystemTime::now());
+        let stands =
+            |known: &&Authentication| Arc::ptr_eq(&known.setup, setup) && now < known.until;
+        if let Some(known) = authentication.as_ref().filter(stands) {
             return known.identity.clone();
         }
-        let identity = (agent.authority.value.verify(&self.chain))
+        let identity = (impersonator.client_cas.value.verify(&self.chain))
             .map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))
-            .and_then(|it| Identity::of(it.subject(), auth).map(Arc::new));
+            .and_then(|certificate| Identity::of(certificate.subject(), auth).map(Arc::new));
         let expiry = identity.as_ref().ok().and_then(|_| {
-            self.welcome();
-            tls::next_expiry(&self.chain, now)
+            self.mark_authenticated();
+            impersonator.client_cas.value.next_expiry(&self.chain, now)
         });
-        *verdict = Some(Verdict {
+        *authentication = Some(Authentication {
             identity: identity.clone(),
             setup: setup.clone(),
-            until: expiry.unwrap_or(now + VERDICT_TIME),
+            until: expiry.unwrap_or(now + RECHECK_INTERVAL),
         });
         identity
     }
 
-    /// The caller has shown a valid credential, so it gives way to nobody.
-    pub fn welcome(&self) {
-        lock(&self.stranger).take();
+    /// The caller has shown a valid credential, so its connection is never evicted.
+    pub fn mark_authenticated(&self) {
+        lock(&self.evictable).take();
     }
 
     /// Waits until the caller is no longer all that it was: its certificate has expired, or its CA
-    /// or a grant is gone. Without an identity the API server is the judge, and this never ends.
+    /// or a grant is gone. Without an identity the API server decides, and this never ends.
     pub async fn until_revoked(self: Arc<Self>, was: Option<Arc<Identity>>) {
         let Some(was) = was else {
             return pending().await;
         };
         loop {
             let setup = self.proxy.setup();
-            let agent = setup.agent.as_ref().zip(setup.config.auth.as_ref());
-            let now = agent.and_then(|it| self.identity(&setup, it).ok());
-            if !now.is_some_and(|now| was.groups.iter().all(|it| now.groups.contains(it))) {
+            let impersonator = setup.auth();
+            let now =
+                impersonator.and_then(|impersonator| self.identity(&setup, impersonator).ok());
+            if !now.is_some_and(|now| was.groups.iter().all(|group| now.groups.contains(group))) {
                 return;
             }
             drop(setup);
-            sleep(VERDICT_TIME).await;
+            sleep(RECHECK_INTERVAL).await;
         }
     }
 
     /// The caller has stopped reading an answer. Its others may finish.
     pub fn stall(&self) {
-        (self.activity).send_modify(|it| (it.has_stalled, it.is_unwelcome) = (true, true));
+        (self.activity)
+            .send_modify(|activity| (activity.has_stalled, activity.must_close) = (true, true));
     }
 
     async fn should_close(&self, limits: &ApiLimits) {
         // Even in a drain, a connection that was accepted gets its first answer.
-        let first = timeout(limits.client_timeout, self.until(|it| it.has_asked));
+        let first = timeout(
+            limits.client_timeout,
+            self.until(|activity| activity.has_asked),
+        );
         if first.await.is_ok() {
             tokio::select! {
                 () = self.proxy.until_closing() => {}
-                () = self.until(|it| it.is_unwelcome) => {}
+                () = self.until(|activity| activity.must_close) => {}
                 () = self.idle_for(limits.idle_timeout) => {}
             }
         }
@@ -287,13 +299,17 @@ impl Connection {
 impl Busy {
     fn begin(connection: &Arc<Connection>) -> Self {
         let activity = &connection.activity;
-        activity.send_modify(|it| (it.requests, it.has_asked) = (it.requests + 1, true));
+        activity.send_modify(|activity| {
+            (activity.requests, activity.has_asked) = (activity.requests + 1, true)
+        });
         Self(connection.clone())
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.activity.send_modify(|it| it.requests -= 1);
+        self.0
+            .activity
+            .send_modify(|activity| activity.requests -= 1);
     }
 }

@@ -1,6 +1,11 @@
 //! One request, on its way to the API server and back.
 
-use std::{future::pending, sync::Arc, time::Instant};
+use std::{
+    future::pending,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
@@ -9,22 +14,26 @@ use hyper::{
     body::{Body as _, Incoming},
     header::{self, HeaderValue},
 };
+use tokio::time::timeout;
 use tower_http::timeout::TimeoutBody;
 
 use super::{
     Body,
-    audit::{Line, Slot},
+    audit::{Line, Slot, Stage},
     connection::{Busy, Connection},
     headers,
     identity::Identity,
     refusal::{HUNG_UP, Refusal},
     setup::Setup,
-    state::{Count, Place},
+    state::{Count, Permit},
     stream, token, tunnel,
     upstream::UploadError,
     verb, watch,
 };
 
+/// A read that has no answer for this long gets a first audit line too.
+const SLOW_READ: Duration = Duration::from_secs(1);
+const NO_AUDIT: &str = "the audit log cannot be written, so no request is passed on";
 const REFUSAL_BYTES: u64 = 1024;
 const LOGGED_PATH_BYTES: usize = 2048;
 const LOGGED_METHOD_BYTES: usize = 32;
@@ -34,6 +43,8 @@ const LOGGED_METHOD_BYTES: usize = 32;
 struct Record {
     connection: Arc<Connection>,
     slot: Option<Slot>,
+    /// Set once it has a first line.
+    id: Option<String>,
     began: Instant,
     method: Method,
     uri: Uri,
@@ -48,6 +59,7 @@ pub fn answer(request: Request<Incoming>, busy: Busy) -> impl Future<Output = Re
     let record = Record {
         connection: busy.0.clone(),
         slot: busy.0.proxy.audit.reserve(),
+        id: None,
         began: Instant::now(),
         method: request.method().clone(),
         uri: request.uri().clone(),
@@ -95,18 +107,19 @@ async fn relay(
         request.headers_mut().remove(header::ACCEPT_ENCODING);
     }
     let has_token = token::is_shown(request.headers());
-    let places = admit(record, has_token)?;
-    let sent = setup.pool.value.send(request);
+    let permits = admit(record, has_token)?;
+    let sent = send(request, &setup, record);
     let mut response = (proxy.exiting.run_until_cancelled(sent).await).ok_or_else(|| {
         let why = "the proxy is exiting; the API server may yet carry the request out";
         Refusal::new(StatusCode::GATEWAY_TIMEOUT, why)
     })??;
-    // A stranger's short refusal takes no place, however slowly it is read.
+    // A short 401 holds no permit, however slowly it is read.
     let is_unknown = response.status() == StatusCode::UNAUTHORIZED;
-    let is_short = (response.body().size_hint().upper()).is_some_and(|it| it <= REFUSAL_BYTES);
-    let held = (busy, (!is_unknown || !is_short).then_some(places));
+    let is_short =
+        (response.body().size_hint().upper()).is_some_and(|bytes| bytes <= REFUSAL_BYTES);
+    let held = (busy, (!is_unknown || !is_short).then_some(permits));
     if has_token && !is_unknown {
-        connection.welcome();
+        connection.mark_authenticated();
     }
 
     let revoked = connection.clone().until_revoked(record.identity.clone());
@@ -156,6 +169,25 @@ async fn relay(
     Ok(Response::from_parts(head, body))
 }
 
+/// Passes the request on. Unless it only reads, stdout has taken a line for it by then.
+async fn send(
+    request: Request<Body>,
+    setup: &Setup,
+    record: &mut Record,
+) -> Result<Response<Incoming>, Refusal> {
+    let is_read = request.method().is_safe() && headers::upgrade(request.headers()).is_none();
+    let mut answer = pin!(setup.pool.value.send(request));
+    if is_read {
+        if let Ok(answer) = timeout(SLOW_READ, &mut answer).await {
+            return answer;
+        }
+        record.log_received();
+    } else if !record.log_received() || !record.connection.proxy.audit.flush().await {
+        return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, NO_AUDIT));
+    }
+    answer.await
+}
+
 async fn first_of(one: impl Future<Output = ()>, other: impl Future<Output = ()>) {
     tokio::select! {
         biased;
@@ -164,12 +196,12 @@ async fn first_of(one: impl Future<Output = ()>, other: impl Future<Output = ()>
     }
 }
 
-/// The request's places among those in flight. Callers with no credential share a quarter.
-fn admit(record: &Record, has_token: bool) -> Result<(Place, Option<Place>), Refusal> {
+/// The request's permits under the concurrency limits. Callers with no credential share a quarter.
+fn admit(record: &Record, has_token: bool) -> Result<(Permit, Option<Permit>), Refusal> {
     let proxy = &record.connection.proxy;
     let unavailable = |why| Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, why));
     if record.slot.is_none() {
-        return unavailable("the audit log cannot be written, so no request is passed on");
+        return unavailable(NO_AUDIT);
     }
     if proxy.exiting.is_cancelled() {
         return unavailable("the proxy is exiting");
@@ -200,14 +232,14 @@ fn prepare(
 ) -> Result<Request<Body>, Refusal> {
     let (mut head, body) = request.into_parts();
     let connection = &record.connection;
-    let agent = setup.agent.as_ref().zip(setup.config.auth.as_ref());
-    if let Some(agent) = agent {
-        record.identity = Some(connection.identity(setup, agent)?);
+    let impersonator = setup.auth();
+    if let Some(impersonator) = impersonator {
+        record.identity = Some(connection.identity(setup, impersonator)?);
         headers::refuse_impersonation(&head.headers)?;
     }
     headers::forward(&mut head.headers, connection.peer.ip());
-    if let Some(((agent, _), identity)) = agent.zip(record.identity.as_ref()) {
-        headers::impersonate(&mut head.headers, &agent.bearer.value, identity);
+    if let Some(((impersonator, _), identity)) = impersonator.zip(record.identity.as_ref()) {
+        headers::impersonate(&mut head.headers, &impersonator.bearer.value, identity);
     }
 
     // Only the path is the caller's, whatever host it has named.
@@ -230,23 +262,43 @@ fn prepare(
     Ok(Request::from_parts(head, body))
 }
 
+impl Record {
+    /// False if the log has no room.
+    fn log_received(&mut self) -> bool {
+        let Some(slot) = self.connection.proxy.audit.reserve() else {
+            return false;
+        };
+        self.id = Some(format!("{:016x}", fastrand::u64(..)));
+        slot.fill(self.line(Stage::RECEIVED));
+        true
+    }
+
+    fn line<'a>(&'a self, stage: Stage<'a>) -> Line<'a> {
+        let (method, path) = (self.method.as_str(), self.uri.path());
+        let identity = self.identity.as_deref();
+        Line {
+            id: self.id.as_deref(),
+            client: self.connection.peer,
+            user: identity.map(|identity| identity.user.as_str()),
+            groups: identity.map(|identity| identity.groups.as_slice()),
+            method: &method[..method.floor_char_boundary(LOGGED_METHOD_BYTES)],
+            verb: self.verb,
+            path: &path[..path.floor_char_boundary(LOGGED_PATH_BYTES)],
+            stage,
+        }
+    }
+}
+
 impl Drop for Record {
     fn drop(&mut self) {
-        let (took, path) = (self.began.elapsed(), self.uri.path());
+        let took = self.began.elapsed();
         (self.connection.proxy.metrics).count_request(self.verb, self.code, took);
         if let Some(slot) = self.slot.take() {
-            let method = self.method.as_str();
-            slot.fill(Line {
-                client: self.connection.peer,
-                user: self.identity.as_ref().map(|it| it.user.as_str()),
-                groups: self.identity.as_ref().map(|it| it.groups.as_slice()),
-                method: &method[..method.floor_char_boundary(LOGGED_METHOD_BYTES)],
-                verb: self.verb,
-                path: &path[..path.floor_char_boundary(LOGGED_PATH_BYTES)],
+            slot.fill(self.line(Stage::Answered {
                 code: self.code,
                 seconds: took.as_micros() as f64 / 1e6,
                 refused: self.refused.as_deref(),
-            });
+            }));
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     k8s::Cluster,
     model::api_proxy::ApiConfig,
     net::server::{
-        self, Router, Seat,
+        self, ConnectionSlot, Router,
         answer::{Answer, answer},
     },
 };
@@ -40,7 +40,7 @@ pub async fn await_stored(cluster: &Cluster, file: &Path, health: TcpListener) -
 struct Waiting;
 
 impl Router for Waiting {
-    async fn answer(&self, request: &Parts, _: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, _: &ConnectionSlot) -> Answer {
         let status = match request.uri.path() {
             "/livez" => StatusCode::OK,
             _ => StatusCode::SERVICE_UNAVAILABLE,

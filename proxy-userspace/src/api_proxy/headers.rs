@@ -26,8 +26,10 @@ const OF_ONE_HOP: [&str; 9] = [
 
 /// The protocol that a request asks to switch to. Not HTTP/2, whose requests would pass unseen.
 pub fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
-    let asks = listed(headers, header::CONNECTION).any(|it| it.eq_ignore_ascii_case("upgrade"));
-    let is_http = listed(headers, header::UPGRADE).any(|it| it.eq_ignore_ascii_case("h2c"));
+    let asks =
+        listed(headers, header::CONNECTION).any(|option| option.eq_ignore_ascii_case("upgrade"));
+    let is_http =
+        listed(headers, header::UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case("h2c"));
     headers
         .get(header::UPGRADE)
         .filter(|_| asks && !is_http)
@@ -61,7 +63,7 @@ pub fn forward(headers: &mut HeaderMap, peer: IpAddr) {
 }
 
 pub fn refuse_impersonation(headers: &HeaderMap) -> Result<(), Refusal> {
-    let own = (headers.keys()).find(|it| it.as_str().starts_with("impersonate-"));
+    let own = (headers.keys()).find(|name| name.as_str().starts_with("impersonate-"));
     own.map_or(Ok(()), |_| {
         let why = "this proxy acts as the user in your certificate, and takes no Impersonate-* \
                    header; leave out --as, --as-group and --as-uid";
@@ -76,7 +78,8 @@ pub fn impersonate(headers: &mut HeaderMap, bearer: &HeaderValue, identity: &Ide
         headers.remove(name);
     }
     let protocols = listed(headers, header::SEC_WEBSOCKET_PROTOCOL);
-    let protocols = Vec::from_iter(protocols.filter(|it| !it.starts_with(BEARER_PROTOCOL)));
+    let protocols =
+        Vec::from_iter(protocols.filter(|protocol| !protocol.starts_with(BEARER_PROTOCOL)));
     match HeaderValue::try_from(protocols.join(", ")) {
         Ok(rest) if !rest.is_empty() => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, rest),
         _ => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
@@ -91,5 +94,5 @@ fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
         .get_all(name)
         .into_iter()
         .flat_map(HeaderValue::to_str);
-    texts.flat_map(|it| it.split(',')).map(str::trim)
+    texts.flat_map(|text| text.split(',')).map(str::trim)
 }

@@ -33,11 +33,16 @@ impl Identity {
     fn new(user: &str, own: &[&str], auth: &Auth) -> Result<Self, Refusal> {
         // By the certificate's groups alone, so that one grant never leads to another.
         let applies = |grant: &&Grant| {
-            grant.users.iter().any(|it| it == user)
-                || grant.groups.iter().any(|it| own.contains(&it.as_str()))
+            grant.users.iter().any(|name| name == user)
+                || grant
+                    .groups
+                    .iter()
+                    .any(|group| own.contains(&group.as_str()))
         };
         let granted = auth.grants.iter().filter(applies);
-        let granted = granted.flat_map(|it| &it.add_groups).map(String::as_str);
+        let granted = granted
+            .flat_map(|grant| &grant.add_groups)
+            .map(String::as_str);
         let mut identity = Self {
             user: user.to_owned(),
             groups: Vec::new(),
@@ -45,7 +50,7 @@ impl Identity {
         };
         identity.headers.insert(USER, header("user", user, auth)?);
         for group in own.iter().copied().chain(granted) {
-            if !identity.groups.iter().any(|it| it == group) {
+            if !identity.groups.iter().any(|known| known == group) {
                 identity
                     .headers
                     .append(GROUP, header("group", group, auth)?);
@@ -86,8 +91,8 @@ mod tests {
     use super::*;
 
     fn grant(users: &[&str], groups: &[&str], add_groups: &[&str]) -> Grant {
-        let [users, groups, add_groups] =
-            [users, groups, add_groups].map(|it| it.iter().map(|&it| it.into()).collect());
+        let [users, groups, add_groups] = [users, groups, add_groups]
+            .map(|names| names.iter().map(|&name| name.into()).collect());
         Grant {
             users,
             groups,
@@ -116,7 +121,11 @@ mod tests {
             allow_system: vec!["system:monitoring".into()],
             ..Auth::default()
         };
-        let code = |user, group| Identity::new(user, &[group], &auth).err().map(|it| it.code);
+        let code = |user, group| {
+            Identity::new(user, &[group], &auth)
+                .err()
+                .map(|refusal| refusal.code)
+        };
         assert_eq!(code("u", "system:monitoring"), None);
         assert_eq!(code("u", "system:masters"), Some(StatusCode::FORBIDDEN));
         assert_eq!(code("system:admin", "g"), Some(StatusCode::FORBIDDEN));
@@ -135,7 +144,7 @@ mod tests {
                 continue;
             };
             for value in identity.headers.values() {
-                let line = value.as_bytes().split(|it| b"\r\n".contains(it)).next();
+                let line = value.as_bytes().split(|byte| b"\r\n".contains(byte)).next();
                 let read = line.unwrap().trim_ascii();
                 assert!(
                     read == name.as_bytes() && !read.starts_with(b"system:"),

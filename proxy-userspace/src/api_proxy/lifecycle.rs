@@ -37,7 +37,7 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(20);
 /// After a deadline: for watches to end, and for the last audit lines.
-const LAST_MOMENTS: Duration = Duration::from_millis(500);
+const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Options {
     pub config: PathBuf,
@@ -85,11 +85,11 @@ pub async fn run(options: Options) -> Result<(), Error> {
         "started"
     );
 
-    let parting = leave(&proxy, &mut signals, accepting).await.into();
-    termination_message::write(&parting, &options.termination_log);
+    let exit_report = leave(&proxy, &mut signals, accepting).await.into();
+    termination_message::write(&exit_report, &options.termination_log);
     shutdown_tasks.finish().await;
-    let _ = timeout(LAST_MOMENTS, proxy.audit.flush()).await;
-    termination_message::log(&parting);
+    let _ = timeout(EXIT_GRACE, proxy.audit.flush()).await;
+    termination_message::log(&exit_report);
     match proxy.audit.unwritten() + proxy.audit.pending() {
         0 => Ok(()),
         lines => Err(Error::Audit(lines)),
@@ -97,7 +97,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
 }
 
 fn bind(address: SocketAddr, flag: &'static str) -> Result<(SocketAddr, TcpListener), Error> {
-    let bound = server::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
+    let bound = server::bind(address).and_then(|listener| Ok((listener.local_addr()?, listener)));
     bound.map_err(|cause| Error::Listen(address, flag, cause))
 }
 
@@ -178,7 +178,7 @@ async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infal
     }
     let report = tokio::select! {
         report = drainer.drain_to_end(signals) => report,
-        never = send_clients_away(proxy) => match never {},
+        never = close_once_unrouted(proxy) => match never {},
     };
     accepting.abort();
     proxy.closing.send_replace(true);
@@ -188,16 +188,17 @@ async fn leave(proxy: &Proxy, signals: &mut Signals, accepting: JoinHandle<Infal
             sleep(TICK).await;
         }
     };
-    let _ = timeout(LAST_MOMENTS, emptied).await;
+    let _ = timeout(EXIT_GRACE, emptied).await;
     report
 }
 
 /// Not before every node has let go, or a client that reconnects could come straight back.
-async fn send_clients_away(proxy: &Proxy) -> Infallible {
+async fn close_once_unrouted(proxy: &Proxy) -> Infallible {
     loop {
         sleep(TICK).await;
         let now = proxy.drainer.is_unrouted_and_quiet();
-        if (proxy.closing).send_if_modified(|it| std::mem::replace(it, now) != now) && now {
+        if (proxy.closing).send_if_modified(|closing| std::mem::replace(closing, now) != now) && now
+        {
             info!("nothing is routed here: ending watches, followed logs and idle connections");
         }
     }

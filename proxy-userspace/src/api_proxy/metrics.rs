@@ -16,13 +16,13 @@ use prometheus_client::{
 use super::state::{Proxy, lock};
 
 type Label<T> = [(&'static str, T); 1];
-type ByWord<M> = Family<Label<&'static str>, M>;
+type ByLabel<M> = Family<Label<&'static str>, M>;
 
 pub struct Metrics {
     requests: Family<(Label<&'static str>, Label<u16>), Counter>,
-    durations: ByWord<Histogram>,
-    turned_away: ByWord<Counter>,
-    reloads: ByWord<Counter>,
+    durations: ByLabel<Histogram>,
+    refused: ByLabel<Counter>,
+    reloads: ByLabel<Counter>,
 }
 
 impl Metrics {
@@ -30,14 +30,14 @@ impl Metrics {
 
     pub fn new() -> Self {
         let histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 9));
-        let reloads = ByWord::<Counter>::default();
+        let reloads = ByLabel::<Counter>::default();
         for result in ["ok", "error"] {
             drop(reloads.get_or_create(&[("result", result)]));
         }
         Self {
             requests: Family::default(),
             durations: Family::new_with_constructor(histogram),
-            turned_away: Family::default(),
+            refused: Family::default(),
             reloads,
         }
     }
@@ -48,8 +48,8 @@ impl Metrics {
         (self.durations.get_or_create(&verb)).observe(took.as_secs_f64());
     }
 
-    pub fn count_turned_away(&self, reason: &'static str) {
-        self.turned_away.get_or_create(&[("reason", reason)]).inc();
+    pub fn count_refused(&self, reason: &'static str) {
+        self.refused.get_or_create(&[("reason", reason)]).inc();
     }
 
     pub fn count_reload(&self, ok: bool) {
@@ -65,7 +65,7 @@ pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
     let help = "The time until the head of the answer";
     registry.register("api_request_duration_seconds", help, own.durations.clone());
     let help = "Connections that were closed before their first request";
-    registry.register("api_connections_refused", help, own.turned_away.clone());
+    registry.register("api_connections_refused", help, own.refused.clone());
     let help = "Edits of the config, by whether they were applied";
     registry.register("config_reloads", help, own.reloads.clone());
     let is_stale = lock(&proxy.config_status).error.is_some();
@@ -88,7 +88,7 @@ pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
         (
             "api_certificate_expiry_timestamp_seconds",
             "When the proxy's own certificate ends",
-            proxy.setup().front.value.expiry,
+            proxy.setup().server_tls.value.expiry,
         ),
         (
             "config_stale",
@@ -104,7 +104,7 @@ pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
     for (name, help, value) in gauges {
         registry.register(name, help, ConstGauge::new(value));
     }
-    let build = ByWord::<Gauge>::default();
+    let build = ByLabel::<Gauge>::default();
     (build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))])).set(1);
     registry.register("build_info", "Always 1", build);
     let mut text = String::new();

@@ -1,10 +1,10 @@
 //! A proxy for the Kubernetes API that rolls as safely as a gateway does.
 //!
-//! A `connection` brings requests, and is among the `strangers` until it shows a credential. Each
-//! `exchange` works out the caller's `identity`, rewrites the `headers`, goes `upstream` and leaves
-//! an `audit` line. An answer comes back as a `stream`, as a `watch` that can be ended between
-//! events, or through a `tunnel`. `setup` holds the config with its certificates and `token`,
-//! `reload` keeps it current, and `lifecycle` starts and ends it all.
+//! A `connection` brings requests, and is `unauthenticated` until it shows a credential. Each
+//! `exchange` works out the caller's `identity`, rewrites the `headers`, goes `upstream` and is
+//! written to the `audit` log. An answer comes back as a `stream`, as a `watch` that can be ended
+//! between events, or through a `tunnel`. `setup` holds the config with its certificates and
+//! `token`, `reload` keeps it current, and `lifecycle` starts and ends it all.
 
 mod audit;
 mod connection;
@@ -19,11 +19,11 @@ mod reload;
 mod routes;
 mod setup;
 mod state;
-mod strangers;
 mod stream;
 mod tls;
 mod token;
 mod tunnel;
+mod unauthenticated;
 mod upstream;
 mod verb;
 mod watch;

@@ -32,7 +32,7 @@ impl Refusal {
             "metadata": {},
             "status": "Failure",
             "message": format!("outfall: {}", self.message),
-            "reason": self.code.canonical_reason().map(|it| it.replace(' ', "")),
+            "reason": self.code.canonical_reason().map(|reason| reason.replace(' ', "")),
             "code": self.code.as_u16(),
         });
         let mut response = answer(self.code, JSON, format!("{status}\n"));

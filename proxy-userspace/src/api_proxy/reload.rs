@@ -51,17 +51,17 @@ impl Reloader {
 
     fn take(&mut self, edit: Edit<ApiConfig>) {
         self.awaited = edit.as_ref().ok().cloned();
-        let adopted = edit
-            .map_err(|it| it.to_string())
-            .and_then(|it| self.adopt(it));
-        if let Err(cause) = adopted {
+        let applied = edit
+            .map_err(|error| error.to_string())
+            .and_then(|config| self.apply(config));
+        if let Err(cause) = applied {
             self.proxy.metrics.count_reload(false);
             error!("keeping the last good config: {cause}");
             self.refusal = Some(cause);
         }
     }
 
-    fn adopt(&mut self, config: ApiConfig) -> Result<(), String> {
+    fn apply(&mut self, config: ApiConfig) -> Result<(), String> {
         let proxy = &self.proxy;
         let setup = Setup::new(config, &self.folder, Some(&proxy.setup()))?;
         let hash = setup.config.hash();
@@ -77,12 +77,12 @@ impl Reloader {
     fn look_at_files(&mut self) {
         if let Some(config) = self.awaited.clone() {
             // Its failure has been logged.
-            let _ = self.adopt(config);
+            let _ = self.apply(config);
         }
         let mut setup = Setup::clone(&self.proxy.setup());
         let (mut has_changed, known) = (false, std::mem::take(&mut self.faults));
-        for news in setup.renew() {
-            match news {
+        for change in setup.renew() {
+            match change {
                 Ok(key) => {
                     info!("reloaded {key}");
                     has_changed = true;

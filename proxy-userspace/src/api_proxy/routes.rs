@@ -12,7 +12,7 @@ use crate::{
     health::{self, Audience, Check, Probe, Signature},
     model::status::{DataplaneStatus, DrainStatus, Status},
     net::server::{
-        Router, Seat,
+        ConnectionSlot, Router,
         answer::{Answer, Refusal, answer, json},
     },
 };
@@ -23,12 +23,12 @@ pub struct Routes {
 }
 
 impl Router for Routes {
-    async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, slot: &ConnectionSlot) -> Answer {
         let (method, uri) = (&request.method, &request.uri);
         let result = match uri.path() {
             _ if ![Method::GET, Method::HEAD].contains(method) => Err(Refusal::wrong_method("GET")),
             "/metrics" => self.scrape(),
-            "/status" => json(StatusCode::OK, &self.status(Audience::of(seat.peer()))),
+            "/status" => json(StatusCode::OK, &self.status(Audience::of(slot.peer()))),
             "/drain" => json(StatusCode::OK, &self.drain()),
             path => health::route(method, path, uri.query().unwrap_or_default(), |probe| {
                 self.checks(probe)
@@ -74,12 +74,13 @@ impl Routes {
     fn status(&self, audience: Audience) -> Status {
         let proxy = &self.proxy;
         let mut config = lock(&proxy.config_status).clone();
-        config.error = (config.error).map(|it| audience.tell("an edit or a file was refused", it));
+        config.error =
+            (config.error).map(|error| audience.tell("an edit or a file was refused", error));
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: proxy.started.elapsed().as_secs_f64(),
             pod_ips: proxy.pod_ips.clone(),
-            ready: (self.checks(Probe::Readyz).iter()).all(|it| it.failure.is_none()),
+            ready: (self.checks(Probe::Readyz).iter()).all(|check| check.failure.is_none()),
             config,
             dataplane: DataplaneStatus {
                 error: None,

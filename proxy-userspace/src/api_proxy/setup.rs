@@ -11,7 +11,7 @@ use std::{
 use hyper::{Uri, header::HeaderValue};
 
 use super::{
-    tls::{Authority, Front},
+    tls::{ClientCas, ServerTls},
     token,
     upstream::{self, Pool},
 };
@@ -29,23 +29,23 @@ const SETTLE_TIME: Duration = Duration::from_secs(1);
 pub struct Setup {
     pub config: Arc<ApiConfig>,
     pub upstream: Uri,
-    pub front: Loaded<Front>,
-    pub pool: Loaded<Pool>,
+    pub server_tls: FromFiles<ServerTls>,
+    pub pool: FromFiles<Pool>,
     /// `None` in mode `noauth`.
-    pub agent: Option<Agent>,
+    pub impersonator: Option<Impersonator>,
 }
 
 /// What it takes to act for a caller.
 #[derive(Clone)]
-pub struct Agent {
-    pub authority: Loaded<Authority>,
+pub struct Impersonator {
+    pub client_cas: FromFiles<ClientCas>,
     /// The proxy's own `Authorization` header.
-    pub bearer: Loaded<HeaderValue>,
+    pub bearer: FromFiles<HeaderValue>,
 }
 
 /// A value that is made of files, and made again when they change.
 #[derive(Clone)]
-pub struct Loaded<T> {
+pub struct FromFiles<T> {
     pub value: T,
     /// The config's key, for messages.
     key: &'static str,
@@ -66,59 +66,63 @@ impl From<Fault> for String {
     }
 }
 
-/// Judges the files that a config names, as a start would. Those that do not exist may be in the
+/// Checks the files that a config names, as a start would. Those that do not exist may be in the
 /// Pod only, so they are not refused, and the result tells of them.
 pub fn check_files(config: &ApiConfig, folder: &Path) -> Result<Vec<String>, String> {
     let auth = config.auth.as_ref();
     let faults = [
-        front(config, folder).err(),
+        server_tls(config, folder).err(),
         (config.ca_file.as_ref()).and_then(|_| pool(config, folder).err()),
-        auth.and_then(|it| authority(it, folder).err()),
-        (auth.filter(|it| it.token_file.is_some())).and_then(|it| bearer(it, folder).err()),
+        auth.and_then(|auth| client_cas(auth, folder).err()),
+        (auth.filter(|auth| auth.token_file.is_some())).and_then(|auth| bearer(auth, folder).err()),
     ];
-    let judge = |it: Fault| {
-        if it.is_missing {
-            Ok(it.text)
-        } else {
-            Err(it.text)
-        }
+    let allow_missing = |fault: Fault| match fault.is_missing {
+        true => Ok(fault.text),
+        false => Err(fault.text),
     };
-    faults.into_iter().flatten().map(judge).collect()
+    faults.into_iter().flatten().map(allow_missing).collect()
 }
 
-fn front(config: &ApiConfig, folder: &Path) -> Result<Loaded<Front>, Fault> {
-    let pair = [&config.cert_file, &config.key_file].map(|it| folder.join(it));
-    Loaded::new("tls", pair, |it| Front::new(&it[0], &it[1]))
+fn server_tls(config: &ApiConfig, folder: &Path) -> Result<FromFiles<ServerTls>, Fault> {
+    let pair = [&config.cert_file, &config.key_file].map(|file| folder.join(file));
+    FromFiles::new("tls", pair, |files| ServerTls::new(&files[0], &files[1]))
 }
 
-fn pool(config: &ApiConfig, folder: &Path) -> Result<Loaded<Pool>, Fault> {
+fn pool(config: &ApiConfig, folder: &Path) -> Result<FromFiles<Pool>, Fault> {
     let own = config
         .upstream
         .is_none()
         .then(|| Path::new(ACCOUNT).join("ca.crt"));
-    let ca_file = config.ca_file.as_ref().map(|it| folder.join(it));
+    let ca_file = config.ca_file.as_ref().map(|file| folder.join(file));
     let trusting = match config.upstream.as_ref().and_then(Uri::scheme_str) {
-        Some("http") => {
-            |_: &[Vec<u8>]| Ok(Pool::new(Trust::anyone().map_err(|it| it.to_string())?))
-        }
+        Some("http") => |_: &[Vec<u8>]| {
+            Ok(Pool::new(
+                Trust::anyone().map_err(|error| error.to_string())?,
+            ))
+        },
         _ => secure_pool,
     };
-    Loaded::new("upstream.caFile", ca_file.or(own), trusting)
+    FromFiles::new("upstream.caFile", ca_file.or(own), trusting)
 }
 
-fn authority(auth: &Auth, folder: &Path) -> Result<Loaded<Authority>, Fault> {
+fn client_cas(auth: &Auth, folder: &Path) -> Result<FromFiles<ClientCas>, Fault> {
     let path = folder.join(&auth.client_ca_file);
-    Loaded::new("clientCAFile", [path], |it| Authority::new(&it[0]))
+    FromFiles::new("clientCAFile", [path], |files| ClientCas::new(&files[0]))
 }
 
-fn bearer(auth: &Auth, folder: &Path) -> Result<Loaded<HeaderValue>, Fault> {
+fn bearer(auth: &Auth, folder: &Path) -> Result<FromFiles<HeaderValue>, Fault> {
     let path = token_path(auth, folder);
-    Loaded::new("upstream.tokenFile", [path], |it| token::bearer(&it[0]))
+    FromFiles::new("upstream.tokenFile", [path], |files| {
+        token::bearer(&files[0])
+    })
 }
 
 fn token_path(auth: &Auth, folder: &Path) -> PathBuf {
     let given = auth.token_file.as_ref();
-    given.map_or_else(|| Path::new(ACCOUNT).join("token"), |it| folder.join(it))
+    given.map_or_else(
+        || Path::new(ACCOUNT).join("token"),
+        |file| folder.join(file),
+    )
 }
 
 impl Setup {
@@ -129,35 +133,42 @@ impl Setup {
             .upstream
             .clone()
             .map_or_else(upstream::in_cluster, Ok)?;
-        let agent = config.auth.as_ref().map(|auth| {
-            let kept = last.and_then(|it| it.agent.as_ref()).map(|it| &it.bearer);
-            let kept = kept.filter(|it| it.paths == [token_path(auth, folder)]);
-            Ok::<_, Fault>(Agent {
-                authority: authority(auth, folder)?,
+        let impersonator = config.auth.as_ref().map(|auth| {
+            let kept = last
+                .and_then(|last| last.impersonator.as_ref())
+                .map(|impersonator| &impersonator.bearer);
+            let kept = kept.filter(|bearer| bearer.paths == [token_path(auth, folder)]);
+            Ok::<_, Fault>(Impersonator {
+                client_cas: client_cas(auth, folder)?,
                 bearer: kept.cloned().map_or_else(|| bearer(auth, folder), Ok)?,
             })
         });
         Ok(Self {
-            front: front(&config, folder)?,
+            server_tls: server_tls(&config, folder)?,
             pool: pool(&config, folder)?,
-            agent: agent.transpose()?,
+            impersonator: impersonator.transpose()?,
             upstream,
             config: config.into(),
         })
     }
 
+    /// `None` in mode `noauth`.
+    pub fn auth(&self) -> Option<(&Impersonator, &Auth)> {
+        self.impersonator.as_ref().zip(self.config.auth.as_ref())
+    }
+
     /// Reads the files again. Says for each part that has changed whether it was taken up: one
     /// that was not keeps its last good value, and holds up no other.
     pub fn renew(&mut self) -> Vec<Result<&'static str, String>> {
-        let mut news = vec![self.front.renew(), self.pool.renew()];
-        if let Some(agent) = &mut self.agent {
-            news.extend([agent.authority.renew(), agent.renew_token()]);
+        let mut changes = vec![self.server_tls.renew(), self.pool.renew()];
+        if let Some(impersonator) = &mut self.impersonator {
+            changes.extend([impersonator.client_cas.renew(), impersonator.renew_token()]);
         }
-        news.into_iter().filter_map(Result::transpose).collect()
+        changes.into_iter().filter_map(Result::transpose).collect()
     }
 }
 
-impl Agent {
+impl Impersonator {
     /// Nothing but its likeness to the last one shows whether a token is whole.
     fn renew_token(&mut self) -> Result<Option<&'static str>, String> {
         let mut next = self.bearer.clone();
@@ -165,8 +176,8 @@ impl Agent {
             return Ok(None);
         };
         let path = &next.paths[0];
-        let written = path.metadata().and_then(|it| it.modified());
-        if written.is_ok_and(|it| it.elapsed().is_ok_and(|age| age < SETTLE_TIME)) {
+        let written = path.metadata().and_then(|metadata| metadata.modified());
+        if written.is_ok_and(|written| written.elapsed().is_ok_and(|age| age < SETTLE_TIME)) {
             return Ok(None);
         }
         if token::is_cut_short(&next.contents[0], &self.bearer.contents[0]) {
@@ -177,7 +188,7 @@ impl Agent {
     }
 }
 
-impl<T> Loaded<T> {
+impl<T> FromFiles<T> {
     fn new(
         key: &'static str,
         paths: impl IntoIterator<Item = PathBuf>,
@@ -186,7 +197,7 @@ impl<T> Loaded<T> {
         let paths = Vec::from_iter(paths);
         let contents = read_all(key, &paths)?;
         let value = make(&contents).map_err(|cause| {
-            let names = paths.iter().map(|it| format!("{}: ", it.display()));
+            let names = paths.iter().map(|path| format!("{}: ", path.display()));
             Fault {
                 text: format!("{key}: {}{cause}", String::from_iter(names)),
                 is_missing: false,
@@ -214,7 +225,7 @@ impl<T> Loaded<T> {
 fn read_all(key: &str, paths: &[PathBuf]) -> Result<Arc<[Vec<u8>]>, Fault> {
     let read = |path: &PathBuf| {
         let mut bytes = Vec::new();
-        match File::open(path).and_then(|it| it.take(FILE_BYTES + 1).read_to_end(&mut bytes)) {
+        match File::open(path).and_then(|file| file.take(FILE_BYTES + 1).read_to_end(&mut bytes)) {
             Ok(count) if count as u64 <= FILE_BYTES => Ok(bytes),
             Ok(_) => Err(Fault {
                 text: format!("{key}: {} is over the limit of 4 MiB", path.display()),
@@ -230,6 +241,8 @@ fn read_all(key: &str, paths: &[PathBuf]) -> Result<Arc<[Vec<u8>]>, Fault> {
 }
 
 fn secure_pool(ca: &[Vec<u8>]) -> Result<Pool, String> {
-    let trust = ca.first().map_or_else(Trust::system, |it| Trust::only(it));
+    let trust = ca
+        .first()
+        .map_or_else(Trust::system, |pem| Trust::only(pem));
     Ok(Pool::new(trust.map_err(|cause| cause.to_string())?))
 }

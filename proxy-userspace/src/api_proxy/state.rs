@@ -13,7 +13,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{audit::Audit, metrics::Metrics, setup::Setup, strangers::Strangers};
+use super::{audit::Audit, metrics::Metrics, setup::Setup, unauthenticated::Unauthenticated};
 use crate::{
     drain::{Drainer, FlowTable, HealthCheck, Plan, ServicePlan, Signalled},
     health::{DrainFacts, Facts},
@@ -81,7 +81,7 @@ impl Proxy {
     /// Waits until clients should go elsewhere.
     pub async fn until_closing(&self) {
         // `self` holds the sender, so the wait cannot fail.
-        let _ = self.closing.subscribe().wait_for(|it| *it).await;
+        let _ = self.closing.subscribe().wait_for(|closing| *closing).await;
     }
 }
 
@@ -94,7 +94,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 pub struct Traffic {
     pub connections: Count,
-    pub strangers: Strangers,
+    pub unauthenticated: Unauthenticated,
     pub requests: Count,
     /// Those of the requests that came with no credential.
     pub anonymous_requests: Count,
@@ -104,21 +104,24 @@ pub struct Traffic {
 #[derive(Default)]
 pub struct Count(Arc<AtomicU32>);
 
-/// One of a [`Count`], until it is dropped.
-pub struct Place(Arc<AtomicU32>);
+/// Counts as one in a [`Count`], until it is dropped.
+pub struct Permit(Arc<AtomicU32>);
 
 impl Count {
     pub fn get(&self) -> u32 {
         self.0.load(Ordering::SeqCst)
     }
 
-    pub fn take(&self, limit: u32) -> Option<Place> {
-        let (before, place) = (self.0.fetch_add(1, Ordering::SeqCst), Place(self.0.clone()));
-        (before < limit).then_some(place)
+    pub fn take(&self, limit: u32) -> Option<Permit> {
+        let (before, permit) = (
+            self.0.fetch_add(1, Ordering::SeqCst),
+            Permit(self.0.clone()),
+        );
+        (before < limit).then_some(permit)
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::SeqCst);
     }
@@ -148,12 +151,12 @@ impl FlowTable for Traffic {
         let work = Work {
             live_tcp: self.connections.get().into(),
             busy_udp: 0,
-            since_arrival: lock(&self.last_arrival).map(|it| it.elapsed()),
+            since_arrival: lock(&self.last_arrival).map(|arrival| arrival.elapsed()),
         };
         Ok([(service(), work)].into())
     }
 
-    /// Idle connections are closed in any case, and in good order.
+    /// Idle connections are closed in any case, and in good command.
     fn close_idle(&self, _: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
         Ok(0)
     }

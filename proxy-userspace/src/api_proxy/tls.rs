@@ -8,8 +8,8 @@ use std::{
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
-        self, CertificateError, DigitallySignedStruct, DistinguishedName, RootCertStore,
-        ServerConfig, SignatureScheme,
+        self, CertificateError, DigitallySignedStruct, DistinguishedName, ServerConfig,
+        SignatureScheme,
         client::danger::HandshakeSignatureValid,
         crypto::{self, WebPkiSupportedAlgorithms},
         pki_types::{CertificateDer, UnixTime},
@@ -23,19 +23,20 @@ use x509_parser::{certificate::X509Certificate, x509::X509Version};
 
 use crate::net::{
     pem::{self, certificates, parse},
-    tls::{explain, provider},
+    roots::{Roots, validity},
+    tls::{algorithms, explain, provider},
 };
 
 /// The server's side of a handshake.
 #[derive(Clone)]
-pub struct Front {
+pub struct ServerTls {
     asking: TlsAcceptor,
     plain: TlsAcceptor,
     /// When its certificate ends, in seconds of Unix time.
     pub expiry: i64,
 }
 
-impl Front {
+impl ServerTls {
     pub fn new(chain: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = certificates(chain)?;
         pem::check_key(&chain[0])?;
@@ -56,9 +57,9 @@ impl Front {
                 explain(&other)
             ),
         };
-        let holder = KeyHolder(provider().signature_verification_algorithms);
+        let proof = ProofOfKey(algorithms());
         Ok(Self {
-            asking: acceptor(Arc::new(holder)).map_err(in_words)?,
+            asking: acceptor(Arc::new(proof)).map_err(in_words)?,
             plain: acceptor(Arc::new(NoClientAuth)).map_err(in_words)?,
             expiry: parse(&chain[0])?.validity().not_after.timestamp(),
         })
@@ -73,20 +74,19 @@ impl Front {
     }
 }
 
-/// The CAs that vouch for callers.
+/// The CAs that callers' certificates must be from.
 #[derive(Clone)]
-pub struct Authority(Arc<dyn ClientCertVerifier>);
+pub struct ClientCas(Arc<Roots>);
 
-impl Authority {
+impl ClientCas {
     pub fn new(pem: &[u8]) -> Result<Self, String> {
-        let mut roots = RootCertStore::empty();
+        let mut roots = Roots::default();
         for certificate in certificates(pem)? {
             pem::check_key(&certificate)?;
             let added = roots.add(certificate);
             added.map_err(|cause| format!("a certificate cannot be used: {cause}"))?;
         }
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-        verifier.build().map(Self).map_err(|it| it.to_string())
+        Ok(Self(roots.into()))
     }
 
     /// The first of `chain`, if it is good now. An error is for the caller to read.
@@ -100,10 +100,16 @@ impl Authority {
             .split_first()
             .ok_or("no client certificate was shown, and this proxy takes no token")?;
         let parsed = parse(own)?;
-        let why = match self
-            .0
-            .verify_client_cert(own, intermediates, UnixTime::now())
-        {
+        let now = UnixTime::now();
+        let verified = self.0.verify(now, |cas| {
+            let verifier = WebPkiClientVerifier::builder_with_provider(cas.into(), provider());
+            // It cannot be built with no CA.
+            let verifier = verifier.build().map_err(|_| E::UnknownIssuer)?;
+            verifier
+                .verify_client_cert(own, intermediates, now)
+                .map(drop)
+        });
+        let why = match verified {
             Ok(_) => return Ok(parsed),
             Err(_) if parsed.version() != X509Version::V3 => {
                 "is not of X.509 version 3; issue it with extendedKeyUsage=clientAuth"
@@ -128,24 +134,24 @@ impl Authority {
         };
         Err(format!("the client certificate {why}"))
     }
+
+    /// When the next certificate expires, of `chain` or of the CAs.
+    pub fn next_expiry(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Option<SystemTime> {
+        let ends = chain.iter().flat_map(validity).map(|dates| *dates.end());
+        let ends = ends.chain(self.0.ends()).filter_map(|last_second| {
+            UNIX_EPOCH.checked_add(Duration::from_secs(u64::try_from(last_second).ok()? + 1))
+        });
+        ends.filter(|end| *end > now).min()
+    }
 }
 
-/// When the next of these certificates expires.
-pub fn next_expiry(chain: &[CertificateDer<'_>], now: SystemTime) -> Option<SystemTime> {
-    let ends = chain.iter().filter_map(|it| {
-        let last_second = u64::try_from(parse(it).ok()?.validity().not_after.timestamp()).ok()?;
-        UNIX_EPOCH.checked_add(Duration::from_secs(last_second + 1))
-    });
-    ends.filter(|end| *end > now).min()
-}
-
-/// Asks for a certificate, and checks only that the caller holds its key. The [`Authority`] judges
+/// Asks for a certificate, and checks only that the caller holds its key. [`ClientCas`] verifies
 /// it for each request instead: a connection can outlast a certificate or a CA, and a failed
 /// handshake could not tell kubectl's user why.
 #[derive(Debug)]
-struct KeyHolder(WebPkiSupportedAlgorithms);
+struct ProofOfKey(WebPkiSupportedAlgorithms);
 
-impl ClientCertVerifier for KeyHolder {
+impl ClientCertVerifier for ProofOfKey {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -179,7 +185,7 @@ impl ClientCertVerifier for KeyHolder {
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         match parse(signer) {
-            // rustls reads no such certificate. The authority refuses it, in words.
+            // rustls reads no such certificate. [`ClientCas`] refuses it, in words.
             Ok(old) if old.version() != X509Version::V3 => {
                 let key = old.public_key().raw.into();
                 crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.0)

@@ -18,12 +18,14 @@ pub fn bearer(file: &[u8]) -> Result<HeaderValue, String> {
 
 /// Whether the API server will read a token from these headers, and so answer 401 if it is bad.
 pub fn is_shown(headers: &HeaderMap) -> bool {
-    let value = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok());
+    let value = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok());
     let mut words = value.unwrap_or_default().trim().split(' ');
     words
         .next()
-        .is_some_and(|it| it.eq_ignore_ascii_case("bearer"))
-        && words.next().is_some_and(|it| !it.is_empty())
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer"))
+        && words.next().is_some_and(|token| !token.is_empty())
 }
 
 /// Whether `new` is only the start of a token like `last`.
@@ -39,7 +41,8 @@ pub fn is_cut_short(new: &[u8], last: &[u8]) -> bool {
     if new.len() < last.len() && last.starts_with(new) {
         return true;
     }
-    let [parts, last_parts] = [new, last].map(|it| Vec::from_iter(it.split(|it| *it == b'.')));
+    let [parts, last_parts] =
+        [new, last].map(|token| Vec::from_iter(token.split(|byte| *byte == b'.')));
     match (&parts[..], &last_parts[..]) {
         _ if !new.starts_with(JWT_START) => false,
         ([key, _, signature], [last_key, _, whole]) if key == last_key => {

@@ -5,9 +5,7 @@ use std::{
     error::Error,
     io, iter,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
     time::Duration,
-    vec,
 };
 
 use bytes::Bytes;
@@ -19,10 +17,7 @@ use hyper::{
 };
 use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::{
-    client::legacy::{
-        self, Client,
-        connect::{HttpConnector, dns::Name},
-    },
+    client::legacy::{self, Client},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use socket2::SockRef;
@@ -35,7 +30,7 @@ use super::{
     refusal::{HUNG_UP, Refusal},
 };
 use crate::net::{
-    dns::Resolver,
+    dialer,
     tls::{self, Trust},
 };
 
@@ -53,8 +48,6 @@ const HEADERS: usize = 1024;
 
 type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
 type Connector = BoxCloneSyncService<Uri, Stream, BoxError>;
-/// glibc's own lookups do not work in a static binary.
-type Lookup = BoxCloneSyncService<Name, vec::IntoIter<SocketAddr>, io::Error>;
 
 /// An error in reading the caller's body, which is no fault of the API server's.
 #[derive(Debug, thiserror::Error)]
@@ -66,12 +59,8 @@ pub struct Pool(Client<Connector, Body>);
 
 impl Pool {
     pub fn new(trust: Trust) -> Self {
-        let resolver = Arc::new(Resolver::system());
-        let lookup = service_fn(move |name| look_up(resolver.clone(), name));
-        let mut tcp = HttpConnector::new_with_resolver(Lookup::new(lookup));
-        tcp.enforce_http(false);
+        let mut tcp = dialer::connector(Some(CONNECT_TIME));
         tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_TIME));
         tcp.set_keepalive(Some(KEEPALIVE));
         tcp.set_keepalive_interval(Some(KEEPALIVE / 3));
         tcp.set_keepalive_retries(Some(3));
@@ -114,21 +103,21 @@ impl Pool {
 }
 
 fn causes(error: &legacy::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
-    iter::successors(error.source(), |&it| it.source())
+    iter::successors(error.source(), |&cause| cause.source())
 }
 
 fn io_kind(error: &legacy::Error) -> Option<io::ErrorKind> {
-    causes(error).find_map(|it| it.downcast_ref().map(io::Error::kind))
+    causes(error).find_map(|cause| cause.downcast_ref().map(io::Error::kind))
 }
 
 fn refusal(error: &legacy::Error) -> Refusal {
     use io::ErrorKind::{InvalidData, InvalidInput};
-    let (code, what) = if causes(error).any(|it| it.is::<TimeoutError>()) {
+    let (code, what) = if causes(error).any(|cause| cause.is::<TimeoutError>()) {
         (
             StatusCode::REQUEST_TIMEOUT,
             "the request's body has stalled",
         )
-    } else if causes(error).any(|it| it.is::<UploadError>()) {
+    } else if causes(error).any(|cause| cause.is::<UploadError>()) {
         match io_kind(error) {
             Some(InvalidData | InvalidInput) => {
                 (StatusCode::BAD_REQUEST, "the request's body is malformed")
@@ -158,12 +147,6 @@ pub fn session(upgraded: Upgraded) -> Option<(Bytes, TokioIo<Stream>)> {
     };
     SockRef::from(socket).set_tcp_user_timeout(None).ok()?;
     Some((parts.read_buf, TokioIo::new(parts.io)))
-}
-
-async fn look_up(resolver: Arc<Resolver>, name: Name) -> io::Result<vec::IntoIter<SocketAddr>> {
-    let found = resolver.addresses(name.as_str()).await;
-    let found = found.map_err(io::Error::other)?.into_iter();
-    Ok(Vec::from_iter(found.map(|ip| (ip, 0).into())).into_iter())
 }
 
 /// The API server that kubelet tells a Pod of.

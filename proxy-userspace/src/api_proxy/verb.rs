@@ -60,8 +60,8 @@ fn resource(path: &str) -> Vec<&str> {
 /// The API server reads the first value, and takes all but two as true.
 fn is_set(uri: &Uri, option: &str) -> bool {
     let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let value = pairs.find(|(key, _)| key == option).map(|it| it.1);
-    value.is_some_and(|it| it != "0" && !it.eq_ignore_ascii_case("false"))
+    let value = pairs.find(|(key, _)| key == option).map(|pair| pair.1);
+    value.is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
 }
 
 #[cfg(test)]

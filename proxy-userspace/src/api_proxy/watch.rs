@@ -35,8 +35,10 @@ enum Framing {
 
 impl Framing {
     fn of(headers: &HeaderMap) -> Self {
-        let kind = headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
-        match kind.and_then(|it| it.split(';').next()) {
+        let kind = headers
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok());
+        match kind.and_then(|kind| kind.split(';').next()) {
             Some("application/json") => Self::Lines { is_between: true },
             Some("application/vnd.kubernetes.protobuf") => Self::Lengths { seen: 0, left: 0 },
             _ => Self::Unknown,
@@ -55,8 +57,11 @@ impl Framing {
     fn advance(&mut self, chunk: &[u8]) -> Option<usize> {
         match self {
             Self::Lines { is_between } => {
-                *is_between = chunk.last().map_or(*is_between, |it| *it == b'\n');
-                chunk.iter().rposition(|it| *it == b'\n').map(|at| at + 1)
+                *is_between = chunk.last().map_or(*is_between, |byte| *byte == b'\n');
+                chunk
+                    .iter()
+                    .rposition(|byte| *byte == b'\n')
+                    .map(|at| at + 1)
             }
             Self::Lengths { seen, left } => {
                 let (mut at, mut end) = (0, None);
@@ -168,9 +173,9 @@ mod tests {
             while from < stream.len() {
                 let most = [3, 900][random.usize(..2)];
                 let to = stream.len().min(from + random.usize(..most));
-                let last = ends.iter().rfind(|&&it| from < it && it <= to);
+                let last = ends.iter().rfind(|&&end| from < end && end <= to);
                 let found = framing.advance(&stream[from..to]);
-                assert_eq!(found, last.map(|it| it - from), "seed {seed}");
+                assert_eq!(found, last.map(|end| end - from), "seed {seed}");
                 assert_eq!(
                     framing.is_between(),
                     to == 0 || ends.contains(&to),

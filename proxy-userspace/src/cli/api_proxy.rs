@@ -44,7 +44,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         termination_log: args.pod.termination_log,
     };
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(thread::available_parallelism().map_or(1, |it| it.get().min(MOST_THREADS)))
+        .worker_threads(
+            thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS)),
+        )
         .enable_all()
         .build()
         .context("cannot start the runtime")?;

@@ -126,7 +126,7 @@ fn local_address(listen: Option<&str>) -> SocketAddr {
     let loopback = listen
         .parse::<SocketAddr>()
         .ok()
-        .filter(|it| it.ip().is_loopback());
+        .filter(|address| address.ip().is_loopback());
     loopback.unwrap_or_else(|| {
         let port = listen.rsplit(':').next().and_then(|port| port.parse().ok());
         (Ipv4Addr::LOCALHOST, port.unwrap_or(DEFAULT_PORT)).into()

@@ -54,8 +54,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let pod_ips = args
         .pod_ip
         .iter()
-        .map(|it| it.trim())
-        .filter(|it| !it.is_empty());
+        .map(|text| text.trim())
+        .filter(|text| !text.is_empty());
     let parse = |text: &str| text.parse().with_context(|| format!("--pod-ip {text:?}"));
     let options = Options {
         interfaces,
@@ -100,7 +100,10 @@ async fn addresses(
         Target::Address(address) => return usable_address(*address, own),
         Target::Name(name) => name.as_str(),
     };
-    let found = resolver.addresses(name).await.map_err(|it| it.to_string());
+    let found = resolver
+        .addresses(name)
+        .await
+        .map_err(|error| error.to_string());
     found
         .and_then(|found| usable_addresses(&found, own))
         .map_err(|cause| format!("{name}: {cause}"))

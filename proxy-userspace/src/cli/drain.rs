@@ -55,17 +55,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         false if args.hook => (Method::POST, "/drain?hook"),
         false => (Method::POST, "/drain?wait"),
     };
-    let parting: ExitReport = block_on(async {
+    let exit_report: ExitReport = block_on(async {
         tokio::select! {
-            parting = args.gateway.hold(method, path) => parting,
+            exit_report = args.gateway.hold(method, path) => exit_report,
             never = show_progress(&args.gateway) => match never {},
         }
     })?;
-    print_as(args.json, &parting, |parting| match parting {
+    print_as(args.json, &exit_report, |exit_report| match exit_report {
         ExitReport::Drained(report) => report_text(report),
         ExitReport::HandedOver(handover) => handover.to_string(),
     })?;
-    let failed = matches!(parting, ExitReport::Drained(it) if !it.outcome.is_drained());
+    let failed = matches!(exit_report, ExitReport::Drained(report) if !report.outcome.is_drained());
     Ok(ExitCode::from(u8::from(failed)))
 }
 
@@ -75,7 +75,10 @@ async fn show_progress(gateway: &Gateway) -> Infallible {
     loop {
         tokio::time::sleep(REFRESH).await;
         let status = gateway.call::<DrainStatus>(Method::GET, "/drain").await;
-        if let Some(progress) = status.ok().and_then(|it| it.progress.or(it.dry_run)) {
+        if let Some(progress) = status
+            .ok()
+            .and_then(|status| status.progress.or(status.dry_run))
+        {
             display.show(progress);
         }
     }

@@ -97,7 +97,7 @@ impl Group {
         let (pods, config_hash, found) = objects.context("the API server does not answer")??;
         let replica = async |pod: &Pod| Replica {
             pod: pod.name_any(),
-            node: pod.spec.as_ref().and_then(|it| it.node_name.clone()),
+            node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
             answer: match self.ask(pod, &found.namespace).await {
                 Ok(status) => Answer::Status(status.into()),
@@ -139,10 +139,10 @@ pub fn text(report: &Report) -> String {
     let mut lines = vec![format!(
         "Group: {group}, in {namespace}; replicas wanted: {desired_replicas}"
     )];
-    let explain = |it: &Condition| {
+    let explain = |condition: &Condition| {
         format!(
             "  {}: {:?} ({}) {}",
-            it.r#type, it.status, it.reason, it.message
+            condition.r#type, condition.status, condition.reason, condition.message
         )
     };
     lines.extend(report.conditions.iter().map(explain));
@@ -158,7 +158,7 @@ pub fn text(report: &Report) -> String {
     ];
     let rows = replicas
         .iter()
-        .map(|it| row(it, report.config_hash.as_ref()));
+        .map(|replica| row(replica, report.config_hash.as_ref()));
     lines.push(format!("\n{}", table(head, rows)));
     let mut services: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for Replica { pod, answer, .. } in replicas {
@@ -197,39 +197,41 @@ fn row(replica: &Replica, hash: Option<&String>) -> [String; 7] {
     };
     let state = match status {
         None => "unreachable",
-        Some(it) if it.drain.draining => "draining",
+        Some(status) if status.drain.draining => "draining",
         Some(_) if replica.terminating => "terminating",
-        Some(it) if it.ready => "ready",
+        Some(status) if status.ready => "ready",
         Some(_) => "not ready",
     };
-    let is_current = status.zip(hash).map(|(it, hash)| it.config.hash == *hash);
+    let is_current = status
+        .zip(hash)
+        .map(|(status, hash)| status.config.hash == *hash);
     [
         replica.pod.clone(),
         list(&replica.node),
         state.to_owned(),
-        list(status.iter().flat_map(|it| &it.pod_ips)),
-        list(status.map(|it| &it.version)),
-        list(is_current.map(|it| if it { "current" } else { "behind" })),
-        list(status.and_then(|it| it.dataplane.flows)),
+        list(status.iter().flat_map(|status| &status.pod_ips)),
+        list(status.map(|status| &status.version)),
+        list(is_current.map(|current| if current { "current" } else { "behind" })),
+        list(status.and_then(|status| status.dataplane.flows)),
     ]
 }
 
 /// One Service's counts, over the replicas that answered.
 fn sums(name: String, all: &[&ServiceStatus], replicas: usize) -> [String; 7] {
     let sum = |count: fn(&ServiceStatus) -> u64| {
-        let counts = all.iter().map(|it| count(it));
+        let counts = all.iter().map(|service| count(service));
         counts.fold(0, u64::saturating_add).to_string()
     };
     [
         name,
         format!(
             "{}/{replicas}",
-            sum(|it| (it.state == ServiceState::Up).into())
+            sum(|service| (service.state == ServiceState::Up).into())
         ),
-        sum(|it| it.active.tcp),
-        sum(|it| it.active.udp),
-        sum(|it| it.opened.tcp.saturating_add(it.opened.udp)),
-        sum(|it| it.connect_failures),
-        sum(|it| it.drops),
+        sum(|service| service.active.tcp),
+        sum(|service| service.active.udp),
+        sum(|service| service.opened.tcp.saturating_add(service.opened.udp)),
+        sum(|service| service.connect_failures),
+        sum(|service| service.drops),
     ]
 }

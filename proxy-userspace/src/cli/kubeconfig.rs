@@ -73,8 +73,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn cluster(args: &Args, group: ProxyGroup) -> anyhow::Result<Value> {
     let status = group.status.unwrap_or_default();
     let url = status.url.ok_or_else(|| {
-        let why =
-            Condition::find(&status.conditions, Condition::READY).map_or("", |it| &it.message);
+        let why = Condition::find(&status.conditions, Condition::READY)
+            .map_or("", |ready| &ready.message);
         anyhow!("ProxyGroup {} has no address yet: {why}", args.group)
     });
     let mut cluster = json!({"server": args.server.clone().map_or(url, Ok)?});
@@ -112,13 +112,14 @@ fn user(args: &Args, group: &ProxyGroup) -> Result<Value, BadInput> {
 }
 
 fn read(path: &Path) -> Result<String, BadInput> {
-    fs::read_to_string(path).map_err(|it| BadInput(format!("cannot read {}: {it}", path.display())))
+    fs::read_to_string(path)
+        .map_err(|cause| BadInput(format!("cannot read {}: {cause}", path.display())))
 }
 
 fn server(text: &str) -> Result<String, &'static str> {
     let is_secure = text
         .parse()
-        .is_ok_and(|it: Uri| it.scheme_str() == Some("https"));
+        .is_ok_and(|url: Uri| url.scheme_str() == Some("https"));
     is_secure
         .then(|| text.to_owned())
         .ok_or("write https://HOST[:PORT]")

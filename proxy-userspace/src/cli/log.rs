@@ -58,7 +58,7 @@ impl Write for Stderr {
         queue.lines.push_back(line.into());
         if !mem::replace(&mut queue.is_behind, true) {
             CHANGED.notify_all();
-            drop(CHANGED.wait_timeout_while(queue, LINE_TIME, |it| it.is_behind));
+            drop(CHANGED.wait_timeout_while(queue, LINE_TIME, |queue| queue.is_behind));
         }
         Ok(line.len())
     }
@@ -80,7 +80,7 @@ pub fn start(is_server: bool) {
         .with_env_var("OUTFALL_LOG")
         .from_env_lossy();
     // kube logs every failed request, where the gateway reports an outage once.
-    let asks_for_kube = std::env::var("OUTFALL_LOG").is_ok_and(|it| it.contains("kube"));
+    let asks_for_kube = std::env::var("OUTFALL_LOG").is_ok_and(|filter| filter.contains("kube"));
     let filter = match "kube=off".parse() {
         Ok(quiet) if !asks_for_kube => filter.add_directive(quiet),
         _ => filter,
@@ -103,7 +103,7 @@ pub fn error(cause: &str) {
 
 /// Gives stderr a moment to take what is left.
 pub fn finish() {
-    drop(CHANGED.wait_timeout_while(lock(), LAST_CALL, |it| it.is_behind));
+    drop(CHANGED.wait_timeout_while(lock(), LAST_CALL, |queue| queue.is_behind));
 }
 
 fn write_queue() {

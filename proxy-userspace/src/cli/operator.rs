@@ -146,7 +146,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
 fn network(text: &str) -> Result<IpNet, &'static str> {
     let text = text.trim();
     let network = text.parse().or(text.parse::<IpAddr>().map(IpNet::from));
-    (network.map(|it| it.trunc())).or(Err("write it as in 10.42.0.0/16 or fd00::/64"))
+    (network.map(|network| network.trunc())).or(Err("write it as in 10.42.0.0/16 or fd00::/64"))
 }
 
 /// kubelet's search list is `NAMESPACE.svc.DOMAIN svc.DOMAIN DOMAIN`, and then the node's.

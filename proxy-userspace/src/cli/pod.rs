@@ -45,7 +45,8 @@ impl PodArgs {
             pod: variable("POD_NAME")?,
             node: variable("NODE_NAME")?,
             config_map: object_name("--config-map", self.config_map.clone())?,
-            peer_selector: (self.peer_selector.clone()).filter(|it| !it.trim().is_empty()),
+            peer_selector: (self.peer_selector.clone())
+                .filter(|selector| !selector.trim().is_empty()),
             marker_service: object_name("--marker-service", self.marker_service.clone())?,
             witness_daemon_set: object_name(
                 "--witness-daemon-set",
@@ -79,7 +80,7 @@ fn pod_ips(flags: &[String], variable: &str) -> Result<Vec<IpAddr>, String> {
 fn addresses(origin: &str, list: &str) -> Result<Vec<IpAddr>, String> {
     let parse = |text: &str| {
         let address = text.parse::<IpAddr>().ok();
-        let address = address.filter(|it| !it.to_canonical().is_unspecified());
+        let address = address.filter(|address| !address.to_canonical().is_unspecified());
         address.ok_or_else(|| {
             format!("{origin}: {text:?} is not a host's address; write as in 10.0.0.7,fd00::7")
         })

@@ -146,9 +146,12 @@ fn status_text(status: &Status) -> String {
         );
         let down = service.down_addresses.iter();
         let down = down.filter(|down| service.detail.as_ref() != Some(&down.reason));
-        lines.extend(
-            down.map(|it| format!("{}: {} is down: {}", service.name, it.address, it.reason)),
-        );
+        lines.extend(down.map(|down| {
+            format!(
+                "{}: {} is down: {}",
+                service.name, down.address, down.reason
+            )
+        }));
     }
     lines.join("\n")
 }

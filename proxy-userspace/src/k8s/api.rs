@@ -9,9 +9,9 @@ use hyper::{Request, Response};
 use kube::{Client, client::Body, core::Status};
 use tokio::time::{error::Elapsed, sleep, timeout};
 use tower::{BoxError, service_fn};
-use tracing::{debug, info, warn};
 
 use super::retry_after::RetryAfter;
+pub use crate::net::outage::Outage;
 
 /// A pause that the server has asked for counts towards it.
 pub const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -88,37 +88,4 @@ async fn send(
 pub(super) fn is_watch(request: &Request<Body>) -> bool {
     let query = request.uri().query().unwrap_or_default();
     query.split('&').any(|pair| pair == "watch=true")
-}
-
-/// Logs a lasting failure once, and then its end.
-pub struct Outage {
-    /// What fails, as in "watch Pod a".
-    job: String,
-    /// What follows from that.
-    loss: &'static str,
-    ongoing: bool,
-}
-
-impl Outage {
-    pub fn of(job: String, loss: &'static str) -> Self {
-        Self {
-            job,
-            loss,
-            ongoing: false,
-        }
-    }
-
-    pub fn failed(&mut self, cause: &Error) {
-        if std::mem::replace(&mut self.ongoing, true) {
-            debug!("still cannot {}: {cause}", self.job);
-        } else {
-            warn!("cannot {}, so {}: {cause}", self.job, self.loss);
-        }
-    }
-
-    pub fn worked(&mut self) {
-        if std::mem::take(&mut self.ongoing) {
-            info!("can {} again", self.job);
-        }
-    }
 }

@@ -1,24 +1,23 @@
 //! Opens a connection for an `http` or `https` URL, directly or through a proxy.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration, vec};
 
-use futures_util::future::select_ok;
 use hyper::Uri;
+use hyper_util::client::legacy::connect::{HttpConnector, dns::Name, proxy::Tunnel};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
+use tower::{ServiceExt, service_fn, util::BoxCloneSyncService};
 
 use super::{
     dns::Resolver,
     http::Error,
     proxies::{Proxies, Proxy},
-    tls::Trust,
+    tls::{Trust, explain},
 };
 
-/// The head start of each of a name's addresses over the next, so that a dead one hides no other.
-const HEAD_START: Duration = Duration::from_millis(250);
-const TUNNEL_HEAD_BYTES: usize = 16 << 10;
+type Lookup = BoxCloneSyncService<Name, vec::IntoIter<SocketAddr>, io::Error>;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
@@ -31,18 +30,24 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// Also gives the proxy, if the stream ends there and not at the URL's host.
-    pub async fn open(&self, url: &Uri) -> Result<(Box<dyn Stream>, Option<&Proxy>), Error> {
-        let (host, port) = endpoint(url).ok_or(Error::Url)?;
+    /// Also gives the proxy, if the stream ends there and not at the URL's host. `limit` is for the
+    /// [`connector`].
+    pub async fn open(
+        &self,
+        url: &Uri,
+        limit: Option<Duration>,
+    ) -> Result<(Box<dyn Stream>, Option<&Proxy>), Error> {
+        let (host, _) = endpoint(url).ok_or(Error::Url)?;
         let is_secure = url.scheme_str() == Some("https");
         let proxy = self.proxies.to(url);
         let stream = match proxy {
-            None => connect(host, port).await.map_err(Error::Connect)?,
+            None => connect(url, limit).await.map_err(Error::Connect)?,
             Some(proxy) => {
-                let tunnel_to = url.host().filter(|_| is_secure);
-                let tunnel_to = tunnel_to.map(|host| format!("{host}:{port}"));
-                let entered = enter(proxy, tunnel_to).await;
-                entered.map_err(|cause| Error::Proxy {
+                let stream = match is_secure {
+                    true => tunnel(proxy, url, limit).await,
+                    false => connect(&proxy.url, limit).await,
+                };
+                stream.map_err(|cause| Error::Proxy {
                     proxy: proxy.to_string(),
                     cause: cause.to_string(),
                 })?
@@ -73,41 +78,41 @@ pub fn endpoint(url: &Uri) -> Option<(&str, u16)> {
     Some((host.trim_matches(['[', ']']), port))
 }
 
-async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
-    let found = Resolver::system().addresses(host).await;
-    let tries = found.map_err(io::Error::other)?.into_iter().zip(0..);
-    let tries = tries.map(|(ip, rank)| {
-        Box::pin(async move {
-            tokio::time::sleep(HEAD_START * rank).await;
-            TcpStream::connect(SocketAddr::new(ip, port)).await
-        })
-    });
-    Ok(select_ok(tries).await?.0)
+/// A TCP connector with our own resolver, since glibc's does not work in a static binary. It races
+/// the two families, and shares `limit` among the addresses of each, so a dead one hides no other.
+pub fn connector(limit: Option<Duration>) -> HttpConnector<Lookup> {
+    let resolver = Arc::new(Resolver::system());
+    let lookup = service_fn(move |name| look_up(resolver.clone(), name));
+    let mut connector = HttpConnector::new_with_resolver(Lookup::new(lookup));
+    connector.enforce_http(false);
+    connector.set_connect_timeout(limit);
+    connector
 }
 
-async fn enter(proxy: &Proxy, tunnel_to: Option<String>) -> io::Result<TcpStream> {
-    let mut stream = connect(&proxy.host, proxy.port).await?;
-    let Some(target) = tunnel_to else {
-        return Ok(stream);
-    };
-    let credentials = proxy.authorization();
-    let credentials = credentials.map(|it| format!("Proxy-Authorization: {it}\r\n"));
-    let credentials = credentials.unwrap_or_default();
-    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n");
-    stream.write_all(request.as_bytes()).await?;
+async fn look_up(resolver: Arc<Resolver>, name: Name) -> io::Result<vec::IntoIter<SocketAddr>> {
+    let found = resolver.addresses(name.as_str()).await;
+    let found = found.map_err(io::Error::other)?.into_iter();
+    Ok(Vec::from_iter(found.map(|ip| (ip, 0).into())).into_iter())
+}
 
-    // Byte by byte, since all that follows the head is the tunnel's.
-    let mut head = Vec::new();
-    while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
-        if head.len() == TUNNEL_HEAD_BYTES {
-            return Err(io::Error::other("its answer to CONNECT has no end"));
-        }
-        head.push(stream.read_u8().await?);
+pub(super) async fn connect(url: &Uri, limit: Option<Duration>) -> io::Result<TcpStream> {
+    let stream = connector(limit).oneshot(url.clone()).await;
+    let stream = stream.map_err(|error| io::Error::other(explain(&error)))?;
+    Ok(stream.into_inner())
+}
+
+async fn tunnel(proxy: &Proxy, url: &Uri, limit: Option<Duration>) -> io::Result<TcpStream> {
+    let mut tunnel = Tunnel::new(proxy.url.clone(), connector(limit));
+    if let Some(credentials) = &proxy.authorization {
+        tunnel = tunnel.with_auth(credentials.clone());
     }
-    let head = String::from_utf8_lossy(&head);
-    match head.lines().next().and_then(|line| line.split_once(' ')) {
-        Some((_, status)) if status.starts_with('2') => Ok(stream),
-        Some((_, status)) => Err(io::Error::other(format!("CONNECT gets {status}"))),
-        None => Err(io::Error::other("its answer to CONNECT is not HTTP")),
-    }
+    let stream = tunnel.oneshot(url.clone()).await.map_err(|error| {
+        // hyper-util does not export the error's type.
+        io::Error::other(match &*explain(&error) {
+            "tunnel error: proxy authorization required" => "CONNECT gets 407",
+            "tunnel error: unsuccessful" => "it refuses CONNECT",
+            other => other,
+        })
+    })?;
+    Ok(stream.into_inner())
 }

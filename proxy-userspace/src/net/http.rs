@@ -14,7 +14,10 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{dialer::Dialer, dns::Resolver, proxies::Proxy};
+use super::{
+    dialer::{Dialer, connect},
+    proxies::Proxy,
+};
 
 const EXCERPT_BYTES: usize = 8 << 10;
 const EXCERPT_TIME: Duration = Duration::from_millis(250);
@@ -54,7 +57,7 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reading {
     Nothing,
-    Complaint,
+    ErrorBody,
     UpTo(usize),
 }
 
@@ -99,21 +102,15 @@ impl Request {
     }
 
     /// Reads no body of a success, and only the start of any other.
-    pub fn complaint_only(mut self) -> Self {
-        self.reading = Reading::Complaint;
+    pub fn error_body_only(mut self) -> Self {
+        self.reading = Reading::ErrorBody;
         self
     }
 
     /// Sends it to the first address of the URL's host that accepts.
     pub async fn send(&self) -> Result<Response, Error> {
-        let (host, port) = host_and_port(&self.url)?;
-        let connect = async {
-            let found = Resolver::system().addresses(host).await;
-            let found = found.map_err(io::Error::other)?.into_iter();
-            let addresses: Vec<_> = found.map(|ip| SocketAddr::new(ip, port)).collect();
-            TcpStream::connect(&*addresses).await
-        };
-        self.over(connect).await
+        host_and_port(&self.url)?;
+        self.over(connect(&self.url, self.time_limit)).await
     }
 
     /// Sends it to `address`. The URL gives only the path and the `Host` header.
@@ -125,7 +122,7 @@ impl Request {
     /// Sends it to an `http` or `https` URL, through the proxy that `dialer` has for it, if any.
     pub async fn send_by(&self, dialer: &Dialer) -> Result<Response, Error> {
         self.in_time(async {
-            let (stream, relay) = dialer.open(&self.url).await?;
+            let (stream, relay) = dialer.open(&self.url, self.time_limit).await?;
             self.exchange(stream, relay).await
         })
         .await
@@ -176,7 +173,7 @@ impl Request {
             let (parts, body) = response.into_parts();
             let limit = match self.reading {
                 Reading::UpTo(limit) => limit,
-                Reading::Complaint if !parts.status.is_success() => {
+                Reading::ErrorBody if !parts.status.is_success() => {
                     return Ok(Response::from_parts(parts, excerpt(body).await));
                 }
                 _ => return Ok(Response::from_parts(parts, Bytes::new())),
@@ -207,7 +204,7 @@ impl Request {
             Some(_) => format!("http://{host}{target}"),
             None => target,
         });
-        if let Some(credentials) = relay.and_then(Proxy::authorization) {
+        if let Some(credentials) = relay.and_then(|proxy| proxy.authorization.as_ref()) {
             head = head.header(header::PROXY_AUTHORIZATION, credentials);
         }
         head.method(&self.method)

@@ -1,11 +1,13 @@
-//! The network as a client sees it: HTTP requests and name lookups.
+//! HTTP, TLS and DNS, for clients and for servers.
 
 pub mod dialer;
 pub mod dns;
 pub mod http;
+pub mod outage;
 pub mod own;
 pub mod pem;
 pub mod proxies;
+pub mod roots;
 pub mod server;
 #[cfg(test)]
 mod tests;

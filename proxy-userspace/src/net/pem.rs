@@ -16,7 +16,7 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, &'static
     let all = Result::<Vec<_>, _>::from_iter(CertificateDer::pem_slice_iter(&unmarked(pem)));
     match all {
         Ok(all) if all.is_empty() => Err("there is no certificate in it; it must be PEM"),
-        Ok(all) if all.iter().all(|it| parse(it).is_ok()) => Ok(all),
+        Ok(all) if all.iter().all(|der| parse(der).is_ok()) => Ok(all),
         _ => Err("a certificate in it is damaged or cut short"),
     }
 }
@@ -41,14 +41,14 @@ pub fn check_key(der: &CertificateDer<'_>) -> Result<(), String> {
     let key = certificate.public_key();
     let (algorithm, parameters) = (&key.algorithm.algorithm, &key.algorithm.parameters);
     let kind = if *algorithm == OID_KEY_TYPE_EC_PUBLIC_KEY {
-        match parameters.as_ref().and_then(|it| it.as_oid().ok()) {
+        match parameters.as_ref().and_then(|curve| curve.as_oid().ok()) {
             Some(curve) if curve == OID_EC_P256 || curve == OID_NIST_EC_P384 => return Ok(()),
             Some(curve) if curve == OID_NIST_EC_P521 => "on the curve P-521".to_owned(),
             Some(curve) => format!("on the curve {curve}"),
             None => "on a curve with no name".to_owned(),
         }
     } else if *algorithm == OID_PKCS1_RSAENCRYPTION {
-        match key.parsed().map_or(0, |it| it.key_size()) {
+        match key.parsed().map_or(0, |key| key.key_size()) {
             // The size leaves out a first byte that is not full.
             2040..=8192 => return Ok(()),
             bits => format!("of {bits} bits"),

@@ -1,12 +1,16 @@
 //! `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, with the rules that Kubernetes' programs follow.
+//!
+//! hyper-util's matcher has other rules for ports, leading dots and loopback.
 
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
 };
 
-use hyper::Uri;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use hyper::{Uri, header::HeaderValue};
 use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
 
 use super::dialer::endpoint;
 
@@ -25,9 +29,10 @@ pub struct Proxies {
 
 #[derive(Clone)]
 pub struct Proxy {
-    pub(super) host: String,
-    pub(super) port: u16,
-    authorization: Option<String>,
+    /// With a port, and without the credentials.
+    pub(super) url: Uri,
+    /// The value of `Proxy-Authorization`.
+    pub(super) authorization: Option<HeaderValue>,
 }
 
 #[derive(Clone)]
@@ -56,7 +61,7 @@ impl Proxies {
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, BadVariable> {
         let set = |name: &str| {
             let mut names = [name.to_owned(), name.to_lowercase()].into_iter();
-            names.find_map(|name| Some((variable(&name).filter(|it| !it.is_empty())?, name)))
+            names.find_map(|name| Some((variable(&name).filter(|value| !value.is_empty())?, name)))
         };
         let proxy = |name| {
             let parse = |(text, name): (String, _)| Proxy::parse(&text).ok_or(BadVariable(name));
@@ -86,7 +91,7 @@ impl Proxies {
         let mut exempt = self.exempt.iter();
         if host == "localhost"
             || ip.is_some_and(|ip| ip.is_loopback())
-            || exempt.any(|(hosts, only)| only.is_none_or(|it| it == port) && covers(hosts))
+            || exempt.any(|(hosts, only)| only.is_none_or(|only| only == port) && covers(hosts))
         {
             return None;
         }
@@ -128,51 +133,22 @@ impl Proxy {
             .unwrap_or(("http", text.trim()));
         let (user, address) = rest.rsplit_once('@').unwrap_or(("", rest));
         let url: Uri = format!("{scheme}://{address}").parse().ok()?;
-        let (host, port) = endpoint(&url).filter(|_| url.scheme_str() == Some("http"))?;
+        let (_, port) = endpoint(&url).filter(|_| url.scheme_str() == Some("http"))?;
         let colon = if user.contains(':') { "" } else { ":" };
-        let basic = || format!("Basic {}", base64(&unescaped(&format!("{user}{colon}"))));
+        let credentials = Vec::from_iter(percent_decode_str(user).chain(colon.bytes()));
+        let basic = format!("Basic {}", BASE64_STANDARD.encode(credentials));
         Some(Self {
-            host: host.to_owned(),
-            port,
-            authorization: (!user.is_empty()).then(basic),
+            url: format!("http://{}:{port}", url.host()?).parse().ok()?,
+            authorization: basic.parse().ok().filter(|_| !user.is_empty()),
         })
-    }
-
-    /// The value of `Proxy-Authorization`.
-    pub(super) fn authorization(&self) -> Option<&str> {
-        self.authorization.as_deref()
     }
 }
 
 /// Its address, without the credentials.
 impl fmt::Display for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.parse() {
-            Ok(ip) => SocketAddr::new(ip, self.port).fmt(f),
-            Err(_) => write!(f, "{}:{}", self.host, self.port),
-        }
+        f.write_str(self.url.authority().map_or("", |address| address.as_str()))
     }
-}
-
-fn unescaped(text: &str) -> Vec<u8> {
-    // These three mean something in a form, and nothing in a URL's credentials.
-    let text = (text.replace('+', "%2B").replace('&', "%26")).replace('=', "%3D");
-    let keys = form_urlencoded::parse(text.as_bytes()).map(|(key, _)| key);
-    keys.collect::<String>().into_bytes()
-}
-
-fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut text = String::new();
-    for group in bytes.chunks(3) {
-        let byte = |index| usize::from(group.get(index).copied().unwrap_or(0));
-        let bits = byte(0) << 16 | byte(1) << 8 | byte(2);
-        text.extend((0..4).map(|place| match place <= group.len() {
-            true => char::from(DIGITS[bits >> (18 - 6 * place) & 63]),
-            false => '=',
-        }));
-    }
-    text
 }
 
 #[cfg(test)]
@@ -180,7 +156,7 @@ mod tests {
     use super::*;
 
     fn read(variables: &[(&str, &str)]) -> Result<Proxies, BadVariable> {
-        Proxies::read(|name| Some(variables.iter().find(|it| it.0 == name)?.1.to_owned()))
+        Proxies::read(|name| Some(variables.iter().find(|pair| pair.0 == name)?.1.to_owned()))
     }
 
     fn proxy(proxies: &Proxies, url: &str) -> Option<String> {
@@ -232,7 +208,7 @@ mod tests {
             ("ab:c", "Basic YWI6Yw=="),
         ] {
             let proxy = Proxy::parse(&format!("http://{user}@p:1")).unwrap();
-            assert_eq!(proxy.authorization(), Some(basic));
+            assert_eq!(proxy.authorization.as_ref().unwrap(), basic);
             assert_eq!(proxy.to_string(), "p:1");
         }
         for bad in ["socks5://me:secret@p:1", "me:secret@p:99999"] {

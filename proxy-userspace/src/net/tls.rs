@@ -2,25 +2,31 @@
 
 use std::{io, iter, sync::Arc};
 
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::error::Elapsed,
+};
 use tokio_rustls::{
     TlsConnector,
     client::TlsStream,
     rustls::{
         self, AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct,
-        RootCertStore, SignatureScheme,
+        SignatureScheme,
         client::{
-            ResolvesClientCert, WebPkiServerVerifier,
+            ResolvesClientCert,
             danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-            verify_server_name,
+            verify_server_cert_signed_by_trust_anchor, verify_server_name,
         },
-        crypto::{CryptoProvider, ring},
+        crypto::{self, CryptoProvider, ring},
         pki_types::{CertificateDer, ServerName, UnixTime},
         server::ParsedCertificate,
     },
 };
 
-use super::pem;
+use super::{
+    pem,
+    roots::{Roots, validity},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,33 +51,31 @@ pub struct Trust {
 impl Trust {
     /// The system's authorities, or those of `SSL_CERT_FILE` and `SSL_CERT_DIR`.
     pub fn system() -> Result<Self, Error> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let mut roots = Roots::default();
+        for certificate in rustls_native_certs::load_native_certs().certs {
+            // One that cannot be read must not cost the others.
+            let _ = roots.add(certificate);
+        }
         if roots.is_empty() {
             return Err(Error::NoSystemRoots);
         }
-        Self::in_roots(roots, Vec::new())
+        let listed = Vec::new();
+        Self::by(Verifier::Roots { roots, listed })
     }
 
     /// Only the certificates in this PEM text, and what they have signed.
     pub fn only(pem: &[u8]) -> Result<Self, Error> {
         let listed = pem::certificates(pem).map_err(Error::Pem)?;
-        let mut roots = RootCertStore::empty();
+        let mut roots = Roots::default();
         for certificate in &listed {
             roots.add(certificate.clone()).map_err(unusable)?;
         }
-        Self::in_roots(roots, listed)
+        Self::by(Verifier::Roots { roots, listed })
     }
 
     /// Any server at all.
     pub fn anyone() -> Result<Self, Error> {
         Self::by(Verifier::Anyone)
-    }
-
-    fn in_roots(roots: RootCertStore, listed: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
-        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider());
-        let chains = chains.build().map_err(unusable)?;
-        Self::by(Verifier::Roots { chains, listed })
     }
 
     fn by(verifier: Verifier) -> Result<Self, Error> {
@@ -130,9 +134,11 @@ impl Trust {
 pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     use CertificateError as E;
     // `io::Error::source` skips the error that it wraps.
-    let causes = iter::successors(Some(error), |&it| match it.downcast_ref::<io::Error>() {
-        Some(io) => io.get_ref().map(|inner| inner as _),
-        None => it.source(),
+    let causes = iter::successors(Some(error), |&cause| {
+        match cause.downcast_ref::<io::Error>() {
+            Some(io) => io.get_ref().map(|inner| inner as _),
+            None => cause.source(),
+        }
     });
     let (root, keys) = (causes.last().unwrap_or(error), pem::USABLE_KEYS);
     match root.downcast_ref() {
@@ -155,6 +161,7 @@ pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
         Some(rustls::Error::AlertReceived(AlertDescription::HandshakeFailure)) => format!(
             "the server refuses the handshake, as it does if its key is on P-521 and not {keys}"
         ),
+        _ if root.is::<Elapsed>() => "timed out".into(),
         _ => root.to_string(),
     }
 }
@@ -168,6 +175,10 @@ pub fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
+pub fn algorithms() -> crypto::WebPkiSupportedAlgorithms {
+    provider().signature_verification_algorithms
+}
+
 fn unusable(cause: impl ToString) -> Error {
     Error::Unusable(cause.to_string())
 }
@@ -176,7 +187,7 @@ fn unusable(cause: impl ToString) -> Error {
 enum Verifier {
     Anyone,
     Roots {
-        chains: Arc<WebPkiServerVerifier>,
+        roots: Roots,
         listed: Vec<CertificateDer<'static>>,
     },
 }
@@ -187,26 +198,29 @@ impl ServerCertVerifier for Verifier {
         own: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Self::Roots { chains, listed } = self else {
+        let Self::Roots { roots, listed } = self else {
             return Ok(ServerCertVerified::assertion());
         };
-        if !listed.contains(own) {
-            return chains.verify_server_cert(own, intermediates, name, ocsp, now);
+        let parsed = ParsedCertificate::try_from(own)?;
+        if listed.contains(own) {
+            // As in Go, a certificate that is listed itself needs no issuer. webpki would look for
+            // one, and would refuse the CA mark that `openssl req -x509` sets.
+            let validity = validity(own).map_err(|_| CertificateError::BadEncoding)?;
+            match now.as_secs().cast_signed() {
+                now if now < *validity.start() => return Err(CertificateError::NotValidYet.into()),
+                now if now > *validity.end() => return Err(CertificateError::Expired.into()),
+                _ => {}
+            }
+        } else {
+            let all = algorithms().all;
+            roots.verify(now, |cas| {
+                verify_server_cert_signed_by_trust_anchor(&parsed, &cas, intermediates, now, all)
+            })?;
         }
-        // As in Go, a certificate that is listed itself needs no issuer. webpki would look for
-        // one, and would refuse the CA mark that `openssl req -x509` sets.
-        let parsed = pem::parse(own).map_err(|_| CertificateError::BadEncoding)?;
-        let (validity, now) = (parsed.validity(), now.as_secs().cast_signed());
-        if now < validity.not_before.timestamp() {
-            return Err(CertificateError::NotValidYet.into());
-        }
-        if now > validity.not_after.timestamp() {
-            return Err(CertificateError::Expired.into());
-        }
-        verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+        verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -218,7 +232,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         match self {
             Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::Roots { chains, .. } => chains.verify_tls12_signature(message, signer, signature),
+            Self::Roots { .. } => {
+                crypto::verify_tls12_signature(message, signer, signature, &algorithms())
+            }
         }
     }
 
@@ -230,13 +246,14 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         match self {
             Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::Roots { chains, .. } => chains.verify_tls13_signature(message, signer, signature),
+            Self::Roots { .. } => {
+                crypto::verify_tls13_signature(message, signer, signature, &algorithms())
+            }
         }
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        let algorithms = provider().signature_verification_algorithms;
-        let mut schemes = algorithms.supported_schemes();
+        let mut schemes = algorithms().supported_schemes();
         if matches!(self, Self::Anyone) {
             schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
         }

@@ -9,7 +9,7 @@ use hyper::{Method, StatusCode, http::request::Parts};
 
 use super::metrics::Metrics;
 use crate::net::server::{
-    Router, Seat,
+    ConnectionSlot, Router,
     answer::{Answer, Refusal, TEXT, answer},
 };
 
@@ -23,7 +23,7 @@ pub struct Routes {
 }
 
 impl Router for Routes {
-    async fn answer(&self, request: &Parts, _: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, _: &ConnectionSlot) -> Answer {
         let unavailable = |cause| Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, cause));
         let result = match request.uri.path() {
             _ if ![Method::GET, Method::HEAD].contains(&request.method) => {

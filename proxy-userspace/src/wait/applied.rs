@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::{
     Check, Miss, Subject,
-    health::{judge, url},
+    health::{evaluate, url},
     runner::UNANSWERED,
     within,
 };
@@ -61,11 +61,11 @@ impl Wanted {
         let request = Request::get(url.map_err(|cause| Miss::Never(cause.0))?);
         let request = request.time_limit(limit).body_limit(STATUS_BYTES);
         let answer = request.send_by(&self.dialer).await?;
-        judge(&answer)?;
-        self.judge(answer.body())
+        evaluate(&answer)?;
+        self.evaluate(answer.body())
     }
 
-    fn judge(&self, status: &[u8]) -> Result<(), Miss> {
+    fn evaluate(&self, status: &[u8]) -> Result<(), Miss> {
         let status: Status = serde_json::from_slice(status)
             .map_err(|cause| Miss::NotYet(format!("the answer is no gateway's status: {cause}")))?;
         let (has, wanted) = (&status.config.hash, &self.hash);
@@ -117,12 +117,12 @@ pub struct Selected {
     pub relayed: bool,
     /// For a Pod whose spec does not show its `--listen`.
     pub usual_port: u16,
-    pub tally: RefCell<Tally>,
+    pub progress: RefCell<Progress>,
 }
 
 /// By the Pods' uids.
 #[derive(Default)]
-pub struct Tally {
+pub struct Progress {
     done: HashSet<String>,
     behind: BTreeMap<String, (Subject, String)>,
 }
@@ -135,7 +135,7 @@ impl Selected {
             let flag = container.flag("listen").filter(|_| is_gateway);
             flag.or_else(|| container.variable("OUTFALL_LISTEN").map(str::to_owned))
         });
-        let port = listen.and_then(|it| it.rsplit(':').next()?.parse().ok());
+        let port = listen.and_then(|listen| listen.rsplit(':').next()?.parse().ok());
         port.unwrap_or(self.usual_port)
     }
 
@@ -160,7 +160,7 @@ impl Selected {
             None => Err(Miss::NotYet("it has no address yet".into())),
             Some(_) if self.relayed => {
                 let status = within(limit, self.pods.relay(&self.route(pod))).await?;
-                self.wanted.judge(status.as_bytes())
+                self.wanted.evaluate(status.as_bytes())
             }
             Some(address) => self.wanted.ask(&address.to_string(), limit).await,
         }
@@ -168,24 +168,24 @@ impl Selected {
 
     /// Leaves the Pods that are still to be asked, and forgets those that have gone.
     fn keep_behind(&self, pods: &mut Vec<Pod>) {
-        let mut tally = self.tally.borrow_mut();
-        pods.retain(|pod| !tally.done.contains(pod.uid()));
-        let mut before = std::mem::take(&mut tally.behind);
+        let mut progress = self.progress.borrow_mut();
+        pods.retain(|pod| !progress.done.contains(pod.uid()));
+        let mut before = std::mem::take(&mut progress.behind);
         for pod in pods {
             let error = before
                 .remove(pod.uid())
-                .map_or(UNANSWERED.into(), |it| it.1);
-            (tally.behind).insert(pod.uid().into(), (self.subject_of(pod), error));
+                .map_or(UNANSWERED.into(), |known| known.1);
+            (progress.behind).insert(pod.uid().into(), (self.subject_of(pod), error));
         }
     }
 
     fn note(&self, pod: &Pod, verdict: Result<(), Miss>) {
-        let (mut tally, uid) = (self.tally.borrow_mut(), pod.uid().to_owned());
+        let (mut progress, uid) = (self.progress.borrow_mut(), pod.uid().to_owned());
         if let Err(miss) = verdict {
-            (tally.behind).insert(uid, (self.subject_of(pod), miss.to_string()));
+            (progress.behind).insert(uid, (self.subject_of(pod), miss.to_string()));
         } else {
-            tally.behind.remove(&uid);
-            tally.done.insert(uid);
+            progress.behind.remove(&uid);
+            progress.done.insert(uid);
         }
     }
 }
@@ -198,12 +198,12 @@ impl Check for Selected {
 
     fn attempt(&self, limit: Duration) -> LocalBoxFuture<'_, Result<(), Miss>> {
         Box::pin(async move {
-            let mut pods = super::living_pods(&self.pods, &self.selector, limit).await?;
+            let mut pods = super::active_pods(&self.pods, &self.selector, limit).await?;
             let all = pods.len();
             self.keep_behind(&mut pods);
             let ask = |pod| async move { self.note(pod, self.ask(pod, limit).await) };
             (stream::iter(&pods).for_each_concurrent(PODS_AT_ONCE, ask)).await;
-            match self.tally.borrow().behind.len() {
+            match self.progress.borrow().behind.len() {
                 _ if all == 0 => Err(Miss::NotYet("the selector picks no Pod".into())),
                 0 => Ok(()),
                 behind => Err(Miss::NotYet(format!("waiting for {behind} of {all}"))),
@@ -211,8 +211,8 @@ impl Check for Selected {
         })
     }
 
-    fn stragglers(&self) -> Vec<(Subject, String)> {
-        let mut all: Vec<_> = self.tally.borrow().behind.values().cloned().collect();
+    fn pending_parts(&self) -> Vec<(Subject, String)> {
+        let mut all: Vec<_> = self.progress.borrow().behind.values().cloned().collect();
         all.sort_by(|a, b| a.0.component.cmp(&b.0.component));
         all
     }

@@ -63,7 +63,9 @@ pub fn checks(
         let origin = format!("https://{address}");
         Ok(Box::new(match component {
             API_SERVER => {
-                let trust = api_trust.clone().map(|it| it.expecting(&name.to_string()));
+                let trust = api_trust
+                    .clone()
+                    .map(|trust| trust.expecting(&name.to_string()));
                 let trust = trust.transpose().map_err(BadInput::of)?;
                 let health = Health::livez(component, &origin, dialer(trust.as_ref()))?;
                 health.if_refused(match kubeconfig {
@@ -99,10 +101,16 @@ fn listener(
     component: &str,
     usual: u16,
 ) -> Result<(SocketAddr, IpAddr), String> {
-    let container = (containers.iter().find(|it| it.name == component))
-        .or_else(|| containers.iter().find(|it| it.runs(component)))
-        .or_else(|| containers.first().filter(|_| containers.len() == 1))
-        .ok_or_else(|| format!("no container is named {component} or runs it"))?;
+    let container = (containers
+        .iter()
+        .find(|container| container.name == component))
+    .or_else(|| {
+        containers
+            .iter()
+            .find(|container| container.runs(component))
+    })
+    .or_else(|| containers.first().filter(|_| containers.len() == 1))
+    .ok_or_else(|| format!("no container is named {component} or runs it"))?;
     let port = flag(container, "secure-port", "a port")?.unwrap_or(usual);
     let bound: Option<IpAddr> = flag(container, "bind-address", "an IP address")?;
     let bound = bound.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
@@ -111,12 +119,12 @@ fn listener(
     // `$(POD_IP)`. It is never dialled, since another node may hold it.
     let advertised = container.flag("advertise-address");
     let mut name = None;
-    if bound.is_unspecified() && advertised.is_some_and(|it| !it.starts_with('$')) {
+    if bound.is_unspecified() && advertised.is_some_and(|address| !address.starts_with('$')) {
         name = flag::<IpAddr>(container, "advertise-address", "an IP address")?;
     }
     Ok((
         address,
-        name.filter(|it| !it.is_unspecified())
+        name.filter(|address| !address.is_unspecified())
             .unwrap_or(address.ip()),
     ))
 }

@@ -5,9 +5,9 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use futures_util::future::LocalBoxFuture;
 
 use super::{
-    Check, Miss, Subject,
+    Check, Miss, Subject, active_pods,
     applied::{Selected, Wanted},
-    living_pods, within,
+    within,
 };
 use crate::{
     k8s::lookup::Pods,
@@ -32,7 +32,7 @@ impl Group {
         within(limit, found.check_seen()).await?;
         let hash = within(limit, found.config_hash()).await?;
         let replicas = self.replicas_with(hash, &found.namespace);
-        let pods = living_pods(&replicas.pods, &replicas.selector, limit).await?;
+        let pods = active_pods(&replicas.pods, &replicas.selector, limit).await?;
         let (have, want) = (pods.len(), found.desired_replicas);
         if have < want {
             return Err(Miss::NotYet(format!("it has {have} of {want} replicas")));
@@ -42,7 +42,7 @@ impl Group {
 
     fn replicas_with(&self, hash: String, namespace: &str) -> Rc<Selected> {
         let mut kept = self.replicas.borrow_mut();
-        kept.take_if(|it| it.wanted.hash != hash);
+        kept.take_if(|replicas| replicas.wanted.hash != hash);
         let fresh = || Selected {
             wanted: Wanted {
                 hash,
@@ -52,7 +52,7 @@ impl Group {
             selector: names::selector_text(&self.name),
             relayed: self.relayed,
             usual_port: self.usual_port,
-            tally: Default::default(),
+            progress: Default::default(),
         };
         kept.get_or_insert_with(|| Rc::new(fresh())).clone()
     }
@@ -71,8 +71,11 @@ impl Check for Group {
         Box::pin(self.look(limit))
     }
 
-    fn stragglers(&self) -> Vec<(Subject, String)> {
+    fn pending_parts(&self) -> Vec<(Subject, String)> {
         let replicas = self.replicas.borrow();
-        replicas.iter().flat_map(|it| it.stragglers()).collect()
+        replicas
+            .iter()
+            .flat_map(|replicas| replicas.pending_parts())
+            .collect()
     }
 }

@@ -57,7 +57,7 @@ impl Health {
     }
 
     async fn ask(&self, url: &Uri, limit: Duration) -> Result<Response, Miss> {
-        let request = Request::get(url.clone()).complaint_only();
+        let request = Request::get(url.clone()).error_body_only();
         Ok(request.time_limit(limit).send_by(&self.dialer).await?)
     }
 }
@@ -88,26 +88,32 @@ impl Check for Health {
             }
             match &self.older {
                 Some(older) if answer.status() == StatusCode::NOT_FOUND => {
-                    let verdict = self.ask(older, limit).await.and_then(|it| judge(&it));
+                    let verdict = self
+                        .ask(older, limit)
+                        .await
+                        .and_then(|answer| evaluate(&answer));
                     verdict.map_err(|miss| Miss::NotYet(format!("at {}: {miss}", older.path())))
                 }
-                _ => judge(&answer),
+                _ => evaluate(&answer),
             }
         })
     }
 }
 
 /// Passes a 2xx answer. Of any other it keeps what says why.
-pub(super) fn judge(answer: &Response) -> Result<(), Miss> {
+pub(super) fn evaluate(answer: &Response) -> Result<(), Miss> {
     let status = answer.status();
     if status.is_success() {
         return Ok(());
     }
     let body = String::from_utf8_lossy(answer.body());
     // Kubernetes' programs list every check, and mark the failed ones so.
-    let failed: Vec<_> = body.lines().filter(|it| it.starts_with("[-]")).collect();
+    let failed: Vec<_> = body
+        .lines()
+        .filter(|line| line.starts_with("[-]"))
+        .collect();
     let location = answer.headers().get(LOCATION);
-    let detail = match location.and_then(|it| it.to_str().ok()) {
+    let detail = match location.and_then(|value| value.to_str().ok()) {
         Some(location) => format!("redirects are not followed, and this one is to {location}"),
         None if failed.is_empty() => body.trim().to_owned(),
         None => failed.join(", "),

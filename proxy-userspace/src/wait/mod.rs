@@ -40,7 +40,7 @@ pub trait Check {
     fn attempt(&self, limit: Duration) -> LocalBoxFuture<'_, Result<(), Miss>>;
 
     /// Of a check of many things: those that have not passed, each with its last error.
-    fn stragglers(&self) -> Vec<(Subject, String)> {
+    fn pending_parts(&self) -> Vec<(Subject, String)> {
         Vec::new()
     }
 
@@ -157,10 +157,10 @@ fn read_object<T: serde::de::DeserializeOwned>(path: &Path, kind: &str) -> Resul
         kind: Option<String>,
     }
     let bytes = read(path)?;
-    let fault = |it: yaml::Fault| BadInput::in_file(path, one_line(&it.in_words()));
+    let fault = |fault: yaml::Fault| BadInput::in_file(path, one_line(&fault.in_words()));
     let other_kind = || BadInput::in_file(path, format!("its `kind` is not {kind}"));
     let typed = yaml::first_document::<Typed>(&bytes).map_err(fault)?;
-    if typed.and_then(|it| it.kind).as_deref() != Some(kind) {
+    if typed.and_then(|typed| typed.kind).as_deref() != Some(kind) {
         return Err(other_kind());
     }
     (yaml::first_document(&bytes).map_err(fault)?).ok_or_else(other_kind)
@@ -176,7 +176,7 @@ async fn within<T>(
 }
 
 /// The Pods that a label selector picks, but for those that are over.
-async fn living_pods(
+async fn active_pods(
     pods: &lookup::Pods,
     selector: &str,
     limit: Duration,
@@ -196,7 +196,7 @@ async fn living_pods(
 fn one_line(text: &str) -> String {
     let words = text.split(|c: char| c.is_whitespace() || c.is_control());
     let line = words
-        .filter(|it| !it.is_empty())
+        .filter(|word| !word.is_empty())
         .collect::<Vec<_>>()
         .join(" ");
     match line.char_indices().nth(ERROR_CHARS) {

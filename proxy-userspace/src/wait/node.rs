@@ -53,8 +53,12 @@ pub fn kubelet(config: Option<&Path>) -> Result<Box<dyn Check>, BadInput> {
 
 /// A URL with no path gets `/livez`, since `/healthz` also fails on a node that is being removed.
 pub fn kube_proxy(url: Uri, dialer: Dialer) -> Result<Box<dyn Check>, BadInput> {
-    Ok(Box::new(match url.path_and_query().map(|it| it.as_str()) {
-        Some("/") => Health::livez("kube-proxy", url.to_string().trim_end_matches('/'), dialer)?,
-        _ => Health::new("kube-proxy", url, dialer),
-    }))
+    Ok(Box::new(
+        match url.path_and_query().map(|path| path.as_str()) {
+            Some("/") => {
+                Health::livez("kube-proxy", url.to_string().trim_end_matches('/'), dialer)?
+            }
+            _ => Health::new("kube-proxy", url, dialer),
+        },
+    ))
 }

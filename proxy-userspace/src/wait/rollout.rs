@@ -51,14 +51,16 @@ impl Rollout {
         let set: Option<DaemonSet> = within(limit, self.pods.daemon_set(&self.name)).await?;
         let set = set.ok_or_else(|| Miss::NotYet("there is no such DaemonSet".into()))?;
         let labels = set.spec.selector.match_labels.iter();
-        let labels: Vec<_> = labels.map(|(key, it)| format!("{key}={it}")).collect();
-        let mut pods = super::living_pods(&self.pods, &labels.join(","), limit).await?;
+        let labels: Vec<_> = labels
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        let mut pods = super::active_pods(&self.pods, &labels.join(","), limit).await?;
         pods.retain(|pod| pod.is_owned_by(&self.name));
-        judge(&set, &pods).map_err(Miss::NotYet)
+        evaluate(&set, &pods).map_err(Miss::NotYet)
     }
 }
 
-fn judge(
+fn evaluate(
     DaemonSet {
         metadata, status, ..
     }: &DaemonSet,
@@ -109,9 +111,9 @@ mod tests {
                     "updatedNumberScheduled": updated,
                 },
             });
-            let pod = |it| json!({"status": {"containerStatuses": [{"started": it}]}});
+            let pod = |started| json!({"status": {"containerStatuses": [{"started": started}]}});
             let pods: Vec<Pod> = from_value(started.iter().map(pod).collect()).unwrap();
-            judge(&from_value(set).unwrap(), &pods).is_ok()
+            evaluate(&from_value(set).unwrap(), &pods).is_ok()
         };
         assert!(is_over(2, 2, &[true, true]));
         assert!(!is_over(1, 2, &[true, true]));

@@ -41,9 +41,9 @@ impl Run {
             }),
             check,
         };
-        let stages = plan.into_iter().filter(|it| !it.is_empty()).zip(1..);
+        let stages = plan.into_iter().filter(|stage| !stage.is_empty()).zip(1..);
         let stages =
-            stages.map(|(all, stage)| all.into_iter().map(|it| entry(it, stage)).collect());
+            stages.map(|(all, stage)| all.into_iter().map(|check| entry(check, stage)).collect());
         Self {
             stages: stages.collect(),
         }
@@ -63,9 +63,9 @@ impl Run {
         let mut lines = Vec::new();
         for entry in self.stages.iter().flatten() {
             let line = entry.line.borrow().clone();
-            let stragglers = entry.check.stragglers().into_iter();
+            let pending_parts = entry.check.pending_parts().into_iter();
             lines.push(line.clone());
-            lines.extend(stragglers.map(|(subject, error)| Line {
+            lines.extend(pending_parts.map(|(subject, error)| Line {
                 subject,
                 error: Some(one_line(&error)),
                 ..line

@@ -37,7 +37,7 @@ impl Check for Changed {
         Box::pin(async move {
             let pod = within(limit, self.pods.get(&self.mirror())).await?;
             Err(Miss::NotYet(
-                match pod.as_ref().map(|it| it.config_hash()) {
+                match pod.as_ref().map(|pod| pod.config_hash()) {
                     None => "there is no such Pod".into(),
                     Some(None) => "it has no config hash, so it is no static Pod".into(),
                     Some(Some(hash)) if hash == self.old_hash => {

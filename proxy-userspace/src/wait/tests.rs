@@ -20,9 +20,12 @@ fn url_of(component: &str, containers: Value) -> Result<String, String> {
         let pod = json!({"kind": "Pod", "spec": {"containers": containers}});
         fs::write(folder.path().join(format!("{name}.json")), pod.to_string()).unwrap();
     }
-    let checks = control_plane::checks(folder.path(), None, None).map_err(|it| it.0)?;
+    let checks = control_plane::checks(folder.path(), None, None).map_err(|error| error.0)?;
     let mut subjects = checks.iter().map(|check| check.subject());
-    Ok(subjects.find(|it| it.component == component).unwrap().url)
+    Ok(subjects
+        .find(|subject| subject.component == component)
+        .unwrap()
+        .url)
 }
 
 fn with_flags(component: &str, flags: &str) -> Result<String, String> {
@@ -33,7 +36,7 @@ fn with_flags(component: &str, flags: &str) -> Result<String, String> {
 fn kubelet_url(settings: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, settings).unwrap();
-    let check = node::kubelet(Some(file.path())).map_err(|it| it.0)?;
+    let check = node::kubelet(Some(file.path())).map_err(|error| error.0)?;
     assert_eq!(check.is_skipped(), check.subject().url.is_empty());
     Ok(check.subject().url)
 }
@@ -42,7 +45,7 @@ fn kubelet_url(settings: &str) -> Result<String, String> {
 fn absent_flags_have_their_defaults() {
     let urls = control_plane::COMPONENTS.map(|(name, _)| with_flags(name, "").unwrap());
     let usual = ["6443/livez", "10257/healthz", "10259/livez"];
-    assert_eq!(urls, usual.map(|it| format!("https://127.0.0.1:{it}")));
+    assert_eq!(urls, usual.map(|rest| format!("https://127.0.0.1:{rest}")));
 }
 
 #[test]

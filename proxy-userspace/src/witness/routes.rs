@@ -13,7 +13,7 @@ use super::{
 use crate::{
     model::witness::{MarkerQuery, MarkerReply, ProbeQuery, ProbeReply},
     net::server::{
-        Router, Seat,
+        ConnectionSlot, Router,
         answer::{Answer, Refusal, TEXT, answer, json},
     },
 };
@@ -27,15 +27,15 @@ pub struct Routes {
 }
 
 impl Router for Routes {
-    async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, slot: &ConnectionSlot) -> Answer {
         let query = request.uri.query().unwrap_or_default();
         let count_refusal = |_: &Refusal| self.metrics.count_answer("refused");
         let result = match request.uri.path() {
             _ if ![Method::GET, Method::HEAD].contains(&request.method) => {
                 Err(Refusal::wrong_method("GET"))
             }
-            "/marker" => self.marker(query, seat).await.inspect_err(count_refusal),
-            "/probe" => self.probe(query, seat).await.inspect_err(count_refusal),
+            "/marker" => self.marker(query, slot).await.inspect_err(count_refusal),
+            "/probe" => self.probe(query, slot).await.inspect_err(count_refusal),
             "/livez" => Ok(answer(StatusCode::OK, TEXT, "ok")),
             "/readyz" => self.readiness(),
             "/metrics" => self.scrape(),
@@ -46,11 +46,11 @@ impl Router for Routes {
 }
 
 impl Routes {
-    async fn marker(&self, query: &str, seat: &Seat) -> Result<Answer, Refusal> {
+    async fn marker(&self, query: &str, slot: &ConnectionSlot) -> Result<Answer, Refusal> {
         let query = MarkerQuery::parse(query).map_err(Refusal::bad_request)?;
         let marker = self.marker.as_ref();
         let marker = marker.ok_or_else(|| not_found("this witness runs without --marker"))?;
-        let finding = marker.look_for(query, seat.peer()).await;
+        let finding = marker.look_for(query, slot.peer()).await;
         let (seen, error) = match finding.map_err(unavailable)? {
             Finding::Seen => (true, None),
             Finding::NotSeen { error } => (false, error),
@@ -68,12 +68,12 @@ impl Routes {
         json(StatusCode::OK, &reply)
     }
 
-    async fn probe(&self, query: &str, seat: &Seat) -> Result<Answer, Refusal> {
+    async fn probe(&self, query: &str, slot: &ConnectionSlot) -> Result<Answer, Refusal> {
         let query = ProbeQuery::parse(query).map_err(Refusal::bad_request)?;
         let probes = self.probes.as_ref();
         let probes = probes.ok_or_else(|| not_found("this witness runs without --config"))?;
-        Refusal::if_greedy(seat)?;
-        let result = probes.send(&query, seat.peer()).await;
+        Refusal::if_greedy(slot)?;
+        let result = probes.send(&query, slot.peer()).await;
         let result = result.map_err(|not_sent| match not_sent {
             NotSent::Unknown => Refusal::new(StatusCode::NOT_FOUND, not_sent),
             NotSent::Busy => Refusal::new(StatusCode::TOO_MANY_REQUESTS, not_sent),

@@ -18,7 +18,16 @@ pub struct Credential {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
+        Self::of(subject(name, &[]))
+    }
+
+    pub fn until(name: &str, end: std::time::SystemTime) -> Self {
         let mut params = subject(name, &[]);
+        params.not_after = end.into();
+        Self::of(params)
+    }
+
+    fn of(mut params: CertificateParams) -> Self {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(CertifiedIssuer::self_signed(params, key()).expect("make a CA"))
     }

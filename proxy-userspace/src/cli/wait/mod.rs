@@ -67,7 +67,9 @@ impl Tls {
     /// What the flags ask for, if anything.
     fn chosen(&self) -> Result<Option<Trust>, BadInput> {
         let trust = match &self.ca_file {
-            Some(path) => Trust::only(&wait::read(path)?).map_err(|it| BadInput::in_file(path, it)),
+            Some(path) => {
+                Trust::only(&wait::read(path)?).map_err(|cause| BadInput::in_file(path, cause))
+            }
             None if self.insecure => Trust::anyone().map_err(BadInput::of),
             None => return Ok(None),
         };
@@ -130,7 +132,10 @@ async fn carry_out(args: &Args) -> anyhow::Result<Report> {
         false => outcome(&run, args).await?,
     };
     let mut checks = run.lines();
-    for line in checks.iter_mut().filter(|it| it.state == State::Pending) {
+    for line in checks
+        .iter_mut()
+        .filter(|line| line.state == State::Pending)
+    {
         line.state = State::Failed;
     }
     Ok(Report {
@@ -168,14 +173,14 @@ impl Report {
             Outcome::Failed => "error: gave up",
         };
         let mut text = format!("{ending} after {}", seconds(self.duration_seconds));
-        let is_shown = |it: &&Line| self.outcome == Outcome::Ready || it.state == State::Failed;
+        let is_shown = |line: &&Line| self.outcome == Outcome::Ready || line.state == State::Failed;
         for line in self.checks.iter().filter(is_shown) {
             text += &format!("\n  {line}");
         }
         let later = self
             .checks
             .iter()
-            .filter(|it| it.state == State::NotStarted);
+            .filter(|line| line.state == State::NotStarted);
         let later: Vec<_> = later.map(|line| &*line.subject.component).collect();
         if !later.is_empty() {
             let number = count(later.len(), "check");
@@ -196,5 +201,6 @@ impl Report {
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = humantime::parse_duration(text).ok();
-    (duration.filter(|it| !it.is_zero())).ok_or("write a time above zero, as in 500ms, 30s or 5m")
+    (duration.filter(|duration| !duration.is_zero()))
+        .ok_or("write a time above zero, as in 500ms, 30s or 5m")
 }

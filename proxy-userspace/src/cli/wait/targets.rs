@@ -192,7 +192,7 @@ impl Config {
             pods,
             selector,
             usual_port: DEFAULT_PORT,
-            tally: Default::default(),
+            progress: Default::default(),
         })]])
     }
 

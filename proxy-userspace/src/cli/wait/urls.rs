@@ -30,13 +30,19 @@ impl Stages {
     }
 
     pub(super) fn plan(&self, tls: &Tls) -> Result<Plan, BadInput> {
-        self.0.iter().try_for_each(|it| fits_a_stage(it.len()))?;
+        self.0
+            .iter()
+            .try_for_each(|stage| fits_a_stage(stage.len()))?;
         let dialer = Dialer {
             proxies: Proxies::from_env().map_err(BadInput::of)?,
-            trust: tls.for_urls(self.0.iter().flatten().map(|it| &it.url))?,
+            trust: tls.for_urls(self.0.iter().flatten().map(|named| &named.url))?,
         };
-        let check = |it: &Named| -> Box<dyn Check> {
-            Box::new(Health::new(&it.component, it.url.clone(), dialer.clone()))
+        let check = |named: &Named| -> Box<dyn Check> {
+            Box::new(Health::new(
+                &named.component,
+                named.url.clone(),
+                dialer.clone(),
+            ))
         };
         let stage = |urls: &Vec<Named>| urls.iter().map(check).collect();
         Ok(self.0.iter().map(stage).collect())
@@ -99,7 +105,10 @@ fn named(text: &str) -> Result<Named, &'static str> {
 pub fn url(text: &str) -> Result<Uri, &'static str> {
     const FORM: &str = "write it as in http://HOST[:PORT]/PATH, or with https";
     let url: Uri = text.parse().map_err(|_| FORM)?;
-    if url.authority().is_some_and(|it| it.as_str().contains('@')) {
+    if url
+        .authority()
+        .is_some_and(|authority| authority.as_str().contains('@'))
+    {
         return Err("credentials in a URL are not supported");
     }
     endpoint(&url).ok_or(FORM)?;

@@ -3,7 +3,7 @@
 //! kube adds the credentials to each request. The connections are `net`'s, since kube's own take
 //! no client certificate of X.509 version 1 and no server certificate that is listed itself.
 
-use std::{fs, sync::Arc};
+use std::{fs, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::Uri;
@@ -31,6 +31,9 @@ use crate::net::{
     tls::{self, Trust},
 };
 
+/// Within the default limit of a request.
+const CONNECT_TIME: Duration = Duration::from_secs(4);
+
 /// All that a client is made of. Its files have been read, and no credential plugin has run.
 pub struct Settings {
     pub config: Config,
@@ -54,8 +57,9 @@ impl Settings {
                 None => trust,
             });
             let proxy = cluster.proxy_url.as_deref();
-            let proxies = proxy.map_or_else(Proxies::from_env, |it| Proxies::only("proxy-url", it));
-            dialer.proxies = proxies.map_err(|it| it.to_string())?;
+            let proxies =
+                proxy.map_or_else(Proxies::from_env, |url| Proxies::only("proxy-url", url));
+            dialer.proxies = proxies.map_err(|error| error.to_string())?;
         }
         let mut config = Config::new(context.server);
         config.default_namespace = context.namespace.unwrap_or(config.default_namespace);
@@ -68,7 +72,7 @@ impl Settings {
                     certificate_authority_data: None,
                     ..context.cluster
                 })
-                .map_err(|it| it.to_string())?
+                .map_err(|error| error.to_string())?
             });
         }
         Ok(Self { config, dialer })
@@ -93,11 +97,16 @@ impl Settings {
             // The plugin has given no token, so it may give a certificate. No root is needed for it.
             config.root_cert = Some(Vec::new());
             let identity = config.rustls_client_config()?.client_auth_cert_resolver;
-            dialer.trust = dialer.trust.map(|it| it.showing(identity));
+            dialer.trust = dialer.trust.map(|trust| trust.showing(identity));
         }
         let connector = service_fn(move |url: Uri| {
             let dialer = dialer.clone();
-            Box::pin(async move { dialer.open(&url).await.map(|it| TokioIo::new(it.0)) })
+            Box::pin(async move {
+                dialer
+                    .open(&url, Some(CONNECT_TIME))
+                    .await
+                    .map(|opened| TokioIo::new(opened.0))
+            })
         });
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
@@ -162,13 +171,16 @@ fn identity(user: &AuthInfo) -> Result<Option<CertifiedKey>, String> {
     let of_chain = |cause: &str| format!("client-certificate: {cause}");
     let chain = pem::certificates(&chain).map_err(of_chain)?;
     pem::check_key(&chain[0]).map_err(|cause| of_chain(&cause))?;
-    let data = user.client_key_data.as_ref().map(|it| it.expose_secret());
+    let data = user
+        .client_key_data
+        .as_ref()
+        .map(|data| data.expose_secret());
     let key = content("client-key", data, user.client_key.as_deref())?;
     let key = key.as_deref().and_then(pem::key);
-    let key = key.and_then(|it| tls::provider().key_provider.load_private_key(it).ok());
+    let key = key.and_then(|key| tls::provider().key_provider.load_private_key(key).ok());
     let key = key.ok_or("client-key: there is no private key in it; it must be plain PEM")?;
     let public = pem::parse(&chain[0])?.tbs_certificate.subject_pki.raw;
-    if key.public_key().is_some_and(|it| *it != *public) {
+    if key.public_key().is_some_and(|own| *own != *public) {
         return Err("client-key: the key is not the certificate's".into());
     }
     Ok(Some(CertifiedKey::new(chain, key)))
@@ -181,7 +193,8 @@ fn content(key: &str, data: Option<&str>, path: Option<&str>) -> Result<Option<V
         bytes.map_err(|_| format!("{key}-data is not base64"))
     };
     // The path is left out, since it may be a key that was pasted in.
-    let read = |path| fs::read(path).map_err(|it| format!("{key}: cannot read the file: {it}"));
+    let read =
+        |path| fs::read(path).map_err(|cause| format!("{key}: cannot read the file: {cause}"));
     data.map(decode).or_else(|| path.map(read)).transpose()
 }
 
@@ -201,7 +214,7 @@ fn with_plain_token(mut user: AuthInfo) -> Result<AuthInfo, String> {
         return Err("the token is empty, or has a line break or a control character in it".into());
     }
     // kube reads a file that it can use again each minute, as a Pod's token needs.
-    let is_usable = |path: &String| fs::read(path).is_ok_and(|it| it == token.as_bytes());
+    let is_usable = |path: &String| fs::read(path).is_ok_and(|bytes| bytes == token.as_bytes());
     user.token_file = user.token_file.filter(is_usable);
     user.token = user.token_file.is_none().then(|| token.into());
     Ok(user)

@@ -26,7 +26,7 @@ pub struct Context {
 /// is no file.
 pub fn load(path: Option<&Path>) -> Result<Option<Context>, String> {
     let mut merged: Option<Kubeconfig> = None;
-    for file in path.map_or_else(usual_paths, |it| vec![it.into()]) {
+    for file in path.map_or_else(usual_paths, |path| vec![path.into()]) {
         let in_file = |cause: String| format!("{}: {cause}", file.display());
         let bytes = match fs::read(&file) {
             Err(cause) if cause.kind() == ErrorKind::NotFound && path.is_none() => continue,
@@ -41,7 +41,7 @@ pub fn load(path: Option<&Path>) -> Result<Option<Context>, String> {
 }
 
 fn usual_paths() -> Vec<PathBuf> {
-    match env::var_os("KUBECONFIG").filter(|it| !it.is_empty()) {
+    match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
         Some(list) => env::split_paths(&list).collect(),
         None => Vec::from_iter(env::home_dir().map(|home| home.join(".kube/config"))),
     }
@@ -52,25 +52,33 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<Kubeconfig, String> {
     // kube's types refuse a repeated key whatever the parser's policy, and a plain tree does not.
     let file = yaml::first_document::<Kubeconfig>(bytes).or_else(|fault| {
         let tree = yaml::first_document(bytes).ok().flatten();
-        (tree.and_then(|it| serde_json::from_value(it).ok())).ok_or(fault)
+        (tree.and_then(|tree| serde_json::from_value(tree).ok())).ok_or(fault)
     });
     let file = file.map_err(|fault| format!("it is not a valid kubeconfig{}", fault.place()))?;
     let mut file = file.unwrap_or_default();
-    let tidy = |text: &mut Option<String>| *text = text.take().filter(|it| !it.is_empty());
+    let tidy = |text: &mut Option<String>| *text = text.take().filter(|text| !text.is_empty());
     let anchor = |path: &mut Option<String>| {
         tidy(path);
         *path = path
             .take()
-            .map(|it| folder.join(it).to_string_lossy().into());
+            .map(|relative| folder.join(relative).to_string_lossy().into());
     };
     tidy(&mut file.current_context);
-    for cluster in file.clusters.iter_mut().flat_map(|it| &mut it.cluster) {
+    for cluster in file
+        .clusters
+        .iter_mut()
+        .flat_map(|named| &mut named.cluster)
+    {
         anchor(&mut cluster.certificate_authority);
         tidy(&mut cluster.certificate_authority_data);
         tidy(&mut cluster.tls_server_name);
         tidy(&mut cluster.proxy_url);
     }
-    for user in file.auth_infos.iter_mut().flat_map(|it| &mut it.auth_info) {
+    for user in file
+        .auth_infos
+        .iter_mut()
+        .flat_map(|named| &mut named.auth_info)
+    {
         anchor(&mut user.client_certificate);
         anchor(&mut user.client_key);
         anchor(&mut user.token_file);
@@ -78,11 +86,13 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<Kubeconfig, String> {
         tidy(&mut user.username);
         tidy(&mut user.impersonate);
         for secret in [&mut user.token, &mut user.client_key_data] {
-            secret.take_if(|it| it.expose_secret().is_empty());
+            secret.take_if(|secret| secret.expose_secret().is_empty());
         }
         // A bare name is looked for in PATH.
-        let command = user.exec.as_mut().map(|it| &mut it.command);
-        if let Some(command) = command.filter(|it| it.iter().any(|it| it.contains('/'))) {
+        let command = user.exec.as_mut().map(|exec| &mut exec.command);
+        if let Some(command) =
+            command.filter(|command| command.iter().any(|path| path.contains('/')))
+        {
             anchor(command);
         }
     }
@@ -91,14 +101,15 @@ fn parse(bytes: &[u8], folder: &Path) -> Result<Kubeconfig, String> {
 
 fn current(file: Kubeconfig) -> Result<Context, String> {
     let name = file.current_context.ok_or("it has no current-context")?;
-    let context = file.contexts.into_iter().find(|it| it.name == name);
-    let context = context.and_then(|it| it.context);
+    let context = file.contexts.into_iter().find(|named| named.name == name);
+    let context = context.and_then(|named| named.context);
     let context = context.ok_or_else(|| format!("it has no context {name:?}"))?;
-    let cluster = (file.clusters.into_iter()).find(|it| it.name == context.cluster);
-    let cluster = cluster.and_then(|it| it.cluster);
+    let cluster = (file.clusters.into_iter()).find(|named| named.name == context.cluster);
+    let cluster = cluster.and_then(|named| named.cluster);
     let cluster = cluster.ok_or_else(|| format!("it has no cluster {:?}", context.cluster))?;
-    let user = (file.auth_infos.into_iter()).find(|it| Some(&it.name) == context.user.as_ref());
-    let mut user = user.and_then(|it| it.auth_info).unwrap_or_default();
+    let user =
+        (file.auth_infos.into_iter()).find(|named| Some(&named.name) == context.user.as_ref());
+    let mut user = user.and_then(|named| named.auth_info).unwrap_or_default();
 
     let text = cluster.server.as_deref().unwrap_or_default();
     let (scheme, rest) = text.split_once("://").unwrap_or_else(|| {
@@ -117,10 +128,10 @@ fn current(file: Kubeconfig) -> Result<Context, String> {
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let host = authority.rsplit('@').next().unwrap_or(authority);
     let server = format!("{scheme}://{host}{path}").parse().ok();
-    let server = server.filter(|it| endpoint(it).is_some());
+    let server = server.filter(|url| endpoint(url).is_some());
     Ok(Context {
         server: server.ok_or("its server is not of the form https://HOST[:PORT]")?,
-        namespace: context.namespace.filter(|it| !it.is_empty()),
+        namespace: context.namespace.filter(|namespace| !namespace.is_empty()),
         cluster,
         user,
     })

@@ -21,8 +21,9 @@ use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
 };
+use tower::service_fn;
 
-use super::{api, objects::Owner};
+use super::{api, objects::Owner, retry_after::RetryAfter};
 use crate::{model::container::Container, net::tls::Trust};
 
 const PODS_A_PAGE: u32 = 500;
@@ -58,6 +59,7 @@ fn lasting(cause: impl ToString) -> Error {
 #[derive(Clone)]
 pub struct Pods {
     client: Shared<BoxFuture<'static, Result<Client, Error>>>,
+    retry_after: RetryAfter,
     server: String,
     path: String,
     daemon_sets: String,
@@ -92,7 +94,7 @@ impl Pods {
         let usual = std::mem::replace(&mut context.server, server);
         let name = usual
             .host()
-            .map(|it| it.trim_matches(['[', ']']).to_owned());
+            .map(|host| host.trim_matches(['[', ']']).to_owned());
         let cluster = &mut context.cluster;
         (cluster.tls_server_name, cluster.proxy_url) =
             (cluster.tls_server_name.take().or(name), None);
@@ -117,13 +119,17 @@ impl Pods {
         make: impl FnOnce() -> kube::Result<Client> + Send + 'static,
     ) -> Self {
         let (path, daemon_sets) = paths(namespace.unwrap_or(&config.default_namespace));
+        let retry_after = RetryAfter::new();
+        let noted = retry_after.clone();
         let client = async {
             // A credential plugin runs here, and may never end.
             let made = tokio::task::spawn_blocking(make).await.map_err(lasting)?;
-            made.map_err(|it| lasting(client::plugin_fault(&it).unwrap_or_else(|| it.to_string())))
+            let explain = |error| client::plugin_fault(&error).unwrap_or_else(|| error.to_string());
+            Ok(noting(made.map_err(explain).map_err(lasting)?, noted))
         };
         Self {
             client: client.boxed().shared(),
+            retry_after,
             server: config
                 .cluster_url
                 .to_string()
@@ -145,8 +151,13 @@ impl Pods {
         }
     }
 
-    /// For other kinds of object.
+    /// For one request, also for another kind of object. It fails during a pause that the API
+    /// server has asked for, since waiting that out would look like silence.
     pub async fn client(&self) -> Result<Client, Error> {
+        if !self.retry_after.left().is_zero() {
+            let cause = "the API server has asked for a pause, by Retry-After";
+            return Err(Error::Passing(cause.into()));
+        }
         self.client.clone().await
     }
 
@@ -175,7 +186,7 @@ impl Pods {
 
     async fn read<T: DeserializeOwned>(&self, path: &str, name: &str) -> Result<Option<T>, Error> {
         let request = Request::new(path).get(name, &GetParams::default());
-        let client = self.client.clone().await?;
+        let client = self.client().await?;
         match client.request(request.map_err(lasting)?).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             answer => Ok(Some(answer?)),
@@ -191,8 +202,8 @@ impl Pods {
         let mut params = ListParams::default().labels(selector).limit(PODS_A_PAGE);
         params.continue_token = from;
         let request = Request::new(&self.path).list(&params).map_err(lasting)?;
-        let page: Page = self.client.clone().await?.request(request).await?;
-        let next = page.metadata.next_page.filter(|it| !it.is_empty());
+        let page: Page = self.client().await?.request(request).await?;
+        let next = page.metadata.next_page.filter(|token| !token.is_empty());
         Ok((page.items, next))
     }
 
@@ -205,10 +216,20 @@ impl Pods {
     pub async fn text(&self, path: &str) -> Result<String, Error> {
         let request = hyper::Request::get(path);
         let request = request.body(Vec::new()).map_err(lasting)?;
-        let answer = self.client.clone().await?.request_text(request).await;
+        let answer = self.client().await?.request_text(request).await;
         // Here even a 400 may be the Pod's, or be about its address.
         answer.map_err(|cause| Error::Passing(Error::from(cause).to_string()))
     }
+}
+
+/// The same client, which notes each answer's `Retry-After`.
+fn noting(client: Client, retry_after: RetryAfter) -> Client {
+    let namespace = client.default_namespace().to_owned();
+    let service = service_fn(move |request| {
+        let (client, retry_after) = (client.clone(), retry_after.clone());
+        async move { (client.send(request).await).inspect(|answer| retry_after.note(answer)) }
+    });
+    Client::new(service, namespace)
 }
 
 /// Of a namespace's Pods, and of its DaemonSets.
@@ -286,7 +307,10 @@ impl Pod {
     }
 
     pub fn config_hash(&self) -> Option<&str> {
-        self.metadata.annotations.get(CONFIG_HASH).map(|it| &**it)
+        self.metadata
+            .annotations
+            .get(CONFIG_HASH)
+            .map(|hash| &**hash)
     }
 
     /// Whether it is being deleted, or has ended for good.
@@ -296,13 +320,13 @@ impl Pod {
     }
 
     pub fn is_owned_by(&self, name: &str) -> bool {
-        (self.metadata.owner_references.iter()).any(|it| it.name == name)
+        (self.metadata.owner_references.iter()).any(|owner| owner.name == name)
     }
 
     /// Whether all its containers run, and have passed their startup probes.
     pub fn has_started(&self) -> bool {
         let containers = &self.status.containers;
-        !containers.is_empty() && containers.iter().all(|it| it.started)
+        !containers.is_empty() && containers.iter().all(|container| container.started)
     }
 
     /// Native sidecars too.

@@ -11,7 +11,7 @@ pub fn first_document<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<Option<T>
         with_snippet: false,
     };
     let first = serde_saphyr::read_with_options(&mut bytes, options).next();
-    first.transpose().map_err(|it| Fault(it.into()))
+    first.transpose().map_err(|error| Fault(error.into()))
 }
 
 pub struct Fault(Box<Error>);
@@ -25,7 +25,8 @@ impl Fault {
     /// For a file that holds secrets.
     pub fn place(&self) -> String {
         let place = self.0.location();
-        let place = place.map(|it| format!(" at line {}, column {}", it.line(), it.column()));
+        let place =
+            place.map(|place| format!(" at line {}, column {}", place.line(), place.column()));
         place.unwrap_or_default()
     }
 }

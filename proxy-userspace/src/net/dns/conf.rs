@@ -56,9 +56,9 @@ impl Conf {
                 text.extend(format!("\n{keyword} {value}").bytes());
             }
         }
-        let (conf, mistakes) = resolv_conf::Config::parse_with_errors(&text);
-        for mistake in mistakes {
-            tracing::debug!("passing over a part of resolv.conf: {mistake}");
+        let (conf, errors) = resolv_conf::Config::parse_with_errors(&text);
+        for error in errors {
+            tracing::debug!("passing over a part of resolv.conf: {error}");
         }
         let listed = conf.nameservers.iter().take(MOST_SERVERS);
         let mut servers = Vec::from_iter(listed.map(IpAddr::from));

@@ -1,7 +1,8 @@
 //! DNS names, by the Pod's `/etc/hosts` and `/etc/resolv.conf`.
 //!
-//! `server` asks one question, `servers` takes it from one to the next, and `search` walks the search
-//! list with it. `resolver` follows the two files, which `conf` reads, and `names` repeats the lookups as their answers expire.
+//! `server` asks one question, `servers` takes it from one to the next, and `search` walks the
+//! search list with it. `resolver` follows the two files, which `conf` reads, and `names` repeats
+//! the lookups as their answers expire.
 
 mod conf;
 mod names;

@@ -30,11 +30,11 @@ const MAX_NEGATIVE_TTL: Duration = Duration::from_secs(10);
 const IDLE: Duration = Duration::from_secs(300);
 const IDLE_RETRY: Duration = Duration::from_secs(30);
 
-/// Lookups at once. Names whose last lookup brought nothing have a lane of their own, so that
+/// Lookups at once. Names whose last lookup brought nothing have a queue of their own, so that
 /// they cannot delay the others.
 const LOOKUPS: usize = 32;
 const RETRIES: usize = 16;
-/// The least time that a fruitless retry keeps its place, which bounds their rate.
+/// The least time that a fruitless retry keeps its permit, which bounds their rate.
 const RETRY_PACE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,38 +141,38 @@ impl Names {
 }
 
 async fn renew(shared: Arc<Shared>, host: String, entry: Arc<Entry>) {
-    let mut memory = Memory::default();
+    let mut history = History::default();
     loop {
-        let was_troubled = memory.trouble.is_some();
-        let lane = if was_troubled {
+        let had_failed = history.failure.is_some();
+        let queue = if had_failed {
             &shared.retries
         } else {
             &shared.lookups
         };
-        let place = lane.acquire().await;
+        let permit = queue.acquire().await;
         let began = Instant::now();
         // Boxed, so that a sleeping name holds no room for a lookup.
-        let result = Box::pin(shared.resolver.look_up(&host, memory.good.as_ref())).await;
-        let was_stale = memory.is_stale();
-        let ttl = memory.learn(result, shared.purpose);
-        match &memory.trouble {
-            Some(cause) if memory.is_stale() && !was_stale => {
+        let result = Box::pin(shared.resolver.look_up(&host, history.good.as_ref())).await;
+        let was_stale = history.is_stale();
+        let ttl = history.learn(result, shared.purpose);
+        match &history.failure {
+            Some(cause) if history.is_stale() && !was_stale => {
                 warn!(name = host, "keeping the last good addresses: {cause}");
             }
             None if was_stale => info!(name = host, "the name resolves again"),
             _ => {}
         }
         let expires = Instant::now() + ttl;
-        shared.publish(&entry, memory.answer(), expires);
+        shared.publish(&entry, history.answer(), expires);
 
-        if was_troubled && memory.trouble.is_some() {
+        if had_failed && history.failure.is_some() {
             sleep_until(began + RETRY_PACE).await;
         }
-        drop(place);
+        drop(permit);
         match shared.purpose {
             Purpose::Targets => sleep_until(expires).await,
             Purpose::Probes => {
-                let idle = memory.trouble.as_ref().map_or(IDLE, |_| IDLE_RETRY);
+                let idle = history.failure.as_ref().map_or(IDLE, |_| IDLE_RETRY);
                 let _ = timeout(idle.max(ttl), entry.wanted.notified()).await;
             }
         }
@@ -193,31 +193,31 @@ impl Shared {
 
 /// What the lookups of one name have brought so far.
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct History {
     good: Option<Found>,
     /// Why the last lookup brought no address.
-    trouble: Option<Unresolved>,
+    failure: Option<Unresolved>,
 }
 
-impl Memory {
+impl History {
     /// Returns how long it is until the next lookup.
     pub fn learn(&mut self, result: Result<Found, Unresolved>, purpose: Purpose) -> Duration {
         match result {
             Ok(found) => {
-                self.trouble = None;
+                self.failure = None;
                 self.good.insert(found).ttl.clamp(MIN_TTL, MAX_TTL)
             }
             Err(Unresolved::Denied { exists, ttl }) => {
                 self.good.take_if(|_| purpose == Purpose::Targets);
                 // A cache counts its TTL down, and that is no news.
-                self.trouble = Some(Unresolved::Denied {
+                self.failure = Some(Unresolved::Denied {
                     exists,
                     ttl: Duration::ZERO,
                 });
                 ttl.clamp(MIN_TTL, MAX_NEGATIVE_TTL)
             }
             Err(failure) => {
-                self.trouble = Some(failure);
+                self.failure = Some(failure);
                 MIN_TTL
             }
         }
@@ -226,12 +226,12 @@ impl Memory {
     pub fn answer(&self) -> Result<Vec<IpAddr>, Unresolved> {
         match &self.good {
             Some(found) => Ok(found.addresses.clone()),
-            None => Err(self.trouble.clone().unwrap_or(Unresolved::Pending)),
+            None => Err(self.failure.clone().unwrap_or(Unresolved::Pending)),
         }
     }
 
     fn is_stale(&self) -> bool {
-        self.good.is_some() && self.trouble.is_some()
+        self.good.is_some() && self.failure.is_some()
     }
 }
 

@@ -71,7 +71,7 @@ impl Resolver {
         host: &str,
         last: Option<&Found>,
     ) -> Result<Found, Unresolved> {
-        let name = Name::from_ascii(host).map_err(|it| Unresolved::Failed(it.to_string()))?;
+        let name = Name::from_ascii(host).map_err(|error| Unresolved::Failed(error.to_string()))?;
         let setup = self.setup().map_err(Unresolved::Failed)?;
         let listed = setup.listed(host, &name);
         if !listed.is_empty() {
@@ -99,7 +99,7 @@ impl Resolver {
             {
                 Err(format!("{}: {error}", path.display()))
             }
-            result => Ok(result.map_err(|it| it.to_string())),
+            result => Ok(result.map_err(|error| error.to_string())),
         };
         Ok(Files {
             hosts: read(self.etc.join("hosts"))?.unwrap_or_default(),
@@ -128,7 +128,7 @@ impl Setup {
     fn new(files: Files) -> Self {
         let hosts = conf::hosts(&files.hosts);
         let text = files.resolv_conf.as_ref().map_err(String::clone);
-        let dns = text.and_then(|text| Dns::new(text).map_err(|it| it.to_string()));
+        let dns = text.and_then(|text| Dns::new(text).map_err(|error| error.to_string()));
         Self { files, hosts, dns }
     }
 

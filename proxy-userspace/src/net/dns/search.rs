@@ -46,12 +46,12 @@ pub(super) async fn search<F: Future<Output = [Reply; 2]>>(
     last: Option<&Found>,
     ask: impl Fn(Name) -> F,
 ) -> Result<Found, Unresolved> {
-    let source = last.and_then(|it| it.source.as_ref());
-    let source = source.filter(|it| candidates.contains(it));
+    let source = last.and_then(|found| found.source.as_ref());
+    let source = source.filter(|source| candidates.contains(source));
     if let (Some(last), Some(source)) = (last, source)
         && last.searched.elapsed() < SEARCH_EVERY
     {
-        match judge(source, ask(source.clone()).await, Some(last)) {
+        match combine(source, ask(source.clone()).await, Some(last)) {
             Err(Unresolved::Denied { .. }) => {}
             result => {
                 let searched = last.searched;
@@ -69,10 +69,10 @@ pub(super) async fn search<F: Future<Output = [Reply; 2]>>(
         }
         let is_source = source == Some(name);
         let replies = ask(name.clone()).await;
-        // With a source to come, the trouble may be this one domain's.
-        let is_dead_end = |it: &Reply| matches!(it, Reply::Silence(_) | Reply::Refusal(_));
+        // With a source to come, the failure may be this one domain's.
+        let is_dead_end = |reply: &Reply| matches!(reply, Reply::Silence(_) | Reply::Refusal(_));
         list_has_ended |= is_completed && source.is_none() && replies.iter().all(is_dead_end);
-        match judge(name, replies, last.filter(|_| is_source)) {
+        match combine(name, replies, last.filter(|_| is_source)) {
             Ok(found) => return Ok(found),
             Err(Unresolved::Denied { exists, ttl }) => {
                 (any_exists, least_ttl) = (any_exists || exists, least_ttl.min(ttl));
@@ -92,7 +92,7 @@ pub(super) async fn search<F: Future<Output = [Reply; 2]>>(
 }
 
 /// Joins the replies for IPv4 and IPv6. A family whose reply is missing keeps its addresses.
-fn judge(name: &Name, replies: [Reply; 2], last: Option<&Found>) -> Result<Found, Unresolved> {
+fn combine(name: &Name, replies: [Reply; 2], last: Option<&Found>) -> Result<Found, Unresolved> {
     let (mut addresses, mut kept, mut failure) = (Vec::new(), Vec::new(), None);
     let (mut least_ttl, mut any_exists) = (None::<Duration>, false);
     // Some servers wrongly give NXDOMAIN for AAAA alone (RFC 4074), so only A's settles both.
@@ -108,8 +108,8 @@ fn judge(name: &Name, replies: [Reply; 2], last: Option<&Found>) -> Result<Found
                 ttl
             }
             Reply::Error(cause) | Reply::Refusal(cause) | Reply::Silence(cause) => {
-                let old = last.iter().flat_map(|it| &it.addresses);
-                kept.extend(old.copied().filter(|it| it.is_ipv4() == is_v4));
+                let old = last.iter().flat_map(|found| &found.addresses);
+                kept.extend(old.copied().filter(|address| address.is_ipv4() == is_v4));
                 failure = Some(cause);
                 Some(SHORT_TTL)
             }

@@ -28,8 +28,8 @@ use super::conf::Conf;
 const SILENT_AFTER: usize = 2;
 /// Questions at once on a TCP connection: more than all lookups can have open.
 const PIPELINE: usize = 256;
-/// How long a telling reply waits for the other family's. Some firewalls drop AAAA questions.
-const STRAGGLER: Duration = Duration::from_millis(500);
+/// How long a conclusive reply waits for the other family's. Some firewalls drop AAAA questions.
+const OTHER_FAMILY_WAIT: Duration = Duration::from_millis(500);
 
 /// What was learned about one family.
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ pub(super) enum Reply {
 }
 
 impl Reply {
-    pub fn is_telling(&self) -> bool {
+    pub fn is_conclusive(&self) -> bool {
         matches!(self, Self::Addresses(..) | Self::Denied { .. })
     }
 
@@ -62,13 +62,13 @@ pub(super) struct Server {
     address: IpAddr,
     client: TokioResolver,
     no_aaaa: bool,
-    hearing: Mutex<Hearing>,
+    liveness: Mutex<Liveness>,
     /// For the one question that stays open in full while the server is silent.
-    listener: Arc<Semaphore>,
+    probing: Arc<Semaphore>,
 }
 
 #[derive(Default)]
-struct Hearing {
+struct Liveness {
     last_reply: Option<Instant>,
     /// The first names that it has left unanswered since.
     unanswered: Vec<Name>,
@@ -94,8 +94,8 @@ impl Server {
             address,
             client: builder.with_options(options).build()?,
             no_aaaa: conf.no_aaaa,
-            hearing: Mutex::default(),
-            listener: Arc::new(Semaphore::new(1)),
+            liveness: Mutex::default(),
+            probing: Arc::new(Semaphore::new(1)),
         })
     }
 
@@ -115,32 +115,32 @@ impl Server {
             ask_both(self.address, &self.client, name).await
         };
         if !replies.iter().all(Reply::is_silence) {
-            let mut hearing = self.hearing();
-            hearing.last_reply = Some(Instant::now());
-            hearing.unanswered.clear();
+            let mut liveness = self.liveness();
+            liveness.last_reply = Some(Instant::now());
+            liveness.unanswered.clear();
         }
         replies
     }
 
     pub fn is_silent_on(&self, name: &Name) -> bool {
-        let unanswered = &self.hearing().unanswered;
+        let unanswered = &self.liveness().unanswered;
         unanswered.len() >= SILENT_AFTER || unanswered.contains(name)
     }
 
     /// It counts against the server only if no other question has had a reply since `asked`.
     pub fn note_no_answer(&self, name: &Name, asked: Instant) {
-        let mut hearing = self.hearing();
-        if hearing.last_reply < Some(asked)
-            && hearing.unanswered.len() < SILENT_AFTER
-            && !hearing.unanswered.contains(name)
+        let mut liveness = self.liveness();
+        if liveness.last_reply < Some(asked)
+            && liveness.unanswered.len() < SILENT_AFTER
+            && !liveness.unanswered.contains(name)
         {
-            hearing.unanswered.push(name.clone());
+            liveness.unanswered.push(name.clone());
         }
     }
 
     /// Asks with no one waiting, so that a reply which misses a short head start is still heard.
-    pub fn listen_for_return(self: &Arc<Self>, name: &Name) {
-        if let Ok(permit) = self.listener.clone().try_acquire_owned() {
+    pub fn probe(self: &Arc<Self>, name: &Name) {
+        if let Ok(permit) = self.probing.clone().try_acquire_owned() {
             let (server, name) = (self.clone(), name.clone());
             tokio::spawn(async move {
                 server.ask(&name).await;
@@ -149,8 +149,8 @@ impl Server {
         }
     }
 
-    fn hearing(&self) -> MutexGuard<'_, Hearing> {
-        self.hearing.lock().unwrap_or_else(PoisonError::into_inner)
+    fn liveness(&self) -> MutexGuard<'_, Liveness> {
+        self.liveness.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -159,12 +159,14 @@ async fn ask_both(server: IpAddr, client: &TokioResolver, name: &Name) -> [Reply
     let v6 = pin!(ask_one(server, client, name, RecordType::AAAA));
     let late = |_| Reply::Silence(format!("{server} answers for one family only"));
     match select(v4, v6).await {
-        Either::Left((v4 @ (Reply::Addresses(..) | Reply::Denied { exists: false, .. }), v6)) => {
-            [v4, timeout(STRAGGLER, v6).await.unwrap_or_else(late)]
-        }
-        Either::Right((v6 @ Reply::Addresses(..), v4)) => {
-            [timeout(STRAGGLER, v4).await.unwrap_or_else(late), v6]
-        }
+        Either::Left((v4 @ (Reply::Addresses(..) | Reply::Denied { exists: false, .. }), v6)) => [
+            v4,
+            timeout(OTHER_FAMILY_WAIT, v6).await.unwrap_or_else(late),
+        ],
+        Either::Right((v6 @ Reply::Addresses(..), v4)) => [
+            timeout(OTHER_FAMILY_WAIT, v4).await.unwrap_or_else(late),
+            v6,
+        ],
         Either::Left((v4, v6)) => [v4, v6.await],
         Either::Right((v6, v4)) => [v4.await, v6],
     }
@@ -175,12 +177,12 @@ async fn ask_one(server: IpAddr, client: &TokioResolver, name: &Name, kind: Reco
     match client.lookup(name.clone(), kind).await {
         Ok(lookup) => {
             // The aliases that lead to the addresses expire too.
-            let ttl = lookup.answers().iter().map(|it| it.ttl).min();
+            let ttl = lookup.answers().iter().map(|record| record.ttl).min();
             let records = lookup
                 .answers()
                 .iter()
-                .filter(|it| it.record_type() == kind);
-            let addresses: Vec<_> = records.filter_map(|it| it.data.ip_addr()).collect();
+                .filter(|record| record.record_type() == kind);
+            let addresses: Vec<_> = records.filter_map(|record| record.data.ip_addr()).collect();
             match ttl {
                 Some(ttl) if !addresses.is_empty() => Reply::Addresses(addresses, seconds(ttl)),
                 _ => Reply::Error(format!("{server} gives an answer that cannot be used")),

@@ -39,24 +39,24 @@ impl Servers {
         let (began, name) = (Instant::now(), &name);
         let mut failure = [(); 2].map(|()| Reply::Silence("no name server answers".into()));
         let mut open = FuturesUnordered::new();
-        let (mut winner, mut any_is_heard) = (None, false);
+        let (mut winner, mut any_is_alive) = (None, false);
         'turns: for (turn, server) in self.servers.iter().enumerate() {
             let is_silent = server.is_silent_on(name);
             if is_silent {
-                server.listen_for_return(name);
+                server.probe(name);
             }
-            any_is_heard |= !is_silent;
+            any_is_alive |= !is_silent;
             let is_last = turn + 1 == self.servers.len();
             let wait = match (is_last, is_silent) {
                 (false, false) => HEAD_START.min(self.timeout),
                 (false, true) => SILENT_HEAD_START,
-                (true, _) if any_is_heard => self.timeout,
+                (true, _) if any_is_alive => self.timeout,
                 (true, _) => SILENT_TIMEOUT,
             };
             let until = Instant::now() + wait;
             open.push(async move { (turn, server.ask(name).await) });
             while let Ok(Some((from, replies))) = timeout_at(until, open.next()).await {
-                if replies.iter().any(Reply::is_telling) {
+                if replies.iter().any(Reply::is_conclusive) {
                     winner = Some((from, replies));
                     break 'turns;
                 }

@@ -6,7 +6,7 @@ use hickory_resolver::proto::rr::Name;
 use super::{
     Found, Purpose, Resolver, Unresolved,
     conf::Conf,
-    names::Memory,
+    names::History,
     search::{SEARCH_EVERY, candidates, search},
     server::Reply,
 };
@@ -33,14 +33,17 @@ fn reply(sign: char, prefix: &str) -> Reply {
 /// Searches a list that has a pair of signs, for A and AAAA, for each candidate. Gives the
 /// result, and how many candidates were asked for.
 fn walk(zone: &str, last: Option<&Found>) -> (Result<Found, Unresolved>, usize) {
-    let pairs: Vec<Vec<char>> = zone.split(' ').map(|it| it.chars().collect()).collect();
+    let pairs: Vec<Vec<char>> = zone.split(' ').map(|pair| pair.chars().collect()).collect();
     let names: Vec<_> = (0..pairs.len())
         .map(|n| name(&format!("db.d{n}.")))
         .collect();
     let asked = RefCell::new(0);
     let ask = |name| {
         *asked.borrow_mut() += 1;
-        let pair = &pairs[names.iter().position(|it| *it == name).unwrap()];
+        let pair = &pairs[names
+            .iter()
+            .position(|candidate| *candidate == name)
+            .unwrap()];
         ready([reply(pair[0], "192.0.2."), reply(pair[1], "2001:db8::")])
     };
     (
@@ -54,7 +57,7 @@ fn walk(zone: &str, last: Option<&Found>) -> (Result<Found, Unresolved>, usize) 
 fn outcome(zone: &str, last: Option<&Found>) -> String {
     match walk(zone, last).0 {
         Ok(found) => (found.addresses.iter())
-            .filter_map(|it| it.to_string().pop())
+            .filter_map(|address| address.to_string().pop())
             .collect(),
         Err(Unresolved::Denied { exists: true, .. }) => "empty".into(),
         Err(Unresolved::Denied { exists: false, .. }) => "gone".into(),
@@ -134,7 +137,7 @@ fn ttls_are_bounded_and_a_denial_spares_only_the_addresses_of_probes() {
         })
     };
     for (purpose, spared) in [(Purpose::Targets, false), (Purpose::Probes, true)] {
-        let mut memory = Memory::default();
+        let mut history = History::default();
         for (result, pause, usable) in [
             (good(0), 1, true),
             (good(1 << 30), 3600, true),
@@ -144,8 +147,8 @@ fn ttls_are_bounded_and_a_denial_spares_only_the_addresses_of_probes() {
             (denied(86_400), 10, spared),
             (Err(Unresolved::Failed("outage".into())), 1, spared),
         ] {
-            assert_eq!(memory.learn(result, purpose), seconds(pause));
-            assert_eq!(memory.answer().ok(), usable.then(|| addresses.clone()));
+            assert_eq!(history.learn(result, purpose), seconds(pause));
+            assert_eq!(history.answer().ok(), usable.then(|| addresses.clone()));
         }
     }
 }

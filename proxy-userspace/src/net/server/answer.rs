@@ -10,7 +10,7 @@ use hyper::{
 };
 use serde::Serialize;
 
-use super::seats::Seat;
+use super::slots::ConnectionSlot;
 use crate::model::status::Problem;
 
 pub type Answer = hyper::Response<Full<Bytes>>;
@@ -72,8 +72,8 @@ impl Refusal {
     }
 
     /// For the routes that make a caller wait.
-    pub fn if_greedy(seat: &Seat) -> Result<(), Self> {
-        if seat.is_greedy() {
+    pub fn if_greedy(slot: &ConnectionSlot) -> Result<(), Self> {
+        if slot.is_greedy() {
             let cause = "too many requests from this address are waiting";
             return Err(Self::new(StatusCode::TOO_MANY_REQUESTS, cause));
         }

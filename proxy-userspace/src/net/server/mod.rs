@@ -1,10 +1,10 @@
 //! An HTTP/1 server that any workload may reach: it accepts connections and runs hyper on each.
 //!
-//! kubelet must always get through, so `seats` bounds the connections and picks which gives way.
+//! kubelet must always get through, so `slots` bounds the connections and picks which to evict.
 
 pub mod answer;
 mod listener;
-mod seats;
+mod slots;
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
@@ -17,8 +17,9 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{answer::Answer, seats::Seats};
-pub use self::{listener::bind, seats::Seat};
+use self::{answer::Answer, slots::ConnectionSlots};
+pub use self::{listener::bind, slots::ConnectionSlot};
+use super::outage::Outage;
 
 /// The time a caller has to send a request's head. It also ends idle connections.
 const HEAD_TIME: Duration = Duration::from_secs(10);
@@ -29,30 +30,34 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 
 /// Gives each request its answer.
 pub trait Router: Send + Sync + 'static {
-    fn answer(&self, request: &Parts, seat: &Seat) -> impl Future<Output = Answer> + Send;
+    fn answer(&self, request: &Parts, slot: &ConnectionSlot)
+    -> impl Future<Output = Answer> + Send;
 }
 
 /// Serves until `closing` is cancelled, then finishes the answers under way.
 pub async fn serve(listener: TcpListener, routes: impl Router, closing: CancellationToken) {
-    let (routes, seats) = (Arc::new(routes), Seats::within_file_limit());
+    let (routes, slots) = (Arc::new(routes), ConnectionSlots::within_file_limit());
     let mut connections = JoinSet::new();
-    let mut failing = false;
+    let mut outage = Outage::of("accept an HTTP connection".into(), "callers wait");
     while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
         match accepted {
             Ok((stream, peer)) => {
-                failing = false;
-                let seat = seats.admit(peer.ip().to_canonical());
-                connections.spawn(converse(stream, seat, routes.clone(), closing.clone()));
+                outage.worked();
+                let slot = slots.admit(peer.ip().to_canonical());
+                connections.spawn(serve_connection(
+                    stream,
+                    slot,
+                    routes.clone(),
+                    closing.clone(),
+                ));
                 // Lets this one be read, and an evicted one close, before the next comes in.
                 task::yield_now().await;
             }
             Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!("cannot accept an HTTP connection: {error}");
-                }
+                outage.failed(&error);
                 if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
-                    seats.evict();
+                    slots.evict();
                 }
                 time::sleep(ACCEPT_PAUSE).await;
             }
@@ -64,18 +69,18 @@ pub async fn serve(listener: TcpListener, routes: impl Router, closing: Cancella
     let _ = time::timeout(LAST_ANSWERS, all_done).await;
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
-    seat: Seat,
+    slot: ConnectionSlot,
     routes: Arc<impl Router>,
     closing: CancellationToken,
 ) {
     // Only latency depends on it.
     let _ = stream.set_nodelay(true);
-    let (seat, routes) = (&seat, &*routes);
+    let (slot, routes) = (&slot, &*routes);
     let service = service_fn(|request: hyper::Request<_>| async move {
-        let _busy = seat.busy();
-        Ok::<_, Infallible>(routes.answer(&request.into_parts().0, seat).await)
+        let _busy = slot.busy();
+        Ok::<_, Infallible>(routes.answer(&request.into_parts().0, slot).await)
     });
     let mut connection = pin!(
         http1::Builder::new()
@@ -83,13 +88,13 @@ async fn converse(
             .header_read_timeout(HEAD_TIME)
             .max_buf_size(HEAD_BYTES)
             .title_case_headers(true)
-            // Queues a body instead of copying it, so that its lane knows when it has been sent.
+            // Queues a body instead of copying it, so that a concurrency limit knows when it has been sent.
             .writev(true)
             .serve_connection(TokioIo::new(stream), service)
     );
     tokio::select! {
         _ = &mut connection => {}
-        () = seat.eviction().cancelled() => {}
+        () = slot.eviction().cancelled() => {}
         () = closing.cancelled() => {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;

@@ -10,7 +10,7 @@ use hyper::http::request::Parts;
 use super::routes::name_caller;
 use crate::{
     health::{self, Audience, Signature},
-    net::server::{Router, Seat, answer::Answer},
+    net::server::{ConnectionSlot, Router, answer::Answer},
     proxy::state::Gateway,
 };
 
@@ -27,12 +27,12 @@ impl Checks {
 }
 
 impl Router for Checks {
-    async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, slot: &ConnectionSlot) -> Answer {
         let (path, query) = (request.uri.path(), request.uri.query().unwrap_or_default());
         let result = health::route(&request.method, path, query, |probe| {
             probe.checks(&self.gateway.facts(Audience::Anyone))
         });
         let answer = self.signature.sign(result, self.gateway.is_draining());
-        name_caller(answer, seat)
+        name_caller(answer, slot)
     }
 }

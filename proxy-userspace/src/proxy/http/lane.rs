@@ -15,7 +15,7 @@ use tokio::{
     time,
 };
 
-use crate::net::server::{Seat, answer::Refusal};
+use crate::net::server::{ConnectionSlot, answer::Refusal};
 
 const QUEUE_TIME: Duration = Duration::from_secs(8);
 /// The time a caller has to read an answer that does not fit in the socket's buffer.
@@ -59,11 +59,11 @@ impl Lane {
     /// caller that hangs up does not end it before the work has ended.
     pub async fn render(
         &self,
-        seat: &Seat,
+        slot: &ConnectionSlot,
         work: impl FnOnce() -> Result<Vec<u8>, Refusal> + Send + 'static,
     ) -> Result<Bytes, Refusal> {
-        Refusal::if_greedy(seat)?;
-        let Ok(Some(turn)) = time::timeout(QUEUE_TIME, self.turn(seat.peer())).await else {
+        Refusal::if_greedy(slot)?;
+        let Ok(Some(turn)) = time::timeout(QUEUE_TIME, self.turn(slot.peer())).await else {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many callers are ahead; try again",
@@ -71,7 +71,7 @@ impl Lane {
         };
         let done = task::spawn_blocking(move || (work(), turn)).await;
         let (body, turn) = done.map_err(|e| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, e))?;
-        let (body, eviction) = (body?, seat.eviction().clone());
+        let (body, eviction) = (body?, slot.eviction().clone());
         let timer = task::spawn(async move {
             time::sleep(SEND_TIME).await;
             eviction.cancel();

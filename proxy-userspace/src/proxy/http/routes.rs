@@ -15,7 +15,7 @@ use crate::{
         status::{CALLER_HEADER, FlowQuery},
     },
     net::server::{
-        Router, Seat,
+        ConnectionSlot, Router,
         answer::{Answer, JSON, Refusal, answer, json, to_json},
     },
     proxy::{metrics::Format, state::Gateway, views},
@@ -39,7 +39,7 @@ struct Call<'a> {
     method: &'a Method,
     query: &'a str,
     accept: Option<&'a HeaderValue>,
-    seat: &'a Seat,
+    slot: &'a ConnectionSlot,
     audience: Audience,
 }
 
@@ -58,7 +58,7 @@ impl Routes {
 }
 
 impl Router for Routes {
-    async fn answer(&self, request: &Parts, seat: &Seat) -> Answer {
+    async fn answer(&self, request: &Parts, slot: &ConnectionSlot) -> Answer {
         let call = Call {
             // hyper leaves the body out.
             method: match &request.method {
@@ -67,12 +67,12 @@ impl Router for Routes {
             },
             query: request.uri.query().unwrap_or_default(),
             accept: request.headers.get("accept"),
-            seat,
-            audience: Audience::of(seat.peer()),
+            slot,
+            audience: Audience::of(slot.peer()),
         };
         let result = self.route(request.uri.path(), &call).await;
         let answer = self.signature.sign(result, self.gateway.is_draining());
-        name_caller(answer, seat)
+        name_caller(answer, slot)
     }
 }
 
@@ -108,7 +108,7 @@ impl Routes {
             Ok(text) => Ok(text.into_bytes()),
             Err(error) => Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
         };
-        let body = self.lane(call, &self.scrapes).render(call.seat, work);
+        let body = self.lane(call, &self.scrapes).render(call.slot, work);
         Ok(answer(StatusCode::OK, format.content_type(), body.await?))
     }
 
@@ -139,7 +139,7 @@ impl Routes {
     }
 
     async fn preshutdown(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
-        Refusal::if_greedy(call.seat)?;
+        Refusal::if_greedy(call.slot)?;
         let Gateway {
             cluster, drainer, ..
         } = &*self.gateway;
@@ -218,7 +218,7 @@ impl Routes {
     ) -> Result<Answer, Refusal> {
         let gateway = self.gateway.clone();
         let work = move || to_json(&view(&gateway)?);
-        let body = self.lane(call, &self.others).render(call.seat, work);
+        let body = self.lane(call, &self.others).render(call.slot, work);
         Ok(answer(StatusCode::OK, JSON, body.await?))
     }
 
@@ -254,8 +254,8 @@ impl Call<'_> {
 }
 
 /// Tells a caller the address from which it is seen to come.
-pub(super) fn name_caller(mut answer: Answer, seat: &Seat) -> Answer {
-    if let Ok(peer) = HeaderValue::try_from(seat.peer().to_canonical().to_string()) {
+pub(super) fn name_caller(mut answer: Answer, slot: &ConnectionSlot) -> Answer {
+    if let Ok(peer) = HeaderValue::try_from(slot.peer().to_canonical().to_string()) {
         answer.headers_mut().insert(CALLER_HEADER, peer);
     }
     answer

@@ -1,6 +1,11 @@
 //! `config --selector`, in the cases that a real API server does not give on demand.
 
-use std::fs;
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    thread,
+    time::{Duration, Instant},
+};
 
 use tempfile::TempDir;
 
@@ -94,4 +99,27 @@ fn a_silent_api_server_cannot_hold_the_wait_and_a_dry_run_leaves_it_alone() {
     let mut command = selector(&folder, &format!("{SHORT} --request-timeout=100ms"));
     let report = failure(command.env("HTTPS_PROXY", mute.to_string()));
     assert_has(&report, "labelSelector=a=b: no answer within 100ms");
+}
+
+#[test]
+fn no_request_is_sent_until_retry_after_has_passed() {
+    let (listener, address) = silent();
+    let server = thread::spawn(move || {
+        let answers = ["429 \r\nRetry-After: 1", "429 \r\nRetry-After: 60"];
+        let times = answers.map(|head| {
+            let (mut stream, _) = listener.accept().unwrap();
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            lines.take_while(|line| !line.is_empty()).for_each(drop);
+            let answered = Instant::now();
+            write!(stream, "HTTP/1.1 {head}\r\nConnection: close\r\n\r\n").unwrap();
+            answered
+        });
+        (times[1] - times[0], listener)
+    });
+    let report = failure(&mut selector(&files(address), "--timeout=5s"));
+    assert_has(&report, "has asked for a pause");
+    let (pause, listener) = server.join().unwrap();
+    assert!(pause >= Duration::from_secs(1), "{pause:?}");
+    listener.set_nonblocking(true).unwrap();
+    assert!(listener.accept().is_err());
 }

@@ -119,7 +119,7 @@ impl Node {
                 let mut tls =
                     StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream);
                 let lines = BufReader::new(&mut tls).lines().map_while(Result::ok);
-                let head = Vec::from_iter(lines.take_while(|it| !it.is_empty()));
+                let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
                 let is_known = takes_anyone
                     || tls.conn.peer_certificates().is_some()
                     || head.contains(&format!("authorization: Bearer {SECRET}"));

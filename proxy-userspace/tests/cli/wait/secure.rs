@@ -72,13 +72,14 @@ pub fn proxy_to(server: SocketAddr) -> (SocketAddr, mpsc::Receiver<String>) {
         for mut client in listener.incoming().flatten() {
             let head = head(&client);
             let _ = tell.send(head.first().cloned().unwrap_or_default());
-            let is_known = |it: &String| it.eq_ignore_ascii_case("proxy-authorization: Basic YTpi");
+            let is_known =
+                |line: &String| line.eq_ignore_ascii_case("proxy-authorization: Basic YTpi");
             let status = if head.iter().any(is_known) { 200 } else { 407 };
             let _ = write!(client, "HTTP/1.1 {status} \r\n\r\n");
             if status == 200 && head[0].starts_with("CONNECT") {
                 let server = TcpStream::connect(server).unwrap();
                 for (from, to) in [(&client, &server), (&server, &client)] {
-                    let [mut from, mut to] = [from, to].map(|it| it.try_clone().unwrap());
+                    let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
                     thread::spawn(move || io::copy(&mut from, &mut to));
                 }
             }
@@ -146,7 +147,8 @@ fn a_proxy_relays_http_and_tunnels_https() {
 #[test]
 fn control_plane_verifies_only_the_api_server_and_names_what_is_down() {
     let folder = certificates();
-    let ((_held, mute), [signed, own]) = (silent(), ["signed", "own"].map(|it| https(&folder, it)));
+    let ((_held, mute), [signed, own]) =
+        (silent(), ["signed", "own"].map(|name| https(&folder, name)));
     let write = |name: &str, text: String| fs::write(folder.path().join(name), text).unwrap();
     let manifest = |name: &str, at: SocketAddr| {
         let container = format!(

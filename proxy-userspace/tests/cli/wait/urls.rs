@@ -28,7 +28,11 @@ fn a_stage_runs_side_by_side_and_the_next_starts_when_it_has_passed() {
     let mut later = requests.split_off(requests.len() - 2);
     later.sort();
     assert_eq!(later, ["GET /c", "GET /d?x=1"]);
-    assert!(requests.iter().all(|it| it == "GET /a" || it == "GET /b"));
+    assert!(
+        requests
+            .iter()
+            .all(|request| request == "GET /a" || request == "GET /b")
+    );
     assert_eq!(report["outcome"], "ready");
     let last = &report["checks"][3];
     assert_eq!(
@@ -48,7 +52,7 @@ fn a_failure_lists_each_failed_check_with_its_last_real_error() {
         (500, json!("no disk"))
     });
     let (good, later, (_held, mute)) = (healthy(), healthy(), silent());
-    let [sick, good, next] = [&sick, &good, &later].map(|it| it.address);
+    let [sick, good, next] = [&sick, &good, &later].map(|server| server.address);
     let report = failure(&mut wait(&format!(
         "{SHORT} --request-timeout=1h db=http://{sick} http://{good} mute=http://{mute}
          --then next=http://{next}"
@@ -143,8 +147,9 @@ fn node_asks_kubelet_and_then_kube_proxy_at_healthz_only_if_it_has_no_livez() {
             "node --kubelet-config={path} --kube-proxy=http://{at} {flags}"
         ))
     };
-    let livez =
-        |code| StandIn::new(move |it| (if it == "GET /livez" { code } else { 200 }, json!(0)));
+    let livez = |code| {
+        StandIn::new(move |request| (if request == "GET /livez" { code } else { 200 }, json!(0)))
+    };
 
     let old = livez(404);
     exits(0, &mut node(&old, old.address.port(), ""));
@@ -155,7 +160,12 @@ fn node_asks_kubelet_and_then_kube_proxy_at_healthz_only_if_it_has_no_livez() {
 
     let stale = livez(503);
     assert_has(&failure(&mut node(&stale, 0, SHORT)), "/livez: status 503");
-    assert!(stale.requests().iter().all(|it| it == "GET /livez"));
+    assert!(
+        stale
+            .requests()
+            .iter()
+            .all(|request| request == "GET /livez")
+    );
 
     let (report, _) = exits(0, &mut node(&healthy(), 0, ""));
     assert_has(&report, "kubelet: skipped, since its healthzPort is 0");

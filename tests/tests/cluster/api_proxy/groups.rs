@@ -52,7 +52,8 @@ pub fn caller(
     let operator = Operator::of(cluster);
     operator.await_ready(GROUP, group);
     let status = &operator.get(GROUP, group).unwrap()["status"];
-    let [url, ca, name] = ["url", "caBundle", "serverName"].map(|it| status[it].as_str().unwrap());
+    let [url, ca, name] =
+        ["url", "caBundle", "serverName"].map(|key| status[key].as_str().unwrap());
     let address = url.trim_start_matches("https://").parse().unwrap();
     let caller = Caller::new(ca, credential).expecting(name);
     until("it is routed", || {
@@ -98,8 +99,8 @@ fn full_groups_serve_kubectl_in_both_modes_and_only_auth_may_impersonate() {
 
     let (name, token) = robot(&cluster);
     fs::write(cluster.directory().join("token"), token).unwrap();
-    let (stranger, address) = caller(&cluster, "open", None);
-    assert_anonymous(stranger.connect(cluster.switch(), address));
+    let (anonymous, address) = caller(&cluster, "open", None);
+    assert_anonymous(anonymous.connect(cluster.switch(), address));
     kubeconfig(&cluster, "open --token-file=token").exercise(&name);
 
     cluster.upgrade(&values());
@@ -127,7 +128,7 @@ fn full_groups_serve_kubectl_in_both_modes_and_only_auth_may_impersonate() {
             operator
                 .proxies("api")
                 .into_iter()
-                .map(|it| it.object["metadata"]["uid"].clone()),
+                .map(|pod| pod.object["metadata"]["uid"].clone()),
         )
     };
     let (before, mut edit) = (pods(), auth);

@@ -82,7 +82,7 @@ impl<'a> Kubectl<'a> {
         self.make_pod(&name);
         let runs = |text: String| {
             text.lines()
-                .any(|it| it.starts_with(&name) && it.contains("Running"))
+                .any(|line| line.starts_with(&name) && line.contains("Running"))
         };
         until("the watch sees it run", || runs(watch.stdout()));
         assert!(runs(self.run("get pods").success()));

@@ -92,7 +92,7 @@ fn kubectl_works_as_the_user_in_its_certificate() {
             proxy
                 .audit()
                 .iter()
-                .any(|it| it["verb"] == verb && it["user"] == "alice")
+                .any(|line| line["verb"] == verb && line["user"] == "alice")
         });
     }
 }
@@ -115,6 +115,10 @@ fn in_noauth_kubectl_works_as_its_token_and_a_caller_with_none_is_anonymous() {
 #[ignore = "a long run"]
 fn full_a_tiny_benchmark_gives_every_figure() {
     let figures = bench::api::measure(10);
-    assert!(figures.iter().all(|it| it.microseconds.median > 0.0));
+    assert!(
+        figures
+            .iter()
+            .all(|figure| figure.microseconds.median > 0.0)
+    );
     assert!(bench::api::markdown(&figures).contains("| Outfall, auth |"));
 }

@@ -56,18 +56,18 @@ fn roll(drain: Value) -> Rolled {
         requests(20, 1).start(direct),
     ];
 
-    let door = (0..2)
-        .map(|it| cluster.node(it))
-        .find(|it| it.address() == address.ip())
+    let entry_node = (0..2)
+        .map(|index| cluster.node(index))
+        .find(|node| node.address() == address.ip())
         .unwrap();
-    door.stop_kube_proxy();
+    entry_node.stop_kube_proxy();
     operator.apply("ProxyClass", "api", json!({"labels": {"colour": "green"}}));
     let pods = || cluster.pods("outfall.dev/group=api");
     until("the roll begins", || {
         !cluster.exits().is_empty() || pods().iter().any(Pod::is_terminating)
     });
     std::thread::sleep(LAG);
-    door.resume_kube_proxy();
+    entry_node.resume_kube_proxy();
     until("only the session is left to wait for, or it is cut", || {
         let is_held = |pod: &Pod| {
             let log = cluster.log(pod, "proxy");
@@ -81,12 +81,12 @@ fn roll(drain: Value) -> Rolled {
     cluster.kubectl("exec box -- touch /tmp/end");
     let exits = operator.await_green("api").into_iter();
     let rolled = Rolled {
-        requests: loads.map(|it| it.stop()),
+        requests: loads.map(|load| load.stop()),
         session: session.wait_for(CLUSTER_PATIENCE),
         watch: watch.wait_for(CLUSTER_PATIENCE),
         outcomes: exits
-            .inspect(|it| println!("{}", it.message))
-            .map(|it| it.outcome())
+            .inspect(|exit| println!("{}", exit.message))
+            .map(|exit| exit.outcome())
             .collect(),
     };
     println!("{:?}", rolled.requests);
@@ -101,7 +101,7 @@ fn full_a_roll_fails_no_request_and_lets_a_session_finish() {
         rolled
             .requests
             .iter()
-            .all(|it| it.lost == 0 && it.completed > 200)
+            .all(|load| load.lost == 0 && load.completed > 200)
     );
     assert!(rolled.session.success().ends_with("finished\n"));
     assert_eq!(
@@ -115,6 +115,6 @@ fn full_a_roll_fails_no_request_and_lets_a_session_finish() {
 #[ignore = "a control"]
 fn full_a_roll_with_no_time_to_drain_fails_requests_and_cuts_the_session() {
     let rolled = roll(json!({"deadline": "1ms"}));
-    assert!(rolled.requests.iter().any(|it| it.lost > 0));
+    assert!(rolled.requests.iter().any(|load| load.lost > 0));
     assert!(!rolled.session.stdout.contains("finished"));
 }

@@ -71,7 +71,7 @@ fn a_request_that_the_deadline_cuts_has_its_line() {
     let (mut caller, _server) = scene.hold("DELETE /api/v1/nodes/a", &[HOLD]);
     scene.proxy.process.signal(Signal::SIGTERM);
     assert!(scene.proxy.process.wait().status.success());
-    assert_eq!(scene.proxy.audit().len(), 1);
+    assert_eq!(scene.answered().len(), 1);
     assert_eq!(scene.audited(0, ["verb", "code"]), json!(["delete", 504]));
     assert_eq!(caller.response().unwrap().status, 504);
 }
@@ -107,4 +107,39 @@ fn a_body_that_the_caller_breaks_is_not_blamed_on_the_api_server() {
     let (mut caller, _server) = scene.hold("POST /api/v1/pods", &chunked);
     caller.send("no size\r\n");
     assert_eq!(scene.audited(1, ["code"]), json!([400]));
+}
+
+#[test]
+fn a_sigkill_leaves_a_line_for_a_request_that_was_passed_on() {
+    let scene = Scene::new(json!({}));
+    let _read = scene.hold(PODS, &[HOLD]);
+    eventually_eq("the slow read has a line", 1, || scene.proxy.audit().len());
+    let _write = scene.hold("DELETE /api/v1/nodes/a", &[HOLD]);
+
+    scene.proxy.process.signal(Signal::SIGKILL);
+
+    scene.proxy.process.wait();
+    let said = |line: &Value| json!([line["stage"], line["user"], line["verb"]]);
+    assert_eq!(
+        Vec::from_iter(scene.proxy.audit().iter().map(said)),
+        ["list", "delete"].map(|verb| json!(["RequestReceived", "alice", verb]))
+    );
+}
+
+#[test]
+fn the_two_lines_of_a_write_share_an_id() {
+    let scene = Scene::new(json!({}));
+    scene.connect().call("DELETE /api/v1/nodes/a", &[]);
+    let answered = scene.audited(0, ["id", "code"]);
+    assert!(answered[0].is_string());
+    assert_eq!(answered, json!([scene.proxy.audit()[0]["id"], 200]));
+}
+
+#[test]
+fn a_write_is_not_passed_on_while_stdout_takes_no_line() {
+    let (scene, pipe) = (Scene::new(json!({})), Pipe::new());
+    let (_proxy, mut wire) = start(&scene, &pipe, ">pipe");
+    wire.ask("DELETE /api/v1/nodes/a", &[]).unwrap();
+    let answer = eventually_some("it answers", || wire.response().ok());
+    assert_eq!((answer.status, scene.upstream.seen().len()), (503, 0));
 }

@@ -31,8 +31,8 @@ fn a_caller_is_impersonated_and_none_of_its_credentials_goes_on() {
         "{seen:?}"
     );
 
-    eventually_eq("it is audited", 1, || scene.proxy.audit().len());
-    let line = &scene.proxy.audit()[0];
+    eventually_eq("it is audited", 1, || scene.answered().len());
+    let line = &scene.answered()[0];
     let said = json!([line["user"], line["verb"], line["path"], line["code"]]);
     assert_eq!(said, json!(["alice", "list", "/api/v1/pods", 200]));
     let process = &scene.proxy.process;
@@ -110,7 +110,7 @@ fn a_caller_with_no_good_identity_is_told_why_and_never_reaches_the_upstream() {
     assert_eq!(scene.connect().call("CONNECT 127.0.0.1:9", &[]).status, 400);
     assert_eq!(scene.upstream.seen().len(), 0);
     eventually_eq("each is audited", refusals.len() + 4, || {
-        scene.proxy.audit().len()
+        scene.answered().len()
     });
 
     let listed = ours.user("zoë", &["system:monitoring"]);
@@ -166,8 +166,8 @@ fn in_noauth_the_callers_headers_pass_and_the_proxy_adds_no_credential() {
     let seen = scene.upstream.seen();
     assert_eq!(seen[0].all("authorization"), ["Bearer callers-secret"]);
     assert_eq!(seen[0].all("impersonate-user"), ["bob"]);
-    let names = Vec::from_iter(seen[1].headers.iter().map(|it| it.0.as_str()));
+    let names = Vec::from_iter(seen[1].headers.iter().map(|header| header.0.as_str()));
     assert_eq!(names, ["x-forwarded-for", "host"]);
-    eventually_eq("both are audited", 2, || scene.proxy.audit().len());
+    eventually_eq("both are audited", 2, || scene.answered().len());
     assert!(!scene.proxy.process.stdout().contains("secret"));
 }

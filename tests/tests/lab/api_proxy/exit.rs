@@ -99,7 +99,7 @@ fn with_no_health_check_it_serves_for_its_delay() {
     });
     assert_eq!(watcher.chunk().unwrap(), "");
     assert_eq!(outcome(&scene), "safe");
-    assert_eq!(scene.proxy.audit().len(), scene.upstream.seen().len());
+    assert_eq!(scene.answered().len(), scene.upstream.seen().len());
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn a_followed_log_ends_after_its_line_and_holds_no_drain() {
     assert_eq!(unfinished.chunk().unwrap(), "working...");
     scene.proxy.process.signal(Signal::SIGTERM);
     assert_eq!(
-        [&mut quiet, &mut unfinished].map(|it| it.chunk().unwrap()),
+        [&mut quiet, &mut unfinished].map(|log| log.chunk().unwrap()),
         [""; 2]
     );
     assert_eq!(outcome(&scene), "safe");

@@ -81,7 +81,8 @@ fn half_a_token_is_not_sent_even_after_an_edit_of_the_config() {
         assert_eq!(wire.call(PODS, &[]).status, 200);
         scene.upstream.last().all("authorization") == [format!("Bearer {token}")]
     };
-    let [first, second] = ["a", "b"].map(|it| format!("eyJrZXki.eyJ{it}.{}", it.repeat(342)));
+    let [first, second] =
+        ["a", "b"].map(|letter| format!("eyJrZXki.eyJ{letter}.{}", letter.repeat(342)));
     proxy.store("token", &first);
     eventually("the first is sent", || sends(&first));
 

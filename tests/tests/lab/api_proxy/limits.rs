@@ -41,14 +41,14 @@ fn slow_callers_are_cut_off_and_quiet_watches_and_sessions_are_not() {
         .unwrap();
     half_body.send("half");
     assert_eq!(
-        [&mut idle, &mut half_second].map(|it| it.call(PODS, &[]).status),
+        [&mut idle, &mut half_second].map(|wire| wire.call(PODS, &[]).status),
         [200; 2]
     );
     half_second.send("GET / HT");
 
     assert_eq!(half_body.response().unwrap().status, 408);
     assert_eq!(
-        [mute, half_head, idle, half_second].map(|mut it| it.ends()),
+        [mute, half_head, idle, half_second].map(|mut wire| wire.ends()),
         [true; 4]
     );
     events.send_chunk("{}\n");
@@ -85,9 +85,9 @@ fn an_http2_caller_that_opens_no_window_is_closed_and_its_answers_are_let_go() {
     eventually_eq("nothing is held", [0, 0], || {
         let metrics = scene.proxy.metrics();
         ["requests", "connections"]
-            .map(|it| metrics.count(&format!("outfall_api_{it}_active"), &[]))
+            .map(|kind| metrics.count(&format!("outfall_api_{kind}_active"), &[]))
     });
     eventually("the API server is told", || {
-        servers.iter().all(|it| it.is_finished())
+        servers.iter().all(|server| server.is_finished())
     });
 }

@@ -8,8 +8,8 @@ mod files;
 mod limits;
 mod reload;
 mod rights;
-mod strangers;
 mod streams;
+mod unauthenticated;
 mod upstream;
 
 use outfall_tests::{
@@ -73,11 +73,21 @@ impl Scene {
         (caller, server)
     }
 
-    /// These fields of its audit line with this number, from 0.
+    /// The audit lines that tell of an answer.
+    fn answered(&self) -> Vec<Value> {
+        let mut lines = self.proxy.audit();
+        lines.retain(|line| line["stage"] != "RequestReceived");
+        lines
+    }
+
+    /// These fields of such a line with this number, from 0.
     #[track_caller]
     fn audited<const N: usize>(&self, number: usize, fields: [&str; N]) -> Value {
-        let line = eventually_some("it is audited", || self.proxy.audit().get(number).cloned());
-        fields.map(|it| line[it].clone()).into_iter().collect()
+        let line = eventually_some("it is audited", || self.answered().get(number).cloned());
+        fields
+            .map(|field| line[field].clone())
+            .into_iter()
+            .collect()
     }
 
     /// Both ends of a watch, before its first event.

@@ -68,7 +68,7 @@ fn the_token_and_both_certificates_rotate_and_a_bad_file_holds_up_no_other() {
     proxy.store("clients.crt", &next.pem());
     eventually("the new pair and the new CA serve", || {
         let wire = Caller::new(&next.pem(), Some(&bob)).try_connect(&scene.netns, proxy.address);
-        wire.is_ok_and(|mut it| it.call(PODS, &[]).status == 200)
+        wire.is_ok_and(|mut wire| wire.call(PODS, &[]).status == 200)
     });
     assert_eq!(wire.call(PODS, &[]).status, 401);
     assert!(session.0.ends());

@@ -32,6 +32,29 @@ fn they_end_with_their_ca() {
 }
 
 #[test]
+fn they_end_when_their_ca_expires_and_new_callers_are_told_why() {
+    let mut scene = Scene::new(json!({}));
+    let expiring = Authority::until("expiring", SystemTime::now() + Duration::from_secs(8));
+    let other = scene.alice.clone();
+    scene.alice = expiring.user("alice", &[]);
+    let both = expiring.pem() + &scene.proxy.authority.pem();
+    scene.proxy.store("clients.crt", &both);
+    eventually("the CA is trusted", || {
+        scene.connect().call(PODS, &[]).status == 200
+    });
+
+    assert_ended_by(&scene, || {});
+
+    let answer = scene.connect().call(PODS, &[]);
+    assert_eq!(answer.status, 401);
+    assert!(answer.body.contains("its CA has expired"), "{answer:?}");
+    assert_eq!(
+        scene.proxy.connect(Some(&other)).call(PODS, &[]).status,
+        200
+    );
+}
+
+#[test]
 fn they_end_with_a_grant() {
     let scene = Scene::new(json!({"grants": [{"users": ["alice"], "addGroups": ["admins"]}]}));
     let mut config = scene.proxy.config.clone();

@@ -1,6 +1,9 @@
 //! An API server that is silent, or says a lot.
 
-use std::{net::TcpListener, time::Duration};
+use std::{
+    net::TcpListener,
+    time::{Duration, SystemTime},
+};
 
 use outfall_tests::{api::Caller, within};
 
@@ -19,6 +22,18 @@ fn an_answer_with_hundreds_of_warnings_passes_whole() {
         (&*head.line, head.all("warning").len()),
         ("HTTP/1.1 201 Created", 400)
     );
+}
+
+#[test]
+fn a_server_whose_ca_has_expired_is_sent_nothing() {
+    let yesterday = SystemTime::now() - Duration::from_secs(86_400);
+    let (netns, expired) = (Netns::create(), Authority::until("cluster", yesterday));
+    let upstream = Recorder::start(&netns, &expired.server());
+    let trusted = (upstream.address, &*expired.pem());
+    let proxy = ApiProxy::start(&netns, trusted, "", json!({"mode": "noauth"}));
+    let answer = proxy.connect(None).call(PODS, &[]);
+    assert!(answer.body.contains("its CA has expired"), "{answer:?}");
+    assert_eq!((answer.status, upstream.seen().len()), (503, 0));
 }
 
 #[test]
@@ -60,7 +75,7 @@ fn full_a_pooled_connection_that_is_dropped_in_silence_is_replaced_and_a_slow_se
     let pooled = sockets()
         .lines()
         .map(local)
-        .find(|it| *it != of_session)
+        .find(|address| *address != of_session)
         .unwrap();
     let pooled = pooled.rsplit(':').next().unwrap();
     scene.netns.nft(&format!(

@@ -18,7 +18,7 @@ use crate::{
         witness::{MARKER_HEADER, Token},
     },
     net::server::{
-        self, Router, Seat,
+        self, ConnectionSlot, Router,
         answer::{Answer, TEXT, answer},
     },
 };
@@ -44,7 +44,7 @@ pub struct MarkerPorts {
 struct TokenHeader(HeaderValue);
 
 impl Router for TokenHeader {
-    async fn answer(&self, _: &Parts, _: &Seat) -> Answer {
+    async fn answer(&self, _: &Parts, _: &ConnectionSlot) -> Answer {
         let mut answer = answer(StatusCode::OK, TEXT, "");
         answer.headers_mut().insert(MARKER_HEADER, self.0.clone());
         answer

@@ -1,7 +1,7 @@
 //! The connections whose callers have shown no valid credential yet.
 //!
-//! Anyone can open these, so when the proxy is full one of them gives way to each new connection:
-//! the oldest of the address that has the most.
+//! Anyone can open these, so when the proxy is full one of them is evicted for each new
+//! connection: the oldest of the address that has the most.
 
 use std::{
     cmp::Reverse,
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::state::lock;
 
 #[derive(Clone, Default)]
-pub struct Strangers(Arc<Mutex<Table>>);
+pub struct Unauthenticated(Arc<Mutex<Table>>);
 
 #[derive(Default)]
 struct Table {
@@ -24,15 +24,15 @@ struct Table {
 }
 
 /// A connection's entry, until it is dropped.
-pub struct Stranger {
-    table: Strangers,
+pub struct Evictable {
+    table: Unauthenticated,
     origin: IpAddr,
     id: u64,
 }
 
-impl Strangers {
-    /// The token is cancelled when the connection has to give way.
-    pub fn add(&self, peer: IpAddr) -> (Stranger, CancellationToken) {
+impl Unauthenticated {
+    /// The token is cancelled when the connection is evicted.
+    pub fn add(&self, peer: IpAddr) -> (Evictable, CancellationToken) {
         let origin = match peer {
             IpAddr::V4(_) => peer,
             // One host commonly has a whole /64.
@@ -43,7 +43,7 @@ impl Strangers {
         table.next_id += 1;
         (table.by_origin.entry(origin).or_default()).insert(id, evicted.clone());
         let table = self.clone();
-        (Stranger { table, origin, id }, evicted)
+        (Evictable { table, origin, id }, evicted)
     }
 
     /// False if there is none to evict.
@@ -69,7 +69,7 @@ impl Table {
     }
 }
 
-impl Drop for Stranger {
+impl Drop for Evictable {
     fn drop(&mut self) {
         lock(&self.table.0).remove(self.origin, self.id);
     }
@@ -81,13 +81,13 @@ mod tests {
 
     #[test]
     fn the_network_with_the_most_connections_loses_its_oldest() {
-        let strangers = Strangers::default();
+        let unauthenticated = Unauthenticated::default();
         let [lone, first, second, known] = ["192.0.2.1", "fd00::1", "fd00::2", "fd00::3"]
-            .map(|peer| strangers.add(peer.parse().unwrap()));
+            .map(|peer| unauthenticated.add(peer.parse().unwrap()));
         drop(known.0);
         for (_, evicted) in [&first, &lone, &second] {
-            assert!(!evicted.is_cancelled() && strangers.evict() && evicted.is_cancelled());
+            assert!(!evicted.is_cancelled() && unauthenticated.evict() && evicted.is_cancelled());
         }
-        assert!(!strangers.evict() && !known.1.is_cancelled());
+        assert!(!unauthenticated.evict() && !known.1.is_cancelled());
     }
 }

@@ -17,7 +17,7 @@ fn assert_served_amid(scene: &Scene, idle: usize) {
 }
 
 #[test]
-fn idle_strangers_give_way_at_the_limit_of_connections() {
+fn idle_unauthenticated_connections_are_evicted_at_the_limit_of_connections() {
     for mode in ["auth", "noauth"] {
         let limits = json!({"connections": 32, "clientTimeout": "1h"});
         assert_served_amid(&Scene::new(json!({"mode": mode, "limits": limits})), 100);
@@ -25,7 +25,7 @@ fn idle_strangers_give_way_at_the_limit_of_connections() {
 }
 
 #[test]
-fn idle_strangers_give_way_at_the_limit_of_open_files() {
+fn idle_unauthenticated_connections_are_evicted_at_the_limit_of_open_files() {
     let scene = Scene::new(json!({"limits": {"clientTimeout": "1h"}}));
     let process = scene.proxy.process.id();
     scene

@@ -1,4 +1,4 @@
-//! The bounded table of open connections, and the choice of which gives way.
+//! The bounded table of open connections, and the choice of which to evict.
 //!
 //! A new connection is always admitted, since it may be kubelet's. When the table is full,
 //! another is closed to make room.
@@ -14,14 +14,14 @@ use std::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-const MOST_SEATS: usize = 256;
+const MAX_SLOTS: usize = 256;
 /// After this long without a request, a connection is not a probe on its way.
 const STALE_AFTER: Duration = Duration::from_secs(1);
 /// So many connections from one address are no sign of a flood: a hook, a probe, a person.
 const FEW: usize = 4;
 
 #[derive(Clone)]
-pub struct Seats {
+pub struct ConnectionSlots {
     capacity: usize,
     table: Arc<Mutex<Table>>,
 }
@@ -29,32 +29,32 @@ pub struct Seats {
 #[derive(Default)]
 struct Table {
     next_id: u64,
-    occupants: HashMap<u64, Occupant>,
+    entries: HashMap<u64, Entry>,
 }
 
-struct Occupant {
+struct Entry {
     peer: IpAddr,
     /// `None` while a request of its own is being worked on.
     idle_since: Option<Instant>,
     evicted: CancellationToken,
 }
 
-/// One connection's place. Dropping it frees the place.
-pub struct Seat {
-    seats: Seats,
+/// One connection's entry in the table. Dropping it frees the entry.
+pub struct ConnectionSlot {
+    slots: ConnectionSlots,
     id: u64,
     peer: IpAddr,
     evicted: CancellationToken,
 }
 
-/// Marks a seat as busy for as long as it lives.
-pub struct Busy<'a>(&'a Seat);
+/// Marks a slot as busy for as long as it lives.
+pub struct Busy<'a>(&'a ConnectionSlot);
 
-impl Seats {
+impl ConnectionSlots {
     /// Leaves most file descriptors to the drain's probes and the data plane.
     pub fn within_file_limit() -> Self {
         let quarter = usize::try_from(file_limit() / 4).unwrap_or(usize::MAX);
-        Self::new(quarter.clamp(4, MOST_SEATS))
+        Self::new(quarter.clamp(4, MAX_SLOTS))
     }
 
     fn new(capacity: usize) -> Self {
@@ -64,28 +64,28 @@ impl Seats {
         }
     }
 
-    pub fn admit(&self, peer: IpAddr) -> Seat {
+    pub fn admit(&self, peer: IpAddr) -> ConnectionSlot {
         let mut table = self.lock();
-        if table.occupants.len() >= self.capacity {
+        if table.entries.len() >= self.capacity {
             table.evict();
         }
         let (id, evicted) = (table.next_id, CancellationToken::new());
         table.next_id += 1;
-        let occupant = Occupant {
+        let entry = Entry {
             peer,
             idle_since: Some(Instant::now()),
             evicted: evicted.clone(),
         };
-        table.occupants.insert(id, occupant);
-        Seat {
-            seats: self.clone(),
+        table.entries.insert(id, entry);
+        ConnectionSlot {
+            slots: self.clone(),
             id,
             peer,
             evicted,
         }
     }
 
-    /// Closes the connection that would give way next.
+    /// Closes the connection that is next to be evicted.
     pub fn evict(&self) {
         self.lock().evict();
     }
@@ -97,43 +97,43 @@ impl Seats {
 
 impl Table {
     fn evict(&mut self) {
-        let victim = self.stalest().or_else(|| self.greediest());
-        if let Some(occupant) = victim.and_then(|id| self.occupants.remove(&id)) {
-            occupant.evicted.cancel();
+        let victim = self.stalest().or_else(|| self.of_largest_holder());
+        if let Some(entry) = victim.and_then(|id| self.entries.remove(&id)) {
+            entry.evicted.cancel();
         }
     }
 
     fn stalest(&self) -> Option<u64> {
-        let idle = |(id, it): (&u64, &Occupant)| Some((it.idle_since?, *id));
-        let (since, id) = self.occupants.iter().filter_map(idle).min()?;
+        let idle = |(id, entry): (&u64, &Entry)| Some((entry.idle_since?, *id));
+        let (since, id) = self.entries.iter().filter_map(idle).min()?;
         (since.elapsed() >= STALE_AFTER).then_some(id)
     }
 
     /// In a flood every connection is fresh. Those that wait for an answer are spared while they
     /// leave a quarter of the table to newcomers, and on loopback they go last. Then the address
-    /// that holds the most pays: with its oldest idle connection, or its newest busy one.
-    fn greediest(&self) -> Option<u64> {
+    /// that holds the most loses its oldest idle connection, or its newest busy one.
+    fn of_largest_holder(&self) -> Option<u64> {
         let mut held = HashMap::<IpAddr, usize>::new();
-        for occupant in self.occupants.values() {
-            *held.entry(occupant.peer).or_default() += 1;
+        for entry in self.entries.values() {
+            *held.entry(entry.peer).or_default() += 1;
         }
-        let is_busy = |it: &Occupant| it.idle_since.is_none();
-        let busy = self.occupants.values().filter(|it| is_busy(it)).count();
-        let busy_pay = 4 * busy > 3 * self.occupants.len();
-        let liable = self
-            .occupants
+        let is_busy = |entry: &Entry| entry.idle_since.is_none();
+        let busy = self.entries.values().filter(|entry| is_busy(entry)).count();
+        let evict_busy = 4 * busy > 3 * self.entries.len();
+        let candidates = self
+            .entries
             .iter()
-            .filter(|(_, it)| is_busy(it) == busy_pay);
-        let worst = liable.max_by_key(|(id, it)| {
-            let is_local_hook = is_busy(it) && it.peer.is_loopback();
-            let share = held[&it.peer].max(FEW);
-            (!is_local_hook, share, it.idle_since.map(Reverse), **id)
+            .filter(|(_, entry)| is_busy(entry) == evict_busy);
+        let worst = candidates.max_by_key(|(id, entry)| {
+            let is_local_hook = is_busy(entry) && entry.peer.is_loopback();
+            let share = held[&entry.peer].max(FEW);
+            (!is_local_hook, share, entry.idle_since.map(Reverse), **id)
         });
         worst.map(|(id, _)| *id)
     }
 }
 
-impl Seat {
+impl ConnectionSlot {
     pub fn peer(&self) -> IpAddr {
         self.peer
     }
@@ -148,23 +148,23 @@ impl Seat {
         Busy(self)
     }
 
-    /// Whether this address has more than a quarter of the seats waiting for answers.
+    /// Whether this address has more than a quarter of the slots waiting for answers.
     pub fn is_greedy(&self) -> bool {
-        let table = self.seats.lock();
-        let waits = |it: &&Occupant| it.peer == self.peer && it.idle_since.is_none();
-        table.occupants.values().filter(waits).count() > self.seats.capacity / 4
+        let table = self.slots.lock();
+        let waits = |entry: &&Entry| entry.peer == self.peer && entry.idle_since.is_none();
+        table.entries.values().filter(waits).count() > self.slots.capacity / 4
     }
 
     fn set_idle_since(&self, since: Option<Instant>) {
-        if let Some(occupant) = self.seats.lock().occupants.get_mut(&self.id) {
-            occupant.idle_since = since;
+        if let Some(entry) = self.slots.lock().entries.get_mut(&self.id) {
+            entry.idle_since = since;
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
-        self.seats.lock().occupants.remove(&self.id);
+        self.slots.lock().entries.remove(&self.id);
     }
 }
 
@@ -192,54 +192,54 @@ mod tests {
         [10, 0, 0, n].into()
     }
 
-    fn evicted(seat: &Seat) -> bool {
-        seat.eviction().is_cancelled()
+    fn evicted(slot: &ConnectionSlot) -> bool {
+        slot.eviction().is_cancelled()
     }
 
     #[test]
     fn a_flood_from_one_address_pushes_out_only_its_own_connections() {
-        let seats = Seats::new(8);
-        let kubelet = seats.admit(peer(1));
-        let flood: Vec<_> = (0..50).map(|_| seats.admit(peer(2))).collect();
+        let slots = ConnectionSlots::new(8);
+        let kubelet = slots.admit(peer(1));
+        let flood: Vec<_> = (0..50).map(|_| slots.admit(peer(2))).collect();
         assert!(!evicted(&kubelet));
-        assert_eq!(flood.iter().filter(|seat| !evicted(seat)).count(), 7);
+        assert_eq!(flood.iter().filter(|slot| !evicted(slot)).count(), 7);
     }
 
     #[test]
     fn a_waiting_hook_outlasts_idle_connections_from_any_address() {
-        let seats = Seats::new(8);
-        let hook = seats.admit(peer(1));
+        let slots = ConnectionSlots::new(8);
+        let hook = slots.admit(peer(1));
         let _waiting = hook.busy();
-        let flood: Vec<_> = (0..50).map(|n| seats.admit(peer(n % 25))).collect();
+        let flood: Vec<_> = (0..50).map(|n| slots.admit(peer(n % 25))).collect();
         assert!(!evicted(&hook));
-        assert_eq!(flood.iter().filter(|seat| evicted(seat)).count(), 43);
+        assert_eq!(flood.iter().filter(|slot| evicted(slot)).count(), 43);
     }
 
     #[test]
     fn several_hooks_from_one_address_outlast_a_crowd_of_addresses_that_idles_or_waits() {
         for (caller, count) in [(peer(0), FEW), ([127, 0, 0, 1].into(), 8)] {
-            let seats = Seats::new(32);
-            let hooks = Vec::from_iter((0..count).map(|_| seats.admit(caller)));
-            let _waiting = Vec::from_iter(hooks.iter().map(Seat::busy));
-            let _idle = Vec::from_iter((1..100).map(|n| seats.admit(peer(n))));
+            let slots = ConnectionSlots::new(32);
+            let hooks = Vec::from_iter((0..count).map(|_| slots.admit(caller)));
+            let _waiting = Vec::from_iter(hooks.iter().map(ConnectionSlot::busy));
+            let _idle = Vec::from_iter((1..100).map(|n| slots.admit(peer(n))));
             let wait = |n| {
-                let seat = seats.admit(peer(n));
-                seat.set_idle_since(None);
-                seat
+                let slot = slots.admit(peer(n));
+                slot.set_idle_since(None);
+                slot
             };
             let _crowd = Vec::from_iter((100..200).map(wait));
-            let kubelet = seats.admit(peer(200));
+            let kubelet = slots.admit(peer(200));
             let _more = Vec::from_iter((201..=255).map(wait));
             assert!(!hooks.iter().any(evicted) && !evicted(&kubelet));
         }
     }
 
     #[test]
-    fn a_stale_connection_gives_way_before_fresh_ones() {
-        let seats = Seats::new(3);
-        let stale = seats.admit(peer(1));
+    fn a_stale_connection_is_evicted_before_fresh_ones() {
+        let slots = ConnectionSlots::new(3);
+        let stale = slots.admit(peer(1));
         stale.set_idle_since(Some(Instant::now() - STALE_AFTER));
-        let fresh: Vec<_> = (0..3).map(|_| seats.admit(peer(2))).collect();
+        let fresh: Vec<_> = (0..3).map(|_| slots.admit(peer(2))).collect();
         assert!(evicted(&stale));
         assert!(!fresh.iter().any(evicted));
     }
