@@ -205,6 +205,9 @@ extraVolumeMounts: []
 extraEnv: []
 
 monitoring:
+  # Shows status and metrics, which name every Service, to any caller. Otherwise a caller outside the
+  # Pod must send the Pod's UID as `?key=`, as the ServiceMonitor does.
+  public: false
   # These two need the Prometheus operator. `labels` are what your Prometheus selects them by.
   serviceMonitor:
     enabled: false

@@ -1,52 +1,47 @@
 {{/*
-Takes the root and the Services, and gives each of their ports a `listenPort`. Of two that derive the
-same number the earlier keeps it. The later is `displaced` to a number that no other port wants, so
-that a clash moves no third one.
+Takes the root and the Services, and gives each of their ports a `listenPort`.
+
+A render cannot know which of two entries is installed, so their order must play no part: a newcomer
+that took an installed port would get its clients until every kube-proxy has synced. Where two derive
+the same number neither gets it. Each takes its second choice, and the proxies serve the old port meanwhile.
 */}}
 {{- define "outfall.assignListenPorts" -}}
 {{- $root := first . -}}
 {{- $own := dict (toString (int $root.Values.httpPort)) "httpPort" (include "outfall.checksPort" $root) "checksPort" -}}
+{{- $derivers := dict -}}
+{{- range $service := last . -}}
+  {{- range .ports -}}
+    {{- if not .listenPort -}}
+      {{- $key := printf "%s/%s" .protocol (include "outfall.listenPort" (list $service.name .port)) -}}
+      {{- $_ := set $derivers $key (add1 (get $derivers $key | default 0)) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
 {{- $owners := dict -}}
-{{- $displaced := list -}}
 {{- range $service := last . -}}
   {{- range $port := .ports -}}
     {{- $number := .listenPort | default (include "outfall.listenPort" (list $service.name .port)) | int -}}
+    {{- $nodeUse := and $root.Values.hostNetwork (include "outfall.nodeUse" (list .protocol $number)) -}}
+    {{- $isContested := gt (get $derivers (printf "%s/%d" .protocol $number) | default 0 | int) 1 -}}
+    {{- if and (not .listenPort) (or $nodeUse $isContested) -}}
+      {{- $number = include "outfall.secondListenPort" (list $service.name .port) | int -}}
+      {{- $nodeUse = "" -}}
+    {{- end -}}
     {{- $key := printf "%s/%d" .protocol $number -}}
     {{- $owner := printf "port %d of %q" .port $service.name -}}
-    {{- $ours := get $own (toString $number) -}}
-    {{- $rival := $ours | default (get $owners $key) -}}
-    {{- $nodeUse := and $root.Values.hostNetwork (include "outfall.nodeUse" (list .protocol $number)) -}}
-    {{- if not (or $rival $nodeUse) -}}
-      {{- $_ := set $owners $key $owner -}}
-      {{- $_ = set $port "listenPort" $number -}}
-    {{- else if not (or .listenPort $ours) -}}
-      {{- $displaced = append $displaced (list $service.name $port) -}}
-    {{- else if $rival -}}
+    {{- $rival := get $own (toString $number) | default (get $owners $key) | default (ternary "two other ports" "" (and $isContested (not (empty .listenPort)))) -}}
+    {{- if $rival -}}
       {{- fail (printf "services: %s and %s would both listen on %s; give the newer one a `listenPort` of its own" $rival $owner $key) -}}
-    {{- else -}}
+    {{- else if $nodeUse -}}
       {{- fail (printf "services: %s would listen on %s, which is %s; give it another `listenPort`" $owner $key $nodeUse) -}}
     {{- end -}}
+    {{- $_ := set $owners $key $owner -}}
+    {{- $_ = set $port "listenPort" $number -}}
   {{- end -}}
 {{- end -}}
-{{- if gt (add (len $owners) (len $displaced)) 16384 -}}
+{{- if gt (len $owners) 16384 -}}
   {{- fail "services: a gateway takes at most 16,384 ports; split them over several releases" -}}
-{{- end -}}
-
-{{- range $pair := $displaced -}}
-  {{- $port := last $pair -}}
-  {{- /* At worst 82% of the numbers are taken, so all these tries never fail. */ -}}
-  {{- range $try := until 200 -}}
-    {{- if not $port.displaced -}}
-      {{- $number := include "outfall.listenPort" (list (printf "%s/%d" (first $pair) $try) $port.port) | int -}}
-      {{- $key := printf "%s/%d" $port.protocol $number -}}
-      {{- $nodeUse := and $root.Values.hostNetwork (include "outfall.nodeUse" (list $port.protocol $number)) -}}
-      {{- if not (or (hasKey $owners $key) (hasKey $own (toString $number)) $nodeUse) -}}
-        {{- $_ := set $owners $key true -}}
-        {{- $_ = set $port "listenPort" $number -}}
-        {{- $_ = set $port "displaced" true -}}
-      {{- end -}}
-    {{- end -}}
-  {{- end -}}
 {{- end -}}
 {{- include "outfall.checkListenPorts" (list $root.Values $owners) -}}
 {{- end -}}
@@ -58,6 +53,12 @@ ones. A change to this formula would move the ports under every installed releas
 {{- define "outfall.listenPort" -}}
 {{- $hash := printf "%s:%d" (first .) (last .) | sha256sum | trunc 8 | printf "0x%s" | int64 -}}
 {{- add 10000 (mod $hash 20000) -}}
+{{- end -}}
+
+{{/* The same, from 61000 to 64999: above the ephemeral ports, and never another port's first choice. */}}
+{{- define "outfall.secondListenPort" -}}
+{{- $hash := printf "%s:%d" (first .) (last .) | sha256sum | substr 8 16 | printf "0x%s" | int64 -}}
+{{- add 61000 (mod $hash 4000) -}}
 {{- end -}}
 
 {{/* Takes the values and a map with keys such as TCP/10001, and refuses what a gateway would. */}}

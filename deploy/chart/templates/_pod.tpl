@@ -77,6 +77,12 @@ env:
       fieldRef:
         fieldPath: {{ $field }}
   {{- end }}
+  {{- if not (.Values.monitoring).public }}
+  - name: OUTFALL_STATUS_KEY
+    valueFrom:
+      fieldRef:
+        fieldPath: metadata.uid
+  {{- end }}
   {{- /* A variable and not the flag, so that the exec hook follows it. */}}
   - name: OUTFALL_LISTEN
     value: "[::]:{{ int .Values.httpPort }}"

@@ -94,6 +94,12 @@ rules:
     resources: [daemonsets]
     resourceNames: [cilium, kube-router]
     verbs: [list]
+  {{- if .Values.hostNetwork }}
+  # Which targets are ClusterIPs, which its packets cannot reach.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -12,7 +12,10 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     k8s::lookup::Pods,
-    model::{Port, status::Problem},
+    model::{
+        Port,
+        status::{Problem, with_key},
+    },
     net::http::{self, Request},
 };
 
@@ -26,6 +29,9 @@ pub struct Gateway {
     /// The gateway's HTTP address [default: loopback, on the port of $OUTFALL_LISTEN or 9002]
     #[arg(long, env = "OUTFALL_ADDRESS", value_name = "HOST[:PORT]", value_parser = parse_address)]
     address: Option<String>,
+    /// The --status-key of a gateway in another Pod, which under the chart is that Pod's UID
+    #[arg(long)]
+    key: Option<String>,
 }
 
 impl Gateway {
@@ -48,7 +54,8 @@ impl Gateway {
             .address
             .clone()
             .unwrap_or_else(|| local_address(listen_variable().as_deref()).to_string());
-        let url: Uri = format!("http://{address}{path}").parse()?;
+        let url: Uri =
+            format!("http://{address}{}", with_key(path, self.key.as_deref())).parse()?;
         let request = Request::new(method, url)
             .time_limit(time_limit)
             .body_limit(BODY_LIMIT);

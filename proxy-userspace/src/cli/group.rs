@@ -120,7 +120,8 @@ impl Group {
             return Ok(proxies::status(pod).await?);
         }
         let address = proxies::address(pod).ok_or(proxies::Error::NoAddress)?;
-        let route = format!("{}:{}/proxy/status", pod.name_any(), address.port());
+        let path = proxies::status_path(pod);
+        let route = format!("{}:{}/proxy{path}", pod.name_any(), address.port());
         let pods = self.pods.of_namespace(namespace);
         let text = timeout(proxies::TIME_LIMIT, pods.relay(&route)).await;
         let text = text.map_err(|_| anyhow!("no answer within {:?}", proxies::TIME_LIMIT))??;

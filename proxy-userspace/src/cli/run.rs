@@ -35,6 +35,15 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_CHECKS_LISTEN", value_name = "ADDRESS:PORT")]
     checks_listen: Option<SocketAddr>,
 
+    /// Show the Services only to callers in this Pod, and to those that send `?key=` with this text
+    #[arg(
+        long,
+        env = "OUTFALL_STATUS_KEY",
+        value_name = "KEY",
+        hide_env_values = true
+    )]
+    status_key: Option<String>,
+
     /// A label of this Pod that its Services select; it is removed while a cordoned node sheds
     #[arg(long, env = "OUTFALL_SERVING_LABEL", value_name = "KEY=VALUE")]
     serving_label: Option<proxy::ServingLabel>,
@@ -84,6 +93,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         config: args.config,
         listen: args.listen,
         checks_listen: args.checks_listen,
+        status_key: args.status_key.filter(|key| !key.is_empty()),
         serving_label: args.serving_label,
         datapath: datapath::Options {
             interfaces,

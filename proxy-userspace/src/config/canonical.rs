@@ -37,7 +37,12 @@ pub fn to_lines(config: &Config) -> String {
     }
     let clients = config.services.iter().filter_map(clients_to_json).collect();
     let section = lines(v1(&frame), "  ", ("services", services));
-    lines(root(&frame), "", ("clients", clients)) + "v1:\n" + &section
+    let mut text = lines(root(&frame), "", ("clients", clients));
+    let targets = target_services(config);
+    if !targets.is_empty() {
+        text += &format!("targetServices: {}\n", compact(targets));
+    }
+    text + "v1:\n" + &section
 }
 
 /// The keys of a mapping but for its `v1` section, and last one list with the given items.
@@ -97,6 +102,8 @@ enum Root<'a> {
         cluster_networks: &'a [IpNet],
         internal_targets: Vec<String>,
         untranslated_networks: &'a [IpNet],
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        target_services: Vec<TargetService<'a>>,
         clients: Vec<Clients<'a>>,
         v1: Section<'a>,
     },
@@ -117,6 +124,22 @@ struct Clients<'a> {
     networks: &'a [IpNet],
 }
 
+#[derive(Serialize)]
+struct TargetService<'a> {
+    service: &'a str,
+    name: &'a str,
+}
+
+fn target_services(config: &Config) -> Vec<TargetService<'_>> {
+    let entries = config.services.iter().filter_map(|service| {
+        Some(TargetService {
+            service: service.name.as_str(),
+            name: service.target_service.as_deref()?,
+        })
+    });
+    entries.collect()
+}
+
 fn root(config: &Config) -> Root<'_> {
     let Some(rules) = &config.tenancy else {
         return Root::V1(v1(config));
@@ -127,6 +150,7 @@ fn root(config: &Config) -> Root<'_> {
         cluster_networks: rules.cluster_networks.as_slice(),
         internal_targets: Vec::from_iter(rules.internal_targets.iter().map(ToString::to_string)),
         untranslated_networks: rules.untranslated_networks.as_slice(),
+        target_services: target_services(config),
         clients: config.services.iter().filter_map(clients).collect(),
         v1: v1(config),
     }

@@ -99,6 +99,7 @@ fn service(
         ports: port_mappings(ports, &name, taken)?,
         health_check: keys.health_check.read(addresses::health_check)?,
         allow_from: networks(&keys.allow_from, "list networks, or write [] for nobody")?,
+        target_service: None,
         clients: None,
         refuse_after: keys.refuse_after.read(positive_duration)?,
         allowed_targets: networks(&keys.allowed_targets, "list networks, or write [] for none")?,

@@ -29,7 +29,15 @@ pub(super) struct TenancyKeys {
     cluster_networks: List,
     internal_targets: List,
     untranslated_networks: List,
+    target_services: List<TargetServiceKeys>,
     clients: List<ClientKeys>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TargetServiceKeys {
+    service: Text,
+    name: Text,
 }
 
 #[derive(Default, Deserialize)]
@@ -51,6 +59,15 @@ pub(super) fn config(keys: &Key<TenancyKeys>) -> Result<Config, Fault> {
     let mut services: HashMap<_, _> = (config.services.iter_mut())
         .map(|service| (service.name.to_string(), service))
         .collect();
+    for entry in keys.target_services.iter() {
+        let name = entry.require("service", &entry.service, "shop:web")?;
+        let Some(service) = services.get_mut(name.as_str()) else {
+            let problem = format!("{} is no Service", quoted(name));
+            return Err(name.fault(problem, "name a Service of the `v1` section"));
+        };
+        let target = entry.require("name", &entry.name, "web")?;
+        service.target_service = Some(target.as_str().to_owned());
+    }
     for entry in keys.clients.iter() {
         let name = entry.require("service", &entry.service, "shop/orders-db")?;
         let Some(service) = services.remove(name.as_str()) else {

@@ -4,6 +4,7 @@
 //! `config_map`. They `watch` slim `objects` through the client of `api`, and callers see only the
 //! latest [`Facts`].
 
+pub mod addresses;
 pub mod api;
 mod config_map;
 
@@ -12,8 +13,6 @@ pub mod lookup;
 mod node;
 pub mod objects;
 pub mod pod;
-pub mod pod_addresses;
-
 mod retry_after;
 pub mod service_proxy;
 pub mod watch;

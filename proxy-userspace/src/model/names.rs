@@ -41,6 +41,11 @@ impl ServiceName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// The namespace that declared the Service, if the operator has named it.
+    pub fn namespace(&self) -> &str {
+        self.0.split(['/', ':']).next().unwrap_or_default()
+    }
 }
 
 impl TryFrom<String> for ServiceName {

@@ -22,7 +22,7 @@ pub struct Config {
     pub drain: DrainSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
-    /// Only the gateways of an egress group have it.
+    /// Only the gateways of a group have it.
     #[serde(skip)]
     pub tenancy: Option<Tenancy>,
 }
@@ -42,6 +42,9 @@ pub struct Service {
     pub name: ServiceName,
     #[serde(serialize_with = "text")]
     pub target: Target,
+    /// The Kubernetes Service, in [`Self::namespace`], whose ClusterIP the target must still be.
+    #[serde(skip)]
+    pub target_service: Option<String>,
     pub ports: Vec<PortMapping>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(serialize_with = "optional_text")]
@@ -76,8 +79,7 @@ pub struct Service {
 impl Service {
     /// The namespace that declared it, if the operator has named it.
     pub fn namespace(&self) -> &str {
-        let mut parts = self.name.as_str().split(['/', ':']);
-        parts.next().unwrap_or_default()
+        self.name.namespace()
     }
 
     pub fn allows_target(&self, address: IpAddr) -> bool {

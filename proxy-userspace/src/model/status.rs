@@ -32,6 +32,17 @@ use super::{
 /// The header in which every answer gives the address that the request came from.
 pub const CALLER_HEADER: &str = "outfall-caller";
 
+/// Adds the status key to a request's path. A plain `/status` from a caller that lacks it would get
+/// only the part that `outfall wait config` needs, so that is sent an empty one, and refused.
+pub fn with_key(path: &str, key: Option<&str>) -> String {
+    let Some(key) = key.or((path == "/status").then_some("")) else {
+        return path.into();
+    };
+    let (path, query) = path.split_once('?').unwrap_or((path, ""));
+    let mut query = form_urlencoded::Serializer::new(query.to_owned());
+    format!("{path}?{}", query.append_pair("key", key).finish())
+}
+
 /// Why a request was refused or failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use hyper::{HeaderMap, StatusCode, Uri};
+use hyper::{HeaderMap, StatusCode};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -29,6 +29,8 @@ pub enum Error {
     NoAddress,
     #[error(transparent)]
     Http(#[from] http::Error),
+    #[error("its UID cannot stand in a URL")]
+    Uid(#[from] hyper::http::uri::InvalidUri),
     #[error("it answers {0}")]
     Refused(StatusCode),
     #[error("it does not answer as a gateway does: {0}")]
@@ -95,6 +97,11 @@ pub fn address(pod: &Pod) -> Option<SocketAddr> {
     Some((ip, port.container_port.try_into().ok()?).into())
 }
 
+/// The Pod's UID is the key to its status.
+pub fn status_path(pod: &Pod) -> String {
+    format!("/status?key={}", pod.uid().unwrap_or_default())
+}
+
 /// Asks its gateway. The answer lacks what is shown to loopback only.
 pub async fn status(pod: &Pod) -> Result<Status, Error> {
     Ok(status_and_caller(pod).await?.0)
@@ -103,7 +110,7 @@ pub async fn status(pod: &Pod) -> Result<Status, Error> {
 /// Also gives the address from which the gateway saw the request come.
 pub async fn status_and_caller(pod: &Pod) -> Result<(Status, Option<IpAddr>), Error> {
     let address = address(pod).ok_or(Error::NoAddress)?;
-    let request = Request::get(Uri::from_static("http://gateway/status"))
+    let request = Request::get(format!("http://gateway{}", status_path(pod)).parse()?)
         .time_limit(TIME_LIMIT)
         .body_limit(BODY_LIMIT)
         .then_reset();

@@ -23,6 +23,7 @@ use super::{
     shedding::{self, ServingLabel},
     state::Gateway,
     targets::Targets,
+    tenants::Tenants,
 };
 use crate::{
     config::{self, Edits},
@@ -38,6 +39,8 @@ pub struct Options {
     pub listen: SocketAddr,
     /// Where only the checks are served.
     pub checks_listen: Option<SocketAddr>,
+    /// What a caller outside the Pod must show to learn of the Services.
+    pub status_key: Option<String>,
     pub serving_label: Option<ServingLabel>,
     pub datapath: datapath::Options,
     pub cluster: k8s::Options,
@@ -81,7 +84,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let gateway = started.gateway;
 
     let (stop_edits, closing) = (CancellationToken::new(), CancellationToken::new());
-    let routes = Routes::new(gateway.clone(), closing.clone());
+    let routes = Routes::new(gateway.clone(), options.status_key, closing.clone());
     let mut tasks = JoinSet::new();
     tasks.spawn(http::serve(started.listener, routes, closing.clone()));
     if let Some(listener) = started.checks_listener {
@@ -169,7 +172,8 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         warn!("--listen {bound} leaves loopback out, so `outfall drain` cannot begin a drain");
     }
 
-    let targets = Targets::new(Resolver::system());
+    let tenants = Tenants::new(options.datapath.host_network && cluster.is_in_pod());
+    let targets = Targets::new(Resolver::system(), tenants);
     targets.prepare(&config).await;
     let resolved = targets.resolve(&config, &pod);
     let datapath = Datapath::start(ownership, options.datapath.clone(), resolved.plan.clone())?;

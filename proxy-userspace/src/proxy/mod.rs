@@ -6,6 +6,7 @@
 mod http;
 mod lifecycle;
 mod metrics;
+mod moved_ports;
 mod pod;
 mod reconciler;
 mod shedding;

@@ -1,12 +1,18 @@
 //! Keeps the data plane in step with the config and with the addresses of its targets.
 
-use std::{collections::HashMap, fmt::Display, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::{task, time};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
+    moved_ports::MovedPorts,
     state::Gateway,
     targets::{Resolved, Targets},
 };
@@ -29,6 +35,7 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 pub struct Reconciler {
     gateway: Arc<Gateway>,
     targets: Targets,
+    moved_ports: MovedPorts,
     /// What the data plane was last given in full.
     applied: Resolved,
     /// An `apply` failed, perhaps halfway, so the data plane may differ from `applied`.
@@ -49,6 +56,7 @@ impl Reconciler {
         let this = Self {
             gateway,
             targets,
+            moved_ports: MovedPorts::default(),
             applied,
             unsettled: false,
             origin,
@@ -72,7 +80,7 @@ impl Reconciler {
                 () = stop.cancelled() => return,
                 Some(edit) = edits.recv() => self.reload(edit).await,
                 () = time::sleep(tick.max(rest)) => {
-                    let began = time::Instant::now();
+                    let began = Instant::now();
                     self.refresh().await;
                     rest = (4 * began.elapsed()).min(LONGEST_REST);
                 }
@@ -110,7 +118,17 @@ impl Reconciler {
         let fit = self.gateway.pod.check(&config);
         fit.map_err(|misfit| format!("{}: {misfit}", self.origin))?;
         self.targets.prepare(&config).await;
-        if let Err(cause) = self.apply(&config).await {
+        let before = self.moved_ports.clone();
+        if self.gateway.cluster.has_config_map() && config.tenancy.is_none() {
+            (self.moved_ports).record(&self.gateway.config(), &config, Instant::now());
+        }
+        let mut applied = self.apply(&config).await;
+        // The old ports may be what takes it past a limit.
+        if applied.is_err() && !std::mem::take(&mut self.moved_ports).is_empty() {
+            applied = self.apply(&config).await;
+        }
+        if let Err(cause) = applied {
+            self.moved_ports = before;
             self.refresh().await;
             return Err(format!("cannot apply {}: {cause}", self.origin));
         }
@@ -125,7 +143,10 @@ impl Reconciler {
     /// Follows the names, and mends what a failed `apply` left behind.
     async fn refresh(&mut self) {
         let (config, was_unsettled) = (self.gateway.config(), self.unsettled);
-        if (was_unsettled || self.targets.is_outdated(&self.applied, &self.gateway.pod))
+        let has_expired = self.moved_ports.expire(Instant::now());
+        if (was_unsettled
+            || has_expired
+            || self.targets.is_outdated(&self.applied, &self.gateway.pod))
             && let Err(cause) = self.apply(&config).await
             && !was_unsettled
         {
@@ -134,7 +155,8 @@ impl Reconciler {
     }
 
     async fn apply(&mut self, config: &Config) -> Result<(), String> {
-        let resolved = self.targets.resolve(config, &self.gateway.pod);
+        let config = self.moved_ports.applied_to(config);
+        let resolved = self.targets.resolve(&config, &self.gateway.pod);
         if self.unsettled || resolved.plan != self.applied.plan {
             let plan = resolved.plan.clone();
             self.unsettled = true;

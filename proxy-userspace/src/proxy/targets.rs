@@ -42,10 +42,10 @@ pub struct Resolved {
 }
 
 impl Targets {
-    pub fn new(resolver: Resolver) -> Self {
+    pub fn new(resolver: Resolver, tenants: Tenants) -> Self {
         Self {
             names: Names::new(resolver, Purpose::Targets),
-            tenants: Tenants::default(),
+            tenants,
         }
     }
 
@@ -121,11 +121,12 @@ impl Targets {
             unanswered,
             reserved_ports,
         };
-        if let Some(tenancy) = &config.tenancy {
-            let denied = denied_names(config).flat_map(|name| self.names.get(name));
-            let denied = denied.flatten().map(|it| it.to_canonical()).collect();
-            self.tenants.restrict(&mut plan, tenancy, &denied);
-        }
+        let denied = denied_names(config).flat_map(|name| self.names.get(name));
+        let denied = denied
+            .flatten()
+            .map(|address| address.to_canonical())
+            .collect();
+        (self.tenants).restrict(&mut plan, config.tenancy.as_ref(), &denied);
         Resolved {
             plan,
             pending,
@@ -202,7 +203,7 @@ mod tests {
         let hosts = "192.0.2.9 good mixed\n192.0.2.2 good\n::ffff:192.0.2.9 good\n192.0.2.1 own
             127.0.0.1 local\n::ffff:127.0.0.1 mixed\nfe80::1 link\n224.0.0.1 group";
         std::fs::write(etc.path().join("hosts"), hosts).unwrap();
-        let targets = Targets::new(Resolver::with_files_in(etc.path()));
+        let targets = Targets::new(Resolver::with_files_in(etc.path()), Tenants::default());
         let config = config(&["good", "own", "local", "mixed", "link", "group", "missing"]);
         let resolve = || targets.resolve_beside(&config, &[at(1)], Vec::new());
         assert_eq!(resolve().pending.len(), 7);
@@ -232,7 +233,7 @@ mod tests {
         let hosts = "192.0.2.9 good mixed\n10.89.1.5 mixed pod named\nfd00:ec2::254 cloud
             64:ff9b::10.89.1.5 nat64\n192.0.2.7 secret alias\n192.0.2.8 a.corp\n10.96.0.7 front";
         std::fs::write(etc.path().join("hosts"), hosts).unwrap();
-        let targets = Targets::new(Resolver::with_files_in(etc.path()));
+        let targets = Targets::new(Resolver::with_files_in(etc.path()), Tenants::default());
         let cases = [
             ("good", None),
             ("named", None),

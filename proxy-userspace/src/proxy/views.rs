@@ -12,8 +12,8 @@ use crate::{
     model::{
         settings::Service,
         status::{
-            DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState, ServiceStatus,
-            Status,
+            ConfigStatus, DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState,
+            ServiceStatus, Status,
         },
         tenancy::Veto,
         traffic::{Condition, Flow, ServiceReading},
@@ -21,13 +21,10 @@ use crate::{
 };
 
 pub fn status(gateway: &Gateway, audience: Audience) -> Status {
-    let (config, mut config_status, resolving) = {
-        let state = gateway.state();
-        let (status, resolving) = (state.config_status.clone(), state.resolving.clone());
-        (state.config.clone(), status, resolving)
-    };
-    config_status.error = (config_status.error.take())
-        .map(|cause| audience.tell("the latest edit was refused", cause));
+    // The hash is read first, so that it is never newer than what is shown beside it.
+    let config_status = config_status(gateway, audience);
+    let config = gateway.config();
+    let resolving = gateway.state().resolving.clone();
 
     let (facts, readings) = (gateway.facts(audience), gateway.datapath.readings());
     let unreadable = readings.as_ref().err();
@@ -60,6 +57,23 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         services,
         drain: gateway.drain_status(),
     }
+}
+
+/// What `outfall wait config` needs, and nothing of the Services. It reads only memory.
+pub fn brief_status(gateway: &Gateway) -> serde_json::Value {
+    let ready = Probe::Readyz.passes(&gateway.facts(Audience::Anyone));
+    serde_json::json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "ready": ready,
+        "drain": {"draining": gateway.is_draining()},
+        "config": config_status(gateway, Audience::Anyone),
+    })
+}
+
+fn config_status(gateway: &Gateway, audience: Audience) -> ConfigStatus {
+    let mut status = gateway.state().config_status.clone();
+    status.error = (status.error).map(|cause| audience.tell("the latest edit was refused", cause));
+    status
 }
 
 fn service(

@@ -104,3 +104,39 @@ fn an_older_kubernetes_gets_no_operator_and_no_right_that_it_could_not_narrow() 
         "/servingz"
     );
 }
+
+#[test]
+fn proxies_that_judge_cluster_ips_may_watch_every_service() {
+    let may = |values, role| {
+        let rules = render(values).named("ClusterRole", role)["rules"].clone();
+        rules.as_array().unwrap().iter().any(|rule| {
+            rule["resources"]
+                .as_array()
+                .unwrap()
+                .contains(&json!("services"))
+                && rule["verbs"] == json!(["list", "watch"])
+        })
+    };
+    assert!(may(Operator::values(), "outfall-groups:egress"));
+    assert!(may(json!({"hostNetwork": true}), "outfall:egress"));
+    assert!(!may(json!({}), "outfall:egress"));
+}
+
+#[test]
+fn the_status_key_is_the_pods_uid_which_the_service_monitor_sends() {
+    let uid = json!({"fieldRef": {"fieldPath": "metadata.uid"}});
+    let key = json!({"name": "OUTFALL_STATUS_KEY", "valueFrom": uid});
+    let has_key = |values| {
+        render(values).proxy()["env"]
+            .as_array()
+            .unwrap()
+            .contains(&key)
+    };
+    assert!(has_key(json!({})) && has_key(json!({"monitoring": null})));
+    assert!(!has_key(json!({"monitoring": {"public": true}})));
+
+    let rendered = render(json!({"monitoring": {"serviceMonitor": {"enabled": true}}}));
+    let steps = &rendered.only("ServiceMonitor")["spec"]["endpoints"][0]["relabelings"];
+    let step = json!({"action": "replace", "targetLabel": "__param_key", "sourceLabels": ["__meta_kubernetes_pod_uid"]});
+    assert!(steps.as_array().unwrap().contains(&step));
+}

@@ -188,3 +188,13 @@ fn one_account_may_impersonate_and_only_on_request() {
         "{said}"
     );
 }
+
+#[test]
+fn a_groups_proxies_may_read_all_that_the_charts_own_may() {
+    let rendered = render(json!({"operator": {"enabled": true}, "proxies": {"enabled": true}}));
+    let rules = |role| rendered.named("ClusterRole", role)["rules"].as_array();
+    for rule in rules("outfall:egress").unwrap() {
+        let groups = rules("outfall-groups:egress").unwrap();
+        assert!(groups.contains(rule), "{rule}");
+    }
+}

@@ -21,10 +21,18 @@ fn entry_with(key: &str, value: Value) -> Value {
 }
 
 #[test]
-fn a_given_listen_port_cannot_be_an_earlier_entrys() {
+fn a_given_listen_port_cannot_be_another_entrys() {
     let mut values = json!({"services": [entry("db", 5432), entry("mail", 25)]});
     values["services"][1]["ports"][0]["listenPort"] = json!(13772);
-    refused(values, &["\"db\"", "\"mail\"", "TCP/13772", "`listenPort`"]);
+    for _ in 0..2 {
+        refused(
+            values.clone(),
+            &["\"db\"", "\"mail\"", "TCP/13772", "`listenPort`"],
+        );
+        values["services"].as_array_mut().unwrap().reverse();
+    }
+    (values["services"].as_array_mut().unwrap()).push(entry("db3949", 5432));
+    refused(values, &["\"mail\"", "TCP/13772", "`listenPort`"]);
 }
 
 #[test]

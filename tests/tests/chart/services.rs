@@ -52,15 +52,17 @@ fn a_listen_port_is_the_same_in_every_version_whatever_the_target() {
 }
 
 #[test]
-fn of_two_that_derive_one_listen_port_the_later_moves_and_no_third() {
-    let clash = [entry("db", 5432), entry("db3949", 5432)];
-    let ports = listen_ports(&clash);
-    assert_eq!((ports["db"], ports["db3949"]), (13772, 24763));
-
-    let mut third = entry("mail", 25);
-    third["ports"][0]["listenPort"] = json!(24763);
-    let ports = listen_ports(&[&clash[..], &[third]].concat());
-    assert_eq!((ports["db"], ports["mail"]), (13772, 24763));
+fn of_two_that_derive_one_listen_port_neither_gets_it_in_either_order() {
+    let mut entries = [entry("db", 5432), entry("db3949", 5432), entry("mail", 25)];
+    let mail = listen_ports(&entries[2..])["mail"];
+    for _ in 0..2 {
+        let ports = listen_ports(&entries);
+        assert_eq!(
+            (ports["db"], ports["db3949"], ports["mail"]),
+            (62842, 64832, mail)
+        );
+        entries.reverse();
+    }
 }
 
 #[test]

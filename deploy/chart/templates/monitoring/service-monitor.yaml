@@ -44,4 +44,6 @@ spec:
         - {action: replace, targetLabel: job, replacement: outfall}
         - {action: replace, targetLabel: release, replacement: {{ .Release.Name | quote }}}
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+        {{- /* A proxy shows its Services only to a caller that knows its Pod's UID. */}}
+        - {action: replace, targetLabel: __param_key, sourceLabels: [__meta_kubernetes_pod_uid]}
 {{- end }}

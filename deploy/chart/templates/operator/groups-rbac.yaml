@@ -15,10 +15,16 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
-  # Which namespace has which address, for allowFrom and for the targets that are refused.
+  # Which namespace has which address, for allowFrom and for the targets that are refused, and
+  # whether an IngressService's Service still has its ClusterIP.
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, services]
     verbs: [list, watch]
+  # Whether the Service proxy resets the connections of a Pod that turns unready.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [cilium, kube-router]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -44,7 +44,8 @@ prop_compose! {
         };
         Service {
             source_addresses,
-            clients: None,
+            target_service: None,
+clients: None,
             refuse_after: None,
             allowed_targets: None,
             name: ServiceName::new(&String::from_iter(name)).unwrap(),

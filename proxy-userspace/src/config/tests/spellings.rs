@@ -39,6 +39,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}
                     .map(|n| n.parse().unwrap())
                     .into(),
             ),
+            target_service: None,
             clients: None,
             refuse_after: Some(seconds(16)),
             allowed_targets: Some(vec!["192.0.2.0/24".parse().unwrap()]),

@@ -83,4 +83,8 @@ pub struct ClassMetrics {
     /// Of that Service.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// Show status and metrics, which name every team's Services, to any caller. Otherwise a caller
+    /// outside the Pod must send the Pod's UID as the parameter key.
+    #[serde(default)]
+    pub public: bool,
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{
+    ledger::QUARANTINE_SECONDS,
     request::{Group, Revision},
     room::{self, Entry},
 };
@@ -21,6 +22,8 @@ use crate::{
 
 /// How long a port stays in a config after the last sign that anything leads to it.
 pub const LINGER: Duration = Duration::from_secs(15);
+/// How long a proxy may keep a Service's id after its last flow, whose entry outlasts the close.
+const ID_HELD: Duration = Duration::from_secs(QUARANTINE_SECONDS);
 /// How many configs a proxy may be behind and still be placed.
 const HISTORY: usize = 256;
 
@@ -29,6 +32,8 @@ pub struct Book {
     entries: BTreeMap<ServiceName, Entry>,
     /// When each listen port was last wanted or routed to.
     needed: HashMap<Port, Instant>,
+    /// When each Service was last in the config, or had flows in a proxy.
+    in_use: HashMap<ServiceName, Instant>,
     /// The last edition: the entries with their Pods' addresses, and all else.
     config: Config,
     text: String,
@@ -98,6 +103,11 @@ impl Book {
         }
     }
 
+    /// Notes that a proxy has flows of these Services.
+    pub fn has_flows<'a>(&mut self, names: impl Iterator<Item = &'a ServiceName>, now: Instant) {
+        self.in_use.extend(names.map(|name| (name.clone(), now)));
+    }
+
     /// Makes the next edition, and returns the drafts that it has no room for. To each draft it
     /// adds the ports that linger, and a draft that then has none is dropped.
     pub fn compose(
@@ -110,7 +120,10 @@ impl Book {
         self.needed.retain(|_, last| now < *last + LINGER);
         let wanted = drafts.into_iter().filter_map(|it| self.entry(it, now));
         let wanted = wanted.collect();
-        let (entries, left_out) = room::fit(group, &self.entries, wanted);
+        self.in_use.retain(|_, last| now < *last + ID_HELD);
+        self.in_use
+            .extend(self.entries.keys().map(|name| (name.clone(), now)));
+        let (entries, left_out) = room::fit(group, &self.entries, self.in_use.keys(), wanted);
         self.entries = entries;
         let config = Config {
             services: room::with_pods(group, &self.entries, pods),

@@ -136,6 +136,10 @@ pub fn compose(
         for (old, case) in others {
             drafts.extend(linger(old, case, group, book, world).map(|it| (it, None)));
         }
+        let with_flows = world
+            .reports(name)
+            .flat_map(|report| report.with_flows.values());
+        book.has_flows(with_flows, world.now);
         for (name, obstacle) in book.compose(group, drafts, &world.pods, world.now) {
             if let Some(&n) = index
                 .get(&name)

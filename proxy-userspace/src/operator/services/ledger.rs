@@ -37,6 +37,8 @@ struct Slot {
 pub struct Ledger {
     slots: BTreeMap<u16, Slot>,
     by_claim: HashMap<Claim, u16>,
+    /// The namespace of each owner. The record has no room for it, so a new leader learns it anew.
+    namespaces: HashMap<String, String>,
 }
 
 impl Ledger {
@@ -53,6 +55,30 @@ impl Ledger {
     /// How many ports are neither held nor in quarantine.
     pub fn free(&self) -> usize {
         PORTS.len() - NODE_PORTS.len() - self.slots.len()
+    }
+
+    /// How many ports each namespace holds or has left in quarantine. `known` has the namespaces
+    /// of some owners, which are remembered for as long as those have a port.
+    pub fn usage<'a>(
+        &mut self,
+        known: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> HashMap<String, usize> {
+        for (owner, namespace) in known {
+            if !self.namespaces.contains_key(owner) {
+                self.namespaces.insert(owner.into(), namespace.into());
+            }
+        }
+        let mut by_owner: HashMap<&str, usize> = HashMap::new();
+        for slot in self.slots.values() {
+            *by_owner.entry(&slot.claim.owner).or_default() += 1;
+        }
+        self.namespaces
+            .retain(|owner, _| by_owner.contains_key(owner.as_str()));
+        let mut usage = HashMap::new();
+        for (owner, namespace) in &self.namespaces {
+            *usage.entry(namespace.clone()).or_default() += by_owner[owner.as_str()];
+        }
+        usage
     }
 
     pub fn owner_of(&self, port: Port) -> Option<&str> {

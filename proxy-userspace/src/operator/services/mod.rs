@@ -46,7 +46,7 @@ use tokio::{
 
 use self::{pass::Controller, topology::Sources};
 use super::{Context, cache::Changes};
-use crate::k8s::pod_addresses::PodAddresses;
+use crate::k8s::addresses::{AddressWatch, PodIps};
 
 /// The longest time between two passes, and so the precision of every delay.
 const TICK: Duration = Duration::from_secs(1);
@@ -58,7 +58,7 @@ pub async fn run(context: Arc<Context>) {
     let changed = Arc::new(Notify::new());
     let metrics = context.link.metrics.clone();
     let failed = move || metrics.count_watch_error("Pod");
-    let pods = PodAddresses::follow(context.link.client.clone(), failed);
+    let pods = AddressWatch::start::<PodIps>(context.link.client.clone(), failed);
     let (sources, ()) = tokio::join!(Sources::start(&context), pods.listed());
     let mut pod_changes = pods.subscribe();
     let mut changes = Changes::of([

@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{
     config, datapath,
-    k8s::pod_addresses::PodAddresses,
+    k8s::addresses::AddressWatch,
     model::settings::Config,
     operator::{
         Context,
@@ -47,7 +47,7 @@ const RECORD_KEY: &str = "ports";
 
 pub struct Controller {
     context: Arc<Context>,
-    pods: Arc<PodAddresses>,
+    pods: Arc<AddressWatch>,
     sources: Sources,
     reports: Reports,
     trials: Trials,
@@ -65,7 +65,7 @@ pub struct Controller {
 impl Controller {
     pub fn new(
         context: Arc<Context>,
-        pods: Arc<PodAddresses>,
+        pods: Arc<AddressWatch>,
         sources: Sources,
         changed: Arc<Notify>,
     ) -> Self {

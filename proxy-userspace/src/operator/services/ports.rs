@@ -75,14 +75,24 @@ pub fn update<'a>(
             needed.insert(port.listen_port.get());
         }
     }
-    let mut held: HashMap<&str, usize> = HashMap::new();
-    for Case { request, .. } in &world.cases {
-        let known = (request.ports.iter()).filter(|it| ledger.knows(&request.claim(it)));
-        *held.entry(&request.namespace).or_default() += known.count();
-    }
+    // A deleted Service's ports count as its namespace's until they are free, so that a team's
+    // churn uses up only its own share.
+    let requests = world.cases.iter().map(|case| &case.request);
+    let declared = || {
+        requests
+            .clone()
+            .map(|request| (&*request.backing, &*request.namespace))
+    };
+    let reports = world.proxies.iter().filter_map(|(_, word)| word.report());
+    let with_flows = reports.flat_map(|report| &report.with_flows);
+    let with_flows = with_flows.map(|(owner, name)| (owner.as_str(), name.namespace()));
+    let mut held = ledger.usage(declared().chain(with_flows));
     for request in admitted {
         let new = (request.ports.iter()).filter(|it| !ledger.knows(&request.claim(it)));
-        let (new, held) = (new.count(), held.entry(&request.namespace).or_default());
+        let (new, held) = (
+            new.count(),
+            held.entry(request.namespace.clone()).or_default(),
+        );
         if new > 0 && !room::is_within_share(*held + new, ledger.free().saturating_sub(new)) {
             continue;
         }
@@ -92,6 +102,8 @@ pub fn update<'a>(
             ledger.assign(&request.claim(port), neighbours);
         }
     }
+    // The new owners may be deleted before the next call.
+    ledger.usage(declared());
     let routed = world.routes.values().flat_map(|it| &it.ports);
     needed.extend(routed.map(|(_, port)| port.get()));
     for request in world.cases.iter().map(|it| &it.request) {
@@ -110,7 +122,7 @@ pub fn update<'a>(
             .any(|(proxy, word)| match word.report() {
                 None => proxy.ready,
                 Some(report) => {
-                    report.ports.contains(&port) || report.with_flows.contains(&claim.owner)
+                    report.ports.contains(&port) || report.with_flows.contains_key(&claim.owner)
                 }
             })
     };

@@ -58,7 +58,7 @@ pub struct Report {
     /// All that it listens on.
     pub ports: HashSet<u16>,
     /// The Services with live flows, by the names of their backing Services.
-    pub with_flows: HashSet<String>,
+    pub with_flows: HashMap<String, ServiceName>,
     /// The address from which it sees the operator come, if that is not the operator's.
     pub masquerade: Option<IpAddr>,
     pub has_checks_port: bool,
@@ -221,7 +221,7 @@ fn digest(status: Status, caller: Option<IpAddr>, before: Option<&Report>) -> Re
         .iter()
         .filter(|it| it.active.tcp + it.active.udp > 0);
     let with_flows = with_flows
-        .map(|it| backing_name(it.name.as_str()))
+        .map(|service| (backing_name(service.name.as_str()), service.name.clone()))
         .collect();
     let services = status.services.into_iter().map(|it| {
         let opened = it.opened.tcp + it.opened.udp;

@@ -119,7 +119,10 @@ pub fn ingress(
                 "allowFrom": spec.allow_from,
                 "maxConnections": spec.max_connections,
             });
-            settings(&request, home, entry)
+            settings(&request, home, entry).map(|service| Service {
+                target_service: Some(spec.service.clone()),
+                ..service
+            })
         }
     };
     Some(request)
@@ -202,7 +205,7 @@ pub fn group<'a>(
     let allowed_targets = spec.allowed_targets.as_ref().map(rules);
     let mut internal_targets = allowed_targets.clone().unwrap_or_default();
     internal_targets.retain(|it| policy::names_the_inside(it, cluster_domain));
-    let tenancy = (spec.r#type == GroupType::Egress).then(|| Tenancy {
+    let egress_rules = (spec.r#type == GroupType::Egress).then(|| Tenancy {
         denied_targets: rules(&spec.denied_targets),
         cluster_networks: topology.all.clone(),
         internal_targets,
@@ -220,7 +223,7 @@ pub fn group<'a>(
         kind: spec.r#type,
         host_network: spec.host_network,
         base: Config {
-            tenancy,
+            tenancy: Some(egress_rules.unwrap_or_default()),
             ..base.unwrap_or_else(|_| Config {
                 services: Vec::new(),
                 drain: before.drain.clone(),

@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use serde_json::json;
+
 use super::{
     request::{Group, Revision},
     runs::{self, Runs},
@@ -42,6 +44,8 @@ impl Entry {
         let lines = [
             Some(config::service_to_json(&service)),
             config::clients_to_json(&service),
+            (service.target_service.as_ref())
+                .map(|name| json!({"service": service.name, "name": name}).to_string()),
         ];
         Self {
             bytes: lines.iter().flatten().map(|it| it.len() + ITEM_BYTES).sum(),
@@ -51,16 +55,17 @@ impl Entry {
     }
 
     fn load(&self) -> Load {
-        [self.bytes, 1, self.service.ports.len()]
+        [self.bytes, 1, self.service.ports.len(), 1]
     }
 }
 
-/// Bytes, Services and ports.
-type Load = [usize; 3];
-const LIMITS: [&str; 3] = [
+/// Bytes, Services, ports, and the ids that a proxy has for Services.
+type Load = [usize; 4];
+const LIMITS: [&str; 4] = [
     "the 1 MiB of config that a ConfigMap holds",
     "4,096 Services",
     "16,384 ports",
+    "8,192 Services, with those that were removed and may still have flows",
 ];
 
 /// A namespace may hold three times what it leaves free. So the first takes at most three
@@ -102,7 +107,7 @@ impl Account<'_> {
                 return Err(format!("this namespace's share of {limit}"));
             }
         }
-        if (self.runs.as_mut()).is_some_and(|runs| !runs.try_add(&new.service)) {
+        if (self.runs.as_mut()).is_some_and(|runs| !runs.try_add(&new.service, is_shared)) {
             return Err(runs::LIMIT.into());
         }
         self.replace(old, new);
@@ -116,10 +121,12 @@ fn after(load: Load, old: Option<&Entry>, new: &Entry) -> Load {
 }
 
 /// The next entries, and those of the `wanted` that there is no room for. These stay as they were
-/// `before`. The earlier of two wanted entries is served first.
-pub fn fit(
+/// `before`. The earlier of two wanted entries is served first. The Services `in_use` have an id in
+/// the proxies, also after their removal.
+pub fn fit<'a>(
     group: &Group,
     before: &Entries,
+    in_use: impl Iterator<Item = &'a ServiceName>,
     wanted: Vec<Entry>,
 ) -> (Entries, Vec<(ServiceName, Obstacle)>) {
     let room = room(group);
@@ -130,6 +137,7 @@ pub fn fit(
             room.saturating_sub(SPARE_BYTES),
             Config::MAX_SERVICES - usize::from(group.host_network),
             Config::MAX_PORTS,
+            2 * Config::MAX_SERVICES,
         ],
         total: Load::default(),
         by_namespace: HashMap::new(),
@@ -139,6 +147,12 @@ pub fn fit(
     for old in wanted.iter().filter_map(|it| before.get(&it.service.name)) {
         account.replace(None, old);
         entries.insert(old.service.name.clone(), old.clone());
+    }
+    for removed in in_use.filter(|name| !entries.contains_key(*name)) {
+        let own = account.by_namespace.entry(removed.namespace().into());
+        for [.., ids] in [own.or_default(), &mut account.total] {
+            *ids += 1;
+        }
     }
     let mut left_out = Vec::new();
     let mut refuse = |name: &ServiceName, limit: &str| {

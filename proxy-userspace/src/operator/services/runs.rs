@@ -1,10 +1,11 @@
 //! Keeps the listen ports of a group on the host's network within the limit of runs.
 //!
-//! A deletion can split a run in two. Past the limit, the freed ports therefore stay in the config
+//! A deletion can split a run in two. Near the limit, the freed ports therefore stay in the config
 //! under a *filler*, a Service that admits nobody, until the runs are few enough without them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
+use super::room::is_within_share;
 use crate::model::{
     Port, Protocol, ServiceName, Target,
     settings::{Config, PortMapping, Service},
@@ -12,7 +13,9 @@ use crate::model::{
 
 /// The filler's name. Every other Service's has a namespace in it.
 pub const FILLER: &str = "reserved-ports";
-pub const LIMIT: &str = "128 runs of listen ports on the host's network";
+pub const LIMIT: &str = "128 runs of listen ports on the host's network, or this namespace's share";
+/// Deletions split the ports into no more runs than this, so that they leave some for newcomers.
+pub const SPLIT_RUNS: usize = 96;
 
 type ListenPort = (Protocol, u16);
 
@@ -20,18 +23,30 @@ type ListenPort = (Protocol, u16);
 pub struct Runs {
     ports: BTreeSet<ListenPort>,
     count: usize,
+    /// How many runs begin with a port of each namespace.
+    begun: HashMap<String, usize>,
 }
 
 impl Runs {
     pub fn of<'a>(services: impl Iterator<Item = &'a Service>) -> Self {
-        let ports: BTreeSet<_> = services.flat_map(listen_ports).collect();
-        let begins = |&&(protocol, port): &&ListenPort| !ports.contains(&(protocol, port - 1));
-        let count = ports.iter().filter(begins).count();
-        Self { ports, count }
+        let services = Vec::from_iter(services);
+        let ports = BTreeSet::from_iter(services.iter().copied().flat_map(listen_ports));
+        let begins = |&(protocol, port): &ListenPort| !ports.contains(&(protocol, port - 1));
+        let mut begun = HashMap::<String, usize>::new();
+        for service in services {
+            let own = begun.entry(service.namespace().into()).or_default();
+            *own += listen_ports(service).filter(begins).count();
+        }
+        let count = begun.values().sum();
+        Self {
+            ports,
+            count,
+            begun,
+        }
     }
 
     /// Adds a Service's ports, unless that would pass a limit.
-    pub fn try_add(&mut self, service: &Service) -> bool {
+    pub fn try_add(&mut self, service: &Service, is_shared: bool) -> bool {
         let (mut count, mut added) = (self.count, Vec::new());
         for (protocol, port) in listen_ports(service) {
             if self.ports.insert((protocol, port)) {
@@ -41,9 +56,14 @@ impl Runs {
                 added.push((protocol, port));
             }
         }
-        let fits = count <= Config::MAX_RUNS && self.ports.len() <= Config::MAX_PORTS;
+        let own = self.begun.entry(service.namespace().into()).or_default();
+        let new = count.saturating_sub(self.count);
+        let is_fair = !is_shared
+            || new == 0
+            || is_within_share(*own + new, Config::MAX_RUNS.saturating_sub(count));
+        let fits = is_fair && count <= Config::MAX_RUNS && self.ports.len() <= Config::MAX_PORTS;
         if fits {
-            self.count = count;
+            (self.count, *own) = (count, *own + new);
         } else {
             added.iter().for_each(|it| _ = self.ports.remove(it));
         }
@@ -56,7 +76,7 @@ impl Runs {
         services: impl Iterator<Item = &'a Service>,
     ) -> Result<Option<Service>, &'static str> {
         let used = Self::of(services);
-        let excess = used.count.saturating_sub(Config::MAX_RUNS);
+        let excess = used.count.saturating_sub(SPLIT_RUNS);
         if excess == 0 {
             return Ok(None);
         }
@@ -67,8 +87,13 @@ impl Runs {
             (protocol == next.0 && !gap.is_empty() && is_spare).then_some((protocol, gap))
         }));
         gaps.sort_by_key(|(_, gap)| gap.len());
-        let gaps = gaps.get(..excess).ok_or(LIMIT)?.iter().cloned();
-        let ports = gaps.flat_map(|(protocol, gap)| {
+        gaps.truncate(excess);
+        if used.count - gaps.len() > Config::MAX_RUNS {
+            return Err(LIMIT);
+        } else if gaps.is_empty() {
+            return Ok(None);
+        }
+        let ports = gaps.into_iter().flat_map(|(protocol, gap)| {
             gap.filter_map(Port::new).map(move |port| PortMapping {
                 protocol,
                 listen_port: port,
@@ -82,6 +107,7 @@ impl Runs {
             ports: ports.collect(),
             health_check: None,
             allow_from: Some(Vec::new()),
+            target_service: None,
             clients: None,
             refuse_after: None,
             allowed_targets: None,

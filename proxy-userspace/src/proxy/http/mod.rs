@@ -6,6 +6,7 @@
 mod checks;
 mod lane;
 mod routes;
+mod status_key;
 
 pub use checks::Checks;
 pub use routes::Routes;

@@ -6,7 +6,10 @@ use hyper::{Method, StatusCode, header::HeaderValue, http::request::Parts};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::lane::Lane;
+use super::{
+    lane::Lane,
+    status_key::{self, Access},
+};
 use crate::{
     drain::{Hook, Run, Trigger},
     health::{self, Audience, Signature},
@@ -26,6 +29,7 @@ const HOOK_BYTES: usize = 10_239;
 
 pub struct Routes {
     gateway: Arc<Gateway>,
+    status_key: Option<String>,
     closing: CancellationToken,
     signature: Signature,
     /// Three lanes, so that workloads hold up neither a scrape nor a person at the Pod's shell.
@@ -41,14 +45,20 @@ struct Call<'a> {
     accept: Option<&'a HeaderValue>,
     slot: &'a ConnectionSlot,
     audience: Audience,
+    access: Access,
 }
 
 impl Routes {
     /// Callers that still wait when `closing` is cancelled are told that the gateway exits.
-    pub fn new(gateway: Arc<Gateway>, closing: CancellationToken) -> Self {
+    pub fn new(
+        gateway: Arc<Gateway>,
+        status_key: Option<String>,
+        closing: CancellationToken,
+    ) -> Self {
         Self {
             signature: Signature::new(gateway.pod.ips.clone()),
             gateway,
+            status_key,
             closing,
             loopback: Lane::new(1),
             scrapes: Lane::new(2),
@@ -59,16 +69,22 @@ impl Routes {
 
 impl Router for Routes {
     async fn answer(&self, request: &Parts, slot: &ConnectionSlot) -> Answer {
+        let (peer, audience) = (slot.peer().to_canonical(), Audience::of(slot.peer()));
+        let is_outside =
+            || !audience.is_local() && !self.gateway.pod.own_addresses().contains(&peer);
+        let key = self.status_key.as_deref().filter(|_| is_outside());
+        let (access, query) = status_key::check(key, request.uri.query().unwrap_or_default());
         let call = Call {
             // hyper leaves the body out.
             method: match &request.method {
                 &Method::HEAD => &Method::GET,
                 method => method,
             },
-            query: request.uri.query().unwrap_or_default(),
+            query: &query,
             accept: request.headers.get("accept"),
             slot,
-            audience: Audience::of(slot.peer()),
+            audience,
+            access,
         };
         let result = self.route(request.uri.path(), &call).await;
         let answer = self.signature.sign(result, self.gateway.is_draining());
@@ -80,6 +96,16 @@ impl Routes {
     async fn route(&self, path: &str, call: &Call<'_>) -> Result<Answer, Refusal> {
         let audience = call.audience;
         match (path, call.method) {
+            ("/status", &Method::GET) if call.access == Access::NoKey => {
+                json(StatusCode::OK, &views::brief_status(&self.gateway))
+            }
+            ("/metrics" | "/status" | "/flows" | "/drain", &Method::GET)
+                if call.access != Access::Granted =>
+            {
+                let cause = "this needs the status key, which under the chart and the operator is \
+                             the Pod's UID; send it as ?key=, or give a command --key";
+                Err(Refusal::new(StatusCode::FORBIDDEN, cause))
+            }
             ("/metrics", &Method::GET) => self.metrics(call).await,
             ("/status", &Method::GET) => {
                 let view = move |gateway: &_| Ok(views::status(gateway, audience));
@@ -147,7 +173,7 @@ impl Routes {
         let is_hook = switch == Some("hook");
         let _local = (is_hook && call.audience.is_local()).then(|| drainer.hook_waits(Hook::Local));
         match switch {
-            Some("observe") => return self.report(drainer.observe()).await,
+            Some("observe") => return self.report(call, drainer.observe()).await,
             Some(_) if let Some(answer) = self.hand_over().await => return answer,
             _ => {}
         }
@@ -159,9 +185,9 @@ impl Routes {
         tokio::select! {
             biased;
             _ = cluster.until(|facts| facts.pod_deleted) => {}
-            answer = async { self.report(drainer.observe()).await } => return answer,
+            answer = async { self.report(call, drainer.observe()).await } => return answer,
         }
-        self.report(drainer.begin(Trigger::Hook)).await
+        self.report(call, drainer.begin(Trigger::Hook)).await
     }
 
     async fn begin_drain(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
@@ -175,7 +201,7 @@ impl Routes {
         }
         let run = self.gateway.drain(Trigger::Hook);
         if switch.is_some() {
-            self.report(run).await
+            self.report(call, run).await
         } else {
             json(StatusCode::ACCEPTED, &self.gateway.drain_status())
         }
@@ -199,10 +225,16 @@ impl Routes {
         json(StatusCode::OK, &self.gateway.drain_status())
     }
 
-    async fn report(&self, run: Run) -> Result<Answer, Refusal> {
+    async fn report(&self, call: &Call<'_>, run: Run) -> Result<Answer, Refusal> {
+        // kubelet's hook has no key, and needs none of the lists that name Services.
+        let bytes = if call.access == Access::Granted {
+            HOOK_BYTES
+        } else {
+            0
+        };
         tokio::select! {
             biased;
-            report = run.wait() => json(StatusCode::OK, &report.abridged(HOOK_BYTES)),
+            report = run.wait() => json(StatusCode::OK, &report.abridged(bytes)),
             () = self.closing.cancelled() => Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the gateway is exiting, and leaves forwarding to its successor",

@@ -49,6 +49,20 @@ fn assert_shows_only_checks(cluster: &Cluster, health: SocketAddr) {
     }
 }
 
+/// Another Pod learns nothing of `service` at the proxy's own port, unless it knows the Pod's UID.
+fn assert_needs_the_key(cluster: &Cluster, proxy: &Pod, service: &str) {
+    let get = |path: &str| cluster.client(0).http("GET", proxy.at(HTTP_PORT), path);
+    for path in ["/metrics", "/flows", "/drain", "/status?key=guess"] {
+        assert_eq!(get(path).status, 403, "{path}");
+    }
+    let brief = get("/status");
+    assert!(brief.json()["config"]["hash"].is_string() && !brief.body.contains(service));
+    let uid = proxy.object["metadata"]["uid"].as_str().unwrap();
+    for path in ["/status", "/metrics"] {
+        assert!(get(&format!("{path}?key={uid}")).body.contains(service));
+    }
+}
+
 #[test]
 fn a_health_port_has_only_the_checks_and_a_proxy_writes_only_its_marker_and_its_label() {
     let cluster = Cluster::shared();
@@ -59,6 +73,7 @@ fn a_health_port_has_only_the_checks_and_a_proxy_writes_only_its_marker_and_its_
     let (own, other) = (&proxies[0], &proxies[1]);
 
     assert_shows_only_checks(&cluster, cluster.service(SERVICE, HTTP_PORT));
+    assert_needs_the_key(&cluster, own, SERVICE);
     assert_writes_only_markers(&cluster, "outfall", own, SERVICE);
     assert_eq!(own.object["spec"]["priority"], 1_000_000_000);
     assert_request_covers_the_maps(own);
@@ -111,6 +126,7 @@ fn full_a_group_is_confined_too_and_is_all_that_runs_as_root() {
     let health = operator.front("default/db", HTTP_PORT);
     until("it is routed", || cluster.client(0).reaches(health));
     assert_shows_only_checks(&cluster, health);
+    assert_needs_the_key(&cluster, &proxy, "default/db");
     let alias = cluster.api("/api/v1/namespaces/default/services/db");
     let backing = alias.as_ref().unwrap()["spec"]["externalName"].as_str();
     let (backing, _) = backing.unwrap().split_once('.').unwrap();

@@ -29,11 +29,11 @@ fn await_forwarding(cluster: &Cluster, service: &str) {
 }
 
 /// Waits until each proxy has just these Services in force.
-fn await_config(cluster: &Cluster, proxies: &[Pod], names: &[&str]) {
+fn await_config(proxies: &[Pod], names: &[&str]) {
     for proxy in proxies {
         until(&format!("{} has {names:?}", proxy.name), || {
             let address = proxy.at(outfall_tests::HTTP_PORT);
-            let metrics = cluster.switch().http("GET", address, "/metrics").body;
+            let metrics = proxy.http("GET", address, "/metrics").body;
             let up =
                 |name| metrics.contains(&format!("outfall_service_up{{service=\"{name}\"}} 1"));
             names.iter().all(up) && metrics.matches("outfall_service_up{").count() == names.len()
@@ -55,10 +55,10 @@ fn full_adding_and_removing_services_restarts_no_pod_and_breaks_no_connection() 
     });
 
     cluster.upgrade(&values(&cluster, &["new", "old"]));
-    await_config(&cluster, &proxies, &[SERVICE, "new", "old"]);
+    await_config(&proxies, &[SERVICE, "new", "old"]);
     await_forwarding(&cluster, "new");
     cluster.upgrade(&values(&cluster, &["new"]));
-    await_config(&cluster, &proxies, &[SERVICE, "new"]);
+    await_config(&proxies, &[SERVICE, "new"]);
 
     assert_eq!(cluster.get("services/old"), None);
     for stream in held {

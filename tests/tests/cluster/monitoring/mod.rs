@@ -65,7 +65,7 @@ fn prometheus_scrapes_each_proxy_once_raises_the_alerts_and_fills_the_dashboard(
     // The held connections keep the drain waiting until its deadline.
     cluster.kubectl(&format!("delete pod {} --wait=false", proxy.name));
     let scrape = eventually_some("a scrape shows the drain", || {
-        let text = client.http("GET", proxy.at(HTTP_PORT), "/metrics").body;
+        let text = proxy.http("GET", proxy.at(HTTP_PORT), "/metrics").body;
         text.contains("outfall_drain_waiting{").then_some(text)
     });
     cluster.feed("promtool", "check metrics", &scrape);

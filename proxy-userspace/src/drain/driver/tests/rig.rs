@@ -91,6 +91,7 @@ impl Rig {
                 ports: Vec::new(),
                 health_check: Some(url.parse().unwrap()),
                 allow_from: None,
+                target_service: None,
                 clients: None,
                 refuse_after: None,
                 allowed_targets: None,

@@ -238,7 +238,13 @@ impl Inputs<'_> {
         let field =
             |(name, it)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": it}}});
         let flag = |(name, value)| json!({"name": format!("OUTFALL_{name}"), "value": value});
-        let fields = POD_FIELDS.into_iter().map(field);
+        let is_public = self
+            .class
+            .metrics
+            .as_ref()
+            .is_some_and(|metrics| metrics.public);
+        let key = (is_gateway && !is_public).then_some(("OUTFALL_STATUS_KEY", "metadata.uid"));
+        let fields = POD_FIELDS.into_iter().chain(key).map(field);
         fields.chain(own.into_iter().map(flag)).collect()
     }
 

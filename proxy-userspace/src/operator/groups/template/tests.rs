@@ -115,12 +115,13 @@ fn each_setting_of_a_class_does_what_the_chart_s_value_does() {
     let env = json!([{"name": "RUST_LOG", "value": "debug"}]);
     let class = json!({
         "image": "example.com/outfall:2", "imagePullPolicy": "Always", "flows": 1000,
-        "labels": {"a": "b"}, "annotations": {"c": "d"}, "env": env,
+        "labels": {"a": "b"}, "annotations": {"c": "d"}, "env": env, "metrics": {"public": true},
     });
     let values = json!({
         "image": {"repository": "example.com/outfall", "tag": "2", "pullPolicy": "Always"},
         "limits": {"flows": 1000}, "drain": {"deadline": "1m30.5s"}, "kind": "Deployment",
         "podLabels": {"a": "b"}, "podAnnotations": {"c": "d"}, "extraEnv": env,
+        "monitoring": {"public": true},
     });
     let group = json!({"drain": {"deadline": "1m30.5s"}});
     let sample = Sample::new(group, merged(same.clone(), class));

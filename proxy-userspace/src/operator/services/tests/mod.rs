@@ -274,7 +274,10 @@ fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
 #[test]
 fn on_the_hosts_network_a_newcomer_cannot_make_too_many_runs() {
     let mut rig = Rig::new();
-    rig.group("one", json!({"hostNetwork": true}));
+    rig.group(
+        "one",
+        json!({"hostNetwork": true, "allowedNamespaces": ["a"]}),
+    );
     for n in 0..=Config::MAX_RUNS {
         rig.declare(&format!("a/s{n}"), json!({}));
         let request = &rig.world.cases[n].request;
@@ -425,6 +428,10 @@ fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
     rig.route();
     let port = json!({"name": "tcp-80", "protocol": "TCP", "port": 80, "targetPort": 10_000});
     assert_eq!(open(&rig), [port]);
+    assert_eq!(
+        rig.config("in").services[0].target_service.as_deref(),
+        Some("web")
+    );
 
     rig.expose("old", json!({"group": "in"}), web("10.96.0.8"));
     rig.world.cases.reverse();

@@ -3,7 +3,10 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::*;
-use crate::operator::services::{masquerade, runs::FILLER};
+use crate::operator::services::{
+    masquerade,
+    runs::{FILLER, SPLIT_RUNS},
+};
 
 const REFUSED: &str = "TargetNotAllowed";
 
@@ -151,6 +154,64 @@ fn a_team_cannot_take_every_listen_port() {
     assert_eq!(rig.pass(NOW)[319..], ["NoFreePort", ""]);
 }
 
+/// The team `greedy` makes `count` Services and deletes them again, `rounds` times. In each round
+/// another team's new Service must get in. Returns the last reason against one of `greedy`.
+fn churn(rig: &mut Rig, rounds: usize, count: usize, spec: &Value) -> &'static str {
+    let mut last = "";
+    for round in 0..rounds {
+        (0..count).for_each(|n| rig.declare(&format!("greedy/s{round}-{n}"), spec.clone()));
+        last = rig.pass(NOW).pop().unwrap();
+        rig.declare(&format!("a/s{round}"), spec.clone());
+        assert_eq!(rig.pass(NOW).pop(), Some(""), "round {round}");
+        rig.world.cases.retain(|case| case.request.namespace == "a");
+        rig.pass(LINGER);
+    }
+    last
+}
+
+#[test]
+fn a_teams_deleted_services_keep_only_its_own_share_of_the_ports_in_quarantine() {
+    let ports = Vec::from_iter((1..=64).map(|port| json!({"port": port})));
+    let last = churn(&mut Rig::new(), 5, 100, &json!({"ports": ports}));
+    assert_eq!(last, "NoFreePort");
+}
+
+#[test]
+fn a_teams_deleted_services_keep_only_its_own_share_of_the_proxies_ids() {
+    let mut rig = Rig::new();
+    // As many as may have flows beside a full config.
+    let names = (0..2 * Config::MAX_SERVICES * 3 / 4).map(|n| format!("greedy/gone{n}"));
+    let with_flows = names.map(|name| (name.clone(), name.try_into().unwrap()));
+    let report = Report {
+        with_flows: with_flows.collect(),
+        ..Report::default()
+    };
+    let proxy = Proxy {
+        group: "one".into(),
+        uid: String::new(),
+        address: ([10, 0, 0, 2], 9002).into(),
+        ready: true,
+    };
+    rig.world.proxies.push((proxy, Word::Said(report.into())));
+    assert_eq!(churn(&mut rig, 2, 1, &json!({})), "GroupFull");
+    rig.world.proxies.clear();
+    rig.pass(LINGER * 9);
+    assert_eq!(churn(&mut rig, 1, 1, &json!({})), "");
+}
+
+#[test]
+fn on_the_hosts_network_a_team_cannot_take_every_run() {
+    let mut rig = Rig::new();
+    rig.group("one", json!({"hostNetwork": true}));
+    for n in 0..=Config::MAX_RUNS {
+        let namespace = if n < Config::MAX_RUNS { "greedy" } else { "a" };
+        rig.declare(&format!("{namespace}/s{n}"), json!({}));
+        let request = &rig.world.cases[n].request;
+        (rig.ledger).restore(20_000 + 2 * n as u16, request.claim(&request.ports[0]));
+    }
+    assert_eq!(rig.pass(NOW)[Config::MAX_RUNS - 1..], ["GroupFull", ""]);
+}
+
 #[test]
 fn on_the_hosts_network_deletions_that_split_runs_displace_no_service() {
     let mut rig = Rig::new();
@@ -173,13 +234,13 @@ fn on_the_hosts_network_deletions_that_split_runs_displace_no_service() {
         let ports = services.iter().flat_map(|it| &it.ports);
         let ports = Vec::from_iter(ports.map(|it| it.listen_port.get()));
         let runs = ports.iter().filter(|it| !ports.contains(&(**it - 1)));
-        assert_eq!((services.len(), runs.count()), (141, Config::MAX_RUNS));
+        assert_eq!((services.len(), runs.count()), (141, SPLIT_RUNS));
         assert_eq!(services[140].name.as_str(), FILLER);
         assert_eq!(services[140].allow_from, Some(Vec::new()));
     }
-    rig.world.cases.truncate(100);
+    rig.world.cases.truncate(90);
     rig.pass(LINGER);
-    assert_eq!(rig.config("one").services.len(), 100);
+    assert_eq!(rig.config("one").services.len(), 90);
 }
 
 #[test]

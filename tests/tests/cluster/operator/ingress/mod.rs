@@ -95,6 +95,21 @@ fn a_service_is_reached_from_outside_at_the_groups_node_port() {
 
     operator.apply(KIND, "egress/rival", both_ports());
     operator.await_reason(KIND, "egress/rival", "PortTaken");
+
+    // With no operator, another Service gets the ClusterIP. It has the same Pod, so it would answer.
+    operator.stop();
+    let spec = cluster.get("services/web").unwrap()["spec"].take();
+    let mut next = json!({"apiVersion": "v1", "kind": "Service", "spec": spec});
+    next["metadata"] = json!({"name": "unpublished"});
+    cluster.kubectl("delete service web");
+    cluster.apply(&next.to_string());
+    let reused = SocketAddr::new(spec["clusterIP"].as_str().unwrap().parse().unwrap(), 80);
+    until("the address is routed again", || carries(proxy, reused));
+    until("the proxy refuses it", || !carries(client, doors[0]));
+    make_service(&cluster);
+    operator.start();
+    until("the new Service is published", || carries(client, doors[0]));
+
     cluster.kubectl("delete ingressservices --all");
     until("the port is closed", || !carries(client, doors[0]));
 }

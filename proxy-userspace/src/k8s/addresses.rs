@@ -1,0 +1,294 @@
+//! Which Pod or Service has which address.
+//!
+//! Kubernetes gives a deleted object's address to the next one, in any namespace. So a proxy cannot
+//! rely on the addresses in its config, which stand still while no operator runs, and watches them
+//! itself. Nothing else of an object is kept.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Debug,
+    net::IpAddr,
+    pin::pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use futures_util::StreamExt;
+use k8s_openapi::{
+    api::core::v1::{Pod, Service},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{WatchStreamExt, watcher, watcher::Event},
+};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use crate::model::tenancy::{Networks, PodNetworks};
+
+/// A page is read whole, and a proxy has little memory to spare.
+const PAGE: u32 = 250;
+
+/// By namespace, and then by name.
+type Table = HashMap<String, HashMap<String, Vec<IpAddr>>>;
+
+/// A kind of object that has addresses.
+pub trait Addressed:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+    fn addresses(&self) -> Vec<IpAddr>;
+}
+
+#[derive(Default)]
+pub struct AddressWatch {
+    state: Mutex<State>,
+    /// Counts the changes. The first is the first list.
+    changes: watch::Sender<u64>,
+}
+
+#[derive(Default)]
+struct State {
+    objects: Table,
+    networks: Arc<PodNetworks>,
+    /// The namespaces that have changed since `networks` was made.
+    stale: HashSet<String>,
+}
+
+impl AddressWatch {
+    /// The watch runs until the process ends, and calls `failed` for each of its failures.
+    pub fn start<K: Addressed>(client: Client, failed: impl Fn() + Send + 'static) -> Arc<Self> {
+        let addresses = Arc::<Self>::default();
+        tokio::spawn(addresses.clone().watch::<K>(client, failed));
+        addresses
+    }
+
+    /// The same, with the Pod's service account. `None`, with a warning, if there is none.
+    pub fn in_cluster<K: Addressed>() -> Option<Arc<Self>> {
+        let connect = || anyhow::Ok(Client::try_from(kube::Config::incluster()?)?);
+        let client = connect().inspect_err(|cause| {
+            warn!("cannot watch the addresses of {}: {cause}", K::plural(&()));
+        });
+        Some(Self::start::<K>(client.ok()?, || {}))
+    }
+
+    /// Whether this object has the address. `None` until the first list.
+    pub fn has(&self, namespace: &str, name: &str, address: IpAddr) -> Option<bool> {
+        let state = self.state();
+        let owned = state
+            .objects
+            .get(namespace)
+            .and_then(|names| names.get(name));
+        (self.changes() > 0).then(|| owned.is_some_and(|owned| owned.contains(&address)))
+    }
+
+    /// Returns after the first list.
+    pub async fn listed(&self) {
+        // `self` holds the sender, so the wait cannot fail.
+        let _ = self.subscribe().wait_for(|count| *count > 0).await;
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<u64> {
+        self.changes.subscribe()
+    }
+
+    /// Grows with each change.
+    pub fn changes(&self) -> u64 {
+        *self.changes.borrow()
+    }
+
+    /// `None` until the first list.
+    pub fn networks(&self) -> Option<Arc<PodNetworks>> {
+        if self.changes() == 0 {
+            return None;
+        }
+        let state = &mut *self.state();
+        if !state.stale.is_empty() {
+            let PodNetworks { by_namespace, all } = Arc::make_mut(&mut state.networks);
+            for namespace in state.stale.drain() {
+                match state.objects.get(&namespace) {
+                    Some(named) => {
+                        by_namespace.insert(namespace, named.values().flatten().copied().collect())
+                    }
+                    None => by_namespace.remove(&namespace),
+                };
+            }
+            let each = by_namespace.values().flat_map(Networks::as_slice);
+            *all = each.copied().collect();
+        }
+        Some(state.networks.clone())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn watch<K: Addressed>(self: Arc<Self>, client: Client, failed: impl Fn()) {
+        let config = watcher::Config::default().page_size(PAGE);
+        let mut events = pin!(watcher(Api::<K>::all(client), config).default_backoff());
+        let (mut listing, mut failing) = (Table::new(), false);
+        while let Some(event) = events.next().await {
+            // Each attempt begins with `Init`, whether it will work or not.
+            if !matches!(event, Ok(Event::Init) | Err(_)) && std::mem::take(&mut failing) {
+                info!("can watch the addresses of {} again", K::plural(&()));
+            }
+            match event {
+                Ok(event) => self.observe(event, &mut listing),
+                Err(cause) => {
+                    failed();
+                    if !std::mem::replace(&mut failing, true) {
+                        warn!("cannot watch the addresses of {}: {cause}", K::plural(&()));
+                    }
+                }
+            }
+        }
+    }
+
+    /// `listing` gathers a list, which takes effect only when it is whole.
+    pub fn observe<K: Addressed>(&self, event: Event<K>, listing: &mut Table) {
+        match event {
+            Event::Apply(object) => self.update(&object, object.addresses()),
+            Event::Delete(object) => self.update(&object, Vec::new()),
+            Event::Init => listing.clear(),
+            Event::InitApply(object) => drop(set(listing, &object, object.addresses())),
+            Event::InitDone => {
+                *self.state() = State {
+                    stale: listing.keys().cloned().collect(),
+                    networks: Arc::default(),
+                    objects: std::mem::take(listing),
+                };
+                self.changes.send_modify(|count| *count += 1);
+            }
+        }
+    }
+
+    fn update(&self, object: &impl Addressed, addresses: Vec<IpAddr>) {
+        let mut state = self.state();
+        if set(&mut state.objects, object, addresses) {
+            state.stale.extend(object.namespace());
+            drop(state);
+            self.changes.send_modify(|count| *count += 1);
+        }
+    }
+}
+
+/// Says whether that changed anything.
+fn set(table: &mut Table, object: &impl Addressed, addresses: Vec<IpAddr>) -> bool {
+    let namespace = object.namespace().unwrap_or_default();
+    let named = table.entry(namespace.clone()).or_default();
+    let before = match addresses.is_empty() {
+        true => named.remove(&object.name_any()),
+        false => named.insert(object.name_any(), addresses.clone()),
+    };
+    if named.is_empty() {
+        table.remove(&namespace);
+    }
+    before.unwrap_or_default() != addresses
+}
+
+/// What `allowFrom` needs of a Pod.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Pod)]
+pub struct PodIps {
+    #[serde(deserialize_with = "identity")]
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: PodSpec,
+    #[serde(default)]
+    status: PodStatus,
+}
+
+/// Passes over labels, annotations and managed fields, which are most of the metadata.
+fn identity<'de, D: Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Identity {
+        namespace: Option<String>,
+        name: Option<String>,
+        resource_version: Option<String>,
+    }
+    let identity = Identity::deserialize(metadata)?;
+    Ok(ObjectMeta {
+        namespace: identity.namespace,
+        name: identity.name,
+        resource_version: identity.resource_version,
+        ..ObjectMeta::default()
+    })
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PodSpec {
+    host_network: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct PodStatus {
+    phase: String,
+    #[serde(rename = "podIPs")]
+    pod_ips: Vec<PodIp>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct PodIp {
+    ip: String,
+}
+
+impl Addressed for PodIps {
+    /// An ended Pod still shows an address that may be another's by now, and a node's address is
+    /// shared with whatever else runs there.
+    fn addresses(&self) -> Vec<IpAddr> {
+        if self.spec.host_network || matches!(&*self.status.phase, "Succeeded" | "Failed") {
+            return Vec::new();
+        }
+        parse(self.status.pod_ips.iter().map(|entry| &entry.ip)).collect()
+    }
+}
+
+/// The addresses of a Service.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Service)]
+pub struct ClusterIps {
+    #[serde(deserialize_with = "identity")]
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: ServiceSpec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct ServiceSpec {
+    #[serde(default, rename = "clusterIPs")]
+    cluster_ips: Vec<String>,
+}
+
+impl Addressed for ClusterIps {
+    fn addresses(&self) -> Vec<IpAddr> {
+        parse(&self.spec.cluster_ips).collect()
+    }
+}
+
+/// Passes over host names, and the `None` of a headless Service.
+pub fn parse<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
+    (texts.into_iter()).filter_map(|text| Some(text.parse::<IpAddr>().ok()?.to_canonical()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_pod_with_a_network_of_its_own_that_has_not_ended_is_a_client() {
+        let addresses = |phase: &str, host_network: bool| {
+            let status = json!({"phase": phase, "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]});
+            let pod =
+                json!({"metadata": {}, "spec": {"hostNetwork": host_network}, "status": status});
+            serde_json::from_value::<PodIps>(pod).unwrap().addresses()
+        };
+        assert_eq!(addresses("Pending", false).len(), 2);
+        assert_eq!(addresses("Running", true).len(), 0);
+        assert_eq!(addresses("Succeeded", false).len(), 0);
+    }
+}
