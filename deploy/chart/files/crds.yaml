@@ -624,6 +624,10 @@ spec:
                       type: string
                     description: Of that Service.
                     type: object
+                  public:
+                    default: false
+                    description: Show status and metrics to callers that do not send the UID of the Pod as their key.
+                    type: boolean
                 type: object
               nodeSelector:
                 additionalProperties:

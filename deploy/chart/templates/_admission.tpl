@@ -8,7 +8,7 @@ RBAC cannot limit a write to certain objects or fields, so these policies do. Ea
 {{- $marker := include "outfall.markerName" .root -}}
 {{- $rule := dict "apiGroups" (list "discovery.k8s.io") "resources" (list "endpointslices") "operations" (list "CREATE" "UPDATE" "DELETE") -}}
 {{- $check := dict
-  "expression" (printf "[object, oldObject].all(it, it == null || it.metadata.?labels[?'kubernetes.io/service-name'].orValue('') == '%s')" $marker)
+  "expression" (printf "[object, oldObject].all(slice, slice == null || slice.metadata.?labels[?'kubernetes.io/service-name'].orValue('') == '%s')" $marker)
   "message" (printf "a proxy may write only the EndpointSlices of the Service %s" $marker) -}}
 {{- include "outfall.policy" (merge (dict "rule" $rule "checks" (list $check)) .) -}}
 {{- end -}}
@@ -23,7 +23,7 @@ RBAC cannot limit a write to certain objects or fields, so these policies do. Ea
   "object.metadata.?annotations == oldObject.metadata.?annotations"
   "object.metadata.?finalizers == oldObject.metadata.?finalizers"
   "dyn(object.metadata).?ownerReferences == dyn(oldObject.metadata).?ownerReferences"
-  (printf "[object, oldObject].all(it, it.metadata.labels.all(key, key == '%s' || object.metadata.labels[?key] == oldObject.metadata.labels[?key]))" $label) -}}
+  (printf "[object, oldObject].all(pod, pod.metadata.labels.all(key, key == '%s' || object.metadata.labels[?key] == oldObject.metadata.labels[?key]))" $label) -}}
 {{- $check := dict "expression" (join " && " $terms) "message" (printf "a proxy may change only the label %s of its own Pod" $label) -}}
 {{- include "outfall.policy" (merge (dict "rule" $rule "checks" (list $check)) .) -}}
 {{- end -}}

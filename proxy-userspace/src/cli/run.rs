@@ -120,7 +120,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match result {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(proxy::Error::NotRemoved) => Ok(ExitCode::FAILURE),
-        Err(error @ (proxy::Error::Config(_) | proxy::Error::Misfit { .. })) => {
+        Err(error @ (proxy::Error::Config(_) | proxy::Error::PortClash { .. })) => {
             Ok(refuse(&error.to_string()))
         }
         Err(error) => Err(error.into()),

@@ -22,7 +22,7 @@ impl Audience {
         self == Self::Loopback
     }
 
-    /// Words a trouble whose cause may name a target or a client.
+    /// Describes a failure whose cause may name a target or a client.
     pub fn tell(self, trouble: &str, cause: impl Display) -> String {
         match self {
             Self::Loopback => cause.to_string(),

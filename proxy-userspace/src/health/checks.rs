@@ -89,7 +89,9 @@ impl Probe {
     }
 
     pub fn passes(self, facts: &Facts) -> bool {
-        self.checks(facts).iter().all(|it| it.failure.is_none())
+        self.checks(facts)
+            .iter()
+            .all(|check| check.failure.is_none())
     }
 }
 
@@ -211,8 +213,8 @@ mod tests {
     fn a_doomed_node_sheds_traffic_only_when_another_can_take_it() {
         assert_eq!(failing(|f| f.cluster.node_cordoned = true), []);
         assert_eq!(failing(|f| f.cluster.node_leaving = true), [Healthz]);
-        let relieved =
+        let replaced =
             |f: &mut Facts| (f.cluster.node_cordoned, f.cluster.has_replacement) = (true, true);
-        assert_eq!(failing(relieved), [Servingz]);
+        assert_eq!(failing(replaced), [Servingz]);
     }
 }

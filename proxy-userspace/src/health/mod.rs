@@ -1,8 +1,8 @@
-//! The health routes of the gateway and the API proxy: their `checks`, put into `words`.
+//! The health routes of the gateway and the API proxy: their `checks`, as `text`.
 
 mod audience;
 mod checks;
-mod words;
+mod text;
 
 pub use audience::Audience;
 pub use checks::{Check, DrainFacts, Facts, Probe, Startup};
@@ -30,11 +30,11 @@ pub fn route(
     if ![Method::GET, Method::HEAD].contains(method) {
         return Err(Refusal::wrong_method("GET"));
     }
-    let (status, text) = match name {
-        "" => words::all(route, &checks(probe), query),
-        name => words::one(route, &checks(probe), name),
+    let (status, body) = match name {
+        "" => text::all(route, &checks(probe), query),
+        name => text::one(route, &checks(probe), name),
     };
-    Ok(answer(status, TEXT, text))
+    Ok(answer(status, TEXT, body))
 }
 
 /// The headers by which a drain's probe tells who has answered it.
@@ -50,7 +50,7 @@ impl Signature {
         let headers = answer.headers_mut();
         let pod_ips = self.0.get();
         for (name, is_ipv4) in [(POD_IPV4, true), (POD_IPV6, false)] {
-            if let Some(address) = pod_ips.iter().find(|it| it.is_ipv4() == is_ipv4)
+            if let Some(address) = pod_ips.iter().find(|address| address.is_ipv4() == is_ipv4)
                 && let Ok(value) = HeaderValue::try_from(address.to_string())
             {
                 headers.insert(name, value);

@@ -6,25 +6,23 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fmt::Debug,
     net::IpAddr,
-    pin::pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use futures_util::StreamExt;
 use k8s_openapi::{
     api::core::v1::{Pod, Service},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    runtime::{WatchStreamExt, watcher, watcher::Event},
+    runtime::{watcher, watcher::Event},
 };
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer};
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::warn;
 
+use super::informer::{self, Watched};
 use crate::model::tenancy::{Networks, PodNetworks};
 
 /// A page is read whole, and a proxy has little memory to spare.
@@ -34,9 +32,7 @@ const PAGE: u32 = 250;
 type Table = HashMap<String, HashMap<String, Vec<IpAddr>>>;
 
 /// A kind of object that has addresses.
-pub trait Addressed:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
-{
+pub trait Addressed: Watched {
     fn addresses(&self) -> Vec<IpAddr>;
 }
 
@@ -59,7 +55,10 @@ impl AddressWatch {
     /// The watch runs until the process ends, and calls `failed` for each of its failures.
     pub fn start<K: Addressed>(client: Client, failed: impl Fn() + Send + 'static) -> Arc<Self> {
         let addresses = Arc::<Self>::default();
-        tokio::spawn(addresses.clone().watch::<K>(client, failed));
+        let (watch, mut listing) = (addresses.clone(), Table::new());
+        let observe = move |event| watch.observe::<K>(event, &mut listing);
+        let config = watcher::Config::default().page_size(PAGE);
+        tokio::spawn(informer::run(Api::all(client), config, failed, observe));
         addresses
     }
 
@@ -121,27 +120,6 @@ impl AddressWatch {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn watch<K: Addressed>(self: Arc<Self>, client: Client, failed: impl Fn()) {
-        let config = watcher::Config::default().page_size(PAGE);
-        let mut events = pin!(watcher(Api::<K>::all(client), config).default_backoff());
-        let (mut listing, mut failing) = (Table::new(), false);
-        while let Some(event) = events.next().await {
-            // Each attempt begins with `Init`, whether it will work or not.
-            if !matches!(event, Ok(Event::Init) | Err(_)) && std::mem::take(&mut failing) {
-                info!("can watch the addresses of {} again", K::plural(&()));
-            }
-            match event {
-                Ok(event) => self.observe(event, &mut listing),
-                Err(cause) => {
-                    failed();
-                    if !std::mem::replace(&mut failing, true) {
-                        warn!("cannot watch the addresses of {}: {cause}", K::plural(&()));
-                    }
-                }
-            }
-        }
     }
 
     /// `listing` gathers a list, which takes effect only when it is whole.

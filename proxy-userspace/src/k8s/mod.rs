@@ -7,9 +7,8 @@
 pub mod addresses;
 pub mod api;
 mod config_map;
-
+pub mod informer;
 pub mod lookup;
-
 mod node;
 pub mod objects;
 pub mod pod;

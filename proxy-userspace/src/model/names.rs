@@ -75,6 +75,17 @@ pub enum Protocol {
     Udp,
 }
 
+impl Protocol {
+    /// Reads Kubernetes' spelling. `None` for SCTP.
+    pub fn parse(text: &str) -> Option<Self> {
+        match text {
+            "TCP" => Some(Self::Tcp),
+            "UDP" => Some(Self::Udp),
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

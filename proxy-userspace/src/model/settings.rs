@@ -83,7 +83,8 @@ impl Service {
     }
 
     pub fn allows_target(&self, address: IpAddr) -> bool {
-        let covers = |networks: &Vec<IpNet>| networks.iter().any(|it| it.contains(&address));
+        let covers =
+            |networks: &Vec<IpNet>| networks.iter().any(|network| network.contains(&address));
         self.allowed_targets.as_ref().is_none_or(covers)
     }
 
@@ -121,7 +122,7 @@ pub struct DrainSettings {
 
 impl DrainSettings {
     pub const MAX_WITNESSES: usize = 64;
-    /// Listed witnesses times Services with a `healthCheck`, since each pair needs its own rows.
+    /// Listed witnesses times Services with a `healthCheck`, since each pair needs its own probes.
     pub const MAX_WITNESSED: usize = 1024;
 }
 

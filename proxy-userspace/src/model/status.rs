@@ -1,22 +1,8 @@
 //! The gateway's HTTP messages, shared with the commands that call it.
-//!
-//! | request | answer |
-//! |---|---|
-//! | `GET /status` | [`Status`] |
-//! | `GET /flows?`[`FlowQuery`] | [`Flows`] |
-//! | `DELETE /flows?`[`FlowQuery`] | resets the picked flows; [`Flows`] lists them |
-//! | `GET /drain` | [`DrainStatus`], cheap enough to poll |
-//! | `POST /drain` | begins or joins a drain; 202 and [`DrainStatus`] |
-//! | `POST /drain?wait` | the same, but answers when the drain ends, with its [`Report`] |
-//! | `DELETE /drain` | cancels; [`DrainStatus`], or 409 if there is nothing that can be cancelled |
-//! | `GET /preshutdown` | joins a drain, begins one if the Pod is deleted, or else observes; answers at the end, with a [`Report`] |
-//! | `GET /preshutdown?observe` | the same, but never begins one |
+//! `docs/http.md` lists the routes.
 //!
 //! To show a wait as it goes, hold `POST /drain?wait` or `GET /preshutdown` open and poll
 //! `GET /drain` beside it. The held request is answered even if the gateway exits straight after.
-//!
-//! `POST`, `DELETE` and the `client` filter are for loopback only, and others get 403. These
-//! routes explain every status from 400 up with a [`Problem`].
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -312,7 +298,9 @@ impl FlowQuery {
 
     pub fn picks(&self, flow: &Flow) -> bool {
         let client = flow.client.ip();
-        self.service.as_ref().is_none_or(|it| *it == flow.service)
+        self.service
+            .as_ref()
+            .is_none_or(|name| *name == flow.service)
             && self.client.is_none_or(|net| net.contains(&client))
     }
 }

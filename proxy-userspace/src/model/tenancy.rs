@@ -128,12 +128,13 @@ impl TargetRule {
             Self::Name(own) => own == name,
             Self::Domain(domain) => name
                 .strip_suffix(domain)
-                .is_some_and(|it| it.ends_with('.')),
+                .is_some_and(|rest| rest.ends_with('.')),
         }
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.network().is_some_and(|it| it.contains(&address))
+        self.network()
+            .is_some_and(|network| network.contains(&address))
     }
 
     pub fn network(&self) -> Option<IpNet> {
@@ -165,12 +166,12 @@ impl Veto {
 
 impl Networks {
     pub fn contains(&self, address: IpAddr) -> bool {
-        let after = self.0.partition_point(|it| it.network() <= address);
+        let after = self.0.partition_point(|own| own.network() <= address);
         after > 0 && self.0[after - 1].contains(&address)
     }
 
     pub fn overlaps(&self, network: &IpNet) -> bool {
-        let after = (self.0).partition_point(|it| it.network() <= network.broadcast());
+        let after = (self.0).partition_point(|own| own.network() <= network.broadcast());
         after > 0 && self.0[after - 1].broadcast() >= network.network()
     }
 
@@ -195,8 +196,11 @@ impl PodNetworks {
 
     /// Those of the namespaces that a Service admits.
     pub fn admitted_by(&self, service: &Service) -> impl Iterator<Item = &[IpNet]> {
-        let namespaces = service.clients.iter().flat_map(|it| &it.namespaces);
-        namespaces.map(|it| self.of_namespace(it))
+        let namespaces = service
+            .clients
+            .iter()
+            .flat_map(|clients| &clients.namespaces);
+        namespaces.map(|name| self.of_namespace(name))
     }
 
     pub fn count_for(&self, service: &Service) -> usize {
@@ -206,7 +210,7 @@ impl PodNetworks {
     /// Shares [`MAX_POD_RULES`] among the namespaces that own these Services, so that none loses
     /// a rule to one that has more. Returns those that want more than their share, each with the
     /// number of rules that one of its Services may have.
-    pub fn rations<'a>(
+    pub fn rule_caps<'a>(
         &self,
         services: impl IntoIterator<Item = &'a Service>,
     ) -> HashMap<&'a str, usize> {
@@ -215,12 +219,15 @@ impl PodNetworks {
             let of_owner = demands.entry(service.namespace()).or_default();
             of_owner.push(self.count_for(service));
         }
-        let totals = demands.values().map(|it| it.iter().sum()).collect();
+        let totals = demands
+            .values()
+            .map(|demands| demands.iter().sum())
+            .collect();
         let Some(share) = fair_share(totals, MAX_POD_RULES) else {
             return HashMap::new();
         };
-        let rations = demands.into_iter();
-        rations
+        let rule_caps = demands.into_iter();
+        rule_caps
             .filter_map(|(owner, demands)| Some((owner, fair_share(demands, share)?)))
             .collect()
     }
@@ -257,8 +264,8 @@ mod tests {
         for _ in 0..2_000 {
             let list = Vec::from_iter((0..20).map(|_| network()));
             let (set, other) = (Networks::from_iter(list.clone()), network());
-            let contains = list.iter().any(|it| it.contains(&other.addr()));
-            let overlaps = contains || list.iter().any(|it| other.contains(it));
+            let contains = list.iter().any(|network| network.contains(&other.addr()));
+            let overlaps = contains || list.iter().any(|network| other.contains(network));
             assert_eq!(set.contains(other.addr()), contains, "{list:?} {other}");
             assert_eq!(set.overlaps(&other), overlaps, "{list:?} {other}");
         }

@@ -12,7 +12,7 @@ use kube::{Api, Client, runtime::watcher};
 
 use super::{
     api::{EgressService, IngressService, ProxyClass, ProxyGroup},
-    cache::{Cache, Link},
+    cache::{ApiClient, Cache},
     metrics::Metrics,
     proxies,
 };
@@ -49,7 +49,7 @@ pub struct Witnesses {
 /// Only a leader has one, so its caches hold all that the last leader wrote.
 pub struct Context {
     pub settings: Settings,
-    pub link: Link,
+    pub kube: ApiClient,
     pub groups: Cache<ProxyGroup>,
     pub classes: Cache<ProxyClass>,
     pub egress_services: Cache<EgressService>,
@@ -67,31 +67,31 @@ pub struct Context {
 impl Context {
     /// Returns once every cache is filled.
     pub async fn start(client: Client, settings: Settings, metrics: Arc<Metrics>) -> Arc<Self> {
-        let link = Link { client, metrics };
+        let kube = ApiClient { client, metrics };
         let namespace = &settings.namespace;
         let (groups, classes, egress_services, ingress_services, services) = tokio::join!(
-            Cache::everywhere(&link),
-            Cache::everywhere(&link),
-            Cache::everywhere(&link),
-            Cache::everywhere(&link),
-            Cache::everywhere(&link),
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
         );
         let not_helms = watcher::Config::default().fields("type!=helm.sh/release.v1");
         let (secrets, config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
             Cache::start(
-                &link,
-                Api::namespaced(link.client.clone(), namespace),
+                &kube,
+                Api::namespaced(kube.client.clone(), namespace),
                 not_helms
             ),
-            Cache::within(&link, namespace),
-            Cache::within(&link, namespace),
-            Cache::within(&link, namespace),
-            Cache::within(&link, namespace),
-            Cache::within(&link, namespace),
+            Cache::within(&kube, namespace),
+            Cache::within(&kube, namespace),
+            Cache::within(&kube, namespace),
+            Cache::within(&kube, namespace),
+            Cache::within(&kube, namespace),
         );
         Arc::new(Self {
             settings,
-            link,
+            kube,
             groups,
             classes,
             egress_services,

@@ -48,21 +48,26 @@ pub fn service(group: &ProxyGroup, namespace: &str, mut ports: Vec<Value>) -> Va
 }
 
 pub fn ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
-    service.spec.iter().flat_map(|it| &it.ports).flatten()
+    service.spec.iter().flat_map(|spec| &spec.ports).flatten()
 }
 
 /// What the balancer's controller says is wrong with ports of both protocols. It need not take
 /// that back once they are of one.
 pub fn port_error(service: &Service) -> Option<String> {
     let first = ports(service).next()?;
-    let is_mixed = ports(service).any(|it| it.protocol != first.protocol);
+    let is_mixed = ports(service).any(|port| port.protocol != first.protocol);
     let status = service.status.as_ref().filter(|_| is_mixed)?;
     let mut conditions = status.conditions.iter().flatten();
-    let said = conditions.find(|it| it.type_ == "LoadBalancerPortsError" && it.status == "True");
-    let points = status.load_balancer.iter().flat_map(|it| &it.ingress);
-    let mut ports = points.flatten().flat_map(|it| &it.ports).flatten();
-    (said.map(|it| format!("{} {}", it.reason, it.message)))
-        .or_else(|| ports.find_map(|it| it.error.clone()))
+    let said = conditions.find(|condition| {
+        condition.type_ == "LoadBalancerPortsError" && condition.status == "True"
+    });
+    let points = status
+        .load_balancer
+        .iter()
+        .flat_map(|balancer| &balancer.ingress);
+    let mut ports = points.flatten().flat_map(|point| &point.ports).flatten();
+    (said.map(|condition| format!("{} {}", condition.reason, condition.message)))
+        .or_else(|| ports.find_map(|port| port.error.clone()))
 }
 
 /// `HOST:PORT` for one of its ports. The host is the one `given`, else the balancer's, or for a
@@ -74,13 +79,16 @@ pub fn address(
     pods: &[Arc<Pod>],
 ) -> Option<String> {
     let (found, port) = if service.spec.as_ref()?.type_.as_deref() == Some("NodePort") {
-        let pod = pods.iter().min_by_key(|it| !proxies::is_ready(it));
-        let node = pod.and_then(|it| it.status.as_ref()?.host_ip.as_ref());
+        let pod = pods.iter().min_by_key(|pod| !proxies::is_ready(pod));
+        let node = pod.and_then(|pod| pod.status.as_ref()?.host_ip.as_ref());
         (node, port.node_port?)
     } else {
-        let balancer = service.status.iter().flat_map(|it| &it.load_balancer);
-        let mut points = balancer.flat_map(|it| &it.ingress).flatten();
-        let host = points.find_map(|it| it.hostname.as_ref().or(it.ip.as_ref()));
+        let balancer = service
+            .status
+            .iter()
+            .flat_map(|status| &status.load_balancer);
+        let mut points = balancer.flat_map(|balancer| &balancer.ingress).flatten();
+        let host = points.find_map(|point| point.hostname.as_ref().or(point.ip.as_ref()));
         (host, port.port)
     };
     Some(authority(given.or(found)?, port))
@@ -94,7 +102,7 @@ pub fn authority(host: &str, port: i32) -> String {
 }
 
 /// Why there is no [`address`].
-pub fn lack_of_address(group: &str) -> String {
+pub fn no_address_message(group: &str) -> String {
     format!(
         "Service {} has no address yet; if no controller of load balancers runs, set the group's \
          service.type to NodePort",

@@ -5,11 +5,13 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{
     api::{CommonStatus, EgressService, GroupType, IngressService, ProxyGroup},
-    cache::Object,
     names,
     proxies::Summary,
 };
-use crate::k8s::lookup::{Error, Pods};
+use crate::k8s::{
+    informer::Watched,
+    lookup::{Error, Pods},
+};
 
 /// A group that the operator has seen. Callers set their own time limits.
 pub struct Found {
@@ -38,19 +40,21 @@ impl Found {
     pub async fn check_seen(&self) -> Result<(), Error> {
         let name = self.group.name_any();
         let status = self.group.status.as_ref();
-        if status.and_then(|it| it.observed_generation) != self.group.metadata.generation {
+        if status.and_then(|status| status.observed_generation) != self.group.metadata.generation {
             return Err(unseen(&format!("ProxyGroup {name}")));
         }
         match self.group.spec.r#type {
             GroupType::Egress => {
-                self.check_all(|it: &EgressService| (&it.spec.proxy_group, it.status.as_ref()))
-                    .await
+                self.check_all(|service: &EgressService| {
+                    (&service.spec.proxy_group, service.status.as_ref())
+                })
+                .await
             }
             GroupType::Ingress => {
-                self.check_all(|it: &IngressService| {
+                self.check_all(|service: &IngressService| {
                     (
-                        &it.spec.proxy_group,
-                        it.status.as_ref().map(|it| &it.common),
+                        &service.spec.proxy_group,
+                        service.status.as_ref().map(|status| &status.common),
                     )
                 })
                 .await
@@ -59,21 +63,25 @@ impl Found {
         }
     }
 
-    async fn check_all<K: Object>(
+    async fn check_all<K: Watched>(
         &self,
         group_and_status: fn(&K) -> (&String, Option<&CommonStatus>),
     ) -> Result<(), Error> {
         let is_unseen = |service: &K| {
             let (group, status) = group_and_status(service);
             *group == self.group.name_any()
-                && status.and_then(|it| it.observed_generation) != service.meta().generation
+                && status.and_then(|status| status.observed_generation) != service.meta().generation
         };
         let services = Api::all(self.client.clone());
         let services = services.list(&ListParams::default()).await?;
-        services.into_iter().find(is_unseen).map_or(Ok(()), |it| {
-            let (namespace, name) = (it.namespace().unwrap_or_default(), it.name_any());
-            Err(unseen(&format!("{} {namespace}/{name}", K::kind(&()))))
-        })
+        services
+            .into_iter()
+            .find(is_unseen)
+            .map_or(Ok(()), |service| {
+                let (namespace, name) =
+                    (service.namespace().unwrap_or_default(), service.name_any());
+                Err(unseen(&format!("{} {namespace}/{name}", K::kind(&()))))
+            })
     }
 
     /// The hash that a gateway reports once it has applied the group's ConfigMap.
@@ -81,14 +89,17 @@ impl Found {
         let name = names::of_group(&self.group.name_any());
         let maps = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
         let map = maps.get_opt(&name).await?.unwrap_or_default();
-        let text = map.data.as_ref().and_then(|it| it.get(names::CONFIG_KEY));
+        let text = map
+            .data
+            .as_ref()
+            .and_then(|data| data.get(names::CONFIG_KEY));
         let text = text.ok_or_else(|| not_yet("the group has no config yet".into()))?;
         let made_from = map.annotations().get(names::GROUP_GENERATION);
-        if made_from.and_then(|it| it.parse().ok()) < self.group.metadata.generation {
+        if made_from.and_then(|text| text.parse().ok()) < self.group.metadata.generation {
             return Err(not_yet("the config is older than the group's spec".into()));
         }
         let summary = Summary::of(self.group.spec.r#type, &format!("ConfigMap {name}"), text);
-        Ok(summary.map_err(|it| not_yet(it.to_string()))?.hash)
+        Ok(summary.map_err(|error| not_yet(error.to_string()))?.hash)
     }
 
     /// In the order of their names, also those that terminate.

@@ -20,6 +20,8 @@ use kube::{Api, Client, api::PostParams};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
+use crate::net::outage::Outage;
+
 const NAME: &str = "outfall-operator";
 const DURATION: Duration = Duration::from_secs(15);
 /// A leader that cannot renew stops this long after its last renewal, well before another begins.
@@ -40,24 +42,29 @@ pub struct Candidate {
     leases: Api<Lease>,
     identity: String,
     /// Whether the latest look at the lease worked.
-    in_touch: Arc<AtomicBool>,
+    lease_readable: Arc<AtomicBool>,
     seen: Seen,
 }
 
 impl Candidate {
-    pub fn new(client: Client, namespace: &str, name: &str, in_touch: Arc<AtomicBool>) -> Self {
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        name: &str,
+        lease_readable: Arc<AtomicBool>,
+    ) -> Self {
         Self {
             leases: Api::namespaced(client, namespace),
             // A restarted container must not pass for its predecessor.
             identity: format!("{name}_{:08x}", fastrand::u32(..)),
-            in_touch,
+            lease_readable,
             seen: Seen::default(),
         }
     }
 
     /// Returns once it holds the lease, with the time from which that counts.
     pub async fn win(&mut self) -> Instant {
-        let mut failing = false;
+        let mut outage = Outage::of(format!("read or take the lease {NAME}"), "it cannot lead");
         loop {
             let start = Instant::now();
             let outcome = match timeout(TIME_LIMIT, self.claim()).await {
@@ -65,16 +72,16 @@ impl Candidate {
                 Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
                 Err(_) => Err("the API server does not answer".into()),
             };
-            self.in_touch.store(outcome.is_ok(), Ordering::Relaxed);
+            self.lease_readable
+                .store(outcome.is_ok(), Ordering::Relaxed);
             match &outcome {
                 Ok(true) => {
                     info!("leading as {}", self.identity);
                     return start;
                 }
-                Err(cause) if !failing => warn!("cannot read or take the lease {NAME}: {cause}"),
-                _ => {}
+                Ok(false) => outage.worked(),
+                Err(cause) => outage.failed(cause),
             }
-            failing = outcome.is_err();
             sleep(LOOK_PAUSE).await;
         }
     }
@@ -105,19 +112,19 @@ impl Candidate {
 
     async fn claim(&mut self) -> kube::Result<bool> {
         let found = self.leases.get_opt(NAME).await?;
-        let spec = found.as_ref().and_then(|it| it.spec.clone());
+        let spec = found.as_ref().and_then(|lease| lease.spec.clone());
         if !self.seen.is_free(&spec, &self.identity, Instant::now()) {
             return Ok(false);
         }
         let mut lease = found.unwrap_or_default();
-        let transitions = spec.and_then(|it| it.lease_transitions);
+        let transitions = spec.and_then(|spec| spec.lease_transitions);
         lease.metadata.name = Some(NAME.into());
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: Some(DURATION.as_secs() as i32),
             acquire_time: now(),
             renew_time: now(),
-            lease_transitions: Some(transitions.map_or(0, |it| it.saturating_add(1))),
+            lease_transitions: Some(transitions.map_or(0, |count| count.saturating_add(1))),
             ..Default::default()
         });
         let params = PostParams::default();
@@ -131,7 +138,7 @@ impl Candidate {
     /// Says whether the lease is this candidate's. Only then is it changed.
     async fn amend(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
         let mut lease = self.leases.get_opt(NAME).await?.unwrap_or_default();
-        let is_own = |it: &&mut LeaseSpec| it.holder_identity.as_ref() == Some(&self.identity);
+        let is_own = |spec: &&mut LeaseSpec| spec.holder_identity.as_ref() == Some(&self.identity);
         let Some(spec) = lease.spec.as_mut().filter(is_own) else {
             return Ok(false);
         };
@@ -154,7 +161,7 @@ impl Seen {
         let since = unchanged.map_or(now, |(_, since)| since);
         self.0 = Some((spec.clone(), since));
         let has_expired = now - since >= DURATION;
-        match spec.as_ref().map(|it| it.holder_identity.as_deref()) {
+        match spec.as_ref().map(|spec| spec.holder_identity.as_deref()) {
             // The holder of a deleted lease may not know yet.
             None => is_first_look || has_expired,
             Some(None | Some("")) => true,
@@ -192,7 +199,10 @@ mod tests {
     #[test]
     fn a_lease_expires_15_s_after_it_was_last_seen_to_change() {
         let looks = [(0, 1), (14, 1), (15, 2), (29, 2), (30, 2)];
-        assert_eq!(free_at(&looks.map(|(at, it)| (at, renewed(it)))), Some(30));
+        assert_eq!(
+            free_at(&looks.map(|(at, second)| (at, renewed(second)))),
+            Some(30)
+        );
     }
 
     #[test]

@@ -11,38 +11,13 @@ use prometheus_client::{
 type Counters<const N: usize> = Family<[(&'static str, String); N], Counter>;
 type Seconds = Family<[(&'static str, String); 1], Counter<f64>>;
 
+#[derive(Default)]
 pub struct Metrics {
-    registry: Registry,
     pub leader: Gauge,
     writes: Counters<2>,
     watch_errors: Counters<1>,
     passes: Counters<2>,
     pass_seconds: Seconds,
-}
-
-impl Default for Metrics {
-    fn default() -> Self {
-        let mut it = Self {
-            registry: Registry::with_prefix("outfall"),
-            leader: Gauge::default(),
-            writes: Family::default(),
-            watch_errors: Family::default(),
-            passes: Family::default(),
-            pass_seconds: Family::default(),
-        };
-        let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
-        it.registry.register("build", "The version", version);
-        let own = it.registry.sub_registry_with_prefix("operator");
-        own.register("leader", "Whether it holds the lease", it.leader.clone());
-        let help = "Requests that write, but for those to the lease";
-        own.register("writes", help, it.writes.clone());
-        let help = "Lists and watches that failed";
-        own.register("watch_errors", help, it.watch_errors.clone());
-        own.register("passes", "Passes of a controller", it.passes.clone());
-        let help = "Time spent in those passes";
-        own.register("pass_seconds", help, it.pass_seconds.clone());
-        it
-    }
 }
 
 impl Metrics {
@@ -58,15 +33,27 @@ impl Metrics {
         self.watch_errors.get_or_create(&labels).inc();
     }
 
-    pub fn count_pass(&self, controller: &str, took: Duration, ok: bool) {
+    pub fn count_reconcile(&self, controller: &str, took: Duration, ok: bool) {
         let name = ("controller", controller.to_owned());
         self.passes.get_or_create(&[name.clone(), result(ok)]).inc();
         (self.pass_seconds.get_or_create(&[name])).inc_by(took.as_secs_f64());
     }
 
     pub fn text(&self) -> Result<String, fmt::Error> {
+        let mut registry = Registry::with_prefix("outfall");
+        let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
+        registry.register("build", "The version", version);
+        let own = registry.sub_registry_with_prefix("operator");
+        own.register("leader", "Whether it holds the lease", self.leader.clone());
+        let help = "Requests that write, but for those to the lease";
+        own.register("writes", help, self.writes.clone());
+        let help = "Lists and watches that failed";
+        own.register("watch_errors", help, self.watch_errors.clone());
+        own.register("passes", "Reconciles of a controller", self.passes.clone());
+        let help = "Time spent in those reconciles";
+        own.register("pass_seconds", help, self.pass_seconds.clone());
         let mut out = String::new();
-        text::encode(&mut out, &self.registry).map(|()| out)
+        text::encode(&mut out, &registry).map(|()| out)
     }
 }
 

@@ -53,14 +53,15 @@ pub enum Error {
 pub async fn run(client: Client, options: Options) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;
-    let listener = server::bind(options.listen).map_err(|it| Error::Listen(options.listen, it))?;
+    let listener =
+        server::bind(options.listen).map_err(|cause| Error::Listen(options.listen, cause))?;
     let routes = Routes::default();
     let never = CancellationToken::new();
     tokio::spawn(server::serve(listener, routes.clone(), never));
     info!("listening on {}, and waiting to lead", options.listen);
 
-    let (namespace, in_touch) = (&options.settings.namespace, routes.in_touch.clone());
-    let mut candidate = Candidate::new(client.clone(), namespace, &options.name, in_touch);
+    let (namespace, lease_readable) = (&options.settings.namespace, routes.lease_readable.clone());
+    let mut candidate = Candidate::new(client.clone(), namespace, &options.name, lease_readable);
     let mut controllers = JoinSet::new();
     let lead = async {
         let since = candidate.win().await;

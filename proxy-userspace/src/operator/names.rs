@@ -55,7 +55,7 @@ pub fn selector(group: &str) -> Labels {
 /// The same, as in `a=b,c=d`.
 pub fn selector_text(group: &str) -> String {
     let pairs = selector(group).into_iter();
-    let pairs: Vec<_> = pairs.map(|(key, it)| format!("{key}={it}")).collect();
+    let pairs: Vec<_> = pairs.map(|(key, value)| format!("{key}={value}")).collect();
     pairs.join(",")
 }
 
@@ -74,7 +74,7 @@ pub fn metadata(group: &ProxyGroup, namespace: &str) -> ObjectMeta {
         name: Some(of_group(&name)),
         namespace: Some(namespace.to_owned()),
         labels: Some(labels(&name)),
-        owner_references: group.controller_owner_ref(&()).map(|it| vec![it]),
+        owner_references: group.controller_owner_ref(&()).map(|owner| vec![owner]),
         ..Default::default()
     }
 }
@@ -111,9 +111,11 @@ mod tests {
 
     #[test]
     fn groups_of_every_length_get_short_names_of_their_own() {
-        let names: BTreeSet<_> = (1..=63).map(|it| of_group(&"a".repeat(it))).collect();
+        let names: BTreeSet<_> = (1..=63)
+            .map(|length| of_group(&"a".repeat(length)))
+            .collect();
         assert_eq!(names.len(), 63);
-        assert!(names.iter().all(|it| it.len() <= LONGEST));
+        assert!(names.iter().all(|name| name.len() <= LONGEST));
         assert_eq!(of_group("shared"), "group-shared");
     }
 }

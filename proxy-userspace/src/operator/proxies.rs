@@ -83,17 +83,19 @@ pub fn is_of(pod: &Pod, group: &str) -> bool {
 
 /// Whether its `Ready` condition holds, as it may while the Pod terminates.
 pub fn is_ready(pod: &Pod) -> bool {
-    let conditions = pod.status.iter().flat_map(|it| &it.conditions);
-    (conditions.flatten()).any(|it| it.type_ == "Ready" && it.status == "True")
+    let conditions = pod.status.iter().flat_map(|status| &status.conditions);
+    (conditions.flatten()).any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 /// Where its gateway serves HTTP.
 pub fn address(pod: &Pod) -> Option<SocketAddr> {
     let ip: IpAddr = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
     let containers = &pod.spec.as_ref()?.containers;
-    let proxy = containers.iter().find(|it| it.name == names::CONTAINER)?;
+    let proxy = containers
+        .iter()
+        .find(|container| container.name == names::CONTAINER)?;
     let mut ports = proxy.ports.iter().flatten();
-    let port = ports.find(|it| it.name.as_deref() == Some(names::HTTP_PORT))?;
+    let port = ports.find(|port| port.name.as_deref() == Some(names::HTTP_PORT))?;
     Some((ip, port.container_port.try_into().ok()?).into())
 }
 

@@ -17,7 +17,7 @@ use crate::net::server::{
 pub struct Routes {
     pub metrics: Arc<Metrics>,
     /// The lease can be read.
-    pub in_touch: Arc<AtomicBool>,
+    pub lease_readable: Arc<AtomicBool>,
     /// It leads, but has yet to list something.
     pub listing: Arc<AtomicBool>,
 }
@@ -29,7 +29,7 @@ impl Router for Routes {
             _ if ![Method::GET, Method::HEAD].contains(&request.method) => {
                 Err(Refusal::wrong_method("GET"))
             }
-            "/readyz" if !self.in_touch.load(Ordering::Relaxed) => {
+            "/readyz" if !self.lease_readable.load(Ordering::Relaxed) => {
                 unavailable("the lease cannot be read; see the log")
             }
             "/readyz" if self.listing.load(Ordering::Relaxed) => {

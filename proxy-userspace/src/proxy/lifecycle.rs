@@ -18,7 +18,7 @@ use tracing::{error, info, warn};
 use super::{
     Pod,
     http::{self, Checks, Routes},
-    pod::Misfit,
+    pod::PortClash,
     reconciler::Reconciler,
     shedding::{self, ServingLabel},
     state::Gateway,
@@ -56,8 +56,8 @@ pub struct Options {
 pub enum Error {
     #[error(transparent)]
     Config(config::Error),
-    #[error("{}: {misfit}", path.display())]
-    Misfit { path: PathBuf, misfit: Misfit },
+    #[error("{}: {clash}", path.display())]
+    PortClash { path: PathBuf, clash: PortClash },
     #[error(transparent)]
     Datapath(#[from] datapath::Error),
     #[error("cannot serve HTTP on {address}: {cause}; choose another address with {flag}")]
@@ -102,8 +102,8 @@ pub async fn run(options: Options) -> Result<(), Error> {
         exit = await_exit(&gateway, &mut signals, options.keep_dataplane) => exit,
         Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
     };
-    if let Some(parting) = &exit.parting {
-        termination_message::write(parting, &options.termination_log);
+    if let Some(report) = &exit.report {
+        termination_message::write(report, &options.termination_log);
     }
 
     stop_edits.cancel();
@@ -122,7 +122,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     closing.cancel();
     while tasks.join_next().await.is_some() {}
     shutdown_tasks.finish().await;
-    exit.parting.iter().for_each(termination_message::log);
+    exit.report.iter().for_each(termination_message::log);
     result
 }
 
@@ -152,20 +152,21 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         stored = cluster.stored_config(path).await;
     }
     let stored = stored.or_else(|| cluster.cached_config());
-    let config = match stored.filter(|it| options.await_config_map || pod.check(it).is_ok()) {
+    let config = match stored.filter(|config| options.await_config_map || pod.check(config).is_ok())
+    {
         Some(stored) => stored,
         None => loaded.clone().map_err(Error::Config)?,
     };
-    pod.check(&config).map_err(|misfit| Error::Misfit {
+    pod.check(&config).map_err(|clash| Error::PortClash {
         path: path.clone(),
-        misfit,
+        clash,
     })?;
     datapath::check_privilege()?;
     // Before the port, which the owner may hold too.
     let ownership = datapath::Ownership::take(options.cluster.pod.as_deref())?;
 
     let (listener, bound) = listen(address, "--listen")?;
-    let checks = (options.checks_listen).map(|it| listen(it, "--checks-listen"));
+    let checks = (options.checks_listen).map(|address| listen(address, "--checks-listen"));
     let (checks_listener, checks_bound) = checks.transpose()?.unzip();
     pod = Pod::new(&options.pod_ips, bound).with_checks(checks_bound);
     if !bound.ip().is_unspecified() && !bound.ip().to_canonical().is_loopback() {
@@ -204,7 +205,8 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
 }
 
 fn listen(address: SocketAddr, flag: &'static str) -> Result<(TcpListener, SocketAddr), Error> {
-    let bound = http::bind(address).and_then(|it| it.local_addr().map(|bound| (it, bound)));
+    let bound = http::bind(address)
+        .and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
     bound.map_err(|cause| Error::Listen {
         flag,
         address,
@@ -213,11 +215,11 @@ fn listen(address: SocketAddr, flag: &'static str) -> Result<(TcpListener, Socke
 }
 
 struct Exit {
-    parting: Option<ExitReport>,
+    report: Option<ExitReport>,
     keeps_dataplane: bool,
 }
 
-/// Waits for a signal, and then for a drain, unless the data plane has an heir.
+/// Waits for a signal, and then for a drain, unless the data plane goes to the next process.
 async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exit {
     let signal = signals.next().await;
     info!("got {signal}");
@@ -227,7 +229,7 @@ async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exi
     let report = gateway.drainer.hand_over_or_drain(signals).await;
     Exit {
         keeps_dataplane: matches!(report, ExitReport::HandedOver(_)),
-        parting: Some(report),
+        report: Some(report),
     }
 }
 
@@ -243,7 +245,7 @@ async fn exit_at_once(gateway: &Gateway) -> Exit {
     let drain = gateway.drainer.state();
     let ended = drain.draining && drain.progress.is_none();
     Exit {
-        parting: drain.last_report.filter(|_| ended).map(ExitReport::from),
+        report: drain.last_report.filter(|_| ended).map(ExitReport::from),
         keeps_dataplane,
     }
 }

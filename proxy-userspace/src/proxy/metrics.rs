@@ -88,8 +88,11 @@ impl Scrape {
         let help = "1 from the start of a drain until it is cancelled.";
         gauge(out, "outfall_draining", help, u32::from(drain.draining))?;
 
-        let running = drain.progress.as_ref().map(|it| it.elapsed_seconds);
-        let seconds = running.or(drain.report.as_ref().map(|it| it.duration_seconds));
+        let running = drain
+            .progress
+            .as_ref()
+            .map(|progress| progress.elapsed_seconds);
+        let seconds = running.or(drain.report.as_ref().map(|report| report.duration_seconds));
         let (name, help) = (
             "outfall_drain_duration_seconds",
             "How long the drain has run, or how long the last one took.",
@@ -105,7 +108,10 @@ impl Scrape {
             gauge(out, name, help, progress.remaining_seconds)?;
         }
 
-        let awaited = drain.progress.as_ref().map(|it| it.nodes.awaited.count);
+        let awaited = drain
+            .progress
+            .as_ref()
+            .map(|progress| progress.nodes.awaited.count);
         let help = "Nodes that a drain waits for a witness to confirm.";
         gauge(
             out,
@@ -115,7 +121,7 @@ impl Scrape {
         )?;
 
         // One Service can wait for the same reason in both families.
-        let waits = drain.progress.iter().flat_map(|it| &it.waiting);
+        let waits = drain.progress.iter().flat_map(|progress| &progress.waiting);
         let waits: BTreeSet<_> = waits.map(wait_labels).collect();
         let help = "1 for each Service and reason that holds the drain back.";
         let mut family = gauges(out, "outfall_drain_waiting", help)?;
@@ -166,24 +172,32 @@ impl Collector for Scrape {
 fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fmt::Result {
     let mut table = PerService { out, readings };
     let help = "Flows opened.";
-    table.counter("outfall_connections", help, "protocol", |it| {
-        by_protocol(it.opened)
+    table.counter("outfall_connections", help, "protocol", |service| {
+        by_protocol(service.opened)
     })?;
     let help = "Flows that ended by staying silent for their timeout.";
-    table.counter("outfall_flows_expired", help, "protocol", |it| {
-        by_protocol(it.expired)
+    table.counter("outfall_flows_expired", help, "protocol", |service| {
+        by_protocol(service.expired)
     })?;
-    table.counter("outfall_packets", "Packets forwarded.", "direction", |it| {
-        by_direction(it.packets)
-    })?;
-    table.counter("outfall_bytes", "Bytes forwarded.", "direction", |it| {
-        by_direction(it.bytes)
-    })?;
+    table.counter(
+        "outfall_packets",
+        "Packets forwarded.",
+        "direction",
+        |service| by_direction(service.packets),
+    )?;
+    table.counter(
+        "outfall_bytes",
+        "Bytes forwarded.",
+        "direction",
+        |service| by_direction(service.bytes),
+    )?;
     let help = "Packets dropped or refused.";
-    table.counter("outfall_drops", help, "reason", |it| drops(&it.drops))?;
+    table.counter("outfall_drops", help, "reason", |service| {
+        drops(&service.drops)
+    })?;
     let help = "Connections that the target did not accept.";
-    table.counter("outfall_connect_failures", help, "reason", |it| {
-        it.connect_failures
+    table.counter("outfall_connect_failures", help, "reason", |service| {
+        service.connect_failures
     })
 }
 
@@ -199,7 +213,7 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
     let mut family = gauges(out, "outfall_target_addresses", help)?;
     for reading in readings
         .iter()
-        .filter(|it| it.condition != Condition::Removed)
+        .filter(|reading| reading.condition != Condition::Removed)
     {
         let (up, down) = (reading.targets.len(), reading.down_addresses.len());
         for (state, count) in [("up", up), ("down", down)] {
@@ -214,13 +228,14 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
 
     let mut table = PerService { out, readings };
     let help = "The share of source ports in use, at the Service's busiest target and port.";
-    table.gauge("outfall_source_ports_used_ratio", help, |it| {
-        Some(it.source_ports_used)
+    table.gauge("outfall_source_ports_used_ratio", help, |service| {
+        Some(service.source_ports_used)
     })?;
     // A removed Service is not down, and should fire no alert.
     let help = "1 if the target is resolved and routed.";
-    table.gauge("outfall_service_up", help, |it| {
-        (it.condition != Condition::Removed).then(|| u32::from(it.condition == Condition::Up))
+    table.gauge("outfall_service_up", help, |service| {
+        (service.condition != Condition::Removed)
+            .then(|| u32::from(service.condition == Condition::Up))
     })
 }
 

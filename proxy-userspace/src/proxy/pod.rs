@@ -30,19 +30,17 @@ pub struct Pod {
     pub checks_port: Option<Port>,
 }
 
-/// A config that is valid by itself, but not in this Pod.
+/// A listen port that is valid by itself, but is one of the gateway's own.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Misfit {
-    #[error(
-        "services[{index}].ports[{port_index}].listenPort: {port} of Service \"{name}\" is the \
-         gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
-    )]
-    HttpPort {
-        index: usize,
-        port_index: usize,
-        name: ServiceName,
-        port: Port,
-    },
+#[error(
+    "services[{index}].ports[{port_index}].listenPort: {port} of Service \"{name}\" is the \
+     gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
+)]
+pub struct PortClash {
+    index: usize,
+    port_index: usize,
+    name: ServiceName,
+    port: Port,
 }
 
 impl Pod {
@@ -58,7 +56,7 @@ impl Pod {
     }
 
     pub fn with_checks(mut self, listen: Option<SocketAddr>) -> Self {
-        self.checks_port = listen.and_then(|it| Port::new(it.port()));
+        self.checks_port = listen.and_then(|address| Port::new(address.port()));
         self
     }
 
@@ -104,17 +102,23 @@ impl Pod {
     /// False if they cannot be read, which leaves the last ones.
     fn read_assigned(&self) -> bool {
         let assigned = datapath::assigned_addresses();
-        assigned.map(|it| self.assigned.set(&it)).is_ok()
+        assigned
+            .map(|addresses| self.assigned.set(&addresses))
+            .is_ok()
     }
 
     /// Only what holds for every replica alike refuses a config. What depends on the node takes
     /// one Service down.
-    pub fn check(&self, config: &Config) -> Result<(), Misfit> {
+    pub fn check(&self, config: &Config) -> Result<(), PortClash> {
         let own = self.ports();
         for (index, service) in config.services.iter().enumerate() {
-            let mut ports = service.ports.iter().map(|it| it.listen_port).enumerate();
-            if let Some((port_index, port)) = ports.find(|it| own.contains(&it.1)) {
-                return Err(Misfit::HttpPort {
+            let mut ports = service
+                .ports
+                .iter()
+                .map(|port| port.listen_port)
+                .enumerate();
+            if let Some((port_index, port)) = ports.find(|(_, port)| own.contains(port)) {
+                return Err(PortClash {
                     index,
                     port_index,
                     name: service.name.clone(),

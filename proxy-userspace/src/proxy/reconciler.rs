@@ -116,7 +116,7 @@ impl Reconciler {
 
     async fn adopt(&mut self, config: Arc<Config>) -> Result<(), String> {
         let fit = self.gateway.pod.check(&config);
-        fit.map_err(|misfit| format!("{}: {misfit}", self.origin))?;
+        fit.map_err(|clash| format!("{}: {clash}", self.origin))?;
         self.targets.prepare(&config).await;
         let before = self.moved_ports.clone();
         if self.gateway.cluster.has_config_map() && config.tenancy.is_none() {
@@ -191,14 +191,18 @@ impl Reconciler {
         }
         // An interface is awaited until it has been seen to be up.
         let vias = self.applied.plan.services.iter();
-        let mut interfaces: Vec<_> = vias.filter_map(|it| it.service.via.clone()).collect();
+        let mut interfaces: Vec<_> = vias
+            .filter_map(|planned| planned.service.via.clone())
+            .collect();
         if !interfaces.is_empty()
             && let Ok(readings) = self.blocking(Datapath::readings).await
         {
-            let awaited = readings.into_iter().filter_map(|it| match it.condition {
-                Condition::AwaitingInterface(name) => Some(name),
-                _ => None,
-            });
+            let awaited = readings
+                .into_iter()
+                .filter_map(|reading| match reading.condition {
+                    Condition::AwaitingInterface(name) => Some(name),
+                    _ => None,
+                });
             interfaces = awaited.collect();
         }
         interfaces.sort();
@@ -235,7 +239,9 @@ impl Reconciler {
 /// Logs the Services that have lost or regained their addresses.
 fn log_changes(before: &Plan, after: &Plan) {
     let before = before.services.iter();
-    let before: HashMap<_, _> = before.map(|it| (&it.service.name, &it.addresses)).collect();
+    let before: HashMap<_, _> = before
+        .map(|planned| (&planned.service.name, &planned.addresses))
+        .collect();
     for planned in &after.services {
         let service = planned.service.name.as_str();
         match (before.get(&planned.service.name), &planned.addresses) {

@@ -7,10 +7,10 @@
 use std::{str::FromStr, sync::Arc, time::Duration};
 
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::state::Gateway;
-use crate::health::Audience;
+use crate::{health::Audience, net::outage::Outage};
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(3);
@@ -34,27 +34,26 @@ impl FromStr for ServingLabel {
 
 pub async fn follow(gateway: Arc<Gateway>, ServingLabel { key, value }: ServingLabel) {
     // Unknown at first, since an earlier container may have removed the label.
-    let (mut written, mut is_failing) = (None, false);
+    let mut written = None;
+    let mut outage = Outage::of(format!("write the Pod's label {key}"), "it stays as it is");
     loop {
         let sheds = gateway.facts(Audience::Loopback).sheds();
         if written != Some(sheds) {
             let label = (!sheds).then_some(value.as_str());
-            let outcome = gateway.cluster.label_pod(&key, label).await;
-            match &outcome {
-                Ok(()) if sheds => info!("left the Services, by removing the label {key}"),
-                Ok(()) if written.is_some() => info!("joined the Services again"),
-                Err(cause) if !is_failing => warn!("cannot write the Pod's label {key}: {cause}"),
-                _ => {}
+            if let Err(cause) = gateway.cluster.label_pod(&key, label).await {
+                outage.failed(&cause);
+                // A write that seemed to fail may have been made.
+                written = None;
+                sleep(PAUSE_AFTER_FAILURE).await;
+                continue;
             }
-            is_failing = outcome.is_err();
-            // A write that seemed to fail may have been made.
-            written = (!is_failing).then_some(sheds);
+            outage.worked();
+            match written.replace(sheds) {
+                _ if sheds => info!("left the Services, by removing the label {key}"),
+                Some(_) => info!("joined the Services again"),
+                None => {}
+            }
         }
-        sleep(if is_failing {
-            PAUSE_AFTER_FAILURE
-        } else {
-            PAUSE
-        })
-        .await;
+        sleep(PAUSE).await;
     }
 }

@@ -138,11 +138,11 @@ impl Targets {
 /// The DNS names that the config needs. Namespaces take turns, so that the slow names of one do
 /// not delay the first lookups of the others.
 fn names(config: &Config) -> impl Iterator<Item = &str> {
-    let mut turns: HashMap<&str, usize> = HashMap::new();
+    let mut permits: HashMap<&str, usize> = HashMap::new();
     let mut names = Vec::new();
     for service in &config.services {
         if let Target::Name(name) = &service.target {
-            let turn = turns.entry(service.namespace()).or_default();
+            let turn = permits.entry(service.namespace()).or_default();
             names.push((*turn, name.as_str()));
             *turn += 1;
         }
@@ -153,7 +153,10 @@ fn names(config: &Config) -> impl Iterator<Item = &str> {
 
 /// Their addresses are denied with them, or an alias or the bare address would get past the rule.
 fn denied_names(config: &Config) -> impl Iterator<Item = &str> {
-    let rules = config.tenancy.iter().flat_map(|it| &it.denied_targets);
+    let rules = config
+        .tenancy
+        .iter()
+        .flat_map(|tenancy| &tenancy.denied_targets);
     rules.filter_map(|rule| match rule {
         TargetRule::Name(name) => Some(name.as_str()),
         TargetRule::Network(_) | TargetRule::Domain(_) => None,
@@ -249,7 +252,7 @@ mod tests {
         let text = format!(
             "{{version: v1.1, clusterNetworks: [10.89.0.0/16], deniedTargets: [secret, '*.corp'], \
              internalTargets: [named, cloud], untranslatedNetworks: [10.96.0.0/12], v1: {}}}",
-            crate::config::to_json(&config(&cases.map(|it| it.0))).replace('\n', "")
+            crate::config::to_json(&config(&cases.map(|case| case.0))).replace('\n', "")
         );
         let config = crate::config::parse("test", text.as_bytes()).unwrap();
         while names(&config).any(|name| targets.names.get(name).is_err()) {
@@ -258,7 +261,11 @@ mod tests {
 
         let plan = targets.resolve_beside(&config, &[], Vec::new()).plan;
         for (service, (name, veto)) in plan.services.iter().zip(cases) {
-            let verdict = service.addresses.as_ref().err().map(|it| Veto::ending(it));
+            let verdict = service
+                .addresses
+                .as_ref()
+                .err()
+                .map(|cause| Veto::ending(cause));
             assert_eq!(verdict, veto.map(Some), "{name}");
         }
     }

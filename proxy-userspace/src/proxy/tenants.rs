@@ -121,10 +121,10 @@ impl Tenants {
 
 fn admit_pods(plan: &mut Plan, pods: &PodNetworks) {
     let services = || plan.services.iter().map(|planned| &planned.service);
-    let rations = pods.rations(services());
+    let rule_caps = pods.rule_caps(services());
     let lists = Vec::from_iter(services().map(|service| {
         let networks = &service.clients.as_ref()?.networks;
-        let most = rations.get(service.namespace()).unwrap_or(&usize::MAX);
+        let most = rule_caps.get(service.namespace()).unwrap_or(&usize::MAX);
         let of_pods = pods.admitted_by(service).flatten().take(*most);
         Some(networks.iter().chain(of_pods).copied().collect())
     }));

@@ -36,7 +36,11 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         capacity: gateway.datapath.capacity(),
     };
 
-    let settings: HashMap<_, _> = config.services.iter().map(|it| (&it.name, it)).collect();
+    let settings: HashMap<_, _> = config
+        .services
+        .iter()
+        .map(|service| (&service.name, service))
+        .collect();
     let describe = |reading: ServiceReading| {
         let settings = settings.get(&reading.name).copied();
         let resolving = resolving.contains(&reading.name);
@@ -93,7 +97,7 @@ fn service(
             Some(format!("{name} has not come up yet")),
         ),
     };
-    let ports = settings.iter().flat_map(|it| &it.ports);
+    let ports = settings.iter().flat_map(|service| &service.ports);
     let ports = ports.map(|port| PortStatus {
         protocol: port.protocol,
         listen_port: port.listen_port,
@@ -108,7 +112,9 @@ fn service(
             Some(cause) if !local => Veto::ending(&cause).map(|veto| format!("the target {veto}")),
             detail => detail,
         },
-        target: settings.filter(|_| local).map(|it| it.target.to_string()),
+        target: settings
+            .filter(|_| local)
+            .map(|service| service.target.to_string()),
         addresses: if local { reading.targets } else { Vec::new() },
         down_addresses: if local {
             reading.down_addresses

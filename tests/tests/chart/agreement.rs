@@ -52,7 +52,7 @@ fn on_networks() {
         10.128.0.0/8 10.042.0.0/16 10.256.0.0/16 ::/0 fd00::/64 fd00::1/64 fd00::/129 fd00:::/64 \
         fd00::1::2 1:2:3:4:5:6:7:8 1:2:3:4:5:6:7 1:2:3:4:5:6:7:: 1:2:3:4::5:6:7:8 fd000::/16 \
         ::ffff:10.0.0.0/104 ::ffff:10.0.0.1 64:ff9b::192.0.2.0/120 1.2.3.4:: ::1.2.3.4:5 :1::";
-    let lists = networks.split(' ').map(|it| json!([it]));
+    let lists = networks.split(' ').map(|network| json!([network]));
     assert_agree("/services/0/allowFrom", lists.collect());
 }
 

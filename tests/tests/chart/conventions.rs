@@ -24,7 +24,7 @@ fn every_pod_takes_annotations_and_labels_and_can_leave_its_user_to_the_cluster(
         rendered
             .0
             .iter()
-            .filter_map(|it| it["spec"].get("template")),
+            .filter_map(|object| object["spec"].get("template")),
     );
     assert_eq!(pods.len(), 4);
     for pod in pods {

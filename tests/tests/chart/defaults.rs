@@ -19,7 +19,7 @@ fn beside_the_operator_proxies_run_only_for_services_or_on_request() {
     let has_proxies = |mut values: Value| {
         values["operator"] = json!({"enabled": true});
         let is_proxy =
-            |it: &Value| it["metadata"]["labels"]["app.kubernetes.io/component"] == "proxy";
+            |object: &Value| object["metadata"]["labels"]["app.kubernetes.io/component"] == "proxy";
         render(values).0.iter().any(is_proxy)
     };
     assert!(!has_proxies(json!({})));
@@ -39,8 +39,8 @@ fn the_default_account_gets_no_rights() {
 
 #[test]
 fn proxies_and_witnesses_have_a_priority_class() {
-    let witness = |it: &Rendered| {
-        it.named("DaemonSet", "outfall-witness")["spec"]["template"]["spec"]["priorityClassName"]
+    let witness = |rendered: &Rendered| {
+        rendered.named("DaemonSet", "outfall-witness")["spec"]["template"]["spec"]["priorityClassName"]
             .clone()
     };
     let (own, operator) = (render(json!({})), render(Operator::values()));
@@ -66,12 +66,13 @@ fn a_network_policy_opens_the_listen_ports_and_keeps_the_http_port_to_its_reader
     let rendered = render(json!({"services": [entry("db", 5432)], "networkPolicy": policy}));
     let spec = &rendered.only("NetworkPolicy")["spec"];
     let rules = spec["ingress"].as_array().unwrap();
-    let open = Vec::from_iter(rules.iter().filter(|it| it["from"].is_null()));
+    let open = Vec::from_iter(rules.iter().filter(|rule| rule["from"].is_null()));
     let targets = rendered.service("db")["spec"]["ports"]
         .as_array()
         .unwrap()
         .iter();
-    let targets = targets.map(|it| json!({"protocol": it["protocol"], "port": it["targetPort"]}));
+    let targets =
+        targets.map(|port| json!({"protocol": port["protocol"], "port": port["targetPort"]}));
     assert_eq!(open, [&json!({"ports": Value::from_iter(targets)})]);
     assert_eq!(rules[1]["ports"][0]["port"], "http");
     assert_eq!(

@@ -56,7 +56,9 @@ impl Rendered {
 
     #[track_caller]
     pub fn named(&self, kind: &str, name: &str) -> &Value {
-        let found = self.all(kind).find(|it| it["metadata"]["name"] == name);
+        let found = self
+            .all(kind)
+            .find(|object| object["metadata"]["name"] == name);
         found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
     }
 
@@ -70,7 +72,7 @@ impl Rendered {
         let workload = self
             .all("DaemonSet")
             .chain(self.all("Deployment"))
-            .find(|it| it["metadata"]["labels"]["app.kubernetes.io/component"] == "proxy");
+            .find(|object| object["metadata"]["labels"]["app.kubernetes.io/component"] == "proxy");
         &workload.expect("a workload is rendered")["spec"]["template"]
     }
 

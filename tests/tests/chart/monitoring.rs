@@ -16,11 +16,11 @@ fn rules(options: Value) -> Vec<Value> {
 #[test]
 fn by_default_nothing_needs_the_operator() {
     let rendered = render(json!({"services": [entry("db", 5432)]}));
-    let custom = |it: &Value| it["apiVersion"] == "monitoring.coreos.com/v1";
+    let custom = |object: &Value| object["apiVersion"] == "monitoring.coreos.com/v1";
     assert!(!rendered.0.iter().any(custom));
     let names: Vec<_> = rendered
         .all("Service")
-        .map(|it| &it["metadata"]["name"])
+        .map(|service| &service["metadata"]["name"])
         .collect();
     assert_eq!(names, ["db", "outfall-marker"]);
 }
@@ -75,7 +75,7 @@ fn an_alert_can_be_left_out() {
 fn the_dashboard_is_the_file_under_the_sidecars_label() {
     let rendered = render(json!({"monitoring": {"dashboard": {"enabled": true}}}));
     let mut maps = rendered.all("ConfigMap");
-    let map = maps.find(|it| it["metadata"]["labels"]["grafana_dashboard"] == "1");
+    let map = maps.find(|map| map["metadata"]["labels"]["grafana_dashboard"] == "1");
     assert_eq!(map.unwrap()["data"]["outfall.json"], DASHBOARD);
 }
 

@@ -78,8 +78,8 @@ fn the_operator_is_told_the_clusters_networks_if_there_are_any() {
         let rendered = render(with(networks));
         let variables = operator_pod(&rendered)["containers"][0]["env"].as_array();
         let mut variables = variables.unwrap().iter();
-        let found = variables.find(|it| it["name"] == "OUTFALL_CLUSTER_CIDRS");
-        found.map(|it| it["value"].clone())
+        let found = variables.find(|variable| variable["name"] == "OUTFALL_CLUSTER_CIDRS");
+        found.map(|variable| variable["value"].clone())
     };
     assert_eq!(told(json!([])), None);
     let both = json!(["10.42.0.0/16", "fd00:42::/56"]);
@@ -114,17 +114,22 @@ fn no_role_has_a_wildcard_or_reaches_rights_and_only_the_operators_own_reaches_s
         .chain(rendered.all("ClusterRole"))
         .collect();
     assert_eq!(roles.len(), 5);
-    let mut with_secrets = roles.iter().filter(|it| it.to_string().contains("secrets"));
+    let mut with_secrets = roles
+        .iter()
+        .filter(|role| role.to_string().contains("secrets"));
     assert_eq!(
         with_secrets.next(),
         Some(&rendered.named("Role", "outfall-operator"))
     );
     assert_eq!(with_secrets.next(), None);
-    for rule in roles.iter().flat_map(|it| it["rules"].as_array().unwrap()) {
+    for rule in roles
+        .iter()
+        .flat_map(|role| role["rules"].as_array().unwrap())
+    {
         let words = rule.as_object().unwrap().values().flat_map(texts);
         for word in words {
             let banned = ["*", "serviceaccounts", "rbac.", "pods/", "impersonate"];
-            assert!(!banned.iter().any(|it| word.contains(it)), "{rule}");
+            assert!(!banned.iter().any(|part| word.contains(part)), "{rule}");
         }
     }
 }
@@ -134,10 +139,10 @@ fn outside_its_namespace_the_operator_writes_only_services_and_statuses() {
     let rendered = render(Operator::values());
     let rules = rendered.named("ClusterRole", "outfall-operator:egress")["rules"].as_array();
     let writes =
-        |rule: &&Value| texts(&rule["verbs"]).any(|it| !["get", "list", "watch"].contains(&it));
+        |rule: &&Value| texts(&rule["verbs"]).any(|verb| !["get", "list", "watch"].contains(&verb));
     let written = rules.unwrap().iter().filter(writes);
     let written = written.flat_map(|rule| texts(&rule["resources"]));
-    let whole: Vec<_> = written.filter(|it| !it.contains('/')).collect();
+    let whole: Vec<_> = written.filter(|resource| !resource.contains('/')).collect();
     assert_eq!(whole, ["services"]);
 }
 
@@ -147,7 +152,7 @@ fn uninstalling_keeps_the_crds_and_the_groups_accounts_and_nothing_else() {
         let name = object["metadata"]["name"].as_str().unwrap();
         let is_needed = ["outfall-groups", "outfall-impersonator"]
             .iter()
-            .any(|it| name.starts_with(it))
+            .any(|prefix| name.starts_with(prefix))
             || name.ends_with(".outfall.dev");
         let policy = &object["metadata"]["annotations"]["helm.sh/resource-policy"];
         assert_eq!(policy == "keep", is_needed, "{} {name}", object["kind"]);
@@ -158,15 +163,18 @@ fn uninstalling_keeps_the_crds_and_the_groups_accounts_and_nothing_else() {
 fn one_account_may_impersonate_and_only_on_request() {
     let (name, role) = ("outfall-impersonator", "outfall-impersonator:egress");
     let holders = |rendered: &Rendered| {
-        let bindings = rendered.0.iter().filter(|it| it["roleRef"]["name"] == role);
-        Value::from_iter(bindings.map(|it| it["subjects"].clone()))
+        let bindings = rendered
+            .0
+            .iter()
+            .filter(|object| object["roleRef"]["name"] == role);
+        Value::from_iter(bindings.map(|binding| binding["subjects"].clone()))
     };
     let (without, with) = (render(Operator::values()), render(impersonating()));
     assert_eq!(holders(&without), json!([]));
     assert!(
         without
             .all("ServiceAccount")
-            .all(|it| it["metadata"]["name"] != name)
+            .all(|account| account["metadata"]["name"] != name)
     );
     assert_eq!(
         holders(&with),
@@ -175,10 +183,10 @@ fn one_account_may_impersonate_and_only_on_request() {
     let mighty = with
         .0
         .iter()
-        .filter(|it| it["rules"].to_string().contains("impersonate"));
+        .filter(|object| object["rules"].to_string().contains("impersonate"));
     assert_eq!(Vec::from_iter(mighty), [with.named("ClusterRole", role)]);
     let mut args = texts(&operator_pod(&with)["containers"][0]["args"]);
-    assert!(args.any(|it| it == format!("--impersonating-account={name}")));
+    assert!(args.any(|arg| arg == format!("--impersonating-account={name}")));
 
     let mut greedy = impersonating();
     greedy["serviceAccount"] = json!({"create": false, "name": name});

@@ -10,7 +10,7 @@ fn witness(rendered: &Rendered) -> &Value {
 
 fn variable<'a>(rendered: &'a Rendered, name: &str) -> Option<&'a str> {
     let mut variables = rendered.proxy()["env"].as_array().unwrap().iter();
-    variables.find(|it| it["name"] == name)?["value"].as_str()
+    variables.find(|variable| variable["name"] == name)?["value"].as_str()
 }
 
 fn selects(selector: &Value, pod: &Value) -> bool {
@@ -94,7 +94,8 @@ fn turning_them_off_takes_away_their_objects_variables_and_rights() {
     assert_eq!(on.0.len() - off.0.len(), 4);
     assert!(!json!(off.0).to_string().to_lowercase().contains("witness"));
     assert_eq!(variable(&off, "OUTFALL_MARKER_SERVICE"), None);
-    let [with, without] = [&on, &off].map(|it| it.only("Role")["rules"].as_array().unwrap());
+    let [with, without] =
+        [&on, &off].map(|rendered| rendered.only("Role")["rules"].as_array().unwrap());
     assert_eq!(
         json!(with[without.len()..]),
         json!([

@@ -83,8 +83,7 @@ pub struct ClassMetrics {
     /// Of that Service.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
-    /// Show status and metrics, which name every team's Services, to any caller. Otherwise a caller
-    /// outside the Pod must send the Pod's UID as the parameter key.
+    /// Show status and metrics to callers that do not send the UID of the Pod as their key.
     #[serde(default)]
     pub public: bool,
 }

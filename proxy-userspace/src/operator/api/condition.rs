@@ -26,12 +26,12 @@ pub struct Condition {
 
 /// Why something is not ready: the reason and the message of its condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Obstacle {
+pub struct NotReady {
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Obstacle {
+impl NotReady {
     pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
         let message = message.into();
         Self { reason, message }
@@ -73,7 +73,7 @@ impl Condition {
     }
 
     pub fn find<'a>(conditions: &'a [Self], kind: &str) -> Option<&'a Self> {
-        conditions.iter().find(|it| it.r#type == kind)
+        conditions.iter().find(|condition| condition.r#type == kind)
     }
 
     pub fn holds(&self) -> bool {

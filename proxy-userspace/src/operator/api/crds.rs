@@ -92,8 +92,8 @@ fn complete<K: CustomResourceExt>(
         let columns = columns.concat().into_iter().chain([AGE]);
         version.additional_printer_columns = Some(columns.map(column).collect());
         let schema = version.schema.as_mut();
-        if let Some(root) = schema.and_then(|it| it.open_api_v3_schema.as_mut()) {
-            root.x_kubernetes_validations = rule.clone().map(|it| vec![it]);
+        if let Some(root) = schema.and_then(|schema| schema.open_api_v3_schema.as_mut()) {
+            root.x_kubernetes_validations = rule.clone().map(|rule| vec![rule]);
         }
     }
     definition

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, KubeApiServer, Obstacle, values};
+use super::{Condition, KubeApiServer, NotReady, values};
 use crate::model::Protocol;
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -159,10 +159,10 @@ pub struct Grant {
 
 impl ProxyGroupSpec {
     /// A required field that a stored group may be without.
-    pub fn lack(&self) -> Option<Obstacle> {
+    pub fn lack(&self) -> Option<NotReady> {
         let why = "it publishes nothing until spec.allowedNamespaces is set";
         (self.r#type == GroupType::Ingress && self.allowed_namespaces.is_none())
-            .then(|| Obstacle::new("NoNamespaces", why))
+            .then(|| NotReady::new("NoNamespaces", why))
     }
 
     pub fn api_server(&self) -> Cow<'_, KubeApiServer> {
@@ -170,13 +170,16 @@ impl ProxyGroupSpec {
     }
 
     pub fn is_local(&self) -> bool {
-        let policy = self.service.as_ref().map(|it| it.external_traffic_policy);
+        let policy = self
+            .service
+            .as_ref()
+            .map(|service| service.external_traffic_policy);
         policy == Some(TrafficPolicy::Local)
     }
 
     /// What leads to the group from outside, if anything does.
     pub fn service_type(&self) -> ServiceType {
-        let given = self.service.as_ref().and_then(|it| it.r#type);
+        let given = self.service.as_ref().and_then(|service| service.r#type);
         given.unwrap_or(match self.r#type {
             GroupType::Ingress => ServiceType::LoadBalancer,
             GroupType::Egress | GroupType::KubeApiserver => ServiceType::ClusterIP,

@@ -48,12 +48,12 @@ pub struct IngressServiceStatus {
     pub common: CommonStatus,
     /// Where clients reach each port.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub entrances: Vec<Entrance>,
+    pub entrances: Vec<ExternalPort>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Entrance {
+pub struct ExternalPort {
     #[schemars(schema_with = "values::protocol")]
     pub protocol: Protocol,
     #[schemars(extend("format" = "int32"))]

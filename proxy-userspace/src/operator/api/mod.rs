@@ -14,7 +14,7 @@ mod values;
 
 pub use api_server::{ApiMode, KubeApiServer};
 pub use class::{ClassMetrics, ProxyClass, ProxyClassSpec};
-pub use condition::{Condition, Obstacle, Truth};
+pub use condition::{Condition, NotReady, Truth};
 pub use crds::manifest;
 pub use egress_service::{
     Client, CommonStatus, EgressService, EgressServiceSpec, ListenPort, ServicePort,
@@ -23,7 +23,7 @@ pub use group::{
     Drain, Grant, GroupService, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus,
     ServiceType, TrafficPolicy,
 };
-pub use ingress_service::{Entrance, IngressService, IngressServiceSpec, IngressServiceStatus};
+pub use ingress_service::{ExternalPort, IngressService, IngressServiceSpec, IngressServiceStatus};
 pub use values::Raw;
 
 pub const API_GROUP: &str = "outfall.dev";

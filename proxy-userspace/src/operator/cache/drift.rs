@@ -14,7 +14,7 @@ const CONTENT: [&str; 3] = ["f:spec", "f:data", "f:binaryData"];
 /// Either mark will do, so that the other comes back when it is removed.
 pub fn is_ours(object: &impl Resource) -> bool {
     let manager = object.labels().get(MANAGED_BY);
-    object.annotations().contains_key(APPLIED) || manager.is_some_and(|it| it == MANAGER)
+    object.annotations().contains_key(APPLIED) || manager.is_some_and(|name| name == MANAGER)
 }
 
 /// Whether `live` has all that `desired` has. The API server's defaults add fields, and it
@@ -22,7 +22,9 @@ pub fn is_ours(object: &impl Resource) -> bool {
 pub fn covers(live: &Value, desired: &Value) -> bool {
     match (live, desired) {
         (_, Value::Null) => true,
-        (_, Value::Object(fields)) => fields.iter().all(|(key, it)| covers(&live[key], it)),
+        (_, Value::Object(fields)) => fields
+            .iter()
+            .all(|(key, wanted)| covers(&live[key], wanted)),
         (Value::Array(have), Value::Array(want)) => {
             have.len() == want.len() && have.iter().zip(want).all(|(a, b)| covers(a, b))
         }
@@ -35,7 +37,7 @@ pub fn covers(live: &Value, desired: &Value) -> bool {
 /// Drops the bulk of the metadata, and keeps the evidence of edits to what the operator applied.
 pub fn slim(metadata: &mut ObjectMeta) {
     let annotations = metadata.annotations.as_ref();
-    let applied = annotations.is_some_and(|it| it.contains_key(APPLIED));
+    let applied = annotations.is_some_and(|annotations| annotations.contains_key(APPLIED));
     let entries = metadata.managed_fields.take().filter(|_| applied);
     let edits: Vec<_> = entries.into_iter().flatten().filter(is_edit).collect();
     metadata.managed_fields = (!edits.is_empty()).then_some(edits);
@@ -46,7 +48,7 @@ pub fn is_edited(object: &impl Resource) -> bool {
 }
 
 fn is_edit(entry: &ManagedFieldsEntry) -> bool {
-    let has_content = |it: &FieldsV1| CONTENT.iter().any(|key| it.0.get(key).is_some());
+    let has_content = |fields: &FieldsV1| CONTENT.iter().any(|key| fields.0.get(key).is_some());
     !is_apply(entry) && entry.fields_v1.as_ref().is_some_and(has_content)
 }
 
@@ -58,10 +60,10 @@ fn is_apply(entry: &ManagedFieldsEntry) -> bool {
 /// own manager wrote, so after this the next one undoes their additions too.
 pub fn claim(entries: &[ManagedFieldsEntry]) -> Vec<ManagedFieldsEntry> {
     let (own, mut others): (Vec<_>, Vec<_>) = entries.iter().cloned().partition(is_apply);
-    let own = own.into_iter().next().and_then(|it| it.fields_v1);
-    let mut fields = own.map(|it| it.0).unwrap_or_default();
-    let sets = others.iter_mut().flat_map(|it| &mut it.fields_v1);
-    for set in sets.filter_map(|it| it.0.as_object_mut()) {
+    let own = own.into_iter().next().and_then(|entry| entry.fields_v1);
+    let mut fields = own.map(|fields| fields.0).unwrap_or_default();
+    let sets = others.iter_mut().flat_map(|entry| &mut entry.fields_v1);
+    for set in sets.filter_map(|set| set.0.as_object_mut()) {
         for (key, content) in CONTENT.iter().filter_map(|key| set.remove_entry(*key)) {
             unite(&mut fields[key], content);
         }
@@ -69,7 +71,7 @@ pub fn claim(entries: &[ManagedFieldsEntry]) -> Vec<ManagedFieldsEntry> {
     others.push(ManagedFieldsEntry {
         manager: Some(MANAGER.into()),
         operation: Some("Apply".into()),
-        api_version: entries.first().and_then(|it| it.api_version.clone()),
+        api_version: entries.first().and_then(|entry| entry.api_version.clone()),
         fields_type: Some("FieldsV1".into()),
         fields_v1: Some(FieldsV1(fields)),
         ..Default::default()
@@ -120,7 +122,7 @@ mod tests {
         assert!(entries.iter().any(is_edit));
         let fields = claim(&entries)
             .into_iter()
-            .map(|it| it.fields_v1.unwrap().0);
+            .map(|entry| entry.fields_v1.unwrap().0);
         let expected = [
             json!({"f:metadata": {"f:labels": {}}}),
             json!({"f:data": {"f:a": {}, "f:b": {}}}),

@@ -44,17 +44,20 @@ impl<K> Default for Store<K> {
 impl<K: Resource> Store<K> {
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
         let entry = self.entries.get(&(namespace.to_owned(), name.to_owned()));
-        entry.map(|it| it.object.clone())
+        entry.map(|entry| entry.object.clone())
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {
-        self.entries.values().map(|it| it.object.clone()).collect()
+        self.entries
+            .values()
+            .map(|entry| entry.object.clone())
+            .collect()
     }
 
     /// Whether applying what has this digest again would change nothing.
     pub fn answers(&self, object: &K, digest: &str) -> bool {
         let entry = self.entries.get(&key(object));
-        entry.is_some_and(|it| it.answers.as_deref() == Some(digest))
+        entry.is_some_and(|entry| entry.answers.as_deref() == Some(digest))
     }
 
     /// Says whether anything may have changed.
@@ -96,7 +99,7 @@ impl<K: Resource> Store<K> {
     /// Replaces all entries with the list, but for the writes that came after it.
     fn adopt_list(&mut self) {
         let mut old = std::mem::replace(&mut self.entries, std::mem::take(&mut self.listing));
-        let versions = self.entries.values().map(|it| version(&*it.object));
+        let versions = self.entries.values().map(|entry| version(&*entry.object));
         self.watched = versions.max().unwrap_or_default();
         self.unlisted.clear();
         let written = self.written.take().into_iter().flatten();
@@ -112,7 +115,7 @@ impl<K: Resource> Store<K> {
     fn drop_unconfirmed(&mut self) -> bool {
         let mut has_dropped = false;
         for (written, key) in self.unlisted.extract_if(..self.watched, |_, _| true) {
-            if (self.entries.get(&key)).is_some_and(|it| version(&*it.object) == written) {
+            if (self.entries.get(&key)).is_some_and(|entry| version(&*entry.object) == written) {
                 has_dropped |= self.entries.remove(&key).is_some();
             }
         }
@@ -137,7 +140,7 @@ impl<K: Resource> Store<K> {
 
     fn known(&self, object: &K) -> u64 {
         let entry = self.entries.get(&key(object));
-        entry.map_or(0, |it| version(&*it.object))
+        entry.map_or(0, |entry| version(&*entry.object))
     }
 }
 
@@ -148,7 +151,7 @@ fn key(object: &impl Resource) -> Key {
 /// Within one kind, versions are numbers that only grow.
 fn version(object: &impl Resource) -> u64 {
     let text = object.meta().resource_version.as_deref();
-    text.and_then(|it| it.parse().ok()).unwrap_or_default()
+    text.and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 
 fn entry<K: Resource>(mut object: K) -> Entry<K> {

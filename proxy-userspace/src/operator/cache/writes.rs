@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tracing::{debug, info};
 
-use super::{Cache, Object, drift};
+use super::{Cache, Watched, drift};
 use crate::operator::names::{self, MANAGED_BY, MANAGER};
 
 const TIME_LIMIT: Duration = Duration::from_secs(15);
@@ -34,7 +34,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// The cache was behind. The change that it missed brings another pass.
+    /// The cache was behind. The change that it missed brings another reconcile.
     pub fn is_stale(&self) -> bool {
         matches!(
             self,
@@ -46,7 +46,7 @@ impl Error {
     }
 }
 
-impl<K: Object> Cache<K> {
+impl<K: Watched> Cache<K> {
     /// Makes the object as `desired` says, by server-side apply, and undoes others' edits of its
     /// content. It sends nothing if the object already is so, and never takes over another's.
     /// `apiVersion`, `kind` and the operator's marks are added.
@@ -81,7 +81,7 @@ impl<K: Object> Cache<K> {
             // Ignored for a new object, and a conflict with one that the cache has yet to see.
             body["metadata"]["resourceVersion"] = "1".into();
         }
-        let namespace = Some(&*namespace).filter(|it| !it.is_empty());
+        let namespace = Some(&*namespace).filter(|name| !name.is_empty());
         let request = Request::new(K::url_path(&(), namespace));
         let request = request.patch(&name, &forced(), &Patch::Apply(body))?;
         let answer: K = self.write(request).await?;
@@ -124,7 +124,7 @@ impl<K: Object> Cache<K> {
         });
         let request = at(object).delete(&object.name_any(), &params)?;
         match self.write::<Value>(request).await {
-            // An object that lingers, as a Pod does, must show as deleted in the very next pass.
+            // An object that lingers, as a Pod does, must show as deleted in the very next reconcile.
             Ok(answer) if answer["metadata"]["deletionTimestamp"].is_string() => {
                 self.record(serde_json::from_value(answer)?, None);
                 Ok(())
@@ -153,15 +153,21 @@ impl<K: Object> Cache<K> {
         object
     }
 
-    async fn write<T: DeserializeOwned>(&self, it: hyper::Request<Vec<u8>>) -> Result<T, Error> {
-        debug!("{} {}", it.method(), it.uri().path());
-        let answer = self.send(it).await;
-        self.link.metrics.count_write(&K::kind(&()), answer.is_ok());
+    async fn write<T: DeserializeOwned>(
+        &self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> Result<T, Error> {
+        debug!("{} {}", request.method(), request.uri().path());
+        let answer = self.send(request).await;
+        self.kube.metrics.count_write(&K::kind(&()), answer.is_ok());
         answer
     }
 
-    async fn send<T: DeserializeOwned>(&self, it: hyper::Request<Vec<u8>>) -> Result<T, Error> {
-        let answer = tokio::time::timeout(TIME_LIMIT, self.link.client.request(it)).await;
+    async fn send<T: DeserializeOwned>(
+        &self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> Result<T, Error> {
+        let answer = tokio::time::timeout(TIME_LIMIT, self.kube.client.request(request)).await;
         Ok(answer.map_err(|_| Error::Silent)??)
     }
 }
@@ -178,11 +184,11 @@ impl From<kube::Error> for Error {
     }
 }
 
-fn at<K: Object>(object: &K) -> Request {
+fn at<K: Watched>(object: &K) -> Request {
     Request::new(K::url_path(&(), object.meta().namespace.as_deref()))
 }
 
-fn typed<K: Object>(mut body: Value) -> Value {
+fn typed<K: Watched>(mut body: Value) -> Value {
     body["apiVersion"] = K::api_version(&()).into();
     body["kind"] = K::kind(&()).into();
     body

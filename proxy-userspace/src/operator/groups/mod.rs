@@ -1,14 +1,14 @@
 //! The controller of groups.
 //!
-//! A `pass` judges the group's `class`, makes its `template` and `objects`, reads each Pod as a
+//! A `reconcile` checks the group's `class`, makes its `template` and `objects`, reads each Pod as a
 //! `member`, takes the next step of the `roll`, and writes the `status`. A group of type
-//! `kube-apiserver` also gets what `api_server` gives it. Only that, `pass` and `reports` do any I/O.
+//! `kube-apiserver` also gets what `api_server` gives it. Only that, `reconcile` and `reports` do I/O.
 
 mod api_server;
 mod class;
 mod member;
 mod objects;
-mod pass;
+mod reconcile;
 mod reports;
 mod roll;
 #[cfg(test)]
@@ -16,12 +16,9 @@ mod samples;
 mod status;
 mod template;
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use kube::ResourceExt;
 use tokio::{
     task::JoinHandle,
@@ -29,14 +26,18 @@ use tokio::{
 };
 use tracing::warn;
 
-use self::pass::{Memory, Pass};
+use self::reconcile::{State, reconcile};
 use super::{Context, cache::Changes};
 
-/// Some steps fall due with time alone. A pass that finds nothing to do sends no request.
-const TICK: Duration = Duration::from_secs(1);
-/// Lets a burst of changes make one pass.
-const PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// Some steps fall due with time alone. A reconcile that finds nothing to do sends no request.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(1);
+/// Lets a burst of changes make one reconcile.
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_max_delay(MAX_BACKOFF)
+    .without_max_times();
 
 /// Each group has a task of its own, so that one's slow Pods hold up no other.
 pub async fn run(context: Arc<Context>) {
@@ -44,16 +45,16 @@ pub async fn run(context: Arc<Context>) {
     let mut tasks = HashMap::<String, JoinHandle<()>>::new();
     loop {
         tasks.retain(|_, task| !task.is_finished());
-        for name in context.groups.all().iter().map(|it| it.name_any()) {
-            let start = |name: &String| tokio::spawn(tend(context.clone(), name.clone()));
+        for name in context.groups.all().iter().map(|group| group.name_any()) {
+            let start = |name: &String| tokio::spawn(control_loop(context.clone(), name.clone()));
             tasks.entry(name).or_insert_with_key(start);
         }
-        let _ = timeout(TICK, changes.next()).await;
+        let _ = timeout(RESYNC_INTERVAL, changes.next()).await;
     }
 }
 
 /// Ends with the group, whose objects the garbage collector then removes.
-async fn tend(context: Arc<Context>, name: String) {
+async fn control_loop(context: Arc<Context>, name: String) {
     let mut changes = Changes::of([
         context.groups.subscribe(),
         context.classes.subscribe(),
@@ -63,19 +64,18 @@ async fn tend(context: Arc<Context>, name: String) {
         context.daemon_sets.subscribe(),
         context.pods.subscribe(),
     ]);
-    let (mut memory, mut pause) = (Memory::default(), PAUSE);
+    let (mut state, mut backoff) = (State::default(), RETRY.build());
     while let Some(group) = context.groups.get("", &name) {
-        if group.metadata.deletion_timestamp.is_none() {
-            let start = Instant::now();
-            let outcome = Pass::new(&context, &group, &mut memory).run().await;
-            let failure = outcome.err().filter(|it| !it.is_stale());
-            (context.link.metrics).count_pass("groups", start.elapsed(), failure.is_none());
-            pause = failure.map_or(PAUSE, |cause| {
-                warn!("ProxyGroup {name}: {cause}");
-                (pause * 2).min(LONGEST_PAUSE)
-            });
+        match reconcile(&context, &group, &mut state).await {
+            Ok(()) => {
+                backoff = RETRY.build();
+                sleep(MIN_INTERVAL).await;
+            }
+            Err(error) => {
+                warn!(group = %name, %error, "reconcile failed");
+                sleep(backoff.next().unwrap_or(MAX_BACKOFF)).await;
+            }
         }
-        sleep(pause).await;
-        let _ = timeout(TICK, changes.next()).await;
+        let _ = timeout(RESYNC_INTERVAL, changes.next()).await;
     }
 }

@@ -49,7 +49,11 @@ pub fn metrics_name(group: &ProxyGroup) -> String {
 
 /// The Service to scrape, if the class asks for one.
 pub fn metrics(inputs: Inputs) -> Option<Value> {
-    let wanted = inputs.class.metrics.as_ref().filter(|it| it.enabled)?;
+    let wanted = inputs
+        .class
+        .metrics
+        .as_ref()
+        .filter(|metrics| metrics.enabled)?;
     let mut metadata = names::suffixed_metadata(inputs.group, &inputs.settings.namespace, METRICS);
     let mut labels = wanted.labels.clone();
     labels.extend(metadata.labels.into_iter().flatten());

@@ -44,19 +44,19 @@ impl Reports {
         config_map: Option<&ConfigMap>,
         pods: &[Arc<Pod>],
     ) {
-        let is_recent = self.refreshed.is_some_and(|it| it.elapsed() < SPACING);
+        let is_recent = self.refreshed.is_some_and(|time| time.elapsed() < SPACING);
         if is_recent && self.config.is_some() {
             return;
         }
         self.refreshed = Some(Instant::now());
         let version = config_map.and_then(ResourceExt::resource_version);
         if version != self.config_version {
-            let text = config_map.and_then(|it| it.data.as_ref()?.get(CONFIG_KEY));
-            self.config = text.and_then(|it| Summary::of(kind, CONFIG_KEY, it).ok());
+            let text = config_map.and_then(|map| map.data.as_ref()?.get(CONFIG_KEY));
+            self.config = text.and_then(|text| Summary::of(kind, CONFIG_KEY, text).ok());
             self.config_version = version;
         }
         let (mut kept, mut questions) = (HashMap::new(), Vec::new());
-        for pod in pods.iter().filter(|it| member::is_running(it)) {
+        for pod in pods.iter().filter(|pod| member::is_running(pod)) {
             let id = member::container_id(pod).unwrap_or_default().to_owned();
             if proxies::is_ready(pod) && self.has_config(pod) {
                 kept.extend(self.said.remove_entry(&id));
@@ -73,7 +73,7 @@ impl Reports {
 
     /// Whether its `/readyz` passed.
     pub fn works(&self, pod: &Pod) -> bool {
-        self.of(pod).is_some_and(|it| it.ready)
+        self.of(pod).is_some_and(|report| report.ready)
     }
 
     /// A gateway shows its first config's hash before it has programmed the Services.

@@ -1,4 +1,4 @@
-//! A group's status, as a function of what a pass has found.
+//! A group's status, as a function of what a reconcile has found.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
@@ -11,13 +11,13 @@ use super::{
     roll::{Drift, Health, Member, Step},
 };
 use crate::operator::{
-    api::{Condition, Obstacle, ProxyGroup, ProxyGroupStatus},
+    api::{Condition, NotReady, ProxyGroup, ProxyGroupStatus},
     external, names, proxies,
 };
 
-pub struct Findings<'a> {
-    /// An obstacle leaves the workload and its Pods as they are.
-    pub outcome: Result<Step, Obstacle>,
+pub struct Observed<'a> {
+    /// An error leaves the workload and its Pods as they are.
+    pub outcome: Result<Step, NotReady>,
     pub desired: u32,
     pub pods: &'a [Arc<Pod>],
     pub members: &'a [Member],
@@ -26,18 +26,22 @@ pub struct Findings<'a> {
     pub access: Option<Access>,
 }
 
-impl Findings<'_> {
+impl Observed<'_> {
     pub fn status(&self, group: &ProxyGroup, namespace: &str, now: Timestamp) -> ProxyGroupStatus {
         let count = |wanted: &dyn Fn(&Pod) -> bool| {
-            let pods = self.pods.iter().filter(|it| wanted(it));
-            let staying = pods.filter(|it| it.metadata.deletion_timestamp.is_none());
+            let pods = self.pods.iter().filter(|pod| wanted(pod));
+            let staying = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none());
             staying.count() as i32
         };
-        let is_updated = |it: &&Member| {
-            it.drift == Drift::None && !matches!(it.health, Health::Leaving | Health::Restarting)
+        let is_updated = |member: &&Member| {
+            member.drift == Drift::None
+                && !matches!(member.health, Health::Leaving | Health::Restarting)
         };
         let ready_replicas = count(&proxies::is_ready);
-        let before = group.status.as_ref().map_or(&[][..], |it| &it.conditions);
+        let before = group
+            .status
+            .as_ref()
+            .map_or(&[][..], |status| &status.conditions);
         let generation = group.metadata.generation;
         let conditions = self.conditions(group, ready_replicas);
         let access = self.access.clone().unwrap_or_default();
@@ -50,8 +54,12 @@ impl Findings<'_> {
             replicas: count(&|_| true),
             ready_replicas,
             updated_replicas: self.members.iter().filter(is_updated).count() as i32,
-            config_hash: self.reports.config.as_ref().map(|it| it.hash.clone()),
-            configured_replicas: count(&|it| self.reports.has_config(it)),
+            config_hash: self
+                .reports
+                .config
+                .as_ref()
+                .map(|config| config.hash.clone()),
+            configured_replicas: count(&|pod| self.reports.has_config(pod)),
             source_addresses: self.addresses(),
             url: access.url,
             ca_bundle: access.ca_bundle,
@@ -61,23 +69,23 @@ impl Findings<'_> {
 
     fn conditions(&self, group: &ProxyGroup, ready: i32) -> [Condition; 3] {
         let serving = format!("{ready} of {} proxies are ready", self.desired);
-        let unaddressed = self.access.as_ref().filter(|it| it.url.is_none());
+        let unaddressed = self.access.as_ref().filter(|access| access.url.is_none());
         let unaddressed = unaddressed.map(|_| {
             (
                 "AwaitingAddress",
-                external::lack_of_address(&group.name_any()),
+                external::no_address_message(&group.name_any()),
             )
         });
         let (reason, message) = self
             .shortfall(ready)
             .or(unaddressed)
-            .or_else(|| group.spec.lack().map(|it| (it.reason, it.message)))
+            .or_else(|| group.spec.lack().map(|lack| (lack.reason, lack.message)))
             .unwrap_or(("Ready", serving.clone()));
         [
             Condition::new(Condition::READY, reason == "Ready", reason, message),
             match &self.outcome {
                 Ok(_) => Condition::new("Accepted", true, "Accepted", ""),
-                Err(it) => Condition::new("Accepted", false, it.reason, &it.message),
+                Err(why) => Condition::new("Accepted", false, why.reason, &why.message),
             },
             match ready {
                 0 => Condition::new("Available", false, "NoProxyReady", serving),
@@ -87,20 +95,21 @@ impl Findings<'_> {
     }
 
     fn shortfall(&self, ready: i32) -> Option<(&'static str, String)> {
-        let find = |wanted: &dyn Fn(&Member) -> bool| self.members.iter().find(|it| wanted(it));
+        let find =
+            |wanted: &dyn Fn(&Member) -> bool| self.members.iter().find(|member| wanted(member));
         Some(match &self.outcome {
-            Err(obstacle) => (obstacle.reason, obstacle.message.clone()),
+            Err(not_ready) => (not_ready.reason, not_ready.message.clone()),
             Ok(Step::Stalled(why)) => ("Stalled", why.clone()),
             Ok(Step::Wait(why)) => ("Progressing", why.clone()),
             Ok(Step::Upgrade(pod)) => ("Progressing", format!("Pod {pod} gets its new image")),
             Ok(Step::Replace(pod)) => ("Progressing", format!("Pod {pod} is draining")),
             Ok(Step::Done) if ready == 0 => ("NoProxyReady", "no proxy is ready".into()),
-            Ok(Step::Done) => match find(&|it| it.health == Health::Lost) {
+            Ok(Step::Done) => match find(&|member| member.health == Health::Lost) {
                 Some(Member { name, .. }) => {
                     ("Stalled", format!("the node of Pod {name} does not report"))
                 }
                 None => {
-                    let name = &find(&|it| !it.is_within(self.desired))?.name;
+                    let name = &find(&|member| !member.is_within(self.desired))?.name;
                     ("Progressing", format!("Pod {name} has yet to go"))
                 }
             },
@@ -110,10 +119,10 @@ impl Findings<'_> {
     /// A draining Pod's are among them, since its connections still leave from there.
     fn addresses(&self) -> Vec<String> {
         let addresses: BTreeSet<IpAddr> = (self.pods.iter())
-            .filter_map(|it| it.status.as_ref())
-            .filter(|it| !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")))
-            .flat_map(|it| it.pod_ips.iter().flatten())
-            .filter_map(|it| it.ip.parse().ok())
+            .filter_map(|pod| pod.status.as_ref())
+            .filter(|status| !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))
+            .flat_map(|status| status.pod_ips.iter().flatten())
+            .filter_map(|entry| entry.ip.parse().ok())
             .collect();
         addresses.iter().map(IpAddr::to_string).collect()
     }

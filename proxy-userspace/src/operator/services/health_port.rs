@@ -5,17 +5,20 @@
 
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::util::intstr::IntOrString};
 
-use super::reports::{Proxy, Word};
+use super::reports::{Poll, Proxy};
 use crate::operator::names::{CHECKS_PORT, HTTP_PORT};
 
 /// The name of a container's port. While a proxy has not been heard, the `live` choice stands.
-pub fn target(ready: &[&(Proxy, Word)], live: Option<&Service>) -> &'static str {
-    let heard = Vec::from_iter(ready.iter().filter_map(|(_, word)| word.report()));
+pub fn target(ready: &[&(Proxy, Poll)], live: Option<&Service>) -> &'static str {
+    let heard = Vec::from_iter(ready.iter().filter_map(|(_, poll)| poll.report()));
     let is_unsure = heard.is_empty() || heard.len() < ready.len();
-    let ports = live.and_then(|it| it.spec.as_ref()?.ports.as_ref());
+    let ports = live.and_then(|service| service.spec.as_ref()?.ports.as_ref());
     let http = Some(IntOrString::String(HTTP_PORT.into()));
-    let leads_to_http = ports.into_iter().flatten().any(|it| it.target_port == http);
-    if heard.iter().any(|it| !it.has_checks_port) || (is_unsure && leads_to_http) {
+    let leads_to_http = ports
+        .into_iter()
+        .flatten()
+        .any(|port| port.target_port == http);
+    if heard.iter().any(|report| !report.has_checks_port) || (is_unsure && leads_to_http) {
         HTTP_PORT
     } else {
         CHECKS_PORT
@@ -28,25 +31,22 @@ mod tests {
 
     use serde_json::{from_value, json};
 
-    use super::{super::reports::Report, *};
+    use super::{
+        super::{reports::Report, tests},
+        *,
+    };
 
-    fn choice(words: &[Option<bool>], live: &str) -> &'static str {
-        let proxy = |word: &Option<bool>| {
-            let proxy = Proxy {
-                group: "one".into(),
-                uid: String::new(),
-                address: ([10, 0, 0, 2], 9002).into(),
-                ready: true,
-            };
+    fn choice(answers: &[Option<bool>], live: &str) -> &'static str {
+        let proxy = |poll: &Option<bool>| {
             let said = |has_checks_port| {
-                Word::Said(Arc::new(Report {
+                Poll::Answered(Arc::new(Report {
                     has_checks_port,
                     ..Report::default()
                 }))
             };
-            (proxy, word.map_or(Word::Awaited, said))
+            (tests::proxy(), poll.map_or(Poll::Pending, said))
         };
-        let proxies = Vec::from_iter(words.iter().map(proxy));
+        let proxies = Vec::from_iter(answers.iter().map(proxy));
         let live = from_value(json!({"spec": {"ports": [{"port": 9002, "targetPort": live}]}}));
         target(&Vec::from_iter(&proxies), Some(&live.unwrap()))
     }

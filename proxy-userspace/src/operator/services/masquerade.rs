@@ -4,8 +4,8 @@
 
 use std::net::IpAddr;
 
-use super::{request::Request, world::World};
-use crate::{datapath, operator::api::Obstacle};
+use super::{request::Request, snapshot::Snapshot};
+use crate::{datapath, operator::api::NotReady};
 
 /// The address that a proxy says it has seen, if that is not the operator's own.
 pub fn foreign(seen: IpAddr) -> Option<IpAddr> {
@@ -15,33 +15,34 @@ pub fn foreign(seen: IpAddr) -> Option<IpAddr> {
 }
 
 /// Whether the Service is meant for Pods, and admits none that comes from a node's address.
-pub fn needs_pod_addresses(request: &Request, world: &World) -> bool {
+pub fn needs_pod_addresses(request: &Request, snapshot: &Snapshot) -> bool {
     request.settings.as_ref().is_ok_and(|service| {
         let networks = || service.allow_from.iter().flatten();
-        let names_pods =
-            service.clients.is_some() || networks().any(|it| world.pods.all.overlaps(it));
-        let names_nodes = networks().any(|it| world.topology.nodes.overlaps(it));
+        let names_pods = service.clients.is_some()
+            || networks().any(|network| snapshot.pods.all.overlaps(network));
+        let names_nodes = networks().any(|network| snapshot.topology.nodes.overlaps(network));
         !request.is_ingress() && names_pods && !names_nodes
     })
 }
 
 /// `seen` is the address from which the proxies see a Pod come.
-pub fn obstacle(seen: IpAddr, group: &str) -> Obstacle {
+pub fn not_ready(seen: IpAddr, group: &str) -> NotReady {
     let why = format!(
-        "Pods are masqueraded on their way to the proxies of ProxyGroup {group}, which see {seen} \
-         and cannot tell them apart; add the nodes' CIDR to spec.allowFrom, which admits every \
+        "Pods are masqueraded on their path to the proxies of ProxyGroup {group}, which see {seen} \
+         and cannot sender them apart; add the nodes' CIDR to spec.allowFrom, which admits every \
          Pod, or use a group without hostNetwork in a cluster that does not masquerade Services"
     );
-    Obstacle::new("ClientsMasqueraded", why)
+    NotReady::new("ClientsMasqueraded", why)
 }
 
 /// The address that a group's proxies see in place of a Pod's.
-pub fn seen_by(group: &str, world: &World) -> Option<IpAddr> {
-    let ready = world.ready(group);
-    let reports = || ready.iter().filter_map(|(_, word)| word.report());
+pub fn seen_by(group: &str, snapshot: &Snapshot) -> Option<IpAddr> {
+    let ready = snapshot.ready(group);
+    let reports = || ready.iter().filter_map(|(_, poll)| poll.report());
     // A Pod's request to its own node's HTTP port is never masqueraded, while its connection to a
     // listen port there is forwarded, and so is. With no other proxy to ask, that is assumed.
-    let is_near = |node: &IpAddr| ready.iter().all(|(it, _)| it.address.ip() == *node);
-    let assumed = (world.own_node).filter(|node| world.groups[group].host_network && is_near(node));
-    reports().find_map(|it| it.masquerade).or(assumed)
+    let is_near = |node: &IpAddr| ready.iter().all(|(proxy, _)| proxy.address.ip() == *node);
+    let assumed =
+        (snapshot.own_node).filter(|node| snapshot.groups[group].host_network && is_near(node));
+    reports().find_map(|report| report.masquerade).or(assumed)
 }

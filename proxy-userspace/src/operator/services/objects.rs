@@ -1,6 +1,6 @@
-//! The two Services of a request. The *front* has its name and is an alias of the *backing*, a
-//! ClusterIP that selects the group's Pods. So Kubernetes alone writes the EndpointSlices. Ingress
-//! has its `entrances` in place of a front.
+//! The two Services of a request. The one in the team's namespace is an alias (`ExternalName`) of a
+//! ClusterIP Service that selects the group's Pods, so Kubernetes alone writes the EndpointSlices.
+//! Ingress has its `external_ports` in place of the alias.
 
 use std::net::IpAddr;
 
@@ -9,12 +9,12 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    ledger::{self, Claim},
-    request::{Request, RequestedPort, backing_name, kind_of},
+    allocator::Claim,
+    request::{Request, RequestedPort, cluster_service_name, kind_of},
     rotation,
 };
 use crate::{
-    model::Port,
+    model::{Port, Protocol},
     operator::{Settings, cache::is_ours, names},
 };
 
@@ -32,7 +32,7 @@ fn port(port: &RequestedPort, target: u16) -> Value {
     json!({"name": port.name, "protocol": port.protocol, "port": port.port, "targetPort": target})
 }
 
-pub fn front(request: &Request, settings: &Settings) -> Value {
+pub fn alias(request: &Request, settings: &Settings) -> Value {
     json!({
         "metadata": {
             "name": request.owner.name,
@@ -42,15 +42,15 @@ pub fn front(request: &Request, settings: &Settings) -> Value {
         },
         "spec": {
             "type": "ExternalName",
-            "externalName": host(&settings.namespace, &request.backing, settings),
-            "ports": Vec::from_iter(request.ports.iter().map(|it| port(it, it.port))),
+            "externalName": host(&settings.namespace, &request.cluster_service, settings),
+            "ports": Vec::from_iter(request.ports.iter().map(|asked| port(asked, asked.port))),
         },
     })
 }
 
 /// No owner reference can cross namespaces, so it is swept instead. One that `is_narrow` selects
 /// only the proxies that are in its [`rotation`].
-pub fn backing(
+pub fn cluster_service(
     request: &Request,
     listen_ports: &[Port],
     is_narrow: bool,
@@ -58,17 +58,22 @@ pub fn backing(
     settings: &Settings,
 ) -> Value {
     let mut selector = names::selector(&request.group);
-    selector.extend(is_narrow.then(|| (rotation::label(&request.backing), rotation::VALUE.into())));
+    selector.extend(is_narrow.then(|| {
+        (
+            rotation::label(&request.cluster_service),
+            rotation::VALUE.into(),
+        )
+    }));
     let own = request
         .ports
         .iter()
         .zip(listen_ports)
-        .map(|(it, listen)| port(it, listen.get()));
+        .map(|(asked, listen)| port(asked, listen.get()));
     let health = json!({"name": "health", "protocol": "TCP", "port": request.health_port(), "targetPort": health});
     let component = format!("{}-service", kind_of(request.key.as_str()).as_str());
     json!({
         "metadata": {
-            "name": request.backing,
+            "name": request.cluster_service,
             "namespace": settings.namespace,
             "labels": {"app.kubernetes.io/component": component, names::GROUP: request.group},
             "annotations": {SERVES: request.key},
@@ -92,29 +97,33 @@ pub fn served_by<'a>(service: &'a Service, home: &str) -> Option<&'a str> {
         service.metadata.namespace.as_deref()?,
         service.metadata.name.as_deref()?,
     );
-    let is_front = key.split_once('/') == Some((namespace, name));
-    (is_front || is_backing(service, home)).then_some(key)
+    let is_alias = key.split_once('/') == Some((namespace, name));
+    (is_alias || is_cluster_service(service, home)).then_some(key)
 }
 
-pub fn is_backing(service: &Service, home: &str) -> bool {
+pub fn is_cluster_service(service: &Service, home: &str) -> bool {
     let key = service.annotations().get(SERVES);
     service.metadata.namespace.as_deref() == Some(home)
         && is_ours(service)
-        && key.is_some_and(|key| service.metadata.name == Some(backing_name(key)))
+        && key.is_some_and(|key| service.metadata.name == Some(cluster_service_name(key)))
 }
 
-/// Whether a Service with the name of the request's front is that front.
-pub fn is_front(service: &Service, request: &Request) -> bool {
+/// Whether a Service with the name of the request's alias is that alias.
+pub fn is_alias(service: &Service, request: &Request) -> bool {
     let serves = service.annotations().get(SERVES).map(String::as_str);
-    is_ours(service) && (serves == Some(request.key.as_str()) || is_alias(service, request))
+    is_ours(service)
+        && (serves == Some(request.key.as_str()) || resolves_to_request(service, request))
 }
 
-pub fn is_alias(front: &Service, request: &Request) -> bool {
-    let alias = front.spec.as_ref().and_then(|it| it.external_name.as_ref());
-    alias.is_some_and(|it| it.split('.').next() == Some(&request.backing))
+pub fn resolves_to_request(alias: &Service, request: &Request) -> bool {
+    let name = alias
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.external_name.as_ref());
+    name.is_some_and(|host| host.split('.').next() == Some(&request.cluster_service))
 }
 
-/// Where a backing Service leads now.
+/// Where a ClusterIP Service leads now.
 #[derive(Debug, Default)]
 pub struct Route {
     pub group: Option<String>,
@@ -123,18 +132,18 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn of(backing: &Service) -> Self {
-        let Some(spec) = &backing.spec else {
+    pub fn of(cluster_service: &Service) -> Self {
+        let Some(spec) = &cluster_service.spec else {
             return Self::default();
         };
-        let ports = spec.ports.iter().flatten().filter_map(|it| {
-            let IntOrString::Int(listen) = it.target_port.as_ref()? else {
+        let ports = spec.ports.iter().flatten().filter_map(|port| {
+            let IntOrString::Int(listen) = port.target_port.as_ref()? else {
                 return None;
             };
             let claim = Claim {
-                owner: backing.name_any(),
-                protocol: ledger::protocol(it.protocol.as_deref()?)?,
-                port: it.port.try_into().ok()?,
+                owner: cluster_service.name_any(),
+                protocol: Protocol::parse(port.protocol.as_deref()?)?,
+                port: port.port.try_into().ok()?,
             };
             Some((claim, Port::new((*listen).try_into().ok()?)?))
         });
@@ -142,9 +151,9 @@ impl Route {
             group: spec
                 .selector
                 .as_ref()
-                .and_then(|it| it.get(names::GROUP).cloned()),
+                .and_then(|selector| selector.get(names::GROUP).cloned()),
             ports: ports.collect(),
-            cluster_ip: spec.cluster_ip.as_ref().and_then(|it| it.parse().ok()),
+            cluster_ip: spec.cluster_ip.as_ref().and_then(|text| text.parse().ok()),
         }
     }
 
@@ -152,7 +161,7 @@ impl Route {
         let asked = request
             .ports
             .iter()
-            .map(|it| request.claim(it))
+            .map(|port| request.claim(port))
             .zip(listen_ports.iter().copied());
         self.group.as_ref() == Some(&request.group) && asked.eq(self.ports.iter().cloned())
     }

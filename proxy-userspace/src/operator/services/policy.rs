@@ -11,7 +11,7 @@ use crate::{
         settings::Service,
         tenancy::{PodNetworks, TargetRule, Veto},
     },
-    operator::api::{Grant, GroupType, Obstacle},
+    operator::api::{Grant, GroupType, NotReady},
 };
 
 /// Whether an entry of `allowedTargets` names addresses of the cluster that it covers. A network
@@ -29,7 +29,7 @@ pub fn names_the_inside(rule: &TargetRule, cluster_domain: &str) -> bool {
 }
 
 /// What a team reads when a target is refused. `subject` begins the sentence.
-pub fn refusal(subject: impl std::fmt::Display, veto: Veto, group: &str) -> Obstacle {
+pub fn refusal(subject: impl std::fmt::Display, veto: Veto, group: &str) -> NotReady {
     let (reason, cure) = match veto {
         Veto::Untranslated => (
             "TargetUnreachable",
@@ -44,31 +44,31 @@ pub fn refusal(subject: impl std::fmt::Display, veto: Veto, group: &str) -> Obst
             format!("the owner of ProxyGroup {group} can add it to spec.allowedTargets"),
         ),
     };
-    Obstacle::new(reason, format!("{subject} {veto}; {cure}"))
+    NotReady::new(reason, format!("{subject} {veto}; {cure}"))
 }
 
 impl Group {
     /// Holds an entry to this group's limits, or says why the group does not take it.
-    pub fn admit(&self, mut service: Service, pods: &PodNetworks) -> Result<Service, Obstacle> {
+    pub fn admit(&self, mut service: Service, pods: &PodNetworks) -> Result<Service, NotReady> {
         self.check_fit(&service)?;
         self.check_namespace(service.namespace())?;
         self.check_grants(&service)?;
         service.allowed_targets = self.allowed_networks(&service.target);
         let target = &service.target;
         (self.check_target(&service, pods)).map_err(|veto| refusal(target, veto, &self.name))?;
-        if matches!(target, Target::Address(it) if self.addresses.contains(it)) {
+        if matches!(target, Target::Address(address) if self.addresses.contains(address)) {
             let why = format!(
                 "{target} is the address of a proxy of ProxyGroup {}",
                 self.name
             );
-            return Err(Obstacle::new("TargetNotAllowed", why));
+            return Err(NotReady::new("TargetNotAllowed", why));
         }
         let caps = [service.max_connections, self.max_connections];
         service.max_connections = caps.into_iter().flatten().min();
         Ok(service)
     }
 
-    fn check_fit(&self, service: &Service) -> Result<(), Obstacle> {
+    fn check_fit(&self, service: &Service) -> Result<(), NotReady> {
         let (group, kind) = (&self.name, kind_of(service.name.as_str()));
         let why = if self.kind != kind {
             let (has, needs) = (self.kind.as_str(), kind.as_str());
@@ -81,13 +81,13 @@ impl Group {
         } else {
             return Ok(());
         };
-        Err(Obstacle::new("GroupUnfit", why))
+        Err(NotReady::new("GroupUnfit", why))
     }
 
-    fn check_namespace(&self, namespace: &str) -> Result<(), Obstacle> {
+    fn check_namespace(&self, namespace: &str) -> Result<(), NotReady> {
         let group = &self.name;
         let why = match &self.allowed_namespaces {
-            Some(allowed) if !allowed.iter().any(|it| it == namespace) => format!(
+            Some(allowed) if !allowed.iter().any(|name| name == namespace) => format!(
                 "namespace {namespace} is not in the allowedNamespaces of ProxyGroup {group}"
             ),
             None if self.kind == GroupType::Ingress => format!(
@@ -95,20 +95,23 @@ impl Group {
             ),
             _ => return Ok(()),
         };
-        Err(Obstacle::new("NamespaceNotAllowed", why))
+        Err(NotReady::new("NamespaceNotAllowed", why))
     }
 
-    fn check_grants(&self, service: &Service) -> Result<(), Obstacle> {
+    fn check_grants(&self, service: &Service) -> Result<(), NotReady> {
         let namespace = service.namespace();
-        let is_ours = |grant: &&Grant| grant.namespaces.iter().any(|it| it == namespace);
+        let is_ours = |grant: &&Grant| grant.namespaces.iter().any(|name| name == namespace);
         let grants = || self.grants.iter().filter(is_ours);
-        let has_via = |via: &&String| grants().any(|it| it.via.contains(via));
+        let has_via = |via: &&String| grants().any(|grant| grant.via.contains(via));
         let has_source = |source: &&IpAddr| {
-            let mut given = grants().flat_map(|it| &it.source_addresses);
-            given.any(|it| it.parse() == Ok(**source))
+            let mut given = grants().flat_map(|grant| &grant.source_addresses);
+            given.any(|text| text.parse() == Ok(**source))
         };
-        let via = service.via.iter().find(|it| !has_via(it));
-        let source = service.source_addresses.iter().find(|it| !has_source(it));
+        let via = service.via.iter().find(|via| !has_via(via));
+        let source = service
+            .source_addresses
+            .iter()
+            .find(|source| !has_source(source));
         let (what, field) = match (via, source) {
             (Some(via), _) => (format!("via {via}"), "via"),
             (None, Some(source)) => (format!("sourceAddress {source}"), "sourceAddresses"),
@@ -119,26 +122,26 @@ impl Group {
              entry with these `namespaces` and `{field}` to spec.grants",
             self.name
         );
-        Err(Obstacle::new("NotGranted", why))
+        Err(NotReady::new("NotGranted", why))
     }
 
     /// The networks that the target must lie in. A name that is allowed may lead anywhere.
     fn allowed_networks(&self, target: &Target) -> Option<Vec<IpNet>> {
         let rules = self.allowed_targets.as_ref()?;
         let networks = rules.iter().filter_map(TargetRule::network);
-        (!rules.iter().any(|it| it.names(target))).then(|| networks.collect())
+        (!rules.iter().any(|rule| rule.names(target))).then(|| networks.collect())
     }
 
     /// The proxies judge each answer to a name.
     fn check_target(&self, service: &Service, pods: &PodNetworks) -> Result<(), Veto> {
         let (target, tenancy) = (&service.target, self.base.tenancy.as_ref());
-        let mut denied = tenancy.iter().flat_map(|it| &it.denied_targets);
+        let mut denied = tenancy.iter().flat_map(|tenancy| &tenancy.denied_targets);
         match *target {
             Target::Address(address) if !service.allows_target(address) => Err(Veto::NotAllowed),
             Target::Address(address) => {
-                tenancy.map_or(Ok(()), |it| it.judge(target, address, pods))
+                tenancy.map_or(Ok(()), |tenancy| tenancy.judge(target, address, pods))
             }
-            Target::Name(_) if denied.any(|it| it.names(target)) => Err(Veto::Denied),
+            Target::Name(_) if denied.any(|rule| rule.names(target)) => Err(Veto::Denied),
             Target::Name(_) if service.allowed_targets == Some(Vec::new()) => Err(Veto::NotAllowed),
             Target::Name(_) => Ok(()),
         }

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tokio::{
@@ -16,7 +17,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{masquerade, request::backing_name};
+use super::{masquerade, request::cluster_service_name};
 use crate::{
     model::{
         ServiceName,
@@ -28,8 +29,13 @@ use crate::{
 
 const EAGER: Duration = Duration::from_millis(50);
 const IDLE: Duration = Duration::from_secs(3);
+const CATCH_UP: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(EAGER)
+    .with_factor(1.5)
+    .with_max_delay(IDLE)
+    .without_max_times();
 /// A report stands through this many failures to renew it.
-const FORGIVEN: u32 = 2;
+const TOLERATED_FAILURES: u32 = 2;
 const AT_ONCE: usize = 16;
 
 /// A proxy's Pod. When any of this changes, what it said before no longer counts.
@@ -43,21 +49,21 @@ pub struct Proxy {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Word {
+pub enum Poll {
     #[default]
-    Awaited,
-    Silent,
-    Said(Arc<Report>),
+    Pending,
+    Unanswered,
+    Answered(Arc<Report>),
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Report {
     /// Of the config in force.
     pub hash: String,
-    pub services: HashMap<ServiceName, Sight>,
+    pub services: HashMap<ServiceName, ServiceReport>,
     /// All that it listens on.
     pub ports: HashSet<u16>,
-    /// The Services with live flows, by the names of their backing Services.
+    /// The Services with live flows, by the names of their ClusterIP Services.
     pub with_flows: HashMap<String, ServiceName>,
     /// The address from which it sees the operator come, if that is not the operator's.
     pub masquerade: Option<IpAddr>,
@@ -66,7 +72,7 @@ pub struct Report {
 
 /// One Service on one proxy.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sight {
+pub struct ServiceReport {
     pub state: ServiceState,
     /// Why it refuses the target.
     pub veto: Option<Veto>,
@@ -80,7 +86,7 @@ impl Proxy {
     fn of(pod: &Pod) -> Option<Self> {
         let group = pod.labels().get(names::GROUP);
         Some(Self {
-            group: group.filter(|it| proxies::is_of(pod, it))?.clone(),
+            group: group.filter(|name| proxies::is_of(pod, name))?.clone(),
             uid: pod.uid()?,
             address: proxies::address(pod)?,
             ready: proxies::is_ready(pod) && pod.metadata.deletion_timestamp.is_none(),
@@ -88,65 +94,69 @@ impl Proxy {
     }
 }
 
-impl Word {
+impl Poll {
     pub fn report(&self) -> Option<&Report> {
         match self {
-            Self::Said(report) => Some(report),
+            Self::Answered(report) => Some(report),
             _ => None,
         }
     }
 }
 
 pub struct Reports {
-    polls: HashMap<Proxy, Poll>,
-    turns: Arc<Semaphore>,
+    polls: HashMap<Proxy, Poller>,
+    permits: Arc<Semaphore>,
     changed: Arc<Notify>,
 }
 
-struct Poll {
+struct Poller {
     wanted: watch::Sender<[String; 2]>,
-    word: watch::Receiver<Word>,
+    poll: watch::Receiver<Poll>,
     _task: JoinSet<()>,
 }
 
 impl Reports {
     pub fn new(changed: Arc<Notify>) -> Self {
-        let (polls, turns) = (HashMap::new(), Arc::new(Semaphore::new(AT_ONCE)));
+        let (polls, permits) = (HashMap::new(), Arc::new(Semaphore::new(AT_ONCE)));
         Self {
             polls,
-            turns,
+            permits,
             changed,
         }
     }
 
-    /// Asks the proxies among these Pods from now on, and returns the latest word of each.
-    pub fn hear(&mut self, pods: Vec<Arc<Pod>>) -> Vec<(Proxy, Word)> {
+    /// Asks the proxies among these Pods from now on, and returns the latest answer of each.
+    pub fn poll_all(&mut self, pods: Vec<Arc<Pod>>) -> Vec<(Proxy, Poll)> {
         let mut before = std::mem::take(&mut self.polls);
-        let hear = |pod: Arc<Pod>| {
+        let track = |pod: Arc<Pod>| {
             let proxy = Proxy::of(&pod)?;
-            let poll = before.remove(&proxy).unwrap_or_else(|| {
-                let ((wanted, hash), (tell, word)) = (
-                    watch::channel(Default::default()),
-                    watch::channel(Word::Awaited),
+            let poller = before.remove(&proxy).unwrap_or_else(|| {
+                let (wanted, hash) = watch::channel(Default::default());
+                let (sender, poll) = watch::channel(Poll::Pending);
+                let task = keep_polling(
+                    pod,
+                    hash,
+                    sender,
+                    self.permits.clone(),
+                    self.changed.clone(),
                 );
-                let task = poll(pod, hash, tell, self.turns.clone(), self.changed.clone());
                 let _task = JoinSet::from_iter([task]);
-                Poll {
+                Poller {
                     wanted,
-                    word,
+                    poll,
                     _task,
                 }
             });
-            let word = poll.word.borrow().clone();
-            self.polls.insert(proxy.clone(), poll);
-            Some((proxy, word))
+            let poll = poller.poll.borrow().clone();
+            self.polls.insert(proxy.clone(), poller);
+            Some((proxy, poll))
         };
-        pods.into_iter().filter_map(hear).collect()
+        pods.into_iter().filter_map(track).collect()
     }
 
     /// Says which config a group's proxies are about to report.
     pub fn expect(&self, group: &str, hashes: [String; 2]) {
-        for (_, poll) in self.polls.iter().filter(|(it, _)| it.group == group) {
+        for (_, poll) in self.polls.iter().filter(|(proxy, _)| proxy.group == group) {
             if *poll.wanted.borrow() != hashes {
                 poll.wanted.send_replace(hashes.clone());
             }
@@ -154,50 +164,48 @@ impl Reports {
     }
 }
 
-async fn poll(
+async fn keep_polling(
     pod: Arc<Pod>,
     mut wanted: watch::Receiver<[String; 2]>,
-    tell: watch::Sender<Word>,
-    turns: Arc<Semaphore>,
+    sender: watch::Sender<Poll>,
+    permits: Arc<Semaphore>,
     changed: Arc<Notify>,
 ) {
-    let (mut failures, mut eager) = (0, EAGER);
+    let (mut failures, mut backoff) = (0, CATCH_UP.build());
     loop {
-        let turn = turns.acquire().await;
+        let permit = permits.acquire().await;
         let began = Instant::now();
-        let before = tell.borrow().clone();
-        let word = match ask(&pod).await {
+        let before = sender.borrow().clone();
+        let poll = match ask(&pod).await {
             Ok((status, caller)) => {
                 failures = 0;
-                Word::Said(Arc::new(digest(status, caller, before.report())))
+                Poll::Answered(Arc::new(summarise(status, caller, before.report())))
             }
             Err(cause) => {
                 debug!(pod = pod.name_any(), "a proxy gives no status: {cause}");
                 failures += 1;
-                if failures > FORGIVEN {
-                    Word::Silent
+                if failures > TOLERATED_FAILURES {
+                    Poll::Unanswered
                 } else {
                     before.clone()
                 }
             }
         };
-        drop(turn);
-        let is_settled = word.report().is_some_and(|it| {
-            let is_resolving = |it: &Sight| it.state == ServiceState::Resolving;
-            wanted.borrow_and_update().contains(&it.hash) && !it.services.values().any(is_resolving)
+        drop(permit);
+        let is_settled = poll.report().is_some_and(|report| {
+            let is_resolving = |service: &ServiceReport| service.state == ServiceState::Resolving;
+            wanted.borrow_and_update().contains(&report.hash)
+                && !report.services.values().any(is_resolving)
         });
-        if word != before {
-            tell.send_replace(word);
+        if poll != before {
+            sender.send_replace(poll);
             changed.notify_one();
         }
         // A long answer costs both sides, so it is asked for less often.
         sleep((began.elapsed() * 2).clamp(EAGER, IDLE)).await;
-        eager = (eager * 3 / 2).min(IDLE);
-        if timeout(if is_settled { IDLE } else { eager }, wanted.changed())
-            .await
-            .is_ok()
-        {
-            eager = EAGER;
+        let pause = backoff.next().filter(|_| !is_settled).unwrap_or(IDLE);
+        if timeout(pause, wanted.changed()).await.is_ok() {
+            backoff = CATCH_UP.build();
         }
     }
 }
@@ -205,36 +213,45 @@ async fn poll(
 async fn ask(pod: &Pod) -> Result<(Status, Option<IpAddr>), String> {
     let (status, caller) = proxies::status_and_caller(pod)
         .await
-        .map_err(|it| it.to_string())?;
+        .map_err(|cause| cause.to_string())?;
     match status.dataplane.flows {
         Some(_) => Ok((status, caller)),
         None => Err("it cannot read its counters".into()),
     }
 }
 
-fn digest(status: Status, caller: Option<IpAddr>, before: Option<&Report>) -> Report {
+fn summarise(status: Status, caller: Option<IpAddr>, before: Option<&Report>) -> Report {
     let now = Instant::now();
-    let ports = status.services.iter().flat_map(|it| &it.ports);
-    let ports = ports.map(|it| it.listen_port.get()).collect();
+    let ports = status.services.iter().flat_map(|service| &service.ports);
+    let ports = ports.map(|port| port.listen_port.get()).collect();
     let with_flows = status
         .services
         .iter()
-        .filter(|it| it.active.tcp + it.active.udp > 0);
+        .filter(|service| service.active.tcp + service.active.udp > 0);
     let with_flows = with_flows
-        .map(|service| (backing_name(service.name.as_str()), service.name.clone()))
+        .map(|service| {
+            (
+                cluster_service_name(service.name.as_str()),
+                service.name.clone(),
+            )
+        })
         .collect();
-    let services = status.services.into_iter().map(|it| {
-        let opened = it.opened.tcp + it.opened.udp;
-        let old = before.and_then(|before| before.services.get(&it.name));
-        let sight = Sight {
-            state: it.state,
-            veto: it.detail.as_deref().and_then(Veto::ending),
-            ports: it.ports.iter().map(|it| it.listen_port.get()).collect(),
+    let services = status.services.into_iter().map(|service| {
+        let opened = service.opened.tcp + service.opened.udp;
+        let old = before.and_then(|before| before.services.get(&service.name));
+        let reported = ServiceReport {
+            state: service.state,
+            veto: service.detail.as_deref().and_then(Veto::ending),
+            ports: service
+                .ports
+                .iter()
+                .map(|port| port.listen_port.get())
+                .collect(),
             opened,
             last_arrival: old
                 .and_then(|old| (opened > old.opened).then_some(now).or(old.last_arrival)),
         };
-        (it.name, sight)
+        (service.name, reported)
     });
     Report {
         hash: status.config.hash,

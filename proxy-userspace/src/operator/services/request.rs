@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, net::IpAddr, num::NonZeroU32};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::ledger::Claim;
+use super::allocator::Claim;
 use crate::model::{
     Port, Protocol, ServiceName,
     settings::{Config, Service},
     tenancy::TargetRule,
 };
 use crate::operator::{
-    api::{Grant, GroupType, Obstacle},
+    api::{Grant, GroupType, NotReady},
     names,
 };
 
@@ -25,11 +25,11 @@ pub struct Request {
     pub owner: OwnerReference,
     pub generation: i64,
     /// The name of its Service in the operator's namespace.
-    pub backing: String,
+    pub cluster_service: String,
     pub group: String,
     pub ports: Vec<RequestedPort>,
     /// Its entry in a config, as yet without ports, or why it can have none.
-    pub settings: Result<Service, Obstacle>,
+    pub settings: Result<Service, NotReady>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +74,7 @@ pub fn kind_of(key: &str) -> GroupType {
 }
 
 /// Hashed, since joined names would be too long, and ambiguous.
-pub fn backing_name(key: &str) -> String {
+pub fn cluster_service_name(key: &str) -> String {
     format!("{}-{:.16}", kind_of(key).as_str(), names::digest(key))
 }
 
@@ -89,7 +89,7 @@ impl Request {
 
     pub fn claim(&self, port: &RequestedPort) -> Claim {
         Claim {
-            owner: self.backing.clone(),
+            owner: self.cluster_service.clone(),
             protocol: port.protocol,
             port: port.port,
         }
@@ -97,9 +97,9 @@ impl Request {
 
     /// The port of its ClusterIP that leads to `/healthz`. It steps aside for the Service's own.
     pub fn health_port(&self) -> u16 {
-        let is_taken = |number: &u16| self.ports.iter().any(|it| it.port == *number);
+        let is_taken = |number: &u16| self.ports.iter().any(|port| port.port == *number);
         (9002..u16::MAX)
-            .find(|it| !is_taken(it))
+            .find(|number| !is_taken(number))
             .unwrap_or(u16::MAX)
     }
 }

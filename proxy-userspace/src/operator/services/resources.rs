@@ -1,27 +1,27 @@
 //! Reads requests and groups from the resources. The gateway's own loader judges their values, so
 //! nothing gets into a config that a gateway would refuse.
 
-use std::{collections::HashSet, net::IpAddr, num::NonZeroU32, time::Duration};
+use std::{collections::HashSet, net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{self as k8s, Pod};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{
-    ledger, policy,
-    request::{Group, Request, RequestedPort, backing_name},
+    policy,
+    request::{Group, Request, RequestedPort, cluster_service_name},
     topology::Topology,
 };
 use crate::{
     config,
     model::{
-        Port, ServiceName,
+        Port, Protocol, ServiceName,
         settings::{Config, Service},
         tenancy::{Clients, Tenancy},
     },
     operator::{
         api::{
-            Client, EgressService, GroupType, IngressService, Obstacle, ProxyClass, ProxyGroup,
+            Client, EgressService, GroupType, IngressService, NotReady, ProxyClass, ProxyGroup,
             ServicePort, ServiceType,
         },
         external,
@@ -74,44 +74,47 @@ pub fn ingress(
 ) -> Option<Request> {
     let spec = &resource.spec;
     let offered = service.into_iter().flat_map(external::ports);
-    let offered = Vec::from_iter(offered.filter_map(|it| {
+    let offered = Vec::from_iter(offered.filter_map(|port| {
         Some(ServicePort {
             name: None,
-            protocol: ledger::protocol(it.protocol.as_deref()?)?,
-            port: it.port.try_into().ok()?,
+            protocol: Protocol::parse(port.protocol.as_deref()?)?,
+            port: port.port.try_into().ok()?,
             target_port: None,
         })
     }));
     // One that was stored without ports keeps those that it has published, and gains none.
-    let published = || resource.status.iter().flat_map(|it| &it.entrances);
+    let published = || resource.status.iter().flat_map(|status| &status.entrances);
     let mut kept = offered.clone();
-    kept.retain(|port| published().any(|it| (it.protocol, it.port) == (port.protocol, port.port)));
+    kept.retain(|port| {
+        published().any(|open| (open.protocol, open.port) == (port.protocol, port.port))
+    });
     let ports = spec.ports.as_ref().unwrap_or(&kept);
     let mut request = blank(resource, ':', &spec.proxy_group, ports)?;
     let name = format!("Service {}/{}", request.namespace, spec.service);
-    let is_offered = |it: &&RequestedPort| {
-        let wanted = (it.protocol, it.target_port.get());
-        offered.iter().any(|it| (it.protocol, it.port) == wanted)
+    let is_offered = |asked: &&RequestedPort| {
+        let wanted = (asked.protocol, asked.target_port.get());
+        offered
+            .iter()
+            .any(|port| (port.protocol, port.port) == wanted)
     };
-    let invalid = |why: &str| Err(Obstacle::new("Invalid", format!("{name} {why}")));
-    let address = service.map(|it| {
-        it.spec
-            .as_ref()?
-            .cluster_ip
-            .as_ref()?
-            .parse::<IpAddr>()
-            .ok()
+    let invalid = |why: &str| Err(NotReady::new("Invalid", format!("{name} {why}")));
+    let address = service.map(|service| {
+        let text = service.spec.as_ref()?.cluster_ip.as_ref()?;
+        text.parse::<IpAddr>().ok()
     });
-    request.settings = match (address, request.ports.iter().find(|it| !is_offered(it))) {
+    request.settings = match (address, request.ports.iter().find(|port| !is_offered(port))) {
         // Its old address may be another team's by now, so nothing is kept.
-        (None, _) => Err(Obstacle::new(
+        (None, _) => Err(NotReady::new(
             "ServiceNotFound",
             format!("there is no {name}"),
         )),
         (Some(None), _) => {
             invalid("has no ClusterIP; name one that is neither headless nor an alias")
         }
-        (_, Some(it)) => invalid(&format!("has no {} port {}", it.protocol, it.target_port)),
+        (_, Some(port)) => invalid(&format!(
+            "has no {} port {}",
+            port.protocol, port.target_port
+        )),
         _ if ports.is_empty() => invalid("has no port that is published; set spec.ports"),
         (Some(Some(target)), None) => {
             let entry = json!({
@@ -138,14 +141,14 @@ fn blank(
     let namespace = resource.namespace()?;
     let key = ServiceName::new(&format!("{namespace}{separator}{}", resource.name_any())).ok()?;
     Some(Request {
-        backing: backing_name(key.as_str()),
+        cluster_service: cluster_service_name(key.as_str()),
         key,
         namespace,
         owner: resource.controller_owner_ref(&())?,
         generation: resource.meta().generation.unwrap_or_default(),
         group: group.to_owned(),
         ports: ports.iter().map(port).collect::<Option<_>>()?,
-        settings: Err(Obstacle::new("Invalid", "")),
+        settings: Err(NotReady::new("Invalid", "")),
     })
 }
 
@@ -159,19 +162,19 @@ fn port(port: &ServicePort) -> Option<RequestedPort> {
     })
 }
 
-fn settings(request: &Request, home: &str, mut entry: Value) -> Result<Service, Obstacle> {
+fn settings(request: &Request, home: &str, mut entry: Value) -> Result<Service, NotReady> {
     let mut names = HashSet::new();
-    if let Some(port) = request.ports.iter().find(|it| !names.insert(&it.name)) {
+    if let Some(port) = request.ports.iter().find(|port| !names.insert(&port.name)) {
         let why = format!("ports: two are named {}; rename one", port.name);
-        return Err(Obstacle::new("Invalid", why));
+        return Err(NotReady::new("Invalid", why));
     }
-    let (backing, health) = (&request.backing, request.health_port());
+    let (cluster_service, health) = (&request.cluster_service, request.health_port());
     entry["name"] = json!(request.key);
     entry["ports"] = json!([{"listenPort": 1}]);
-    entry["healthCheck"] = format!("http://{backing}.{home}.svc:{health}/healthz").into();
+    entry["healthCheck"] = format!("http://{cluster_service}.{home}.svc:{health}/healthz").into();
     let config = load(json!({"version": "v1", "services": [entry]})).map_err(|error| {
         // The line and the place in a config mean nothing to the resource's author.
-        Obstacle::new(
+        NotReady::new(
             "Invalid",
             error.placeless().trim_start_matches("services[0]."),
         )
@@ -186,25 +189,26 @@ fn load(config: Value) -> Result<Config, config::Error> {
 }
 
 /// `before` is its last config, which stands in for what cannot be read now.
-pub fn group<'a>(
+pub fn group(
     resource: &ProxyGroup,
     class: Option<&ProxyClass>,
     before: &Config,
-    pods: impl IntoIterator<Item = &'a Pod>,
+    pods: &[Arc<Pod>],
     (topology, cluster_domain): (&Topology, &str),
 ) -> Group {
     let spec = &resource.spec;
     let flows = match class {
         None if spec.proxy_class.is_some() => Some(before.limits.flows),
-        class => class.and_then(|it| it.spec.flows),
+        class => class.and_then(|class| class.spec.flows),
     };
     let base = load(json!({"version": "v1", "drain": spec.drain, "limits": {"flows": flows}}));
     // An entry that cannot be read is one that no target can match.
-    let rules =
-        |list: &Vec<String>| Vec::from_iter(list.iter().filter_map(|it| config::target_rule(it)));
+    let rules = |list: &Vec<String>| {
+        Vec::from_iter(list.iter().filter_map(|text| config::target_rule(text)))
+    };
     let allowed_targets = spec.allowed_targets.as_ref().map(rules);
     let mut internal_targets = allowed_targets.clone().unwrap_or_default();
-    internal_targets.retain(|it| policy::names_the_inside(it, cluster_domain));
+    internal_targets.retain(|rule| policy::names_the_inside(rule, cluster_domain));
     let egress_rules = (spec.r#type == GroupType::Egress).then(|| Tenancy {
         denied_targets: rules(&spec.denied_targets),
         cluster_networks: topology.all.clone(),
@@ -214,10 +218,8 @@ pub fn group<'a>(
             false => Default::default(),
         },
     });
-    let ips = pods
-        .into_iter()
-        .flat_map(|it| &it.status)
-        .flat_map(|it| it.pod_ips.iter().flatten());
+    let statuses = pods.iter().flat_map(|pod| &pod.status);
+    let ips = statuses.flat_map(|status| status.pod_ips.iter().flatten());
     Group {
         name: resource.name_any(),
         kind: spec.r#type,
@@ -235,9 +237,12 @@ pub fn group<'a>(
         allowed_targets,
         grants: spec.grants.clone(),
         has_balancer: spec.service_type() == ServiceType::LoadBalancer,
-        protocols: spec.service.as_ref().and_then(|it| it.protocols.clone()),
+        protocols: spec
+            .service
+            .as_ref()
+            .and_then(|service| service.protocols.clone()),
         max_connections: spec.max_connections.and_then(NonZeroU32::new),
         sees_clients: spec.is_local(),
-        addresses: ips.filter_map(|it| it.ip.parse().ok()).collect(),
+        addresses: ips.filter_map(|entry| entry.ip.parse().ok()).collect(),
     }
 }

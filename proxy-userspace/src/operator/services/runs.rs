@@ -1,18 +1,18 @@
 //! Keeps the listen ports of a group on the host's network within the limit of runs.
 //!
 //! A deletion can split a run in two. Near the limit, the freed ports therefore stay in the config
-//! under a *filler*, a Service that admits nobody, until the runs are few enough without them.
+//! under a *placeholder*, a Service that admits nobody, until the runs are few enough without them.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::room::is_within_share;
+use super::quota::is_within_share;
 use crate::model::{
     Port, Protocol, ServiceName, Target,
     settings::{Config, PortMapping, Service},
 };
 
-/// The filler's name. Every other Service's has a namespace in it.
-pub const FILLER: &str = "reserved-ports";
+/// The placeholder's name. Every other Service's has a namespace in it.
+pub const PLACEHOLDER: &str = "reserved-ports";
 pub const LIMIT: &str = "128 runs of listen ports on the host's network, or this namespace's share";
 /// Deletions split the ports into no more runs than this, so that they leave some for newcomers.
 pub const SPLIT_RUNS: usize = 96;
@@ -50,8 +50,10 @@ impl Runs {
         let (mut count, mut added) = (self.count, Vec::new());
         for (protocol, port) in listen_ports(service) {
             if self.ports.insert((protocol, port)) {
-                let neighbours = [port - 1, port.wrapping_add(1)].map(|it| (protocol, it));
-                let joined = neighbours.iter().filter(|it| self.ports.contains(it));
+                let neighbours = [port - 1, port.wrapping_add(1)].map(|next| (protocol, next));
+                let joined = neighbours
+                    .iter()
+                    .filter(|neighbour| self.ports.contains(neighbour));
                 count = count + 1 - joined.count();
                 added.push((protocol, port));
             }
@@ -65,13 +67,13 @@ impl Runs {
         if fits {
             (self.count, *own) = (count, *own + new);
         } else {
-            added.iter().for_each(|it| _ = self.ports.remove(it));
+            added.iter().for_each(|port| _ = self.ports.remove(port));
         }
         fits || added.is_empty()
     }
 
-    /// The filler that these Services need, if any, made of this set's ports.
-    pub fn filler<'a>(
+    /// The placeholder that these Services need, if any, made of this set's ports.
+    pub fn placeholder<'a>(
         &self,
         services: impl Iterator<Item = &'a Service>,
     ) -> Result<Option<Service>, &'static str> {
@@ -83,7 +85,9 @@ impl Runs {
         let pairs = used.ports.iter().zip(used.ports.iter().skip(1));
         let mut gaps = Vec::from_iter(pairs.filter_map(|(&(protocol, last), next)| {
             let gap = last + 1..next.1;
-            let is_spare = gap.clone().all(|it| self.ports.contains(&(protocol, it)));
+            let is_spare = gap
+                .clone()
+                .all(|port| self.ports.contains(&(protocol, port)));
             (protocol == next.0 && !gap.is_empty() && is_spare).then_some((protocol, gap))
         }));
         gaps.sort_by_key(|(_, gap)| gap.len());
@@ -101,7 +105,7 @@ impl Runs {
             })
         });
         Ok(Some(Service {
-            name: ServiceName::new(FILLER).expect("a short name"),
+            name: ServiceName::new(PLACEHOLDER).expect("a short name"),
             // An address for documentation. No packet goes there, since nobody is admitted.
             target: Target::Address([192, 0, 2, 1].into()),
             ports: ports.collect(),
@@ -120,5 +124,5 @@ impl Runs {
 }
 
 fn listen_ports(service: &Service) -> impl Iterator<Item = ListenPort> {
-    (service.ports.iter()).map(|it| (it.protocol, it.listen_port.get()))
+    (service.ports.iter()).map(|port| (port.protocol, port.listen_port.get()))
 }

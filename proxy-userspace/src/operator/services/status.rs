@@ -5,40 +5,40 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    world::{Case, Resource},
+    snapshot::{Declared, Resource},
     writes::Write,
 };
 use crate::{
     model::Port,
     operator::{
         Context,
-        api::{CommonStatus, Condition, Entrance, IngressServiceStatus, ListenPort, Obstacle},
+        api::{CommonStatus, Condition, ExternalPort, IngressServiceStatus, ListenPort, NotReady},
     },
 };
 
 /// `None` if the status already is so.
 pub fn write(
     context: &Arc<Context>,
-    case: &Case,
+    declared: &Declared,
     listen_ports: &[Port],
-    entrances: Option<Vec<Entrance>>,
-    (serving, obstacle): (usize, Option<Obstacle>),
+    entrances: Option<Vec<ExternalPort>>,
+    (serving, not_ready): (usize, Option<NotReady>),
 ) -> Option<Write> {
-    let (request, before) = (&case.request, case.resource.status());
-    let ready = match &obstacle {
+    let (request, before) = (&declared.request, declared.resource.status());
+    let ready = match &not_ready {
         None => {
             let how = format!("ProxyGroup {} carries its traffic", request.group);
             Condition::new(Condition::READY, true, "Serving", how)
         }
-        Some(it) => Condition::new(Condition::READY, false, it.reason, &it.message),
+        Some(why) => Condition::new(Condition::READY, false, why.reason, &why.message),
     };
     let ports = request.ports.iter().zip(listen_ports);
-    let ports = ports.map(|(it, listen)| ListenPort {
-        protocol: it.protocol,
-        port: it.port,
+    let ports = ports.map(|(asked, listen)| ListenPort {
+        protocol: asked.protocol,
+        port: asked.port,
         listen_port: listen.get(),
     });
-    let conditions = before.map_or(&[][..], |it| &it.conditions);
+    let conditions = before.map_or(&[][..], |status| &status.conditions);
     let generation = Some(request.generation);
     let common = CommonStatus {
         observed_generation: generation,
@@ -47,18 +47,18 @@ pub fn write(
         proxies: serving.try_into().unwrap_or(i32::MAX),
     };
     let (context, name) = (context.clone(), format!("the status of {}", request.key));
-    match case.resource.clone() {
+    match declared.resource.clone() {
         Resource::Egress(resource) => (before != Some(&common)).then(|| {
             let work = async move { context.egress_services.set_status(&resource, &common).await };
             Write::new(name, None, (), work)
         }),
         Resource::Ingress(resource) => {
             // While they are closed, their node ports are kept here to be asked for again.
-            let closed = |it: &Entrance| Entrance {
+            let closed = |entrance: &ExternalPort| ExternalPort {
                 address: None,
-                ..it.clone()
+                ..entrance.clone()
             };
-            let last = resource.status.iter().flat_map(|it| &it.entrances);
+            let last = resource.status.iter().flat_map(|status| &status.entrances);
             let entrances = entrances.unwrap_or_else(|| last.map(closed).collect());
             let status = IngressServiceStatus { common, entrances };
             (resource.status.as_ref() != Some(&status)).then(|| {

@@ -1,6 +1,6 @@
 //! The cluster's own addresses, but for those of its Pods, which each proxy follows itself.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::HashMap, net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 use k8s_openapi::{
@@ -18,10 +18,11 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tracing::warn;
 
 use crate::{
+    k8s::addresses::parse as addresses,
     model::tenancy::Networks,
+    net::outage::Outage,
     operator::{Context, cache::Cache},
 };
 
@@ -49,14 +50,14 @@ pub struct Sources {
 impl Sources {
     /// Returns once each has been read.
     pub async fn start(context: &Context) -> Self {
-        let link = &context.link;
-        let (tell, mut service_cidrs) = watch::channel(Vec::new());
-        let _poll = JoinSet::from_iter([poll_service_cidrs(link.client.clone(), tell)]);
-        let slices = Api::namespaced(link.client.clone(), "default");
+        let kube = &context.kube;
+        let (sender, mut service_cidrs) = watch::channel(Vec::new());
+        let _poll = JoinSet::from_iter([poll_service_cidrs(kube.client.clone(), sender)]);
+        let slices = Api::namespaced(kube.client.clone(), "default");
         let only = watcher::Config::default().fields("metadata.name=kubernetes");
         let (nodes, api_servers, _) = tokio::join!(
-            Cache::everywhere(link),
-            Cache::start(link, slices, only),
+            Cache::everywhere(kube),
+            Cache::start(kube, slices, only),
             service_cidrs.changed(),
         );
         Self {
@@ -69,15 +70,16 @@ impl Sources {
 
     pub fn read(&self, context: &Context) -> Topology {
         let (nodes, services) = (self.nodes.all(), context.services.all());
-        let specs = services.iter().flat_map(|it| &it.spec);
-        let cluster_ips = addresses(specs.flat_map(|it| it.cluster_ips.iter().flatten()));
+        let specs = services.iter().flat_map(|service| &service.spec);
+        let cluster_ips = addresses(specs.flat_map(|spec| spec.cluster_ips.iter().flatten()));
         let cluster_ips = service_ranges(&self.service_cidrs.borrow(), cluster_ips);
         let slices = self.api_servers.all();
-        let endpoints = slices.iter().flat_map(|it| &it.endpoints);
-        let api_servers = addresses(endpoints.flat_map(|it| &it.addresses));
-        let pod_ranges = nodes.iter().flat_map(|it| &it.spec.pod_cidrs);
-        let pod_ranges = pod_ranges.filter_map(|it| it.parse().ok());
-        let nodes: Networks = addresses(nodes.iter().flat_map(own_addresses)).collect();
+        let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+        let api_servers = addresses(endpoints.flat_map(|endpoint| &endpoint.addresses));
+        let pod_ranges = nodes.iter().flat_map(|node| &node.spec.pod_cidrs);
+        let pod_ranges = pod_ranges.filter_map(|text| text.parse().ok());
+        let entries = nodes.iter().flat_map(|node| &node.status.addresses);
+        let nodes: Networks = addresses(entries.map(|entry| &entry.address)).collect();
         let lists = [
             nodes.as_slice(),
             cluster_ips.as_slice(),
@@ -92,20 +94,12 @@ impl Sources {
     }
 }
 
-fn own_addresses(node: &Arc<NodeAddresses>) -> impl Iterator<Item = &String> {
-    node.status.addresses.iter().map(|it| &it.address)
-}
-
-/// Passes over host names, and the `None` of a headless Service.
-fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> impl Iterator<Item = IpAddr> {
-    texts.filter_map(|it| Some(it.parse::<IpAddr>().ok()?.to_canonical()))
-}
-
 /// Where the API shows no range for some ClusterIPs, the smallest network around them stands for
 /// it. Such a range has at most 20 bits, so addresses that are further apart are of two ranges.
 fn service_ranges(shown: &[IpNet], cluster_ips: impl Iterator<Item = IpAddr>) -> Networks {
     let mut inferred: HashMap<IpNet, IpNet> = HashMap::new();
-    for address in cluster_ips.filter(|it| !shown.iter().any(|range| range.contains(it))) {
+    for address in cluster_ips.filter(|address| !shown.iter().any(|range| range.contains(address)))
+    {
         let host = IpNet::from(address);
         let widest = IpNet::new_assert(address, host.prefix_len() - 20).trunc();
         let range = inferred.entry(widest).or_insert(host);
@@ -116,9 +110,10 @@ fn service_ranges(shown: &[IpNet], cluster_ips: impl Iterator<Item = IpAddr>) ->
     shown.iter().chain(inferred.values()).copied().collect()
 }
 
-async fn poll_service_cidrs(client: Client, tell: watch::Sender<Vec<IpNet>>) {
+async fn poll_service_cidrs(client: Client, sender: watch::Sender<Vec<IpNet>>) {
     let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
     let api = Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&kind));
+    let mut outage = Outage::of("list the ServiceCIDRs".into(), "the last list stands");
     loop {
         let listed = match timeout(TIME_LIMIT, api.list(&Default::default())).await {
             Ok(Ok(list)) => Ok(list.items),
@@ -129,13 +124,18 @@ async fn poll_service_cidrs(client: Client, tell: watch::Sender<Vec<IpNet>>) {
         };
         match listed {
             Ok(objects) => {
-                let lists = objects.iter().map(|it| &it.data["spec"]["cidrs"]);
-                let texts = lists.filter_map(|it| it.as_array()).flatten();
-                tell.send_replace(texts.filter_map(|it| it.as_str()?.parse().ok()).collect());
+                let lists = objects.iter().map(|object| &object.data["spec"]["cidrs"]);
+                let texts = lists.filter_map(|list| list.as_array()).flatten();
+                sender.send_replace(
+                    texts
+                        .filter_map(|text| text.as_str()?.parse().ok())
+                        .collect(),
+                );
+                outage.worked();
                 sleep(POLL).await;
             }
             Err(cause) => {
-                warn!("cannot list the ServiceCIDRs: {cause}");
+                outage.failed(&cause);
                 sleep(RETRY).await;
             }
         }
@@ -177,7 +177,7 @@ mod tests {
     fn cluster_ips_with_no_range_shown_get_the_smallest_networks_around_them() {
         let texts = ["10.96.0.1", "10.96.3.9", "172.20.0.1", "fd00::1", "fd00::f"];
         let shown = ["172.20.0.0/16".parse().unwrap()];
-        let ranges = service_ranges(&shown, texts.iter().map(|it| it.parse().unwrap()));
+        let ranges = service_ranges(&shown, texts.iter().map(|text| text.parse().unwrap()));
         let ranges = Vec::from_iter(ranges.as_slice().iter().map(IpNet::to_string));
         assert_eq!(ranges, ["10.96.0.0/22", "172.20.0.0/16", "fd00::/124"]);
     }

@@ -1,4 +1,4 @@
-//! Carries out the differences that a pass has found, a few at a time, while the next passes run.
+//! Carries out the differences that a reconcile has found, a few at a time, while the next reconciles run.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -30,11 +30,11 @@ impl Write {
     pub fn new(
         object: String,
         version: Option<&str>,
-        wish: impl Hash,
+        wanted: impl Hash,
         work: impl Future<Output = Result<(), Error>> + Send + 'static,
     ) -> Self {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        let basis = version.map(|version| hasher.hash_one((version, wish)));
+        let basis = version.map(|version| hasher.hash_one((version, wanted)));
         Self {
             object,
             basis,
@@ -43,7 +43,7 @@ impl Write {
     }
 }
 
-enum Past {
+enum LastWrite {
     Done(Option<u64>),
     Failed {
         times: u32,
@@ -57,19 +57,19 @@ pub struct Writes {
     queue: VecDeque<Write>,
     running: JoinSet<(String, Option<u64>, Result<(), Error>)>,
     under_way: HashSet<String>,
-    past: HashMap<String, Past>,
+    past: HashMap<String, LastWrite>,
 }
 
 impl Writes {
     /// Replaces all that has not begun. The most urgent come first.
     pub fn plan(&mut self, mut writes: Vec<Write>) {
         let now = Instant::now();
-        let objects: HashSet<_> = writes.iter().map(|it| &it.object).collect();
+        let objects: HashSet<_> = writes.iter().map(|write| &write.object).collect();
         self.past.retain(|object, _| objects.contains(object));
         writes.retain(|write| match self.past.get(&write.object) {
             _ if self.under_way.contains(&write.object) => false,
-            Some(Past::Done(basis)) => basis.is_none() || *basis != write.basis,
-            Some(Past::Failed { retry, .. }) => now >= *retry,
+            Some(LastWrite::Done(basis)) => basis.is_none() || *basis != write.basis,
+            Some(LastWrite::Failed { retry, .. }) => now >= *retry,
             None => true,
         });
         self.queue = writes.into();
@@ -78,8 +78,8 @@ impl Writes {
     /// Why the last write of an object failed.
     pub fn failure(&self, object: &str) -> Option<&str> {
         match self.past.get(object)? {
-            Past::Failed { cause, .. } => cause.as_deref(),
-            Past::Done(_) => None,
+            LastWrite::Failed { cause, .. } => cause.as_deref(),
+            LastWrite::Done(_) => None,
         }
     }
 
@@ -87,12 +87,12 @@ impl Writes {
     pub fn is_stuck(&self, object: &str) -> bool {
         matches!(
             self.past.get(object),
-            Some(Past::Failed { times, cause: Some(_), .. }) if *times >= STUCK_AFTER
+            Some(LastWrite::Failed { times, cause: Some(_), .. }) if *times >= STUCK_AFTER
         )
     }
 
     /// Works through the queue, and never ends. Dropping the future loses nothing.
-    pub async fn carry_out(&mut self) {
+    pub async fn run(&mut self) {
         loop {
             while self.running.len() < AT_ONCE
                 && let Some(Write {
@@ -115,22 +115,24 @@ impl Writes {
 
     fn note(&mut self, object: String, basis: Option<u64>, outcome: Result<(), Error>) {
         self.under_way.remove(&object);
-        let past =
-            outcome.map_or_else(|error| self.failed(&object, &error), |()| Past::Done(basis));
+        let past = outcome.map_or_else(
+            |error| self.failed(&object, &error),
+            |()| LastWrite::Done(basis),
+        );
         self.past.insert(object, past);
     }
 
-    fn failed(&self, object: &str, error: &Error) -> Past {
+    fn failed(&self, object: &str, error: &Error) -> LastWrite {
         let cause = (!error.is_stale()).then(|| error.to_string());
         if cause.is_some() && self.failure(object) != cause.as_deref() {
             warn!("cannot write {object}, and will keep trying: {error}");
         }
         let times = match self.past.get(object) {
-            Some(Past::Failed { times, .. }) => times.saturating_add(1),
+            Some(LastWrite::Failed { times, .. }) => times.saturating_add(1),
             _ => 1,
         };
         let retry = Instant::now() + (FIRST_RETRY * times).min(LONGEST_RETRY);
-        Past::Failed {
+        LastWrite::Failed {
             times,
             retry,
             cause,

@@ -1,10 +1,10 @@
 //! The gateway's HTTP routes.
 //!
 //! Any workload can reach them, and kubelet must always get through. So the checks are answered
-//! from memory, and all that reads the data plane waits in a `lane` and runs on another thread.
+//! from memory, and all that reads the data plane waits for a `limit` and runs on another thread.
 
 mod checks;
-mod lane;
+mod limit;
 mod routes;
 mod status_key;
 

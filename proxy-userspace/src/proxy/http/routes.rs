@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    lane::Lane,
+    limit::ConcurrencyLimit,
     status_key::{self, Access},
 };
 use crate::{
@@ -32,10 +32,10 @@ pub struct Routes {
     status_key: Option<String>,
     closing: CancellationToken,
     signature: Signature,
-    /// Three lanes, so that workloads hold up neither a scrape nor a person at the Pod's shell.
-    loopback: Lane,
-    scrapes: Lane,
-    others: Lane,
+    /// Three limits, so that workloads hold up neither a scrape nor a person at the Pod's shell.
+    loopback: ConcurrencyLimit,
+    scrapes: ConcurrencyLimit,
+    others: ConcurrencyLimit,
 }
 
 /// One request.
@@ -60,9 +60,9 @@ impl Routes {
             gateway,
             status_key,
             closing,
-            loopback: Lane::new(1),
-            scrapes: Lane::new(2),
-            others: Lane::new(1),
+            loopback: ConcurrencyLimit::new(1),
+            scrapes: ConcurrencyLimit::new(2),
+            others: ConcurrencyLimit::new(1),
         }
     }
 }
@@ -114,7 +114,7 @@ impl Routes {
             ("/flows", &Method::GET) => self.flows(call).await,
             ("/flows", &Method::DELETE) => self.close_flows(call).await,
             ("/preshutdown", &Method::GET) => self.preshutdown(call).await,
-            ("/drain", &Method::GET) => self.show(call, |it| Ok(it.drain_status())).await,
+            ("/drain", &Method::GET) => self.show(call, |gateway| Ok(gateway.drain_status())).await,
             ("/drain", &Method::POST) => self.begin_drain(call).await,
             ("/drain", &Method::DELETE) => self.cancel_drain(call),
             ("/metrics" | "/status" | "/preshutdown", _) => Err(Refusal::wrong_method("GET")),
@@ -134,7 +134,7 @@ impl Routes {
             Ok(text) => Ok(text.into_bytes()),
             Err(error) => Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
         };
-        let body = self.lane(call, &self.scrapes).render(call.slot, work);
+        let body = self.limit(call, &self.scrapes).render(call.slot, work);
         Ok(answer(StatusCode::OK, format.content_type(), body.await?))
     }
 
@@ -179,8 +179,8 @@ impl Routes {
         }
         // Not before this point, or a workload could turn a handover into resets.
         let _remote = is_hook.then(|| drainer.hook_waits(Hook::Remote));
-        // Any workload can call, so only the API's word makes this a drain. The hook may have
-        // outrun that word, and so it observes meanwhile.
+        // Any workload can call, so only a deletion in the API makes this a drain. The hook may
+        // come before the watch shows that, and so it observes meanwhile.
         cluster.recheck_pod();
         tokio::select! {
             biased;
@@ -207,7 +207,7 @@ impl Routes {
         }
     }
 
-    /// A hook's answer if the data plane has an heir. It changes nothing: SIGTERM asks again.
+    /// A hook's answer if the data plane goes to the next process. It changes nothing: SIGTERM asks again.
     async fn hand_over(&self) -> Option<Result<Answer, Refusal>> {
         let next_process = self
             .gateway
@@ -250,11 +250,11 @@ impl Routes {
     ) -> Result<Answer, Refusal> {
         let gateway = self.gateway.clone();
         let work = move || to_json(&view(&gateway)?);
-        let body = self.lane(call, &self.others).render(call.slot, work);
+        let body = self.limit(call, &self.others).render(call.slot, work);
         Ok(answer(StatusCode::OK, JSON, body.await?))
     }
 
-    fn lane<'a>(&'a self, call: &Call, remote: &'a Lane) -> &'a Lane {
+    fn limit<'a>(&'a self, call: &Call, remote: &'a ConcurrencyLimit) -> &'a ConcurrencyLimit {
         match call.audience {
             Audience::Loopback => &self.loopback,
             Audience::Anyone => remote,

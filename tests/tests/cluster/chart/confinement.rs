@@ -128,9 +128,9 @@ fn full_a_group_is_confined_too_and_is_all_that_runs_as_root() {
     assert_shows_only_checks(&cluster, health);
     assert_needs_the_key(&cluster, &proxy, "default/db");
     let alias = cluster.api("/api/v1/namespaces/default/services/db");
-    let backing = alias.as_ref().unwrap()["spec"]["externalName"].as_str();
-    let (backing, _) = backing.unwrap().split_once('.').unwrap();
-    assert_writes_only_markers(&cluster, "outfall-groups", &proxy, backing);
+    let cluster_service = alias.as_ref().unwrap()["spec"]["externalName"].as_str();
+    let (cluster_service, _) = cluster_service.unwrap().split_once('.').unwrap();
+    assert_writes_only_markers(&cluster, "outfall-groups", &proxy, cluster_service);
     assert_eq!(proxy.object["spec"]["priority"], 1_000_000_000);
 
     cluster.kubectl(&format!("delete pod {} --wait=false", proxy.name));

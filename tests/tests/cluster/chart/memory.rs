@@ -18,11 +18,12 @@ pub fn assert_request_covers_the_maps(proxy: &Pod) {
         let text = fs::read_to_string(entry.unwrap().path()).unwrap_or_default();
         let field = |name: &str| {
             let mut lines = text.lines();
-            lines.find_map(|it| it.strip_prefix(name)?.trim().parse::<u64>().ok())
+            lines.find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
         };
         let Some(id) = field("map_id:") else { continue };
         let [kind, entries, value, bytes] =
-            ["map_type:", "max_entries:", "value_size:", "memlock:"].map(|it| field(it).unwrap());
+            ["map_type:", "max_entries:", "value_size:", "memlock:"]
+                .map(|name| field(name).unwrap());
         if kind == PER_CPU_ARRAY {
             sizes.insert(id, 128 * entries * value);
         } else if entries < TABLE_ENTRIES {

@@ -30,7 +30,7 @@ fn hold(cluster: &Cluster) -> Vec<TcpStream> {
     let (proxies, mut held) = (cluster.proxies(), Vec::new());
     until("each proxy has a connection", || {
         held.push(cluster.client(1).connect(cluster.front()));
-        (proxies.iter()).all(|it| count(it, "outfall_connections_total") > 0)
+        (proxies.iter()).all(|proxy| count(proxy, "outfall_connections_total") > 0)
     });
     held
 }
@@ -38,7 +38,7 @@ fn hold(cluster: &Cluster) -> Vec<TcpStream> {
 #[track_caller]
 fn assert_unbroken(held: &[TcpStream], meanwhile: impl Fn() -> bool) {
     throughout(Duration::from_secs(8), "the connections work", || {
-        held.iter().all(|it| it.echo(1, 100).is_ok()) && meanwhile()
+        held.iter().all(|stream| stream.echo(1, 100).is_ok()) && meanwhile()
     });
 }
 
@@ -57,7 +57,7 @@ fn full_by_default_a_nodes_drain_waits_for_its_proxy() {
     let drain = Process::spawn(kubectl);
 
     assert_unbroken(&held, || drain.is_running());
-    held.into_iter().for_each(|it| it.finish().unwrap());
+    held.into_iter().for_each(|stream| stream.finish().unwrap());
     assert_eq!(cluster.await_exit(&proxy, "proxy").outcome(), "safe");
     drain.wait().success();
 }
@@ -75,7 +75,7 @@ fn full_the_change_from_a_daemon_set_to_the_default_cuts_no_connection() {
 
     cluster.kubectl("rollout status deployment/outfall");
     assert_unbroken(&held, || cluster.exits().is_empty());
-    held.into_iter().for_each(|it| it.finish().unwrap());
+    held.into_iter().for_each(|stream| stream.finish().unwrap());
     assert_eq!(losses(loads), 0);
     for pod in &old {
         assert_eq!(cluster.await_exit(pod, "proxy").outcome(), "safe");
@@ -121,7 +121,7 @@ fn a_daemon_set_rolls_and_sheds(host_network: bool) {
     let proxy = cluster.pods("colour=green").remove(0);
     let gets_connections = || {
         let before = count(&proxy, "outfall_connections_total");
-        (connect_many(&cluster).into_iter()).for_each(|it| it.finish().unwrap());
+        (connect_many(&cluster).into_iter()).for_each(|stream| stream.finish().unwrap());
         count(&proxy, "outfall_connections_total") > before
     };
     until("the cordoned node sheds", || !gets_connections());

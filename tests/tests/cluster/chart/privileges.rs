@@ -37,7 +37,7 @@ fn full_the_default_capabilities_work_and_each_is_missed_by_name() {
     assert!(!defaults.is_empty());
 
     for dropped in defaults {
-        let others: Vec<_> = defaults.iter().filter(|it| *it != dropped).collect();
+        let others: Vec<_> = defaults.iter().filter(|other| *other != dropped).collect();
         let name = format!("CAP_{}", dropped.as_str().unwrap());
         let earlier = cluster.exits();
         let mut values = cluster.values();

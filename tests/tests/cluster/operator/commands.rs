@@ -47,7 +47,7 @@ fn full_wait_and_status_tell_of_every_replica() {
     operator.start();
     outfall(&cluster, "wait group main").success();
     let report = outfall(&cluster, "status --group main --json").json();
-    for replica in [0, 1].map(|it| &report["replicas"][it]["status"]) {
+    for replica in [0, 1].map(|index| &report["replicas"][index]["status"]) {
         let ports = replica["services"][0]["ports"].as_array().unwrap();
         assert!(ports.len() >= 3, "{report}");
     }

@@ -52,7 +52,7 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
         let ready = operator
             .proxies("shared")
             .into_iter()
-            .filter(|it| it.is_ready());
+            .filter(|pod| pod.is_ready());
         ready.count() == 2
     });
     assert_eq!(operator.front("default/orders-db", 5432), front);
@@ -77,7 +77,7 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
     let said = follow(&cluster, API_GROUPS, "Quick start");
     assert!(
         said.lines()
-            .any(|it| it.split_whitespace().eq(["Username", "alice"])),
+            .any(|line| line.split_whitespace().eq(["Username", "alice"])),
         "{said}"
     );
 

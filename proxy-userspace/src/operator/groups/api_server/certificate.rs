@@ -54,7 +54,7 @@ impl Issued {
     pub fn data(self) -> BTreeMap<&'static str, ByteString> {
         let values = [self.ca, self.ca_key, self.certificate, self.key];
         KEYS.into_iter()
-            .zip(values.map(|it| ByteString(it.into())))
+            .zip(values.map(|pem| ByteString(pem.into())))
             .collect()
     }
 
@@ -73,7 +73,7 @@ impl Issued {
             self.ca_key = key.serialize_pem();
         }
         if !is_pair(&self.certificate, &self.key, later) || self.verify(&names, now).is_err() {
-            let hosts = Vec::from_iter(names.iter().map(|it| it.to_str().into_owned()));
+            let hosts = Vec::from_iter(names.iter().map(|name| name.to_str().into_owned()));
             let mut params = dated(CertificateParams::new(hosts)?, "API proxy", now, DAYS);
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             params.use_authority_key_identifier_extension = true;
@@ -81,7 +81,7 @@ impl Issued {
             let key = KeyPair::generate()?;
             self.certificate = params.signed_by(&key, &issuer)?.pem();
             self.key = key.serialize_pem();
-            // What would not pass now would be issued again in every pass.
+            // What would not pass now would be issued again in every reconcile.
             self.verify(&names, now)?;
         }
         Ok(self)
@@ -139,7 +139,7 @@ mod tests {
     use super::*;
 
     fn renew(issued: &Issued, hosts: &[&str], day: u32) -> Result<Issued, Failure> {
-        let hosts = Vec::from_iter(hosts.iter().map(|&it| it.to_owned()));
+        let hosts = Vec::from_iter(hosts.iter().map(|&host| host.to_owned()));
         let now = SystemTime::UNIX_EPOCH + (20_000 + day) * DAY;
         issued.clone().renewed(&hosts, now)
     }

@@ -13,7 +13,7 @@ use serde_json::json;
 use self::certificate::Issued;
 use crate::operator::{
     Context,
-    api::{ApiMode, Obstacle, ProxyGroup, ServiceType},
+    api::{ApiMode, NotReady, ProxyGroup, ServiceType},
     cache::{self, is_ours},
     external, names,
 };
@@ -32,7 +32,7 @@ pub async fn supply(
     group: &ProxyGroup,
     pods: &[Arc<Pod>],
     access: &mut Access,
-) -> Result<(), Obstacle> {
+) -> Result<(), NotReady> {
     [
         check_callers(context, group),
         store_config(context, group).await,
@@ -43,7 +43,7 @@ pub async fn supply(
     .collect()
 }
 
-fn check_callers(context: &Context, group: &ProxyGroup) -> Result<(), Obstacle> {
+fn check_callers(context: &Context, group: &ProxyGroup) -> Result<(), NotReady> {
     let spec = group.spec.api_server();
     if spec.mode == ApiMode::Noauth {
         return Ok(());
@@ -51,18 +51,18 @@ fn check_callers(context: &Context, group: &ProxyGroup) -> Result<(), Obstacle> 
     if context.settings.impersonating_account.is_none() {
         let why = "mode auth needs the account that may impersonate; set the chart's value \
                    operator.apiProxy.allowImpersonation to true, or make a group with mode noauth";
-        return Err(Obstacle::new("NoImpersonation", why));
+        return Err(NotReady::new("NoImpersonation", why));
     }
     let name = spec.client_ca_secret.as_ref().ok_or_else(|| {
         let why = "kubeAPIServer.clientCASecret: mode auth needs it; name a Secret with a ca.crt";
-        Obstacle::new("Invalid", why)
+        NotReady::new("Invalid", why)
     })?;
     given(context, name, &["ca.crt"]).map(drop)
 }
 
-async fn store_config(context: &Context, group: &ProxyGroup) -> Result<(), Obstacle> {
+async fn store_config(context: &Context, group: &ProxyGroup) -> Result<(), NotReady> {
     let namespace = &context.settings.namespace;
-    let text = objects::config(group, namespace).map_err(|it| Obstacle::new("Invalid", it))?;
+    let text = objects::config(group, namespace).map_err(|why| NotReady::new("Invalid", why))?;
     let metadata = names::config_metadata(group, namespace);
     let map = json!({"metadata": metadata, "data": {names::CONFIG_KEY: text}});
     written(context.config_maps.apply(&map).await).map(drop)
@@ -72,11 +72,11 @@ async fn certify(
     context: &Context,
     group: &ProxyGroup,
     access: &mut Access,
-) -> Result<(), Obstacle> {
+) -> Result<(), NotReady> {
     let (settings, spec) = (&context.settings, group.spec.api_server());
     if let Some(name) = &spec.tls_secret {
         let secret = given(context, name, &["tls.crt", "tls.key"])?;
-        access.ca_bundle = text(&secret, "ca.crt").filter(|it| !it.is_empty());
+        access.ca_bundle = text(&secret, "ca.crt").filter(|pem| !pem.is_empty());
         return Ok(());
     }
     let own = objects::host(group, &settings.namespace);
@@ -90,14 +90,14 @@ async fn certify(
         .unwrap_or_default()
         .renewed(&hosts, SystemTime::now());
     let issued = issued
-        .map_err(|why| Obstacle::new("Invalid", format!("kubeAPIServer.hostnames: {why}")))?;
+        .map_err(|why| NotReady::new("Invalid", format!("kubeAPIServer.hostnames: {why}")))?;
     let secret = json!({
         "metadata": names::suffixed_metadata(group, &settings.namespace, objects::TLS),
         "type": "kubernetes.io/tls",
         "data": issued.data(),
     });
     let stored = written(context.secrets.apply(&secret).await)?;
-    access.ca_bundle = stored.and_then(|it| text(&it, "ca.crt"));
+    access.ca_bundle = stored.and_then(|secret| text(&secret, "ca.crt"));
     access.server_name = Some(own);
     Ok(())
 }
@@ -107,14 +107,14 @@ async fn expose(
     group: &ProxyGroup,
     pods: &[Arc<Pod>],
     access: &mut Access,
-) -> Result<(), Obstacle> {
+) -> Result<(), NotReady> {
     let (services, namespace) = (&context.services, &context.settings.namespace);
     written(services.apply(&objects::service(group, namespace)).await)?;
     let spec = group.spec.api_server();
     let given = spec.hostnames.first();
     let address = if group.spec.service_type() == ServiceType::ClusterIP {
         let old = services.get(namespace, &external::name(&group.name_any()));
-        if let Some(old) = old.filter(|it| is_ours(&**it)) {
+        if let Some(old) = old.filter(|service| is_ours(&**service)) {
             written(services.delete(&old).await)?;
         }
         let own = objects::host(group, namespace);
@@ -122,16 +122,18 @@ async fn expose(
     } else {
         let wanted = external::service(group, namespace, vec![objects::port()]);
         let live = written(services.apply(&wanted).await)?;
-        live.and_then(|it| external::address(&it, external::ports(&it).next()?, given, pods))
+        live.and_then(|service| {
+            external::address(&service, external::ports(&service).next()?, given, pods)
+        })
     };
-    access.url = address.map(|it| format!("https://{}", it.trim_end_matches(":443")));
+    access.url = address.map(|address| format!("https://{}", address.trim_end_matches(":443")));
     Ok(())
 }
 
 /// A Secret that the group names.
-fn given(context: &Context, name: &str, keys: &[&str]) -> Result<Arc<Secret>, Obstacle> {
+fn given(context: &Context, name: &str, keys: &[&str]) -> Result<Arc<Secret>, NotReady> {
     let namespace = &context.settings.namespace;
-    let has_keys = |it: &Arc<Secret>| keys.iter().all(|key| text(it, key).is_some());
+    let has_keys = |secret: &Arc<Secret>| keys.iter().all(|key| text(secret, key).is_some());
     context
         .secrets
         .get(namespace, name)
@@ -141,7 +143,7 @@ fn given(context: &Context, name: &str, keys: &[&str]) -> Result<Arc<Secret>, Ob
                 "waiting for Secret {namespace}/{name} with {}",
                 keys.join(" and ")
             );
-            Obstacle::new("SecretNotFound", why)
+            NotReady::new("SecretNotFound", why)
         })
 }
 
@@ -149,10 +151,10 @@ fn text(secret: &Secret, key: &str) -> Option<String> {
     String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok()
 }
 
-/// `None` if the cache was behind, which brings another pass.
-fn written<T>(outcome: Result<T, cache::Error>) -> Result<Option<T>, Obstacle> {
+/// `None` if the cache was behind, which brings another reconcile.
+fn written<T>(outcome: Result<T, cache::Error>) -> Result<Option<T>, NotReady> {
     match outcome {
-        Err(error) if !error.is_stale() => Err(Obstacle::new("WriteFailed", error.to_string())),
+        Err(error) if !error.is_stale() => Err(NotReady::new("WriteFailed", error.to_string())),
         outcome => Ok(outcome.ok()),
     }
 }

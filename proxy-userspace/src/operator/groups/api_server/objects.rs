@@ -76,7 +76,7 @@ pub fn config(group: &ProxyGroup, namespace: &str) -> Result<String, String> {
 /// The sources of the config's folder. Keys are listed, so that no CA's key is mounted.
 pub fn files(group: &ProxyGroup) -> Value {
     let item = |key: &str, path: &str| json!({"key": key, "path": path});
-    let pair = ["tls.crt", "tls.key"].map(|it| item(it, it));
+    let pair = ["tls.crt", "tls.key"].map(|file| item(file, file));
     let mut sources = vec![
         json!({"configMap": {"name": names::of_group(&group.name_any())}}),
         json!({"secret": {"name": tls_secret(group), "items": pair}}),

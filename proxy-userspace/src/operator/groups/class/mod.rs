@@ -41,30 +41,33 @@ const CONTROL_PLANE_PORTS: [u16; 3] = [2379, 2380, 6443];
 
 /// Each fault names its key, its cause and its cure.
 pub fn faults(inputs: Inputs) -> Vec<String> {
-    let mut judge = Judge {
+    let mut validator = Validator {
         inputs,
         faults: Vec::new(),
     };
-    judge.metadata();
-    judge.variables();
-    judge.containers();
-    judge.volumes();
-    judge.placement();
+    validator.metadata();
+    validator.variables();
+    validator.containers();
+    validator.volumes();
+    validator.placement();
     match inputs.group.spec.r#type {
-        GroupType::Egress | GroupType::Ingress => judge.privileges(),
-        GroupType::KubeApiserver => judge.without_data_plane(),
+        GroupType::Egress | GroupType::Ingress => validator.privileges(),
+        GroupType::KubeApiserver => validator.without_data_plane(),
     }
-    judge.faults
+    validator.faults
 }
 
 /// The faults of a class that would bring the impersonating account's token into other Pods. It
 /// cannot name an account, so only a Secret with a long-lived token is left as a way.
-pub fn thefts(inputs: Inputs, secrets: &[Arc<Secret>]) -> Vec<String> {
+pub fn token_leaks(inputs: Inputs, secrets: &[Arc<Secret>]) -> Vec<String> {
     let account = inputs.settings.impersonating_account.as_ref();
     let is_its_token = |secret: &&Arc<Secret>| {
         account.is_some() && secret.annotations().get(TOKEN_OF) == account && !inputs.impersonates()
     };
-    let tokens = secrets.iter().filter(is_its_token).map(|it| it.name_any());
+    let tokens = secrets
+        .iter()
+        .filter(is_its_token)
+        .map(|secret| secret.name_any());
     // Wherever it stands: volumes, variables and containers each have their own ways to name one.
     let named = tokens.filter(|name| {
         json!(inputs.class)
@@ -76,12 +79,12 @@ pub fn thefts(inputs: Inputs, secrets: &[Arc<Secret>]) -> Vec<String> {
         .collect()
 }
 
-struct Judge<'a> {
+struct Validator<'a> {
     inputs: Inputs<'a>,
     faults: Vec<String>,
 }
 
-impl Judge<'_> {
+impl Validator<'_> {
     fn refuse(&mut self, key: &str, why: impl AsRef<str>) {
         self.faults.push(format!("{key}: {}", why.as_ref()));
     }
@@ -102,11 +105,17 @@ impl Judge<'_> {
     }
 
     fn variables(&mut self) {
-        for name in self.inputs.class.env.iter().map(|it| text(it, "name")) {
+        for name in self
+            .inputs
+            .class
+            .env
+            .iter()
+            .map(|variable| text(variable, "name"))
+        {
             let is_flag = name.starts_with("OUTFALL_")
                 && !FREE_FLAGS.contains(&name)
                 && name != "OUTFALL_LOG";
-            if is_flag || POD_FIELDS.iter().any(|it| it.0 == name) {
+            if is_flag || POD_FIELDS.iter().any(|field| field.0 == name) {
                 self.refuse("env", format!("the drain depends on {name}; remove it"));
             }
         }
@@ -129,7 +138,11 @@ impl Judge<'_> {
                 self.ports(key, name, &json!(container)["ports"]);
             }
         }
-        for container in class.extra_containers.iter().map(|it| json!(it)) {
+        for container in class
+            .extra_containers
+            .iter()
+            .map(|container| json!(container))
+        {
             if is_tunnel(&container) && !self.awaits_the_drain(&container) {
                 let name = container["name"].as_str().unwrap_or_default();
                 let why = format!(
@@ -167,7 +180,7 @@ impl Judge<'_> {
     fn awaits_the_drain(&self, container: &Value) -> bool {
         let hook = &container["lifecycle"]["preStop"];
         let get = &hook["httpGet"];
-        let path = get["path"].as_str().and_then(|it| it.split('?').next());
+        let path = get["path"].as_str().and_then(|path| path.split('?').next());
         // On the host's network, kubelet knows no address of its own for a Pod.
         let arrives = !self.inputs.group.spec.host_network || get["host"].is_string();
         let asks = path == Some("/preshutdown")
@@ -179,7 +192,11 @@ impl Judge<'_> {
     fn volumes(&mut self) {
         let class = self.inputs.class;
         let mut taken = BTreeSet::from([CONFIG_VOLUME]);
-        for name in class.extra_volumes.iter().map(|it| text(it, "name")) {
+        for name in class
+            .extra_volumes
+            .iter()
+            .map(|volume| text(volume, "name"))
+        {
             if !taken.insert(name) {
                 let why = format!("the name {name} is taken; choose another");
                 self.refuse("extraVolumes", why);
@@ -190,7 +207,8 @@ impl Judge<'_> {
             let place = Path::new("/").join(path);
             let why = if !taken.contains(name) {
                 format!("there is no volume {name:?}; add it to extraVolumes")
-            } else if place.parent().is_none() || OWN_PATHS.iter().any(|it| place.starts_with(it)) {
+            } else if place.parent().is_none() || OWN_PATHS.iter().any(|own| place.starts_with(own))
+            {
                 format!("{path:?} would hide the proxy's own files; choose another mountPath")
             } else {
                 continue;
@@ -217,7 +235,10 @@ impl Judge<'_> {
             let why = "only root gets added capabilities; remove runAsUser and runAsNonRoot";
             self.refuse("securityContext", why);
         }
-        for lacking in CAPABILITIES.iter().filter(|it| !grants(&context, it)) {
+        for lacking in CAPABILITIES
+            .iter()
+            .filter(|capability| !grants(&context, capability))
+        {
             let why = format!("the proxy needs the capability {lacking}; keep it in `add`");
             self.refuse("securityContext", why);
         }
@@ -230,10 +251,13 @@ impl Judge<'_> {
         if class.flows.is_some() {
             self.refuse("flows", why);
         }
-        if CAPABILITIES.iter().any(|it| grants(&context, it)) {
+        if CAPABILITIES
+            .iter()
+            .any(|capability| grants(&context, capability))
+        {
             self.refuse("securityContext", why);
         }
-        for name in class.env.iter().map(|it| text(it, "name")) {
+        for name in class.env.iter().map(|variable| text(variable, "name")) {
             if FREE_FLAGS.contains(&name) {
                 self.refuse("env", format!("{name}: {why}"));
             } else if name.starts_with("KUBERNETES_SERVICE_") {
@@ -258,7 +282,7 @@ fn is_tunnel(container: &Value) -> bool {
 fn grants(context: &Value, capability: &str) -> bool {
     let lists = |key: &str, wanted: &str| {
         let mut names = items(&context["capabilities"][key]).filter_map(Value::as_str);
-        names.any(|it| it.eq_ignore_ascii_case(wanted))
+        names.any(|name| name.eq_ignore_ascii_case(wanted))
     };
     let added = lists("add", capability) || (lists("add", "ALL") && !lists("drop", "ALL"));
     context["privileged"] == true || (added && !lists("drop", capability))

@@ -96,7 +96,7 @@ fn no_other_group_gets_the_impersonating_accounts_token_through_a_secret() {
         Arc::new(serde_json::from_value(json!({"metadata": metadata})).unwrap())
     };
     let secrets = [secret("mighty", "impersonator"), secret("plain", "proxies")];
-    let found = |group, class| thefts(Sample::new(group, class).inputs(), &secrets).len();
+    let found = |group, class| token_leaks(Sample::new(group, class).inputs(), &secrets).len();
     for (name, count) in [("mighty", 1), ("plain", 0)] {
         let volume = json!({"extraVolumes": [{"secret": {"secretName": name}}]});
         let variables = json!({"extraContainers": [{"envFrom": [{"secretRef": {"name": name}}]}]});

@@ -71,7 +71,7 @@ pub fn upgrade(pod: &Pod, image: &str, now: Timestamp) -> Value {
 /// The patch to follow an upgrade whose image was rewritten, as for a registry's mirror.
 /// Without it the upgrade would be tried for ever.
 pub fn admission(before: &Pod, after: &Pod, image: &str) -> Option<Value> {
-    let admitted = image_of(after).filter(|it| *it != image)?;
+    let admitted = image_of(after).filter(|actual| *actual != image)?;
     let mut annotations = json!({ADMITTED: format!("{image} {admitted}")});
     if image_of(before) == Some(admitted) {
         annotations[REPLACES] = Value::Null;
@@ -100,7 +100,7 @@ fn drift(pod: &Pod, wanted: &Version) -> Drift {
 }
 
 fn health(pod: &Pod, works: bool, now: Timestamp) -> Health {
-    let age = |since: Option<Timestamp>| since.map_or(0, |it| now.as_second() - it.as_second());
+    let age = |since: Option<Timestamp>| since.map_or(0, |time| now.as_second() - time.as_second());
     if is_lost(pod) {
         return Health::Lost;
     }
@@ -108,23 +108,24 @@ fn health(pod: &Pod, works: bool, now: Timestamp) -> Health {
         return Health::Leaving;
     }
     let upgrade = marked(pod, REPLACES);
-    let upgraded = upgrade.and_then(|it| it.1.parse().ok());
+    let upgraded = upgrade.and_then(|mark| mark.1.parse().ok());
     let running = running_since(pod);
-    if running.is_some() && upgrade.is_some_and(|it| Some(it.0) == container_id(pod)) {
+    if running.is_some() && upgrade.is_some_and(|mark| Some(mark.0) == container_id(pod)) {
         // A change that is undone before kubelet sees it restarts nothing.
-        let runs = proxy(pod).map(|it| it.image.as_str());
+        let runs = proxy(pod).map(|status| status.image.as_str());
         if age(upgraded) < NOTICED || runs != image_of(pod) {
             return Health::Restarting;
         }
     }
-    let changed = condition(pod, "Ready").and_then(|it| time(&it.last_transition_time));
+    let changed = condition(pod, "Ready").and_then(|ready| time(&ready.last_transition_time));
     if proxies::is_ready(pod) {
         return match age(changed.max(running)) >= SETTLING {
             true => Health::Serving,
             false => Health::Settling,
         };
     }
-    let others_ready = containers(pod).all(|it| it.ready || it.name == names::CONTAINER);
+    let others_ready =
+        containers(pod).all(|container| container.ready || container.name == names::CONTAINER);
     if works && others_ready && age(changed.max(running)) >= NOTICED {
         return Health::Shedding;
     }
@@ -138,7 +139,8 @@ fn health(pod: &Pod, works: bool, now: Timestamp) -> Health {
 
 /// When a node falls silent, the control plane turns this one condition and leaves the rest.
 fn is_lost(pod: &Pod) -> bool {
-    let is = |kind, status| condition(pod, kind).is_some_and(|it| it.status == status);
+    let is =
+        |kind, status| condition(pod, kind).is_some_and(|condition| condition.status == status);
     is("Ready", "False") && is("ContainersReady", "True")
 }
 
@@ -147,8 +149,10 @@ fn trouble(pod: &Pod) -> Option<String> {
         let words: Vec<_> = reason.iter().chain(message).map(String::as_str).collect();
         words.join(": ")
     };
-    if let Some(it) = condition(pod, "PodScheduled").filter(|it| it.status == "False") {
-        return Some(said(&it.reason, &it.message));
+    if let Some(scheduled) =
+        condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False")
+    {
+        return Some(said(&scheduled.reason, &scheduled.message));
     }
     containers(pod).find_map(|container| {
         let waiting = container.state.as_ref()?.waiting.as_ref()?;
@@ -163,20 +167,20 @@ fn marked<'a>(pod: &'a Pod, annotation: &str) -> Option<(&'a str, &'a str)> {
 }
 
 fn image_of(pod: &Pod) -> Option<&str> {
-    let mut containers = pod.spec.iter().flat_map(|it| &it.containers);
-    let proxy = containers.find(|it| it.name == names::CONTAINER)?;
+    let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let proxy = containers.find(|container| container.name == names::CONTAINER)?;
     proxy.image.as_deref()
 }
 
 fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     (pod.status.iter())
-        .flat_map(|it| [&it.init_container_statuses, &it.container_statuses])
+        .flat_map(|status| [&status.init_container_statuses, &status.container_statuses])
         .flatten()
         .flatten()
 }
 
 fn proxy(pod: &Pod) -> Option<&ContainerStatus> {
-    containers(pod).find(|it| it.name == names::CONTAINER)
+    containers(pod).find(|container| container.name == names::CONTAINER)
 }
 
 fn running_since(pod: &Pod) -> Option<Timestamp> {
@@ -185,9 +189,9 @@ fn running_since(pod: &Pod) -> Option<Timestamp> {
 
 fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     let conditions = pod.status.as_ref()?.conditions.as_ref()?;
-    conditions.iter().find(|it| it.type_ == kind)
+    conditions.iter().find(|condition| condition.type_ == kind)
 }
 
 fn time(time: &Option<Time>) -> Option<Timestamp> {
-    time.as_ref().map(|it| it.0)
+    time.as_ref().map(|time| time.0)
 }

@@ -32,11 +32,11 @@ fn unready(pod: &mut Value) {
 /// As the patch to `image` leaves it at second 100.
 fn upgraded(image: &str, then: impl FnOnce(&mut Value)) -> Pod {
     let patch = upgrade(&pod(|_| ()), image, at(100));
-    pod(|it| {
-        it["metadata"]["annotations"][REPLACES] =
+    pod(|pod| {
+        pod["metadata"]["annotations"][REPLACES] =
             patch["metadata"]["annotations"][REPLACES].clone();
-        it["spec"] = patch["spec"].clone();
-        then(it);
+        pod["spec"] = patch["spec"].clone();
+        then(pod);
     })
 }
 
@@ -52,8 +52,8 @@ fn an_upgraded_pod_serves_only_once_another_container_has_been_ready_for_a_while
     let unnoticed = upgraded("b", |_| ());
     assert_eq!(health(&unnoticed, true, at(101)), Health::Restarting);
     assert_eq!(health(&unnoticed, true, at(999)), Health::Restarting);
-    let restarted = upgraded("b", |it| {
-        let status = &mut it["status"]["containerStatuses"][0];
+    let restarted = upgraded("b", |pod| {
+        let status = &mut pod["status"]["containerStatuses"][0];
         status["containerID"] = "second".into();
         status["state"]["running"]["startedAt"] = at(102).to_string().into();
     });
@@ -71,9 +71,9 @@ fn a_change_that_kubelet_never_saw_does_not_hold_a_roll_for_ever() {
 #[test]
 fn an_image_that_cannot_be_pulled_fails_at_once_and_a_silent_start_in_time() {
     let waiting = |reason: &str| {
-        upgraded("b", |it| {
-            unready(it);
-            it["status"]["containerStatuses"][0]["state"] = json!({"waiting": {"reason": reason}});
+        upgraded("b", |pod| {
+            unready(pod);
+            pod["status"]["containerStatuses"][0]["state"] = json!({"waiting": {"reason": reason}});
         })
     };
     let cause = Health::Failing("container proxy: ErrImagePull".into());
@@ -87,7 +87,7 @@ fn an_image_that_cannot_be_pulled_fails_at_once_and_a_silent_start_in_time() {
 fn a_cordoned_and_a_dead_node_are_told_from_a_failure() {
     assert_eq!(health(&pod(unready), true, at(3)), Health::Starting);
     assert_eq!(health(&pod(unready), true, at(300)), Health::Shedding);
-    let silent = pod(|it| it["status"]["conditions"][0]["status"] = "False".into());
+    let silent = pod(|pod| pod["status"]["conditions"][0]["status"] = "False".into());
     assert_eq!(health(&silent, false, at(300)), Health::Lost);
 }
 
@@ -101,8 +101,8 @@ fn an_image_that_a_webhook_rewrites_is_asked_for_once() {
     assert_eq!(drift(&after, &wanted), Drift::Image);
     let patch = admission(&before, &after, "b").unwrap();
     let mark = patch["metadata"]["annotations"][ADMITTED].clone();
-    let noted = upgraded("mirror/b", |it| {
-        it["metadata"]["annotations"][ADMITTED] = mark
+    let noted = upgraded("mirror/b", |pod| {
+        pod["metadata"]["annotations"][ADMITTED] = mark
     });
     assert_eq!(drift(&noted, &wanted), Drift::None);
     assert_eq!(drift(&noted, &version("1", "c")), Drift::Image);
@@ -111,8 +111,9 @@ fn an_image_that_a_webhook_rewrites_is_asked_for_once() {
 #[test]
 fn a_pod_that_only_has_the_group_s_labels_is_no_member() {
     let group = ProxyGroup::new("g", serde_json::from_value(json!({})).unwrap());
-    let ordinal = |pod| read(&pod, &group, &version("1", "a"), true, at(9)).map(|it| it.ordinal);
+    let ordinal =
+        |pod| read(&pod, &group, &version("1", "a"), true, at(9)).map(|member| member.ordinal);
     assert_eq!(ordinal(pod(|_| ())), Some(Some(1)));
-    let copy = pod(|it| it["metadata"]["name"] = "group-g-1-debug".into());
+    let copy = pod(|pod| pod["metadata"]["name"] = "group-g-1-debug".into());
     assert_eq!(ordinal(copy), None);
 }

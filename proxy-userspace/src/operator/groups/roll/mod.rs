@@ -101,15 +101,15 @@ pub fn needed(size: Size, members: &[Member]) -> u32 {
     let Size::Replicas(replicas @ 1..) = size else {
         return size.count();
     };
-    let regular = || members.iter().filter(|it| it.is_within(replicas));
-    let is_extra = |it: &Member| it.ordinal == Some(replicas) && it.health != Health::Leaving;
-    let is_alone_and_due = replicas == 1 && regular().any(|it| it.drift != Drift::None);
+    let regular = || members.iter().filter(|pod| pod.is_within(replicas));
+    let is_extra = |pod: &Member| pod.ordinal == Some(replicas) && pod.health != Health::Leaving;
+    let is_alone_and_due = replicas == 1 && regular().any(|pod| pod.drift != Drift::None);
     let wants_extra = if members.iter().any(is_extra) {
-        is_alone_and_due || regular().all(|it| it.health != Health::Serving)
+        is_alone_and_due || regular().all(|pod| pod.health != Health::Serving)
     } else if regular().any(Member::is_ready) {
         is_alone_and_due
     } else {
-        regular().any(|it| it.health == Health::Leaving)
+        regular().any(|pod| pod.health == Health::Leaving)
     };
     replicas + u32::from(wants_extra)
 }
@@ -117,12 +117,12 @@ pub fn needed(size: Size, members: &[Member]) -> u32 {
 /// The next step, once the workload has the template and [`needed`] replicas.
 pub fn next(size: Size, members: &[Member]) -> Step {
     let needed = needed(size, members);
-    let mut staying: Vec<_> = members.iter().filter(|it| it.is_within(needed)).collect();
-    staying.sort_by_key(|it| Reverse((it.ordinal, &it.name)));
-    let find = |wanted: &dyn Fn(&Member) -> bool| staying.iter().copied().find(|it| wanted(it));
+    let mut staying: Vec<_> = members.iter().filter(|pod| pod.is_within(needed)).collect();
+    staying.sort_by_key(|pod| Reverse((pod.ordinal, &pod.name)));
+    let find = |wanted: &dyn Fn(&Member) -> bool| staying.iter().copied().find(|pod| wanted(pod));
 
     // This comes first, so that a bad change reaches one Pod and no more.
-    for member in staying.iter().filter(|it| it.drift == Drift::None) {
+    for member in staying.iter().filter(|pod| pod.drift == Drift::None) {
         if let Health::Failing(cause) = &member.health {
             return Step::Stalled(format!("Pod {} is not ready: {cause}", member.name));
         }
@@ -146,15 +146,15 @@ pub fn next(size: Size, members: &[Member]) -> Step {
     }
 
     // It takes no new connection as it is, so this is how a mended class or image gets through.
-    if let Some(down) = find(&|it| it.drift != Drift::None && it.is_down()) {
+    if let Some(down) = find(&|pod| pod.drift != Drift::None && pod.is_down()) {
         return down.renewal();
     }
-    let is_due = |it: &Member| it.drift != Drift::None && it.is_within(size.count());
-    let can_go = |it: &Member| {
-        let stands_in = |other: &Member| other.name != it.name && other.health == Health::Serving;
-        it.health == Health::Shedding || (it.is_ready() && find(&stands_in).is_some())
+    let is_due = |pod: &Member| pod.drift != Drift::None && pod.is_within(size.count());
+    let can_go = |pod: &Member| {
+        let stands_in = |other: &Member| other.name != pod.name && other.health == Health::Serving;
+        pod.health == Health::Shedding || (pod.is_ready() && find(&stands_in).is_some())
     };
-    if let Some(member) = find(&|it| is_due(it) && can_go(it)) {
+    if let Some(member) = find(&|pod| is_due(pod) && can_go(pod)) {
         return member.renewal();
     }
     let Some(Member { name, health, .. }) = find(&is_due) else {
@@ -162,7 +162,7 @@ pub fn next(size: Size, members: &[Member]) -> Step {
     };
     if *health == Health::Lost {
         Step::Stalled(format!("the node of Pod {name} does not report"))
-    } else if find(&|it| it.health == Health::Settling).is_some() {
+    } else if find(&|pod| pod.health == Health::Settling).is_some() {
         Step::Wait(format!("Pod {name} waits for another to be ready"))
     } else {
         Step::Stalled(format!(

@@ -21,7 +21,7 @@ fn pods(states: impl IntoIterator<Item = (Drift, Health)>) -> Vec<Member> {
 
 fn on_nodes(states: impl IntoIterator<Item = (Drift, Health)>) -> Step {
     let mut members = pods(states);
-    members.iter_mut().for_each(|it| it.ordinal = None);
+    members.iter_mut().for_each(|pod| pod.ordinal = None);
     next(Size::Nodes(members.len() as u32), &members)
 }
 
@@ -143,11 +143,11 @@ proptest! {
         let (size, members) = (Size::Replicas(replicas), pods(states));
         if let Step::Upgrade(name) | Step::Replace(name) = next(size, &members) {
             let staying = &members[..needed(size, &members) as usize];
-            let (picked, others): (Vec<_>, Vec<_>) = staying.iter().partition(|it| it.name == name);
+            let (picked, others): (Vec<_>, Vec<_>) = staying.iter().partition(|pod| pod.name == name);
             prop_assert_ne!(picked[0].drift, NEW);
-            prop_assert!(!picked[0].is_ready() || others.iter().any(|it| it.health == Serving));
-            prop_assert!(!others.iter().any(|it| it.drift == NEW && it.is_down()));
-            prop_assert!(!others.iter().any(|it| matches!(it.health, Leaving | Restarting)));
+            prop_assert!(!picked[0].is_ready() || others.iter().any(|pod| pod.health == Serving));
+            prop_assert!(!others.iter().any(|pod| pod.drift == NEW && pod.is_down()));
+            prop_assert!(!others.iter().any(|pod| matches!(pod.health, Leaving | Restarting)));
         }
     }
 }

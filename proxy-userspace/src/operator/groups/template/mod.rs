@@ -41,7 +41,7 @@ pub const POD_FIELDS: [(&str, &str); 4] = [
 const DEFAULT_HTTP_PORT: u16 = 9002;
 const FIRST_CHECKS_PORT: u16 = 9006;
 /// After a drain's deadline, for the handover's checks and the report.
-const LAST_WORDS_SECONDS: u64 = 15;
+const SHUTDOWN_SECONDS: u64 = 15;
 /// The least that is left after the resets of a full table, which can outlast the deadline.
 const AFTER_RESETS_SECONDS: u64 = 5;
 
@@ -101,10 +101,14 @@ impl Inputs<'_> {
     fn checks_port(self) -> u16 {
         let containers =
             (self.class.extra_init_containers.iter()).chain(&self.class.extra_containers);
-        let ports = containers.filter_map(|it| json!(it)["ports"].as_array().cloned());
+        let ports =
+            containers.filter_map(|container| json!(container)["ports"].as_array().cloned());
         let ports = Vec::from_iter(ports.flatten());
         let is_free = |&port: &u16| {
-            port != self.http_port() && ports.iter().all(|it| it["containerPort"] != port)
+            port != self.http_port()
+                && ports
+                    .iter()
+                    .all(|declared| declared["containerPort"] != port)
         };
         (FIRST_CHECKS_PORT..=u16::MAX)
             .find(is_free)
@@ -114,7 +118,8 @@ impl Inputs<'_> {
     /// One that cannot be read is refused with the group's config, for which the Pods wait.
     pub fn deadline(self) -> Duration {
         let drain = self.group.spec.drain.as_ref();
-        let given = drain.and_then(|it| humantime::parse_duration(it.deadline.as_ref()?).ok());
+        let given =
+            drain.and_then(|drain| humantime::parse_duration(drain.deadline.as_ref()?).ok());
         given.unwrap_or(DrainSettings::default().deadline)
     }
 
@@ -129,7 +134,7 @@ impl Inputs<'_> {
         });
         let config = json!({"name": CONFIG_VOLUME, "configMap": {"name": names::of_group(&name)}});
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u64;
-        let grace = (seconds(self.deadline()) + LAST_WORDS_SECONDS)
+        let grace = (seconds(self.deadline()) + SHUTDOWN_SECONDS)
             .max(seconds(RESET_COST * self.flows()) + AFTER_RESETS_SECONDS);
         let linux = json!({"kubernetes.io/os": "linux"});
         let pod = json!({
@@ -236,7 +241,7 @@ impl Inputs<'_> {
             own.push(("WITNESS_DAEMON_SET", witnesses.daemon_set.clone()));
         }
         let field =
-            |(name, it)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": it}}});
+            |(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
         let flag = |(name, value)| json!({"name": format!("OUTFALL_{name}"), "value": value});
         let is_public = self
             .class
@@ -251,7 +256,9 @@ impl Inputs<'_> {
     /// The class's, with this memory in MiB unless it names any.
     fn resources(self, request: u64, limit: u64) -> Value {
         let given = json!(self.class.resources);
-        let has = |it| !(given["requests"][it].is_null() && given["limits"][it].is_null());
+        let has = |resource| {
+            !(given["requests"][resource].is_null() && given["limits"][resource].is_null())
+        };
         let mut derived = json!({});
         if !has("cpu") {
             derived["requests"]["cpu"] = "50m".into();
@@ -277,7 +284,7 @@ impl Inputs<'_> {
 }
 
 fn listed(own: impl IntoIterator<Item = Value>, extra: &[Raw]) -> Value {
-    let extra = extra.iter().map(|it| json!(it));
+    let extra = extra.iter().map(|part| json!(part));
     own.into_iter().chain(extra).collect()
 }
 
@@ -299,7 +306,7 @@ fn merged(base: Value, over: Value) -> Value {
 /// Drops what is unset, so that a later release's new setting changes no revision.
 fn pruned(mut object: Value) -> Value {
     if let Some(fields) = object.as_object_mut() {
-        fields.retain(|_, it| ![Value::Null, json!([]), json!({})].contains(it));
+        fields.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value));
     }
     object
 }

@@ -28,7 +28,7 @@ fn of_the_chart(mut values: Value) -> Value {
 fn comparable(mut template: Value) -> Value {
     let is_own = |key: &str| {
         let prefixes = ["app.kubernetes.io/", "helm.sh/", "outfall.dev/"];
-        prefixes.iter().any(|it| key.starts_with(it))
+        prefixes.iter().any(|prefix| key.starts_with(prefix))
     };
     for path in [
         "/metadata/labels",
@@ -45,12 +45,12 @@ fn comparable(mut template: Value) -> Value {
     }
     let env = template["spec"]["containers"][0]["env"].as_array_mut();
     let env = env.unwrap();
-    env.retain(|it| it["name"] != "OUTFALL_AWAIT_CONFIG_MAP");
+    env.retain(|variable| variable["name"] != "OUTFALL_AWAIT_CONFIG_MAP");
     let by_label = env
         .iter()
-        .position(|it| it["name"] == "OUTFALL_SERVING_LABEL");
+        .position(|variable| variable["name"] == "OUTFALL_SERVING_LABEL");
     let by_label = by_label.map(|index| env.remove(index));
-    let is_peers = |it: &&mut Value| it["name"] == "OUTFALL_PEER_SELECTOR";
+    let is_peers = |variable: &&mut Value| variable["name"] == "OUTFALL_PEER_SELECTOR";
     env.iter_mut().find(is_peers).unwrap()["value"].take();
     // The operator's roll passes over an unready Pod, so its DaemonSets shed by readiness.
     if by_label.is_some() {

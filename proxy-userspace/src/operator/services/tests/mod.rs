@@ -1,4 +1,4 @@
-//! The decisions of a pass, on virtual time.
+//! The decisions of a reconcile, on virtual time.
 
 mod sharing;
 
@@ -11,17 +11,17 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    book::{Book, LINGER},
-    configs::{self, Admission},
-    entrances,
-    gate::Census,
-    ledger::Ledger,
+    admission::{self, Admission},
+    allocator::PortAllocator,
+    desired::{DesiredConfig, LINGER},
+    external_ports,
     objects::{self, Route},
     ports,
-    reports::{Proxy, Report, Sight, Word},
+    readiness::Readiness,
+    reports::{Poll, Proxy, Report, ServiceReport},
     resources,
+    snapshot::{Declared, Resource, Snapshot},
     topology::Topology,
-    world::{Case, Resource, World},
 };
 use crate::{
     config,
@@ -32,29 +32,39 @@ use crate::{
     },
     operator::{
         Settings,
-        api::{EgressService, Obstacle},
+        api::{EgressService, NotReady},
     },
 };
 
 struct Rig {
-    world: World,
-    ledger: Ledger,
-    books: BTreeMap<String, Book>,
+    snapshot: Snapshot,
+    allocator: PortAllocator,
+    configs: BTreeMap<String, DesiredConfig>,
+}
+
+/// A ready proxy of the group `one`.
+pub fn proxy() -> Proxy {
+    Proxy {
+        group: "one".into(),
+        uid: String::new(),
+        address: ([10, 0, 0, 2], 9002).into(),
+        ready: true,
+    }
 }
 
 fn networks(texts: &[&str]) -> Networks {
     texts
         .iter()
-        .map(|it| it.parse::<ipnet::IpNet>().unwrap())
+        .map(|text| text.parse::<ipnet::IpNet>().unwrap())
         .collect()
 }
 
 impl Rig {
     fn new() -> Self {
-        let world = World {
+        let snapshot = Snapshot {
             now: Instant::now(),
             time: 1_000,
-            cases: Vec::new(),
+            declared: Vec::new(),
             groups: BTreeMap::new(),
             routes: HashMap::new(),
             proxies: Vec::new(),
@@ -70,9 +80,9 @@ impl Rig {
             own_node: None,
         };
         let mut rig = Self {
-            world,
-            ledger: Ledger::default(),
-            books: BTreeMap::new(),
+            snapshot,
+            allocator: PortAllocator::default(),
+            configs: BTreeMap::new(),
         };
         rig.group("one", json!({}));
         rig
@@ -80,10 +90,10 @@ impl Rig {
 
     fn group(&mut self, name: &str, spec: Value) {
         let resource = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
-        let cluster = (&self.world.topology, "cluster.local");
-        let group = resources::group(&resource.unwrap(), None, &Config::default(), [], cluster);
-        self.world.groups.insert(name.into(), group);
-        self.books.entry(name.into()).or_default();
+        let cluster = (&self.snapshot.topology, "cluster.local");
+        let group = resources::group(&resource.unwrap(), None, &Config::default(), &[], cluster);
+        self.snapshot.groups.insert(name.into(), group);
+        self.configs.entry(name.into()).or_default();
     }
 
     /// Makes or edits a resource. `changes` go over a plain spec.
@@ -94,25 +104,27 @@ impl Rig {
             .unwrap()
             .extend(changes.as_object().unwrap().clone());
         let old = self
-            .world
-            .cases
+            .snapshot
+            .declared
             .iter()
-            .position(|it| it.request.key.as_str() == key);
-        let generation = old.map_or(1, |n| self.world.cases.remove(n).request.generation + 1);
+            .position(|case| case.request.key.as_str() == key);
+        let generation = old.map_or(1, |n| {
+            self.snapshot.declared.remove(n).request.generation + 1
+        });
         let metadata =
             json!({"namespace": namespace, "name": name, "uid": key, "generation": generation});
         let resource: EgressService =
             serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
         let request = resources::egress(&resource, "home").unwrap().into();
-        let case = Case {
+        let case = Declared {
             resource: Resource::Egress(resource.into()),
             request,
-            front: None,
-            backing: None,
+            alias: None,
+            cluster_service: None,
         };
-        self.world
-            .cases
-            .insert(old.unwrap_or(self.world.cases.len()), case);
+        self.snapshot
+            .declared
+            .insert(old.unwrap_or(self.snapshot.declared.len()), case);
     }
 
     /// Makes an IngressService, whose Service has this spec unless that is null.
@@ -128,50 +140,53 @@ impl Rig {
         let service =
             (!service.is_null()).then(|| serde_json::from_value(json!({"spec": service})).unwrap());
         let request = resources::ingress(&resource, service.as_ref(), "home");
-        self.world.cases.push(Case {
+        self.snapshot.declared.push(Declared {
             resource: Resource::Ingress(resource.into()),
             request: request.unwrap().into(),
-            front: None,
-            backing: None,
+            alias: None,
+            cluster_service: None,
         });
     }
 
     /// Returns the reason against each resource, or "".
-    fn pass(&mut self, later: Duration) -> Vec<&'static str> {
-        self.world.now += later;
-        let mut admissions = configs::admit(&self.world);
-        let requests = self.world.cases.iter().map(|it| &*it.request);
-        ports::update(&mut self.ledger, &self.world, requests, &self.books);
-        let portless = Obstacle::new("NoFreePort", "");
-        configs::compose(
-            &mut self.books,
-            &self.world,
+    fn reconcile(&mut self, later: Duration) -> Vec<&'static str> {
+        self.snapshot.now += later;
+        let mut admissions = admission::admit(&self.snapshot);
+        let requests = self.snapshot.declared.iter().map(|case| &*case.request);
+        ports::update(&mut self.allocator, &self.snapshot, requests, &self.configs);
+        let portless = NotReady::new("NoFreePort", "");
+        admission::compose(
+            &mut self.configs,
+            &self.snapshot,
             &mut admissions,
-            &self.ledger,
+            &self.allocator,
             &portless,
         );
-        let reason = |it: &Admission| match it {
+        let reason = |admission: &Admission| match admission {
             Admission::Admitted(_) => "",
             Admission::Waiting(why) | Admission::Refused(why) => why.reason,
         };
         admissions.iter().map(reason).collect()
     }
 
-    /// Brings the first resource's backing Service up to date.
+    /// Brings the first resource's ClusterIP Service up to date.
     fn route(&mut self) {
-        let request = &self.world.cases[0].request;
-        let listen_ports = ports::listen_ports(&self.ledger, request).unwrap();
-        let backing = objects::backing(request, &listen_ports, false, "http", &Settings::default());
-        let route = Route::of(&serde_json::from_value(backing).unwrap());
+        let request = &self.snapshot.declared[0].request;
+        let listen_ports = ports::listen_ports(&self.allocator, request).unwrap();
+        let cluster_service =
+            objects::cluster_service(request, &listen_ports, false, "http", &Settings::default());
+        let route = Route::of(&serde_json::from_value(cluster_service).unwrap());
         assert!(route.is_as_asked(request, &listen_ports));
-        self.world.routes.insert(request.backing.clone(), route);
+        self.snapshot
+            .routes
+            .insert(request.cluster_service.clone(), route);
     }
 
     /// As a gateway reads it.
     fn config(&self, group: &str) -> Config {
-        let config = config::parse(group, self.books[group].text().as_bytes()).unwrap();
-        assert_eq!(config::hash(&config), self.books[group].hashes()[0]);
-        assert!(self.books[group].text().len() < 1 << 20);
+        let config = config::parse(group, self.configs[group].text().as_bytes()).unwrap();
+        assert_eq!(config::hash(&config), self.configs[group].hashes()[0]);
+        assert!(self.configs[group].text().len() < 1 << 20);
         config
     }
 }
@@ -182,7 +197,7 @@ const NOW: Duration = Duration::ZERO;
 fn an_empty_group_gets_a_config_with_its_drain() {
     let mut rig = Rig::new();
     rig.group("one", json!({"drain": {"deadline": "90s"}}));
-    rig.pass(NOW);
+    rig.reconcile(NOW);
     assert_eq!(rig.config("one").drain.deadline, Duration::from_secs(90));
 }
 
@@ -216,20 +231,20 @@ fn each_refusal_has_its_reason_and_leaves_the_others_alone() {
         "Invalid",
         "GroupNotFound",
     ];
-    assert_eq!(rig.pass(NOW), expected);
+    assert_eq!(rig.reconcile(NOW), expected);
     let [good] = &rig.config("one").services[..] else {
-        panic!("{}", rig.books["one"].text())
+        panic!("{}", rig.configs["one"].text())
     };
     assert_eq!(good.max_connections, 5.try_into().ok());
     assert_eq!(
         good.allow_from.as_deref(),
-        Some(rig.world.pods.of_namespace("a"))
+        Some(rig.snapshot.pods.of_namespace("a"))
     );
     assert!(good.refuse_after.is_some() && good.allowed_targets.is_some());
 
     rig.route();
     rig.group("one", json!({"allowedNamespaces": []}));
-    rig.pass(NOW);
+    rig.reconcile(NOW);
     assert_eq!(rig.config("one").services, []);
 }
 
@@ -241,7 +256,7 @@ fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
         json!({"grants": [{"namespaces": ["a"], "via": ["wg0"]}]}),
     );
     rig.declare("a/db", json!({"ports": [{"port": 80}, {"port": 81}]}));
-    rig.pass(NOW);
+    rig.reconcile(NOW);
     rig.route();
     rig.declare("a/db", json!({}));
     for (later, is_rerouted, ports) in [
@@ -249,7 +264,7 @@ fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
         (LINGER / 2, false, 2),
         (LINGER / 2, false, 1),
     ] {
-        rig.pass(later);
+        rig.reconcile(later);
         assert_eq!(rig.config("one").services[0].ports.len(), ports);
         if is_rerouted {
             rig.route();
@@ -260,14 +275,14 @@ fn a_port_and_a_group_are_left_only_a_while_after_the_route() {
         "a/db",
         json!({"proxyGroup": "two", "via": "wg0", "allowFrom": []}),
     );
-    rig.pass(LINGER * 9);
-    let [old, new] = ["one", "two"].map(|it| rig.config(it).services.remove(0));
+    rig.reconcile(LINGER * 9);
+    let [old, new] = ["one", "two"].map(|group| rig.config(group).services.remove(0));
     assert_eq!(
         (old.ports, old.allow_from, old.via),
         (new.ports, Some(vec![]), None)
     );
     rig.route();
-    rig.pass(LINGER);
+    rig.reconcile(LINGER);
     assert_eq!(rig.config("one").services, []);
 }
 
@@ -280,11 +295,11 @@ fn on_the_hosts_network_a_newcomer_cannot_make_too_many_runs() {
     );
     for n in 0..=Config::MAX_RUNS {
         rig.declare(&format!("a/s{n}"), json!({}));
-        let request = &rig.world.cases[n].request;
-        rig.ledger
+        let request = &rig.snapshot.declared[n].request;
+        rig.allocator
             .restore(20_000 + 2 * n as u16, request.claim(&request.ports[0]));
     }
-    let reasons = rig.pass(NOW);
+    let reasons = rig.reconcile(NOW);
     assert_eq!(
         (reasons.concat().as_str(), reasons[Config::MAX_RUNS]),
         ("GroupFull", "GroupFull")
@@ -292,37 +307,32 @@ fn on_the_hosts_network_a_newcomer_cannot_make_too_many_runs() {
 }
 
 #[test]
-fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_forward() {
+fn a_service_is_routed_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_forward() {
     let mut rig = Rig::new();
     rig.declare("a/db", json!({}));
-    rig.pass(NOW);
-    let stale = rig.books["one"].hashes()[0].clone();
+    rig.reconcile(NOW);
+    let stale = rig.configs["one"].hashes()[0].clone();
     rig.declare("a/db", json!({"target": "192.0.2.2"}));
-    rig.pass(NOW);
-    let (book, request) = (&rig.books["one"], &rig.world.cases[0].request);
-    let listen_ports = ports::listen_ports(&rig.ledger, request).unwrap();
+    rig.reconcile(NOW);
+    let (desired, request) = (&rig.configs["one"], &rig.snapshot.declared[0].request);
+    let listen_ports = ports::listen_ports(&rig.allocator, request).unwrap();
     let says = |hash: &str, state, port| {
-        let sight = Sight {
+        let reported = ServiceReport {
             state,
             veto: None,
             ports: vec![port],
             opened: 0,
             last_arrival: None,
         };
-        let services = [(request.key.clone(), sight)].into();
-        Word::Said(Arc::new(Report {
+        let services = [(request.key.clone(), reported)].into();
+        Poll::Answered(Arc::new(Report {
             hash: hash.into(),
             services,
             ..Report::default()
         }))
     };
-    let proxy = Proxy {
-        group: "one".into(),
-        uid: String::new(),
-        address: ([10, 0, 0, 2], 9002).into(),
-        ready: true,
-    };
-    let ([hash, v1_hash], port) = (&book.hashes(), listen_ports[0].get());
+    let proxy = proxy();
+    let ([hash, v1_hash], port) = (&desired.hashes(), listen_ports[0].get());
     let good = (proxy.clone(), says(hash, ServiceState::Up, port));
     for (other, expected) in [
         (good.1.clone(), [true, true]),
@@ -331,38 +341,42 @@ fn the_gate_opens_when_every_ready_proxy_has_the_ports_and_for_a_move_when_all_f
         (says(hash, ServiceState::Down, port), [true, false]),
         (says(hash, ServiceState::Resolving, port), [false, false]),
         (says(hash, ServiceState::Up, port + 1), [false, false]),
-        (Word::Silent, [false, false]),
+        (Poll::Unanswered, [false, false]),
     ] {
-        let census = Census::take(
+        let readiness = Readiness::count(
             request,
             &listen_ports,
-            book,
+            desired,
             &[&good, &(proxy.clone(), other)],
         );
         assert_eq!(
-            [false, true].map(|it| census.is_open(it)),
+            [false, true].map(|is_moving| readiness.may_route(is_moving)),
             expected,
-            "{census:?}"
+            "{readiness:?}"
         );
     }
-    assert!(!Census::take(request, &listen_ports, book, &[]).is_open(false));
+    assert!(!Readiness::count(request, &listen_ports, desired, &[]).may_route(false));
 }
 
 #[test]
-fn a_lost_ledger_is_rebuilt_from_the_routes_with_its_gaps_in_quarantine() {
+fn a_lost_record_is_rebuilt_from_the_routes_with_its_gaps_in_quarantine() {
     let mut rig = Rig::new();
     rig.declare("a/gone", json!({}));
     rig.declare("a/db", json!({}));
-    rig.pass(NOW);
-    rig.world.cases.remove(0);
+    rig.reconcile(NOW);
+    rig.snapshot.declared.remove(0);
     rig.route();
-    let ledger = ports::recover(None, &rig.world);
-    let request = &rig.world.cases[0].request;
+    let allocator = ports::recover(None, &rig.snapshot);
+    let request = &rig.snapshot.declared[0].request;
     assert_eq!(
-        ports::listen_ports(&ledger, request),
-        ports::listen_ports(&rig.ledger, request)
+        ports::listen_ports(&allocator, request),
+        ports::listen_ports(&rig.allocator, request)
     );
-    assert!(ledger.text().starts_with("10000 unknown TCP 10000 1000\n"));
+    assert!(
+        allocator
+            .text()
+            .starts_with("10000 unknown TCP 10000 1000\n")
+    );
 }
 
 fn web(cluster_ip: &str) -> Value {
@@ -401,14 +415,14 @@ fn each_refusal_of_an_ingress_service_has_its_reason() {
         rig.expose(&format!("s{n}"), spec.clone(), (*service).clone());
     }
     rig.declare("a/s0", json!({"proxyGroup": "in"}));
-    let expected = cases.iter().map(|it| it.2).chain(["GroupUnfit"]);
-    assert_eq!(rig.pass(NOW), Vec::from_iter(expected));
+    let expected = cases.iter().map(|case| case.2).chain(["GroupUnfit"]);
+    assert_eq!(rig.reconcile(NOW), Vec::from_iter(expected));
     let admits = |group| {
         Vec::from_iter(
             rig.config(group)
                 .services
                 .into_iter()
-                .map(|it| it.allow_from),
+                .map(|service| service.allow_from),
         )
     };
     assert_eq!(
@@ -421,9 +435,9 @@ fn each_refusal_of_an_ingress_service_has_its_reason() {
 fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
     let mut rig = Rig::new();
     rig.group("in", json!({"type": "ingress", "allowedNamespaces": ["a"]}));
-    let open = |rig: &Rig| entrances::ports(&rig.world, "in", None, |_| true);
+    let open = |rig: &Rig| external_ports::ports(&rig.snapshot, "in", None, |_| true);
     rig.expose("young", json!({"group": "in"}), web("10.96.0.7"));
-    rig.pass(NOW);
+    rig.reconcile(NOW);
     assert!(open(&rig).is_empty());
     rig.route();
     let port = json!({"name": "tcp-80", "protocol": "TCP", "port": 80, "targetPort": 10_000});
@@ -434,6 +448,6 @@ fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
     );
 
     rig.expose("old", json!({"group": "in"}), web("10.96.0.8"));
-    rig.world.cases.reverse();
-    assert_eq!(rig.pass(NOW), ["PortTaken", ""]);
+    rig.snapshot.declared.reverse();
+    assert_eq!(rig.reconcile(NOW), ["PortTaken", ""]);
 }

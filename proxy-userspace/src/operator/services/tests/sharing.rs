@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use super::*;
 use crate::operator::services::{
     masquerade,
-    runs::{FILLER, SPLIT_RUNS},
+    runs::{PLACEHOLDER, SPLIT_RUNS},
 };
 
 const REFUSED: &str = "TargetNotAllowed";
@@ -17,8 +17,8 @@ fn verdicts<const N: usize>(spec: Value, targets: [&str; N]) -> Vec<&'static str
     for (n, target) in targets.iter().enumerate() {
         rig.declare(&format!("b/s{n}"), json!({"target": target}));
     }
-    let reasons = rig.pass(NOW);
-    let admitted = reasons.iter().filter(|it| it.is_empty()).count();
+    let reasons = rig.reconcile(NOW);
+    let admitted = reasons.iter().filter(|reason| reason.is_empty()).count();
     assert_eq!(rig.config("one").services.len(), admitted);
     reasons
 }
@@ -64,7 +64,7 @@ fn only_a_name_of_the_cluster_may_lead_into_it() {
     let mut rig = Rig::new();
     let names = ["db.partner.test", "db.a.svc", "*.a.svc.cluster.local"];
     rig.group("one", json!({"allowedTargets": names}));
-    rig.pass(NOW);
+    rig.reconcile(NOW);
     let internal = rig.config("one").tenancy.unwrap().internal_targets;
     assert_eq!(
         Vec::from_iter(internal.iter().map(ToString::to_string)),
@@ -90,12 +90,12 @@ fn via_and_source_address_go_only_to_the_namespaces_that_were_granted_them() {
         "b/source",
         json!({"via": "wg1", "sourceAddress": "192.0.2.5"}),
     );
-    assert_eq!(rig.pass(NOW), ["", "", "NotGranted", "NotGranted"]);
+    assert_eq!(rig.reconcile(NOW), ["", "", "NotGranted", "NotGranted"]);
 }
 
 fn grow_namespace(rig: &mut Rig, namespace: &str, pods: u128) {
     let host = |n: u128| IpAddr::from(Ipv6Addr::from(u128::MAX / 3 + 2 * n));
-    let by_namespace = &mut Arc::make_mut(&mut rig.world.pods).by_namespace;
+    let by_namespace = &mut Arc::make_mut(&mut rig.snapshot.pods).by_namespace;
     by_namespace.insert(namespace.into(), (0..pods).map(host).collect());
 }
 
@@ -105,26 +105,26 @@ fn a_namespace_that_outgrows_the_config_map_displaces_no_service() {
     rig.declare("big/own", json!({}));
     rig.declare("a/db", json!({}));
     rig.declare("a/open", json!({"allowFrom": [{"namespace": "big"}]}));
-    assert_eq!(rig.pass(NOW), [""; 3]);
+    assert_eq!(rig.reconcile(NOW), [""; 3]);
     grow_namespace(&mut rig, "big", 25_000);
-    assert_eq!(rig.pass(NOW), [""; 3]);
+    assert_eq!(rig.reconcile(NOW), [""; 3]);
     let services = rig.config("one").services;
     let listed = services
         .iter()
-        .map(|it| it.allow_from.as_ref().unwrap().len());
+        .map(|service| service.allow_from.as_ref().unwrap().len());
     assert_eq!(Vec::from_iter(listed), [1, 0, 0]);
     assert_eq!(services[2].clients.as_ref().unwrap().namespaces, ["big"]);
 }
 
 #[test]
-fn a_namespace_that_admits_too_many_pods_is_rationed_alone() {
+fn a_namespace_that_admits_too_many_pods_is_capped_alone() {
     let mut rig = Rig::new();
     grow_namespace(&mut rig, "big", 25_000);
     (0..10).for_each(|n| rig.declare(&format!("big/s{n}"), json!({})));
     rig.declare("a/open", json!({"allowFrom": [{"namespace": "big"}]}));
-    rig.pass(NOW);
-    let rations = rig.world.pods.rations(rig.books["one"].services());
-    assert_eq!(rations, [("big", 7_500)].into());
+    rig.reconcile(NOW);
+    let rule_caps = rig.snapshot.pods.rule_caps(rig.configs["one"].services());
+    assert_eq!(rule_caps, [("big", 7_500)].into());
 }
 
 #[test]
@@ -134,12 +134,12 @@ fn a_team_that_fills_the_config_leaves_room_and_its_edit_that_does_not_fit_keeps
     let bulky = json!({"allowFrom": Vec::from_iter(hosts)});
     rig.declare("greedy/small", json!({}));
     (0..100).for_each(|n| rig.declare(&format!("greedy/s{n}"), bulky.clone()));
-    assert_eq!(rig.pass(NOW).last(), Some(&"GroupFull"));
+    assert_eq!(rig.reconcile(NOW).last(), Some(&"GroupFull"));
     let before = rig.config("one").services;
 
     rig.declare("greedy/small", bulky.clone());
     rig.declare("a/late", bulky);
-    let reasons = rig.pass(NOW);
+    let reasons = rig.reconcile(NOW);
     assert_eq!((reasons[0], reasons[101]), ("GroupFull", ""));
     assert_eq!(rig.config("one").services[1..], before);
 }
@@ -151,7 +151,7 @@ fn a_team_cannot_take_every_listen_port() {
     (0..320).for_each(|n| rig.declare(&format!("greedy/s{n}"), json!({"ports": ports})));
     rig.group("two", json!({}));
     rig.declare("a/late", json!({"proxyGroup": "two", "ports": ports}));
-    assert_eq!(rig.pass(NOW)[319..], ["NoFreePort", ""]);
+    assert_eq!(rig.reconcile(NOW)[319..], ["NoFreePort", ""]);
 }
 
 /// The team `greedy` makes `count` Services and deletes them again, `rounds` times. In each round
@@ -160,11 +160,13 @@ fn churn(rig: &mut Rig, rounds: usize, count: usize, spec: &Value) -> &'static s
     let mut last = "";
     for round in 0..rounds {
         (0..count).for_each(|n| rig.declare(&format!("greedy/s{round}-{n}"), spec.clone()));
-        last = rig.pass(NOW).pop().unwrap();
+        last = rig.reconcile(NOW).pop().unwrap();
         rig.declare(&format!("a/s{round}"), spec.clone());
-        assert_eq!(rig.pass(NOW).pop(), Some(""), "round {round}");
-        rig.world.cases.retain(|case| case.request.namespace == "a");
-        rig.pass(LINGER);
+        assert_eq!(rig.reconcile(NOW).pop(), Some(""), "round {round}");
+        rig.snapshot
+            .declared
+            .retain(|case| case.request.namespace == "a");
+        rig.reconcile(LINGER);
     }
     last
 }
@@ -186,16 +188,12 @@ fn a_teams_deleted_services_keep_only_its_own_share_of_the_proxies_ids() {
         with_flows: with_flows.collect(),
         ..Report::default()
     };
-    let proxy = Proxy {
-        group: "one".into(),
-        uid: String::new(),
-        address: ([10, 0, 0, 2], 9002).into(),
-        ready: true,
-    };
-    rig.world.proxies.push((proxy, Word::Said(report.into())));
+    rig.snapshot
+        .proxies
+        .push((proxy(), Poll::Answered(report.into())));
     assert_eq!(churn(&mut rig, 2, 1, &json!({})), "GroupFull");
-    rig.world.proxies.clear();
-    rig.pass(LINGER * 9);
+    rig.snapshot.proxies.clear();
+    rig.reconcile(LINGER * 9);
     assert_eq!(churn(&mut rig, 1, 1, &json!({})), "");
 }
 
@@ -206,10 +204,13 @@ fn on_the_hosts_network_a_team_cannot_take_every_run() {
     for n in 0..=Config::MAX_RUNS {
         let namespace = if n < Config::MAX_RUNS { "greedy" } else { "a" };
         rig.declare(&format!("{namespace}/s{n}"), json!({}));
-        let request = &rig.world.cases[n].request;
-        (rig.ledger).restore(20_000 + 2 * n as u16, request.claim(&request.ports[0]));
+        let request = &rig.snapshot.declared[n].request;
+        (rig.allocator).restore(20_000 + 2 * n as u16, request.claim(&request.ports[0]));
     }
-    assert_eq!(rig.pass(NOW)[Config::MAX_RUNS - 1..], ["GroupFull", ""]);
+    assert_eq!(
+        rig.reconcile(NOW)[Config::MAX_RUNS - 1..],
+        ["GroupFull", ""]
+    );
 }
 
 #[test]
@@ -220,26 +221,30 @@ fn on_the_hosts_network_deletions_that_split_runs_displace_no_service() {
         rig.declare(&format!("a/s{n}"), json!({}));
         rig.declare(&format!("b/s{n}"), json!({}));
     }
-    rig.pass(NOW);
-    rig.world.cases.retain(|it| it.request.namespace == "a");
+    rig.reconcile(NOW);
+    rig.snapshot
+        .declared
+        .retain(|case| case.request.namespace == "a");
     for is_new_leader in [false, false, true] {
         if is_new_leader {
             let mut stored = rig.config("one");
-            ports::vet(&mut stored, &mut rig.ledger, rig.world.time);
-            rig.books
-                .insert("one".into(), Book::resume(stored, rig.world.now));
+            ports::drop_unallocated(&mut stored, &mut rig.allocator, rig.snapshot.time);
+            rig.configs.insert(
+                "one".into(),
+                DesiredConfig::resume(stored, rig.snapshot.now),
+            );
         }
-        assert_eq!(rig.pass(LINGER), [""; 140]);
+        assert_eq!(rig.reconcile(LINGER), [""; 140]);
         let services = rig.config("one").services;
-        let ports = services.iter().flat_map(|it| &it.ports);
-        let ports = Vec::from_iter(ports.map(|it| it.listen_port.get()));
-        let runs = ports.iter().filter(|it| !ports.contains(&(**it - 1)));
+        let ports = services.iter().flat_map(|service| &service.ports);
+        let ports = Vec::from_iter(ports.map(|port| port.listen_port.get()));
+        let runs = ports.iter().filter(|port| !ports.contains(&(**port - 1)));
         assert_eq!((services.len(), runs.count()), (141, SPLIT_RUNS));
-        assert_eq!(services[140].name.as_str(), FILLER);
+        assert_eq!(services[140].name.as_str(), PLACEHOLDER);
         assert_eq!(services[140].allow_from, Some(Vec::new()));
     }
-    rig.world.cases.truncate(90);
-    rig.pass(LINGER);
+    rig.snapshot.declared.truncate(90);
+    rig.reconcile(LINGER);
     assert_eq!(rig.config("one").services.len(), 90);
 }
 
@@ -255,13 +260,13 @@ fn stored_ingress_resources_publish_nothing_that_they_did_not() {
         grown.clone(),
     );
     rig.expose("never", json!({"group": "in", "published": []}), grown);
-    assert_eq!(rig.pass(NOW), ["NamespaceNotAllowed", "Invalid"]);
+    assert_eq!(rig.reconcile(NOW), ["NamespaceNotAllowed", "Invalid"]);
 
     rig.group("in", json!({"type": "ingress", "allowedNamespaces": ["a"]}));
-    assert_eq!(rig.pass(NOW), ["", "Invalid"]);
+    assert_eq!(rig.reconcile(NOW), ["", "Invalid"]);
     let ports = rig.config("in").services.remove(0).ports;
     assert_eq!(
-        Vec::from_iter(ports.iter().map(|it| it.target_port.get())),
+        Vec::from_iter(ports.iter().map(|port| port.target_port.get())),
         [80]
     );
 }
@@ -282,7 +287,7 @@ fn a_balancer_gets_ports_of_both_protocols_only_from_its_owner() {
             "in",
             json!({"type": "ingress", "allowedNamespaces": ["a"], "service": service}),
         );
-        rig.pass(NOW)
+        rig.reconcile(NOW)
     };
     assert_eq!(with(&mut rig, json!({})), [MIXED, ""]);
     assert_eq!(with(&mut rig, json!({"type": "NodePort"})), ["", ""]);
@@ -306,7 +311,8 @@ fn masquerade_shuts_out_a_service_for_pods_unless_it_admits_nodes() {
         (json!(["203.0.113.0/24"]), false),
     ] {
         rig.declare("a/db", json!({"allowFrom": allow_from}));
-        let needs = masquerade::needs_pod_addresses(&rig.world.cases[0].request, &rig.world);
+        let needs =
+            masquerade::needs_pod_addresses(&rig.snapshot.declared[0].request, &rig.snapshot);
         assert_eq!(needs, is_shut_out, "{allow_from}");
     }
 }

@@ -27,7 +27,7 @@ fn full_bad_classes_and_edits_by_hand_restart_no_pod_and_deletion_leaves_nothing
     cluster.kubectl("delete statefulset/group-main");
     until("new Pods run", || {
         let now = containers(&scene.proxies());
-        now.len() == 2 && now.iter().all(|it| !before.contains(it))
+        now.len() == 2 && now.iter().all(|id| !before.contains(id))
     });
     scene.settle("the workload is back", 2, |_| true);
     assert!(left().contains("poddisruptionbudget"));
@@ -95,7 +95,7 @@ fn edits_are_undone(scene: &Scene) {
         (METRICS, "set selector service/group-main-metrics a=b"),
         (METRICS, "delete service/group-main-metrics"),
     ] {
-        let spec = || cluster.api(path).map(|mut it| it["spec"].take());
+        let spec = || cluster.api(path).map(|mut object| object["spec"].take());
         let before = spec();
         assert!(before.is_some(), "{path}");
         cluster.kubectl(edit);
@@ -110,7 +110,9 @@ fn nothing_is_written(scene: &Scene) {
     let leader = operator.leader();
     let writes = || {
         let metrics = operator.metrics(&leader).0;
-        let counts = metrics.lines().filter(|it| it.contains("writes_total{"));
+        let counts = metrics
+            .lines()
+            .filter(|line| line.contains("writes_total{"));
         let mut counts: Vec<_> = counts.map(str::to_owned).collect();
         counts.sort();
         counts

@@ -70,7 +70,7 @@ impl<'a> Scene<'a> {
             let ready = operator.condition("ProxyGroup", MAIN, "Ready");
             pods.len() == count
                 && pods.iter().all(&wanted)
-                && ready.is_some_and(|it| it["status"] == "True")
+                && ready.is_some_and(|ready| ready["status"] == "True")
         });
         println!("{what} after {:.1?}", start.elapsed());
     }
@@ -97,8 +97,8 @@ impl<'a> Scene<'a> {
     /// How each proxy's container has ended so far.
     fn outcomes(&self) -> Vec<String> {
         let exits = self.cluster.exits().into_iter();
-        let proxies = exits.filter(|it| it.container == "proxy");
-        proxies.map(|it| it.outcome()).collect()
+        let proxies = exits.filter(|exit| exit.container == "proxy");
+        proxies.map(|exit| exit.outcome()).collect()
     }
 }
 

@@ -27,8 +27,8 @@ fn full_a_group_on_the_host_s_network_hands_over_and_leaves_its_nodes_clean() {
         &cluster,
         json!({"perNode": true, "hostNetwork": true, "drain": drain}),
     );
-    let nodes = [0, 1].map(|it| cluster.node(it));
-    let addresses = json!(nodes.map(|it| it.address()));
+    let nodes = [0, 1].map(|index| cluster.node(index));
+    let addresses = json!(nodes.map(|node| node.address()));
     assert_eq!(scene.status()["sourceAddresses"], addresses);
 
     let (operator, load) = (&scene.operator, scene.load());
@@ -37,7 +37,7 @@ fn full_a_group_on_the_host_s_network_hands_over_and_leaves_its_nodes_clean() {
     finish(load).assert_nothing_lost();
     assert_eq!(scene.outcomes(), ["handover"; 2]);
 
-    let steered = || nodes.map(|it| it.netns().exec("ip link").contains("outfall-node"));
+    let steered = || nodes.map(|node| node.netns().exec("ip link").contains("outfall-node"));
     assert_eq!(steered(), [true; 2]);
     cluster.kubectl("delete proxygroup/main");
     until("both have exited", || scene.outcomes().len() == 4);

@@ -37,12 +37,12 @@ fn expose<'a>(cluster: &'a Cluster, mut group: Value) -> (Operator<'a>, Server) 
 }
 
 fn both_ports() -> Value {
-    let ports = ["TCP", "UDP"].map(|it| json!({"protocol": it, "port": 80}));
+    let ports = ["TCP", "UDP"].map(|protocol| json!({"protocol": protocol, "port": 80}));
     json!({"proxyGroup": "door", "service": "web", "ports": ports})
 }
 
 fn make_service(cluster: &Cluster) {
-    let port = |it: &str| json!({"name": it.to_lowercase(), "protocol": it, "port": 80, "targetPort": TARGET_PORT});
+    let port = |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": TARGET_PORT});
     let spec = json!({"selector": {"run": "web"}, "ports": [port("TCP"), port("UDP")]});
     let service =
         json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec});
@@ -62,18 +62,18 @@ fn provide_balancer(cluster: &Cluster) {
 }
 
 /// The address of each port, once it is ready.
-fn entrances(operator: &Operator, name: &str) -> Vec<SocketAddr> {
+fn external_addresses(operator: &Operator, name: &str) -> Vec<SocketAddr> {
     operator.await_ready(KIND, name);
     let resource = operator.get(KIND, name).unwrap();
     let entrances = resource["status"]["entrances"].as_array().unwrap().iter();
     entrances
-        .map(|it| it["address"].as_str().unwrap().parse().unwrap())
+        .map(|port| port["address"].as_str().unwrap().parse().unwrap())
         .collect()
 }
 
 fn carries(client: &Netns, to: SocketAddr) -> bool {
     let socket = client.run(|| std::net::TcpStream::connect_timeout(&to, Duration::from_secs(1)));
-    socket.and_then(|it| it.echo(1, 1000)).is_ok()
+    socket.and_then(|stream| stream.echo(1, 1000)).is_ok()
 }
 
 #[test]
@@ -83,9 +83,9 @@ fn a_service_is_reached_from_outside_at_the_groups_node_port() {
         &cluster,
         json!({"replicas": 1, "service": {"type": "NodePort"}}),
     );
-    let (client, doors) = (&cluster.target, entrances(&operator, WEB));
-    client.connect(doors[0]).echo(1, 100_000).unwrap();
-    echo_datagram(&client.udp(doors[1]), 1, 100).unwrap();
+    let (client, addresses) = (&cluster.target, external_addresses(&operator, WEB));
+    client.connect(addresses[0]).echo(1, 100_000).unwrap();
+    echo_datagram(&client.udp(addresses[1]), 1, 100).unwrap();
     let proxy = &operator.proxies("door")[0];
     let metrics = Metrics(proxy.http("GET", proxy.at(HTTP_PORT), "/metrics").body);
     assert_eq!(
@@ -105,13 +105,15 @@ fn a_service_is_reached_from_outside_at_the_groups_node_port() {
     cluster.apply(&next.to_string());
     let reused = SocketAddr::new(spec["clusterIP"].as_str().unwrap().parse().unwrap(), 80);
     until("the address is routed again", || carries(proxy, reused));
-    until("the proxy refuses it", || !carries(client, doors[0]));
+    until("the proxy refuses it", || !carries(client, addresses[0]));
     make_service(&cluster);
     operator.start();
-    until("the new Service is published", || carries(client, doors[0]));
+    until("the new Service is published", || {
+        carries(client, addresses[0])
+    });
 
     cluster.kubectl("delete ingressservices --all");
-    until("the port is closed", || !carries(client, doors[0]));
+    until("the port is closed", || !carries(client, addresses[0]));
 }
 
 #[test]
@@ -119,20 +121,22 @@ fn a_service_is_reached_from_outside_at_the_groups_node_port() {
 fn full_what_is_deleted_comes_back_at_the_same_node_ports() {
     let cluster = Cluster::exclusive(Mode::Nftables);
     let (operator, _server) = expose(&cluster, json!({"service": {"type": "NodePort"}}));
-    let doors = entrances(&operator, WEB);
+    let addresses = external_addresses(&operator, WEB);
     cluster.kubectl("delete service web");
     operator.await_reason(KIND, WEB, "ServiceNotFound");
     make_service(&cluster);
-    assert_eq!(entrances(&operator, WEB), doors);
-    assert!(carries(&cluster.target, doors[0]));
+    assert_eq!(external_addresses(&operator, WEB), addresses);
+    assert!(carries(&cluster.target, addresses[0]));
 
     let service = || cluster.get("services/group-door-external");
     let old = service().unwrap();
     cluster.kubectl("delete service group-door-external");
     let new = until_some("it is back", service);
     assert_eq!(new["spec"]["ports"], old["spec"]["ports"]);
-    until("it carries traffic", || carries(&cluster.target, doors[0]));
-    assert_eq!(entrances(&operator, WEB), doors);
+    until("it carries traffic", || {
+        carries(&cluster.target, addresses[0])
+    });
+    assert_eq!(external_addresses(&operator, WEB), addresses);
 
     operator.assert_at_rest(Duration::from_secs(10));
 }
@@ -147,7 +151,7 @@ fn full_allow_from_goes_by_the_clients_own_address() {
     provide_balancer(&cluster);
     let ports = json!([{"port": 443, "targetPort": 80}]);
     operator.apply(KIND, WEB, json!({"proxyGroup": "door", "service": "web", "ports": ports, "allowFrom": ["192.0.2.0/24"]}));
-    let door = entrances(&operator, WEB)[0];
+    let door = external_addresses(&operator, WEB)[0];
     assert_eq!(door.to_string(), format!("{BALANCER}:443"));
     assert!(carries(
         &cluster.outside(Ipv4Addr::new(192, 0, 2, 10)),

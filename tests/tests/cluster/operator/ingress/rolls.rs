@@ -22,12 +22,14 @@ fn roll(cluster: &Cluster, operator: &Operator, door: SocketAddr) -> (Stats, Vec
         pods().iter().any(|pod| {
             let answer = pod
                 .call("GET", pod.at(HTTP_PORT), "/readyz")
-                .and_then(|it| it.try_response());
-            answer.is_ok_and(|it| it.status == 503 && it.header("outfall-draining").is_some())
+                .and_then(|call| call.try_response());
+            answer.is_ok_and(|answer| {
+                answer.status == 503 && answer.header("outfall-draining").is_some()
+            })
         })
     });
     let exits = operator.await_green("door").into_iter();
-    let rolled = (load.stop(), Vec::from_iter(exits.map(|it| it.report())));
+    let rolled = (load.stop(), Vec::from_iter(exits.map(|exit| exit.report())));
     println!("{:?}\n{}", rolled.0, json!(rolled.1));
     rolled
 }
@@ -38,7 +40,7 @@ fn roll_at_one_node(mode: Mode, drain: Value) -> (Stats, Vec<Value>) {
     let (operator, _server) = expose(&cluster, group);
     operator.await_reason(KIND, WEB, "AwaitingAddress");
     provide_balancer(&cluster);
-    roll(&cluster, &operator, entrances(&operator, WEB)[0])
+    roll(&cluster, &operator, external_addresses(&operator, WEB)[0])
 }
 
 #[track_caller]
@@ -75,7 +77,7 @@ fn full_nor_does_one_behind_haproxy_which_checks_each_node_under_the_local_polic
     let mut config = "listen door\n bind :80\n mode tcp\n retries 0\n option httpchk\n \
                       timeout connect 3s\n timeout client 1m\n timeout server 1m\n"
         .to_owned();
-    for node in [0, 1].map(|it| cluster.node(it)) {
+    for node in [0, 1].map(|index| cluster.node(index)) {
         let (name, address) = (node.name(), node.address());
         config += &format!(
             " server {name} {address}:{port} check port {health} inter 2s fall 2 rise 1\n"

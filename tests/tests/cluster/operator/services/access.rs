@@ -19,7 +19,7 @@ fn full_serial_new_services_and_new_pods_are_served_within_seconds() {
         declare(&operator, &name, json!({}));
         let applied = Instant::now();
         let front = operator.front(&name, TARGET_PORT);
-        for client in [0, 1].map(|it| cluster.client(it)) {
+        for client in [0, 1].map(|node| cluster.client(node)) {
             eventually("a node routes it", || client.reaches(front));
         }
         assert_carries(&cluster, front);
@@ -52,8 +52,8 @@ fn full_serial_new_services_and_new_pods_are_served_within_seconds() {
         cluster.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}).to_string());
         let has_address = || {
             let pod = cluster.api(&format!("/api/v1/namespaces/team/pods/{name}"));
-            pod.is_some_and(|it| {
-                it["status"]["podIP"].is_string() && it["status"]["phase"] != "Succeeded"
+            pod.is_some_and(|pod| {
+                pod["status"]["podIP"].is_string() && pod["status"]["phase"] != "Succeeded"
             })
         };
         let mut time = |is_there: bool| {
@@ -62,14 +62,14 @@ fn full_serial_new_services_and_new_pods_are_served_within_seconds() {
             eventually("the proxies follow", || {
                 proxies
                     .iter()
-                    .all(|it| (hash(it) != with_no_pod) == is_there)
+                    .all(|proxy| (hash(proxy) != with_no_pod) == is_there)
             });
             lags.push(shown.elapsed());
         };
         time(true);
         let log = eventually_some("its connection ends", || {
             Some(cluster.kubectl(&format!("--namespace=team logs {name}")))
-                .filter(|it| it.contains("done"))
+                .filter(|log| log.contains("done"))
         });
         assert_eq!(log.trim(), "hello\ndone");
         cluster.kubectl(&format!("--namespace=team delete pod {name} --wait=false"));
@@ -77,11 +77,11 @@ fn full_serial_new_services_and_new_pods_are_served_within_seconds() {
     }
     println!("Pods admitted and removed, in turn, after {lags:?}");
     assert!(
-        to_traffic.iter().all(|it| *it < Duration::from_secs(3)),
+        to_traffic.iter().all(|time| *time < Duration::from_secs(3)),
         "{to_traffic:?}"
     );
     assert!(
-        lags.iter().all(|it| *it < Duration::from_secs(2)),
+        lags.iter().all(|lag| *lag < Duration::from_secs(2)),
         "{lags:?}"
     );
 }
@@ -147,7 +147,7 @@ fn full_what_is_not_allowed_or_not_valid_gets_a_reason_and_no_traffic_and_distur
         println!("{name}: {}", operator.await_reason(KIND, name, reason));
         assert_eq!(team_service(&cluster, name), None);
     }
-    assert!(proxies.iter().all(|it| programmed(it) == [ECHO]));
+    assert!(proxies.iter().all(|proxy| programmed(proxy) == [ECHO]));
     declare(
         &operator,
         "default/nameless",

@@ -22,7 +22,7 @@ fn full_nothing_is_lost_through_a_new_port_a_new_target_and_a_move_to_another_gr
         long: 4,
         ..Load::to(front)
     };
-    let loads = [0, 1].map(|it| load.start_in(cluster.client(it)));
+    let loads = [0, 1].map(|node| load.start_in(cluster.client(node)));
     let held = cluster.client(0).connect(front);
 
     // This number is also the health port's, which must step aside.
@@ -45,7 +45,7 @@ fn full_nothing_is_lost_through_a_new_port_a_new_target_and_a_move_to_another_gr
     cluster.node(1).stop_kube_proxy();
     let new = add_group(&operator, "other", 1);
     until("the move begins", || {
-        backings(&cluster)[0]["spec"]["selector"]["outfall.dev/group"] == "other"
+        cluster_services(&cluster)[0]["spec"]["selector"]["outfall.dev/group"] == "other"
     });
     let is_listed = |proxy: &Pod| status(proxy)["services"][0]["state"] == "up";
     throughout(Duration::from_secs(20), "the old group keeps it", || {
@@ -67,7 +67,7 @@ fn full_nothing_is_lost_through_a_new_port_a_new_target_and_a_move_to_another_gr
         control.stats().completed > 50
     });
     assert_eq!(control.stats().lost, 0);
-    let name = backings(&cluster)[0]["metadata"]["name"].clone();
+    let name = cluster_services(&cluster)[0]["metadata"]["name"].clone();
     let patch = json!({"spec": {"selector": {"outfall.dev/group": GROUP}}});
     cluster.kubectl(&format!(
         "patch service {} --patch={patch}",

@@ -10,7 +10,7 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
     let operator = Operator::install(&cluster);
     let proxies = add_group(&operator, GROUP, 1);
     serve(&operator, ECHO, json!({}));
-    let backing = backings(&cluster)[0]["metadata"]["name"]
+    let cluster_service = cluster_services(&cluster)[0]["metadata"]["name"]
         .as_str()
         .unwrap()
         .to_owned();
@@ -18,11 +18,11 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
         let config = cluster
             .get(&format!("configmaps/group-{GROUP}"))
             .unwrap_or_default();
-        let backing = cluster
-            .get(&format!("services/{backing}"))
+        let cluster_service = cluster
+            .get(&format!("services/{cluster_service}"))
             .unwrap_or_default();
         let front = team_service(&cluster, ECHO).unwrap_or_default();
-        let spec = &backing["spec"];
+        let spec = &cluster_service["spec"];
         json!([
             config["data"],
             spec["ports"],
@@ -31,10 +31,17 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
             front["spec"]
         ])
     };
-    let (before, ports, record) = (owned(), listen_ports(&operator, ECHO), ledger(&cluster));
+    let (before, ports, record) = (
+        owned(),
+        listen_ports(&operator, ECHO),
+        port_record(&cluster),
+    );
     let assert_mended = |harm: &str| {
         until(&format!("all is back after {harm}"), || {
-            owned() == before && record.lines().all(|it| ledger(&cluster).contains(it))
+            owned() == before
+                && record
+                    .lines()
+                    .all(|line| port_record(&cluster).contains(line))
         });
         assert_eq!(listen_ports(&operator, ECHO), ports);
     };
@@ -44,11 +51,11 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
         json!([{"name": "more", "port": 1}, {"port": TARGET_PORT, "targetPort": 20_000}]);
     let harms = [
         patch(
-            &format!("service/{backing}"),
+            &format!("service/{cluster_service}"),
             json!({"spec": {"ports": ports_by_hand, "sessionAffinity": "ClientIP"}}),
         ),
         patch(
-            &format!("service/{backing}"),
+            &format!("service/{cluster_service}"),
             json!({"spec": {"selector": {"outfall.dev/group": "none"}}}),
         ),
         patch(
@@ -64,7 +71,7 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
             json!({"data": {"ports": "nonsense"}}),
         ),
         "delete service/echo --namespace=default".into(),
-        format!("delete service/{backing}"),
+        format!("delete service/{cluster_service}"),
         format!("delete configmap/group-{GROUP}"),
         "delete configmap/outfall-ports".into(),
     ];
@@ -74,7 +81,9 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
     }
     // With all these gone at once, only the resource's status still knows the ports.
     operator.stop();
-    harms[5..].iter().for_each(|it| drop(cluster.kubectl(it)));
+    harms[5..]
+        .iter()
+        .for_each(|harm| drop(cluster.kubectl(harm)));
     operator.start();
     assert_mended("all deletions at once");
     operator.await_ready(KIND, ECHO);
@@ -91,15 +100,15 @@ fn full_owned_objects_come_back_with_the_same_ports_and_a_deletion_leaves_nothin
     assert!(
         listen_ports(&operator, "default/next")
             .iter()
-            .all(|it| !released.contains(it))
+            .all(|port| !released.contains(port))
     );
 
     cluster.kubectl("delete egressservices --all --all-namespaces");
     until("no object, map entry or port is left", || {
-        backings(&cluster).is_empty()
+        cluster_services(&cluster).is_empty()
             && team_service(&cluster, ECHO).is_none()
             && programmed(&proxies[0]).is_empty()
-            && ledger(&cluster).is_empty()
+            && port_record(&cluster).is_empty()
     });
     assert!(is_refused(cluster.client(0), proxies[0].at(ports[0])));
 }

@@ -26,7 +26,7 @@ fn add_group(operator: &Operator, name: &str, replicas: usize) -> Vec<Pod> {
         operator
             .proxies(name)
             .iter()
-            .filter(|it| it.is_ready())
+            .filter(|pod| pod.is_ready())
             .count()
             == replicas
     });
@@ -56,7 +56,7 @@ fn serve(operator: &Operator, name: &str, changes: Value) -> SocketAddr {
 /// From both nodes, each at its first try.
 #[track_caller]
 fn assert_carries(cluster: &Cluster, front: SocketAddr) {
-    for client in [0, 1].map(|it| cluster.client(it)) {
+    for client in [0, 1].map(|node| cluster.client(node)) {
         for seed in 0..8 {
             client.connect(front).echo(seed, 100).unwrap();
         }
@@ -76,14 +76,14 @@ fn assert_nothing_lost(load: RunningLoad) {
 fn is_refused(client: &Pod, to: SocketAddr) -> bool {
     client
         .try_connect(to)
-        .is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+        .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 fn listen_ports(operator: &Operator, name: &str) -> Vec<u16> {
     let resource = operator.get(KIND, name).unwrap();
     let ports = resource["status"]["ports"].as_array().unwrap().iter();
     ports
-        .map(|it| it["listenPort"].as_u64().unwrap().try_into().unwrap())
+        .map(|port| port["listenPort"].as_u64().unwrap().try_into().unwrap())
         .collect()
 }
 
@@ -96,11 +96,11 @@ fn programmed(proxy: &Pod) -> Vec<String> {
     let status = status(proxy);
     let services = status["services"].as_array().unwrap().iter();
     services
-        .map(|it| it["name"].as_str().unwrap().to_owned())
+        .map(|service| service["name"].as_str().unwrap().to_owned())
         .collect()
 }
 
-fn backings(cluster: &Cluster) -> Vec<Value> {
+fn cluster_services(cluster: &Cluster) -> Vec<Value> {
     cluster.list("services?labelSelector=app.kubernetes.io/component=egress-service")
 }
 
@@ -109,8 +109,8 @@ fn team_service(cluster: &Cluster, name: &str) -> Option<Value> {
     cluster.api(&format!("/api/v1/namespaces/{namespace}/services/{name}"))
 }
 
-/// The text of the ledger.
-fn ledger(cluster: &Cluster) -> String {
+/// The record of the listen ports.
+fn port_record(cluster: &Cluster) -> String {
     let map = cluster.get("configmaps/outfall-ports").unwrap_or_default();
     map["data"]["ports"].as_str().unwrap_or_default().to_owned()
 }
@@ -142,7 +142,7 @@ fn a_team_declares_a_service_and_reaches_it_by_name_once_it_is_ready() {
     operator.await_reason(KIND, "default/theirs", "NameTaken");
     cluster.kubectl("--namespace=default delete egressservices --all");
     until("its Services are gone", || {
-        backings(&cluster).is_empty() && team_service(&cluster, ECHO).is_none()
+        cluster_services(&cluster).is_empty() && team_service(&cluster, ECHO).is_none()
     });
     assert_eq!(team_service(&cluster, "default/theirs"), Some(theirs));
 }

@@ -28,7 +28,7 @@ fn resources(cluster: &Cluster) -> Vec<Value> {
 }
 
 fn await_all_ready(cluster: &Cluster, count: usize) {
-    let is_ready = |it: &&Value| it["status"]["conditions"][0]["status"] == "True";
+    let is_ready = |resource: &&Value| resource["status"]["conditions"][0]["status"] == "True";
     within(Duration::from_secs(900), "all are ready", || {
         // A list of them all is costly, and would slow what it measures.
         thread::sleep(Duration::from_millis(3 * count as u64));
@@ -45,30 +45,30 @@ fn full_serial_two_hundred_converge_with_the_leader_killed_midway_and_then_nothi
     add_group(&operator, GROUP, 2);
     let (leader, began) = (operator.leader(), Instant::now());
     let kubectl = create(&cluster, &operator, 0..200);
-    until("it is under way", || backings(&cluster).len() >= 20);
+    until("it is under way", || cluster_services(&cluster).len() >= 20);
     cluster.signal(&leader, "operator", Signal::SIGKILL);
-    let (made, given) = (backings(&cluster).len(), ledger(&cluster));
+    let (made, given) = (cluster_services(&cluster).len(), port_record(&cluster));
     let ready = resources(&cluster)
         .iter()
-        .filter(|it| it["status"]["conditions"][0]["status"] == "True")
+        .filter(|resource| resource["status"]["conditions"][0]["status"] == "True")
         .count();
     assert!(ready < 200, "the leader was killed too late");
     kubectl.wait_for(CLUSTER_PATIENCE).success();
     await_all_ready(&cluster, 200);
     println!(
-        "killed at {made} backing Services and {ready} ready; all ready after {:?}",
+        "killed at {made} ClusterIP Services and {ready} ready; all ready after {:?}",
         began.elapsed()
     );
 
-    let record = ledger(&cluster);
+    let record = port_record(&cluster);
     assert!(
-        given.lines().all(|it| record.contains(it)),
+        given.lines().all(|line| record.contains(line)),
         "a port has moved"
     );
     let resources = resources(&cluster);
     let ports: BTreeSet<_> = resources
         .iter()
-        .filter_map(|it| it["status"]["ports"][0]["listenPort"].as_u64())
+        .filter_map(|resource| resource["status"]["ports"][0]["listenPort"].as_u64())
         .collect();
     assert_eq!(ports.len(), 200);
     for n in 0..200 {
@@ -84,7 +84,7 @@ fn memory(pod: &Pod, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", pod.process("outfall"))).unwrap();
     let size = status
         .lines()
-        .find_map(|it| it.strip_prefix(field)?.split_whitespace().nth(1));
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1));
     size.unwrap().parse::<u64>().unwrap() / 1024
 }
 

@@ -161,7 +161,7 @@ impl<'a> Rival<'a> {
         (self.operator).await_reason("IngressService", "rival/web", "NamespaceNotAllowed");
         until("the balancer has its source ranges", || {
             let service = self.cluster.get("services/group-door-external");
-            service.is_some_and(|it| it["spec"]["loadBalancerSourceRanges"] == ranges)
+            service.is_some_and(|service| service["spec"]["loadBalancerSourceRanges"] == ranges)
         });
     }
 
@@ -240,7 +240,7 @@ fn full_a_second_team_cannot_harm_the_first_whose_pgbench_sees_no_error_through_
     let exits = operator.await_green(GROUP);
     bench.assert_no_error();
     assert_eq!(
-        Vec::from_iter(exits.iter().map(|it| it.outcome())),
+        Vec::from_iter(exits.iter().map(|exit| exit.outcome())),
         ["safe"; 2]
     );
     operator.await_reason(KIND, "rival/tunnel", "InterfaceDown");
@@ -275,9 +275,9 @@ fn full_with_no_operator_a_new_pod_is_admitted_and_a_reused_address_is_not() {
     operator.stop();
     cluster.kubectl("--namespace=default delete pod old");
     give_next(&cluster, address);
-    assert_eq!(rival.start_pod("rival/heir", json!({})), address);
+    assert_eq!(rival.start_pod("rival/next", json!({})), address);
     eventually("the address is refused", || {
-        rival.run("rival/heir", &dial).contains("refused")
+        rival.run("rival/next", &dial).contains("refused")
     });
     rival.start_pod("default/new", json!({}));
     assert_eq!(rival.run("default/new", &dial).trim(), "hello");
@@ -288,7 +288,7 @@ fn full_with_no_operator_a_new_pod_is_admitted_and_a_reused_address_is_not() {
 fn full_where_all_traffic_to_services_is_masqueraded_ready_says_so() {
     let cluster = Cluster::exclusive(Mode::Nftables);
     let _server = cluster.target.echo(TARGET_PORT);
-    for node in [0, 1].map(|it| cluster.node(it)) {
+    for node in [0, 1].map(|index| cluster.node(index)) {
         // What kube-proxy does under --masquerade-all.
         (node.netns()).nft("add rule ip lab leaving ct status dnat masquerade");
     }

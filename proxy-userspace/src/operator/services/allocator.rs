@@ -1,4 +1,7 @@
-//! Who holds which listen port. No number is held twice, whatever the group or the protocol.
+//! Gives each port of each Service a listen port, which is unique over all groups and protocols.
+//!
+//! A node that lags may still send to a released port, and would reach its next holder. So a
+//! released port first stays in quarantine.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -20,31 +23,31 @@ pub const QUARANTINE_SECONDS: u64 = 120;
 /// One port of one Service.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Claim {
-    /// The name of the backing Service, which is short enough for a full ledger to fit a ConfigMap.
+    /// The name of the ClusterIP Service, which is short enough for all allocations to fit a ConfigMap.
     pub owner: String,
     pub protocol: Protocol,
     pub port: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Slot {
+struct Allocation {
     claim: Claim,
     /// In seconds of Unix time.
     released: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ledger {
-    slots: BTreeMap<u16, Slot>,
+pub struct PortAllocator {
+    allocations: BTreeMap<u16, Allocation>,
     by_claim: HashMap<Claim, u16>,
     /// The namespace of each owner. The record has no room for it, so a new leader learns it anew.
     namespaces: HashMap<String, String>,
 }
 
-impl Ledger {
+impl PortAllocator {
     pub fn port_of(&self, claim: &Claim) -> Option<Port> {
         let port = *self.by_claim.get(claim)?;
-        Port::new(port).filter(|_| self.slots[&port].released.is_none())
+        Port::new(port).filter(|_| self.allocations[&port].released.is_none())
     }
 
     /// Whether the claim has a port, be it in quarantine.
@@ -54,7 +57,7 @@ impl Ledger {
 
     /// How many ports are neither held nor in quarantine.
     pub fn free(&self) -> usize {
-        PORTS.len() - NODE_PORTS.len() - self.slots.len()
+        PORTS.len() - NODE_PORTS.len() - self.allocations.len()
     }
 
     /// How many ports each namespace holds or has left in quarantine. `known` has the namespaces
@@ -69,8 +72,8 @@ impl Ledger {
             }
         }
         let mut by_owner: HashMap<&str, usize> = HashMap::new();
-        for slot in self.slots.values() {
-            *by_owner.entry(&slot.claim.owner).or_default() += 1;
+        for allocation in self.allocations.values() {
+            *by_owner.entry(&allocation.claim.owner).or_default() += 1;
         }
         self.namespaces
             .retain(|owner, _| by_owner.contains_key(owner.as_str()));
@@ -82,23 +85,23 @@ impl Ledger {
     }
 
     pub fn owner_of(&self, port: Port) -> Option<&str> {
-        Some(&self.slots.get(&port.get())?.claim.owner)
+        Some(&self.allocations.get(&port.get())?.claim.owner)
     }
 
-    /// Notes a port that is already in use. The first word on a port or a claim stands.
+    /// Notes a port that is already in use. The first entry for a port or a claim wins.
     pub fn restore(&mut self, port: u16, claim: Claim) {
         self.insert(port, claim, None);
     }
 
-    /// Takes in what [`Ledger::text`] wrote, and passes over any other line.
+    /// Takes in what [`PortAllocator::text`] wrote, and passes over any other line.
     pub fn restore_text(&mut self, text: &str) {
-        for (port, slot) in text.lines().filter_map(parse_line) {
-            self.insert(port, slot.claim, slot.released);
+        for (port, allocation) in text.lines().filter_map(parse_line) {
+            self.insert(port, allocation.claim, allocation.released);
         }
     }
 
     /// Quarantines a port whose holder is not known.
-    pub fn distrust(&mut self, port: u16, now: u64) {
+    pub fn quarantine(&mut self, port: u16, now: u64) {
         let claim = Claim {
             owner: "unknown".into(),
             protocol: Protocol::Tcp,
@@ -108,20 +111,23 @@ impl Ledger {
     }
 
     /// After the record was lost, any gap between the ports in use may have been in quarantine.
-    pub fn distrust_gaps(&mut self, now: u64) {
-        let last = self.slots.keys().next_back().copied().unwrap_or(0);
-        (*PORTS.start()..last).for_each(|port| self.distrust(port, now));
+    pub fn quarantine_gaps(&mut self, now: u64) {
+        let last = self.allocations.keys().next_back().copied().unwrap_or(0);
+        (*PORTS.start()..last).for_each(|port| self.quarantine(port, now));
     }
 
     fn insert(&mut self, port: u16, claim: Claim, released: Option<u64>) {
         if self.is_free(port) && !self.by_claim.contains_key(&claim) {
             self.by_claim.insert(claim.clone(), port);
-            self.slots.insert(port, Slot { claim, released });
+            self.allocations
+                .insert(port, Allocation { claim, released });
         }
     }
 
     fn is_free(&self, port: u16) -> bool {
-        PORTS.contains(&port) && !NODE_PORTS.contains(&port) && !self.slots.contains_key(&port)
+        PORTS.contains(&port)
+            && !NODE_PORTS.contains(&port)
+            && !self.allocations.contains_key(&port)
     }
 
     /// Gives a claim a port, unless none is left, and adds it to `neighbours`. A claim gets its own
@@ -129,13 +135,20 @@ impl Ledger {
     /// network each run of ports costs a routing rule.
     pub fn assign(&mut self, claim: &Claim, neighbours: &mut BTreeSet<u16>) {
         if let Some(port) = self.by_claim.get(claim) {
-            self.slots.entry(*port).and_modify(|it| it.released = None);
+            self.allocations
+                .entry(*port)
+                .and_modify(|allocation| allocation.released = None);
             neighbours.insert(*port);
             return;
         }
         let is_free = |port: &u16| self.is_free(*port);
-        let is_empty_block = |first: &u16| self.slots.range(*first..first + BLOCK).next().is_none();
-        let port = (neighbours.iter().rev().map(|it| it + 1).find(is_free))
+        let is_empty_block = |first: &u16| {
+            self.allocations
+                .range(*first..first + BLOCK)
+                .next()
+                .is_none()
+        };
+        let port = (neighbours.iter().rev().map(|port| port + 1).find(is_free))
             .or_else(|| {
                 PORTS
                     .step_by(BLOCK.into())
@@ -157,16 +170,16 @@ impl Ledger {
         needed: impl Fn(u16, &Claim) -> bool,
         busy: impl Fn(u16, &Claim) -> bool,
     ) {
-        self.slots.retain(|&port, slot| {
-            if needed(port, &slot.claim) {
-                slot.released = None;
+        self.allocations.retain(|&port, allocation| {
+            if needed(port, &allocation.claim) {
+                allocation.released = None;
                 return true;
             }
-            let released = *slot.released.get_or_insert(now);
+            let released = *allocation.released.get_or_insert(now);
             let stays =
-                now.saturating_sub(released) < QUARANTINE_SECONDS || busy(port, &slot.claim);
+                now.saturating_sub(released) < QUARANTINE_SECONDS || busy(port, &allocation.claim);
             if !stays {
-                self.by_claim.remove(&slot.claim);
+                self.by_claim.remove(&allocation.claim);
             }
             stays
         });
@@ -175,7 +188,7 @@ impl Ledger {
     /// A line for each port: `LISTEN_PORT OWNER PROTOCOL PORT [RELEASED]`.
     pub fn text(&self) -> String {
         let mut text = String::new();
-        for (listen, Slot { claim, released }) in &self.slots {
+        for (listen, Allocation { claim, released }) in &self.allocations {
             let _ = write!(
                 text,
                 "{listen} {} {} {}",
@@ -190,24 +203,16 @@ impl Ledger {
     }
 }
 
-pub fn protocol(text: &str) -> Option<Protocol> {
-    match text {
-        "TCP" => Some(Protocol::Tcp),
-        "UDP" => Some(Protocol::Udp),
-        _ => None,
-    }
-}
-
-fn parse_line(line: &str) -> Option<(u16, Slot)> {
+fn parse_line(line: &str) -> Option<(u16, Allocation)> {
     let mut words = line.split(' ');
     let listen = words.next()?.parse().ok()?;
     let claim = Claim {
         owner: words.next()?.into(),
-        protocol: protocol(words.next()?)?,
+        protocol: Protocol::parse(words.next()?)?,
         port: words.next()?.parse().ok()?,
     };
     let released = words.next().map(str::parse).transpose().ok()?;
-    Some((listen, Slot { claim, released }))
+    Some((listen, Allocation { claim, released }))
 }
 
 #[cfg(test)]
@@ -227,68 +232,70 @@ mod tests {
         let mut handed_on = 0;
         for seed in 0..40 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut ledger, mut now) = (Ledger::default(), 1_000);
+            let (mut allocator, mut now) = (PortAllocator::default(), 1_000);
             let mut held: HashMap<Claim, u16> = HashMap::new();
             // For each port, its last holder and when that let go.
             let mut past: HashMap<u16, (Claim, u64)> = HashMap::new();
             let mut flows: BTreeSet<u16> = BTreeSet::new();
             for _ in 0..300 {
                 now += random.u64(..30);
-                let it = claim(random.usize(..24));
-                match (random.u8(..8), held.get(&it).copied()) {
+                let picked = claim(random.usize(..24));
+                match (random.u8(..8), held.get(&picked).copied()) {
                     (0, _) => {
-                        let text = std::mem::take(&mut ledger).text();
-                        ledger.restore_text(&text);
+                        let text = std::mem::take(&mut allocator).text();
+                        allocator.restore_text(&text);
                     }
                     (1, _) => drop(flows.pop_first()),
                     (kind, Some(port)) => {
-                        held.remove(&it);
-                        past.insert(port, (it, now));
+                        held.remove(&picked);
+                        past.insert(port, (picked, now));
                         flows.extend((kind == 2).then_some(port));
                     }
                     (_, None) => {
-                        ledger.assign(&it, &mut held.values().copied().collect());
-                        let port = ledger.port_of(&it).unwrap().get();
+                        allocator.assign(&picked, &mut held.values().copied().collect());
+                        let port = allocator.port_of(&picked).unwrap().get();
                         assert!(!held.values().any(|&other| other == port), "seed {seed}");
-                        if let Some((_, released)) = past.get(&port).filter(|last| last.0 != it) {
+                        if let Some((_, released)) = past.get(&port).filter(|last| last.0 != picked)
+                        {
                             assert!(now - released >= QUARANTINE_SECONDS, "seed {seed}");
                             assert!(!flows.contains(&port), "seed {seed}");
                             handed_on += 1;
                         }
-                        held.insert(it, port);
+                        held.insert(picked, port);
                     }
                 }
-                ledger.release(
+                allocator.release(
                     now,
-                    |_, it| held.contains_key(it),
+                    |_, claim| held.contains_key(claim),
                     |port, _| flows.contains(&port),
                 );
-                for (it, &port) in &held {
-                    assert_eq!(ledger.port_of(it), Port::new(port), "seed {seed}");
+                for (picked, &port) in &held {
+                    assert_eq!(allocator.port_of(picked), Port::new(port), "seed {seed}");
                 }
             }
             for time in [now, now + QUARANTINE_SECONDS] {
-                ledger.release(time, |_, _| false, |_, _| false);
+                allocator.release(time, |_, _| false, |_, _| false);
             }
-            assert_eq!(ledger, Ledger::default());
+            assert_eq!(allocator, PortAllocator::default());
         }
         assert!(handed_on > 100, "only {handed_on} ports changed hands");
     }
 
     #[test]
-    fn a_full_ledger_spares_the_nodes_ports_refuses_more_and_fits_a_config_map() {
-        let (mut ledger, mut neighbours) = (Ledger::default(), BTreeSet::new());
-        (0..19_990).for_each(|n| ledger.assign(&claim(n), &mut neighbours));
+    fn a_full_allocator_spares_the_nodes_ports_refuses_more_and_fits_a_config_map() {
+        let (mut allocator, mut neighbours) = (PortAllocator::default(), BTreeSet::new());
+        (0..19_990).for_each(|n| allocator.assign(&claim(n), &mut neighbours));
         assert_eq!(neighbours.len(), 19_988);
-        assert!(!neighbours.contains(&10_250) && ledger.port_of(&claim(19_989)).is_none());
-        ledger.release(4_000_000_000, |_, _| false, |_, _| false);
-        assert!(ledger.text().len() < 1 << 20);
+        assert!(!neighbours.contains(&10_250) && allocator.port_of(&claim(19_989)).is_none());
+        allocator.release(4_000_000_000, |_, _| false, |_, _| false);
+        assert!(allocator.text().len() < 1 << 20);
     }
 
     #[test]
     fn groups_that_grow_in_turn_each_keep_one_run() {
-        let (mut ledger, mut groups) = (Ledger::default(), [BTreeSet::new(), BTreeSet::new()]);
-        (0..200).for_each(|n| ledger.assign(&claim(n), &mut groups[n % 2]));
+        let (mut allocator, mut groups) =
+            (PortAllocator::default(), [BTreeSet::new(), BTreeSet::new()]);
+        (0..200).for_each(|n| allocator.assign(&claim(n), &mut groups[n % 2]));
         for ports in groups {
             assert_eq!(ports.last().unwrap() - ports.first().unwrap(), 99);
         }
@@ -296,8 +303,9 @@ mod tests {
 
     #[test]
     fn a_damaged_record_gives_no_port_to_two_claims() {
-        let mut ledger = Ledger::default();
-        ledger.restore_text("10001 a TCP 1\n10001 b TCP 1\n10002 a TCP 1\n22 c TCP 1\nnonsense\n");
-        assert_eq!(ledger.text(), "10001 a TCP 1\n");
+        let mut allocator = PortAllocator::default();
+        allocator
+            .restore_text("10001 a TCP 1\n10001 b TCP 1\n10002 a TCP 1\n22 c TCP 1\nnonsense\n");
+        assert_eq!(allocator.text(), "10001 a TCP 1\n");
     }
 }

@@ -1,4 +1,4 @@
-//! Puts checks into words as the Kubernetes API server does.
+//! Writes the results of checks as the Kubernetes API server does.
 
 use std::fmt::Write;
 
@@ -20,7 +20,9 @@ pub fn all(route: &str, checks: &[Check], query: &str) -> (StatusCode, String) {
     for Check { name, failure } in checks {
         // Writing to a String cannot fail.
         let _ = match failure {
-            _ if excluded.iter().any(|it| it == name) => writeln!(text, "[+]{name} excluded: ok"),
+            _ if excluded.iter().any(|other| other == name) => {
+                writeln!(text, "[+]{name} excluded: ok")
+            }
             None => writeln!(text, "[+]{name} ok"),
             Some(cause) => {
                 failed = true;

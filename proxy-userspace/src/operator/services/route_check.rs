@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use hyper::Uri;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, api::ListParams};
@@ -24,24 +25,27 @@ use crate::{
 };
 
 /// What other nodes get to catch up with the operator's own. kube-proxy syncs once a second.
-const SETTLING: Duration = Duration::from_secs(2);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const SETTLE_TIME: Duration = Duration::from_secs(2);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_factor(1.25)
+    .with_max_delay(Duration::from_secs(3))
+    .without_max_times();
 const DIAL_LIMIT: Duration = Duration::from_millis(500);
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// A failure is told only after this long, since the first few are expected.
-const DISCRETION: Duration = Duration::from_secs(30);
+const REPORT_AFTER: Duration = Duration::from_secs(30);
 const AT_ONCE: usize = 16;
 
 /// What leads to a Service.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Way {
+pub struct Path {
     pub revision: Revision,
     /// The full name that workloads use. Ingress has none.
     pub host: Option<String>,
     /// The Service that clients come by.
     pub service: String,
-    /// At the backing Service's ClusterIP.
+    /// At the ClusterIP Service's ClusterIP.
     pub health: SocketAddr,
     pub listen_ports: Vec<i32>,
     /// The uids of the group's ready Pods.
@@ -51,113 +55,112 @@ pub struct Way {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reach {
-    Unproven,
+pub enum RouteState {
+    Pending,
     Failing(String),
     /// It is reached, but the proxies see this address in place of the Pod's.
     Masqueraded(IpAddr),
-    Proven,
+    Routed,
 }
 
-pub struct Trials {
-    trials: HashMap<ServiceName, Trial>,
+pub struct RouteChecks {
+    checks: HashMap<ServiceName, Check>,
     /// The revisions that have been reached.
-    proven: HashMap<ServiceName, Revision>,
-    tools: Arc<Tools>,
+    routed: HashMap<ServiceName, Revision>,
+    prober: Arc<Prober>,
 }
 
-struct Trial {
-    way: Way,
-    reach: watch::Receiver<Reach>,
+struct Check {
+    path: Path,
+    state: watch::Receiver<RouteState>,
     _task: JoinSet<()>,
 }
 
-struct Tools {
+struct Prober {
     slices: Api<EndpointSlice>,
     resolver: Resolver,
-    turns: Semaphore,
+    permits: Semaphore,
     changed: Arc<Notify>,
 }
 
-impl Trials {
+impl RouteChecks {
     pub fn new(slices: Api<EndpointSlice>, changed: Arc<Notify>) -> Self {
-        let (resolver, turns) = (Resolver::system(), Semaphore::new(AT_ONCE));
+        let (resolver, permits) = (Resolver::system(), Semaphore::new(AT_ONCE));
         Self {
-            trials: HashMap::new(),
-            proven: HashMap::new(),
-            tools: Arc::new(Tools {
+            checks: HashMap::new(),
+            routed: HashMap::new(),
+            prober: Arc::new(Prober {
                 slices,
                 resolver,
-                turns,
+                permits,
                 changed,
             }),
         }
     }
 
-    /// Takes a predecessor's word.
+    /// Takes a revision as routed, as the last leader's status says.
     pub fn trust(&mut self, name: ServiceName, revision: Revision) {
-        self.proven.insert(name, revision);
+        self.routed.insert(name, revision);
     }
 
-    /// Drops the trials and the proofs of all other Services.
+    /// Drops the checks and the results of all other Services.
     pub fn keep_only(&mut self, stays: impl Fn(&ServiceName) -> bool) {
-        self.trials.retain(|name, _| stays(name));
-        self.proven.retain(|name, _| stays(name));
+        self.checks.retain(|name, _| stays(name));
+        self.routed.retain(|name, _| stays(name));
     }
 
-    pub fn is_proven(&self, name: &ServiceName, revision: &Revision) -> bool {
-        self.proven.get(name) == Some(revision)
+    pub fn is_routed(&self, name: &ServiceName, revision: &Revision) -> bool {
+        self.routed.get(name) == Some(revision)
     }
 
-    /// Begins a trial of this way unless one runs, and says how it stands.
-    pub fn try_out(&mut self, name: &ServiceName, way: Way) -> Reach {
-        if let Some(trial) = self.trials.get(name).filter(|it| it.way == way) {
-            let reach = trial.reach.borrow().clone();
-            if reach == Reach::Proven {
-                self.trials.remove(name);
-                self.trust(name.clone(), way.revision);
+    /// Begins a check of this path unless one runs, and says how it stands.
+    pub fn check(&mut self, name: &ServiceName, path: Path) -> RouteState {
+        if let Some(check) = self.checks.get(name).filter(|check| check.path == path) {
+            let state = check.state.borrow().clone();
+            if state == RouteState::Routed {
+                self.checks.remove(name);
+                self.trust(name.clone(), path.revision);
             }
-            return reach;
+            return state;
         }
-        let (tell, reach) = watch::channel(Reach::Unproven);
-        let _task = JoinSet::from_iter([self.tools.clone().persist(way.clone(), tell)]);
-        self.trials
-            .insert(name.clone(), Trial { way, reach, _task });
-        Reach::Unproven
+        let (sender, state) = watch::channel(RouteState::Pending);
+        let _task = JoinSet::from_iter([self.prober.clone().persist(path.clone(), sender)]);
+        self.checks
+            .insert(name.clone(), Check { path, state, _task });
+        RouteState::Pending
     }
 }
 
-impl Tools {
-    async fn persist(self: Arc<Self>, way: Way, tell: watch::Sender<Reach>) {
-        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
-        loop {
+impl Prober {
+    async fn persist(self: Arc<Self>, path: Path, sender: watch::Sender<RouteState>) {
+        let began = Instant::now();
+        for pause in BACKOFF.build() {
             sleep(pause).await;
-            let _turn = self.turns.acquire().await;
-            let outcome = timeout(TIME_LIMIT, self.attempt(&way)).await;
+            let _permit = self.permits.acquire().await;
+            let outcome = timeout(TIME_LIMIT, self.attempt(&path)).await;
             match outcome.unwrap_or_else(|_| Err("DNS or the API gives no answer".into())) {
                 Ok(None) => break,
-                Ok(Some(seen)) => drop(tell.send_replace(Reach::Masqueraded(seen))),
-                Err(cause) if began.elapsed() > DISCRETION => {
-                    drop(tell.send_replace(Reach::Failing(cause)))
+                Ok(Some(seen)) => drop(sender.send_replace(RouteState::Masqueraded(seen))),
+                Err(cause) if began.elapsed() > REPORT_AFTER => {
+                    drop(sender.send_replace(RouteState::Failing(cause)))
                 }
                 Err(_) => {}
             }
-            pause = (pause * 5 / 4).min(LONGEST_PAUSE);
         }
-        sleep(SETTLING).await;
-        tell.send_replace(Reach::Proven);
+        sleep(SETTLE_TIME).await;
+        sender.send_replace(RouteState::Routed);
         self.changed.notify_one();
     }
 
     /// The name comes last: asked for too early, its absence would be cached for the workloads too.
     /// Gives the address that the proxy saw, if that shuts the Service's clients out.
-    async fn attempt(&self, way: &Way) -> Result<Option<IpAddr>, String> {
-        let Way {
+    async fn attempt(&self, path: &Path) -> Result<Option<IpAddr>, String> {
+        let Path {
             host,
             service,
             health,
             ..
-        } = way;
+        } = path;
         let request = Request::get(Uri::from_static("http://service/healthz"));
         let answer = request
             .time_limit(DIAL_LIMIT)
@@ -165,7 +168,7 @@ impl Tools {
             .send_to(*health)
             .await;
         let answer = answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
-        let seen = proxies::caller(answer.headers()).filter(|_| way.needs_pod_addresses);
+        let seen = proxies::caller(answer.headers()).filter(|_| path.needs_pod_addresses);
         if let Some(seen) = seen.and_then(masquerade::foreign) {
             return Ok(Some(seen));
         }
@@ -175,7 +178,7 @@ impl Tools {
             ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
         let slices = self.slices.list(&of_service.match_any()).await;
         let slices = slices.map_err(|cause| format!("cannot list EndpointSlices: {cause}"))?;
-        if !lead_to(&slices.items, way) {
+        if !lead_to(&slices.items, path) {
             return Err(format!(
                 "the EndpointSlices of Service {service} are not up to date"
             ));
@@ -194,7 +197,7 @@ impl Tools {
 }
 
 /// Whether there is a ready endpoint, and each is one of the group's Pods with every listen port.
-fn lead_to(slices: &[EndpointSlice], way: &Way) -> bool {
+fn lead_to(slices: &[EndpointSlice], path: &Path) -> bool {
     let mut verdicts = Vec::new();
     for slice in slices {
         let has = |port: &i32| {
@@ -202,14 +205,22 @@ fn lead_to(slices: &[EndpointSlice], way: &Way) -> bool {
                 .ports
                 .iter()
                 .flatten()
-                .any(|it| it.port == Some(*port))
+                .any(|listed| listed.port == Some(*port))
         };
         for endpoint in &slice.endpoints {
-            let uid = endpoint.target_ref.as_ref().and_then(|it| it.uid.as_ref());
-            if endpoint.conditions.as_ref().and_then(|it| it.ready) != Some(false) {
+            let uid = endpoint
+                .target_ref
+                .as_ref()
+                .and_then(|pod| pod.uid.as_ref());
+            if endpoint
+                .conditions
+                .as_ref()
+                .and_then(|conditions| conditions.ready)
+                != Some(false)
+            {
                 verdicts.push(
-                    uid.is_some_and(|it| way.proxies.contains(it))
-                        && way.listen_ports.iter().all(has),
+                    uid.is_some_and(|uid| path.proxies.contains(uid))
+                        && path.listen_ports.iter().all(has),
                 );
             }
         }

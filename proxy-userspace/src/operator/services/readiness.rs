@@ -1,19 +1,20 @@
-//! What a group's ready proxies say of one Service, and whether they may get its traffic.
+//! A Service gets traffic only once every ready proxy of its group has programmed it, since any
+//! other would refuse its share. This counts what the proxies report.
 
 use super::{
-    book::Book,
+    desired::DesiredConfig,
     policy,
-    reports::{Proxy, Word},
+    reports::{Poll, Proxy},
     request::Request,
 };
 use crate::{
     model::{Port, status::ServiceState, tenancy::Veto},
-    operator::api::Obstacle,
+    operator::api::NotReady,
 };
 
 /// Counts of proxies.
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct Readiness {
     ready: usize,
     /// Those that have yet to be heard for the first time.
     pub awaited: usize,
@@ -28,46 +29,51 @@ pub struct Census {
     awaiting_interface: usize,
 }
 
-impl Census {
-    pub fn take(
+impl Readiness {
+    pub fn count(
         request: &Request,
         listen_ports: &[Port],
-        book: &Book,
-        ready: &[&(Proxy, Word)],
+        desired: &DesiredConfig,
+        ready: &[&(Proxy, Poll)],
     ) -> Self {
-        let mut census = Self {
+        let mut readiness = Self {
             ready: ready.len(),
             ..Self::default()
         };
-        for (_, word) in ready {
-            census.awaited += usize::from(*word == Word::Awaited);
-            let Some(report) = word.report() else {
+        for (_, poll) in ready {
+            readiness.awaited += usize::from(*poll == Poll::Pending);
+            let Some(report) = poll.report() else {
                 continue;
             };
-            let Some(sight) = report.services.get(&request.key) else {
+            let Some(reported) = report.services.get(&request.key) else {
                 continue;
             };
             let has_ports = listen_ports
                 .iter()
-                .all(|it| sight.ports.contains(&it.get()));
-            if !has_ports || matches!(sight.state, ServiceState::Resolving | ServiceState::Removed)
+                .all(|port| reported.ports.contains(&port.get()));
+            if !has_ports
+                || matches!(
+                    reported.state,
+                    ServiceState::Resolving | ServiceState::Removed
+                )
             {
                 continue;
             }
-            let is_up = sight.state == ServiceState::Up;
-            census.programmed += 1;
-            census.serving += usize::from(is_up);
-            census.current += usize::from(is_up && book.is_current(&request.key, &report.hash));
-            census.veto = census.veto.or(sight.veto);
-            census.awaiting_interface +=
-                usize::from(sight.state == ServiceState::AwaitingInterface);
+            let is_up = reported.state == ServiceState::Up;
+            readiness.programmed += 1;
+            readiness.serving += usize::from(is_up);
+            readiness.current +=
+                usize::from(is_up && desired.is_current(&request.key, &report.hash));
+            readiness.veto = readiness.veto.or(reported.veto);
+            readiness.awaiting_interface +=
+                usize::from(reported.state == ServiceState::AwaitingInterface);
         }
-        census
+        readiness
     }
 
-    /// Whether the backing Service may lead to the group's Pods. One that leads to another group
+    /// Whether the ClusterIP Service may lead to the group's Pods. One that leads to another group
     /// stays with it until this one would do as well.
-    pub fn is_open(&self, is_moving: bool) -> bool {
+    pub fn may_route(&self, is_moving: bool) -> bool {
         if is_moving {
             self.is_current()
         } else {
@@ -81,7 +87,7 @@ impl Census {
     }
 
     /// What makes connections fail, beyond proxies that have yet to catch up.
-    pub fn fault(&self, group: &str) -> Option<Obstacle> {
+    pub fn fault(&self, group: &str) -> Option<NotReady> {
         let (reason, why) = if self.ready == 0 {
             (
                 "NoProxies",
@@ -105,6 +111,6 @@ impl Census {
         } else {
             return None;
         };
-        Some(Obstacle::new(reason, why))
+        Some(NotReady::new(reason, why))
     }
 }

@@ -1,4 +1,7 @@
-//! A group's config: what is wanted of it now, and what it keeps for nodes that lag.
+//! A group's desired config.
+//!
+//! Nodes follow a change of Services late, and a proxy that had dropped a port would refuse what they
+//! still send. So the config is what is wanted now, and what was wanted until [`LINGER`] ago.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -6,9 +9,9 @@ use std::{
 };
 
 use super::{
-    ledger::QUARANTINE_SECONDS,
+    allocator::QUARANTINE_SECONDS,
+    quota::{self, Entry},
     request::{Group, Revision},
-    room::{self, Entry},
 };
 use crate::{
     config,
@@ -17,7 +20,7 @@ use crate::{
         settings::{Config, Service},
         tenancy::PodNetworks,
     },
-    operator::api::Obstacle,
+    operator::api::NotReady,
 };
 
 /// How long a port stays in a config after the last sign that anything leads to it.
@@ -28,29 +31,29 @@ const ID_HELD: Duration = Duration::from_secs(QUARANTINE_SECONDS);
 const HISTORY: usize = 256;
 
 #[derive(Default)]
-pub struct Book {
+pub struct DesiredConfig {
     entries: BTreeMap<ServiceName, Entry>,
     /// When each listen port was last wanted or routed to.
     needed: HashMap<Port, Instant>,
     /// When each Service was last in the config, or had flows in a proxy.
     in_use: HashMap<ServiceName, Instant>,
-    /// The last edition: the entries with their Pods' addresses, and all else.
+    /// The last version: the entries with their Pods' addresses, and all else.
     config: Config,
     text: String,
     /// Counts the texts.
-    edition: u64,
-    /// The hashes of the latest editions, newest first: of the whole, and of its `v1` section.
+    version: u64,
+    /// The hashes of the latest versions, newest first: of the whole, and of its `v1` section.
     hashes: VecDeque<[String; 2]>,
 }
 
-/// An entry for the next edition. One that only lingers has no revision.
+/// An entry for the next version. One that only lingers has no revision.
 pub type Draft = (Service, Option<Revision>);
 
-impl Book {
+impl DesiredConfig {
     /// Takes up a predecessor's entries. They linger unless they turn out to be wanted.
     pub fn resume(mut config: Config, now: Instant) -> Self {
         let services = std::mem::take(&mut config.services);
-        let mut book = Self {
+        let mut desired = Self {
             config,
             ..Self::default()
         };
@@ -58,11 +61,12 @@ impl Book {
             if let Some(clients) = &service.clients {
                 service.allow_from = Some(clients.networks.clone());
             }
-            book.keep(service.ports.iter().map(|it| it.listen_port), now);
-            book.entries
+            desired.keep(service.ports.iter().map(|port| port.listen_port), now);
+            desired
+                .entries
                 .insert(service.name.clone(), Entry::new(service));
         }
-        book
+        desired
     }
 
     pub fn config(&self) -> &Config {
@@ -80,7 +84,7 @@ impl Book {
 
     /// Without the addresses of the Pods that they admit.
     pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.entries.values().map(|it| &it.service)
+        self.entries.values().map(|entry| &entry.service)
     }
 
     pub fn service(&self, name: &ServiceName) -> Option<&Service> {
@@ -89,10 +93,13 @@ impl Book {
 
     /// Whether the config with this hash shows the latest revision of a Service.
     pub fn is_current(&self, name: &ServiceName, hash: &str) -> bool {
-        let age = (self.hashes.iter()).position(|both| both.iter().any(|it| it == hash));
-        let source = self.entries.get(name).and_then(|it| it.source.as_ref());
+        let age = (self.hashes.iter()).position(|both| both.iter().any(|known| known == hash));
+        let source = self
+            .entries
+            .get(name)
+            .and_then(|entry| entry.source.as_ref());
         age.zip(source)
-            .is_some_and(|(age, (_, since))| self.edition - age as u64 >= *since)
+            .is_some_and(|(age, (_, since))| self.version - age as u64 >= *since)
     }
 
     /// Notes that something led to these ports at `time`.
@@ -108,7 +115,7 @@ impl Book {
         self.in_use.extend(names.map(|name| (name.clone(), now)));
     }
 
-    /// Makes the next edition, and returns the drafts that it has no room for. To each draft it
+    /// Makes the next version, and returns the drafts that it has no room for. To each draft it
     /// adds the ports that linger, and a draft that then has none is dropped.
     pub fn compose(
         &mut self,
@@ -116,33 +123,40 @@ impl Book {
         drafts: Vec<Draft>,
         pods: &PodNetworks,
         now: Instant,
-    ) -> Vec<(ServiceName, Obstacle)> {
+    ) -> Vec<(ServiceName, NotReady)> {
         self.needed.retain(|_, last| now < *last + LINGER);
-        let wanted = drafts.into_iter().filter_map(|it| self.entry(it, now));
+        let wanted = drafts
+            .into_iter()
+            .filter_map(|draft| self.entry(draft, now));
         let wanted = wanted.collect();
         self.in_use.retain(|_, last| now < *last + ID_HELD);
         self.in_use
             .extend(self.entries.keys().map(|name| (name.clone(), now)));
-        let (entries, left_out) = room::fit(group, &self.entries, self.in_use.keys(), wanted);
+        let (entries, left_out) = quota::fit(group, &self.entries, self.in_use.keys(), wanted);
         self.entries = entries;
         let config = Config {
-            services: room::with_pods(group, &self.entries, pods),
+            services: quota::with_pods(group, &self.entries, pods),
             ..group.base.clone()
         };
-        if self.edition == 0 || self.config != config {
+        if self.version == 0 || self.config != config {
             self.publish(config);
         }
-        for (_, since) in self.entries.values_mut().flat_map(|it| &mut it.source) {
-            *since = self.edition.min(*since);
+        for (_, since) in self
+            .entries
+            .values_mut()
+            .flat_map(|entry| &mut entry.source)
+        {
+            *since = self.version.min(*since);
         }
         left_out
     }
 
     fn entry(&mut self, (mut service, revision): Draft, now: Instant) -> Option<Entry> {
-        self.keep(service.ports.iter().map(|it| it.listen_port), now);
+        self.keep(service.ports.iter().map(|port| port.listen_port), now);
         let old = self.entries.get(&service.name);
-        for port in old.iter().flat_map(|it| &it.service.ports) {
-            let is_wanted = (service.ports.iter()).any(|it| it.listen_port == port.listen_port);
+        for port in old.iter().flat_map(|entry| &entry.service.ports) {
+            let is_wanted =
+                (service.ports.iter()).any(|wanted| wanted.listen_port == port.listen_port);
             if !is_wanted && self.needed.contains_key(&port.listen_port) {
                 service.ports.push(*port);
             }
@@ -150,9 +164,13 @@ impl Book {
         if service.ports.is_empty() {
             return None;
         }
-        service.ports.sort_by_key(|it| it.listen_port);
-        let known = old.and_then(|it| it.source.clone());
-        let source = revision.map(|new| known.filter(|it| it.0 == new).unwrap_or((new, u64::MAX)));
+        service.ports.sort_by_key(|port| port.listen_port);
+        let known = old.and_then(|entry| entry.source.clone());
+        let source = revision.map(|new| {
+            known
+                .filter(|known| known.0 == new)
+                .unwrap_or((new, u64::MAX))
+        });
         let entry = match old {
             Some(old) if old.service == service => old.clone(),
             _ => Entry::new(service),
@@ -165,6 +183,6 @@ impl Book {
         (self.hashes).push_front([config::hash(&config), config::v1_hash(&config)]);
         self.hashes.truncate(HISTORY);
         self.config = config;
-        self.edition += 1;
+        self.version += 1;
     }
 }

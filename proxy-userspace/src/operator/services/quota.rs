@@ -1,4 +1,5 @@
-//! Shares the room in a group's config, so that no gateway refuses it and no team displaces another.
+//! A group's config has limits, past which a gateway refuses all of it. This keeps it within them,
+//! and gives each namespace a share, so that no team displaces another.
 //!
 //! What is in the config stays. A newcomer or an edit gets in only if there is room for it, and
 //! the addresses of Pods get what is left.
@@ -18,7 +19,7 @@ use crate::{
         settings::{Config, Service},
         tenancy::PodNetworks,
     },
-    operator::api::Obstacle,
+    operator::api::NotReady,
 };
 
 /// A ConfigMap's 1 MiB, less room for its key and metadata.
@@ -35,7 +36,7 @@ pub struct Entry {
     /// Without the addresses of the Pods that it admits.
     pub service: Service,
     pub bytes: usize,
-    /// What it was last made from, and the first edition to show that.
+    /// What it was last made from, and the first version to show that.
     pub source: Option<(Revision, u64)>,
 }
 
@@ -48,7 +49,11 @@ impl Entry {
                 .map(|name| json!({"service": service.name, "name": name}).to_string()),
         ];
         Self {
-            bytes: lines.iter().flatten().map(|it| it.len() + ITEM_BYTES).sum(),
+            bytes: lines
+                .iter()
+                .flatten()
+                .map(|line| line.len() + ITEM_BYTES)
+                .sum(),
             service,
             source: None,
         }
@@ -75,16 +80,16 @@ pub fn is_within_share(held: usize, free: usize) -> bool {
 }
 
 /// What the entries take.
-struct Account<'a> {
+struct Usage<'a> {
     group: &'a Group,
     capacity: Load,
     total: Load,
     by_namespace: HashMap<String, Load>,
-    /// On the host's network, the listen ports of this edition and of the last.
+    /// On the host's network, the listen ports of this version and of the last.
     runs: Option<Runs>,
 }
 
-impl Account<'_> {
+impl Usage<'_> {
     fn replace(&mut self, old: Option<&Entry>, new: &Entry) {
         let own = self.by_namespace.entry(new.service.namespace().into());
         for load in [own.or_default(), &mut self.total] {
@@ -97,7 +102,8 @@ impl Account<'_> {
         let own = self.by_namespace.get(new.service.namespace());
         let own = after(own.copied().unwrap_or_default(), old, new);
         let total = after(self.total, old, new);
-        let is_shared = (self.group.allowed_namespaces.as_ref()).is_none_or(|it| it.len() > 1);
+        let is_shared =
+            (self.group.allowed_namespaces.as_ref()).is_none_or(|allowed| allowed.len() > 1);
         for (n, limit) in LIMITS.iter().enumerate() {
             if total[n] <= self.total[n] {
                 continue;
@@ -128,13 +134,13 @@ pub fn fit<'a>(
     before: &Entries,
     in_use: impl Iterator<Item = &'a ServiceName>,
     wanted: Vec<Entry>,
-) -> (Entries, Vec<(ServiceName, Obstacle)>) {
-    let room = room(group);
-    let services = || before.values().map(|it| &it.service);
-    let mut account = Account {
+) -> (Entries, Vec<(ServiceName, NotReady)>) {
+    let max_bytes = max_bytes(group);
+    let services = || before.values().map(|entry| &entry.service);
+    let mut usage = Usage {
         group,
         capacity: [
-            room.saturating_sub(SPARE_BYTES),
+            max_bytes.saturating_sub(SPARE_BYTES),
             Config::MAX_SERVICES - usize::from(group.host_network),
             Config::MAX_PORTS,
             2 * Config::MAX_SERVICES,
@@ -144,13 +150,16 @@ pub fn fit<'a>(
         runs: group.host_network.then(|| Runs::of(services())),
     };
     let mut entries = Entries::new();
-    for old in wanted.iter().filter_map(|it| before.get(&it.service.name)) {
-        account.replace(None, old);
+    for old in wanted
+        .iter()
+        .filter_map(|entry| before.get(&entry.service.name))
+    {
+        usage.replace(None, old);
         entries.insert(old.service.name.clone(), old.clone());
     }
     for removed in in_use.filter(|name| !entries.contains_key(*name)) {
-        let own = account.by_namespace.entry(removed.namespace().into());
-        for [.., ids] in [own.or_default(), &mut account.total] {
+        let own = usage.by_namespace.entry(removed.namespace().into());
+        for [.., ids] in [own.or_default(), &mut usage.total] {
             *ids += 1;
         }
     }
@@ -158,11 +167,11 @@ pub fn fit<'a>(
     let mut refuse = |name: &ServiceName, limit: &str| {
         let group = &group.name;
         let why = format!("it would take ProxyGroup {group} past {limit}; use another group");
-        left_out.push((name.clone(), Obstacle::new("GroupFull", why)));
+        left_out.push((name.clone(), NotReady::new("GroupFull", why)));
     };
     for new in wanted {
         let name = new.service.name.clone();
-        match account.try_replace(entries.get(&name), &new) {
+        match usage.try_replace(entries.get(&name), &new) {
             Ok(()) => drop(entries.insert(name, new)),
             Err(limit) => refuse(&name, &limit),
         }
@@ -170,18 +179,19 @@ pub fn fit<'a>(
 
     // Only the cluster's own growth, or a config that was edited by hand, makes this drop any.
     loop {
-        let services = entries.values().map(|it| &it.service);
-        let filler = (account.runs.as_ref()).map_or(Ok(None), |runs| runs.filler(services));
-        let limit = match filler.map(|it| it.map(Entry::new)) {
-            Ok(filler) if bytes(entries.values().chain(&filler)) <= room => {
-                entries.extend(filler.map(|it| (it.service.name.clone(), it)));
+        let services = entries.values().map(|entry| &entry.service);
+        let placeholder = (usage.runs.as_ref()).map_or(Ok(None), |runs| runs.placeholder(services));
+        let limit = match placeholder.map(|service| service.map(Entry::new)) {
+            Ok(placeholder) if bytes(entries.values().chain(&placeholder)) <= max_bytes => {
+                entries.extend(placeholder.map(|entry| (entry.service.name.clone(), entry)));
                 break;
             }
             Ok(_) => LIMITS[0],
             Err(limit) => limit,
         };
-        let weight = |it: &&Entry| (account.by_namespace[it.service.namespace()], it.bytes);
-        let Some(name) = (entries.values().max_by_key(weight)).map(|it| it.service.name.clone())
+        let weight = |entry: &&Entry| (usage.by_namespace[entry.service.namespace()], entry.bytes);
+        let Some(name) =
+            (entries.values().max_by_key(weight)).map(|entry| entry.service.name.clone())
         else {
             break;
         };
@@ -194,15 +204,19 @@ pub fn fit<'a>(
 /// The Services as they are written. Each also lists the Pods that it admits, for a proxy that has
 /// not listed them itself, unless that takes more room than the shorter lists have left.
 pub fn with_pods(group: &Group, entries: &Entries, pods: &PodNetworks) -> Vec<Service> {
-    let mut free = room(group).saturating_sub(bytes(entries.values()));
-    let mut services = Vec::from_iter(entries.values().map(|it| it.service.clone()));
-    let mut in_turn = Vec::from_iter(services.iter_mut().filter(|it| it.clients.is_some()));
-    in_turn.sort_by_cached_key(|it| pods.count_for(it));
+    let mut free = max_bytes(group).saturating_sub(bytes(entries.values()));
+    let mut services = Vec::from_iter(entries.values().map(|entry| entry.service.clone()));
+    let mut in_turn = Vec::from_iter(
+        services
+            .iter_mut()
+            .filter(|service| service.clients.is_some()),
+    );
+    in_turn.sort_by_cached_key(|service| pods.count_for(service));
     for service in in_turn {
         let networks = Vec::from_iter(pods.admitted_by(service).flatten().copied());
         let lengths = networks
             .iter()
-            .map(|it| it.to_string().len() + "\"\",".len());
+            .map(|network| network.to_string().len() + "\"\",".len());
         let Some(left) = free.checked_sub(lengths.sum()) else {
             break;
         };
@@ -213,10 +227,10 @@ pub fn with_pods(group: &Group, entries: &Entries, pods: &PodNetworks) -> Vec<Se
 }
 
 /// The bytes that the rest of the config leaves to the Services.
-fn room(group: &Group) -> usize {
+fn max_bytes(group: &Group) -> usize {
     MAX_BYTES.saturating_sub(config::to_lines(&group.base).len())
 }
 
 fn bytes<'a>(entries: impl Iterator<Item = &'a Entry>) -> usize {
-    entries.map(|it| it.bytes).sum()
+    entries.map(|entry| entry.bytes).sum()
 }

@@ -22,25 +22,25 @@ const QUEUE_TIME: Duration = Duration::from_secs(8);
 const SEND_TIME: Duration = Duration::from_secs(5);
 
 /// A queue of requests, of which a few at a time are worked on or sent.
-pub struct Lane {
-    turns: Arc<Semaphore>,
-    /// An address has one request at a time in the lane, so its backlog delays only itself.
+pub struct ConcurrencyLimit {
+    permits: Arc<Semaphore>,
+    /// An address has one request at a time in the queue, so its backlog delays only itself.
     addresses: Mutex<HashMap<IpAddr, Weak<Semaphore>>>,
 }
 
-type Turn = [OwnedSemaphorePermit; 2];
+type Permits = [OwnedSemaphorePermit; 2];
 
-impl Lane {
-    pub fn new(width: usize) -> Self {
+impl ConcurrencyLimit {
+    pub fn new(at_once: usize) -> Self {
         Self {
-            turns: Arc::new(Semaphore::new(width)),
+            permits: Arc::new(Semaphore::new(at_once)),
             addresses: Mutex::default(),
         }
     }
 
-    async fn turn(&self, peer: IpAddr) -> Option<Turn> {
+    async fn acquire(&self, peer: IpAddr) -> Option<Permits> {
         let own = self.queue_of(peer).acquire_owned().await.ok()?;
-        Some([own, self.turns.clone().acquire_owned().await.ok()?])
+        Some([own, self.permits.clone().acquire_owned().await.ok()?])
     }
 
     fn queue_of(&self, peer: IpAddr) -> Arc<Semaphore> {
@@ -55,22 +55,23 @@ impl Lane {
         queue
     }
 
-    /// Makes a body on a blocking thread. The turn lasts until the body has been sent, and a
-    /// caller that hangs up does not end it before the work has ended.
+    /// Makes a body on a blocking thread. The permits last until the body has been sent, and a
+    /// caller that hangs up does not free them before the work has ended.
     pub async fn render(
         &self,
         slot: &ConnectionSlot,
         work: impl FnOnce() -> Result<Vec<u8>, Refusal> + Send + 'static,
     ) -> Result<Bytes, Refusal> {
         Refusal::if_greedy(slot)?;
-        let Ok(Some(turn)) = time::timeout(QUEUE_TIME, self.turn(slot.peer())).await else {
+        let Ok(Some(permits)) = time::timeout(QUEUE_TIME, self.acquire(slot.peer())).await else {
             return Err(Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many callers are ahead; try again",
             ));
         };
-        let done = task::spawn_blocking(move || (work(), turn)).await;
-        let (body, turn) = done.map_err(|e| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, e))?;
+        let done = task::spawn_blocking(move || (work(), permits)).await;
+        let (body, permits) =
+            done.map_err(|e| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, e))?;
         let (body, eviction) = (body?, slot.eviction().clone());
         let timer = task::spawn(async move {
             time::sleep(SEND_TIME).await;
@@ -79,7 +80,7 @@ impl Lane {
         Ok(Bytes::from_owner(Unsent {
             body,
             timer: timer.abort_handle(),
-            _turn: turn,
+            _permits: permits,
         }))
     }
 }
@@ -87,7 +88,7 @@ impl Lane {
 struct Unsent {
     body: Vec<u8>,
     timer: AbortHandle,
-    _turn: Turn,
+    _permits: Permits,
 }
 
 impl AsRef<[u8]> for Unsent {

@@ -1,4 +1,4 @@
-//! One look at a group, and the writes that follow from it.
+//! One reconcile of a group: what it reads, and the writes that follow.
 
 use std::{
     sync::Arc,
@@ -15,12 +15,12 @@ use super::{
     class, member, objects,
     reports::Reports,
     roll::{self, Member, Size, Step},
-    status::Findings,
+    status::Observed,
     template::{Inputs, Template, Version},
 };
 use crate::operator::{
     Context,
-    api::{GroupType, Obstacle, ProxyClassSpec, ProxyGroup},
+    api::{GroupType, NotReady, ProxyClassSpec, ProxyGroup},
     cache::{self, Error},
     names,
     proxies::Summary,
@@ -29,44 +29,61 @@ use crate::operator::{
 /// How long a workload that was found invalid is not offered again, unless it changes.
 const REFUSAL_STANDS: Duration = Duration::from_secs(300);
 
-/// What one pass leaves for the next. Losing it costs a few requests, and nothing else.
+/// What one reconcile leaves for the next. Losing it costs a few requests, and nothing else.
 #[derive(Default)]
-pub struct Memory {
+pub struct State {
     reports: Reports,
-    refusal: Option<(Value, Obstacle, Instant)>,
+    refusal: Option<(Value, NotReady, Instant)>,
 }
 
-pub struct Pass<'a> {
+/// A stale write is no failure: the watch will bring the newer object.
+pub async fn reconcile(
+    context: &Context,
+    group: &ProxyGroup,
+    state: &mut State,
+) -> Result<(), Error> {
+    if group.metadata.deletion_timestamp.is_some() {
+        return Ok(());
+    }
+    let start = Instant::now();
+    let reconciler = Reconciler {
+        context,
+        group,
+        state,
+        namespace: &context.settings.namespace,
+        name: names::of_group(&group.name_any()),
+        pods: context.pods_of(&group.name_any()),
+        failure: None,
+    };
+    let failure = reconciler
+        .run()
+        .await
+        .err()
+        .filter(|error| !error.is_stale());
+    let metrics = &context.kube.metrics;
+    metrics.count_reconcile("groups", start.elapsed(), failure.is_none());
+    failure.map_or(Ok(()), Err)
+}
+
+struct Reconciler<'a> {
     context: &'a Context,
     group: &'a ProxyGroup,
-    memory: &'a mut Memory,
+    state: &'a mut State,
     namespace: &'a str,
     /// Of the group's objects.
     name: String,
     pods: Vec<Arc<Pod>>,
-    /// The first write that failed. The pass goes on, so that the status is written.
+    /// The first write that failed. The reconcile goes on, so that the status is written.
     failure: Option<Error>,
 }
 
-impl<'a> Pass<'a> {
-    pub fn new(context: &'a Context, group: &'a ProxyGroup, memory: &'a mut Memory) -> Self {
-        Self {
-            context,
-            group,
-            memory,
-            namespace: &context.settings.namespace,
-            name: names::of_group(&group.name_any()),
-            pods: context.pods_of(&group.name_any()),
-            failure: None,
-        }
-    }
-
-    pub async fn run(mut self) -> Result<(), Error> {
+impl<'a> Reconciler<'a> {
+    async fn run(mut self) -> Result<(), Error> {
         let (context, group) = (self.context, self.group);
         let config_map = context.config_maps.get(self.namespace, &self.name);
-        let config_map = config_map.as_deref().filter(|it| cache::is_ours(*it));
+        let config_map = config_map.as_deref().filter(|map| cache::is_ours(*map));
         let kind = group.spec.r#type;
-        self.memory
+        self.state
             .reports
             .refresh(kind, config_map, &self.pods)
             .await;
@@ -85,23 +102,23 @@ impl<'a> Pass<'a> {
                 let inputs = self.inputs(&class);
                 let template = inputs.template();
                 members = self.members(&template.version);
-                self.steer(inputs, &template, &members).await
+                self.roll_out(inputs, &template, &members).await
             }
-            Err(obstacle) => Err(obstacle),
+            Err(not_ready) => Err(not_ready),
         };
         if outcome.is_ok() {
             let budget = objects::budget(group, self.namespace);
             self.note(context.budgets.apply(&budget).await);
         }
-        let findings = Findings {
+        let observed = Observed {
             outcome,
             desired: self.size().count(),
             pods: &self.pods,
             members: &members,
-            reports: &self.memory.reports,
+            reports: &self.state.reports,
             access,
         };
-        let status = findings.status(group, self.namespace, Timestamp::now());
+        let status = observed.status(group, self.namespace, Timestamp::now());
         context.groups.set_status(group, &status).await?;
         self.failure.map_or(Ok(()), Err)
     }
@@ -117,29 +134,24 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn class(&self) -> Result<ProxyClassSpec, Obstacle> {
-        let refuse = |reason, message| Err(Obstacle { reason, message });
-        let mut spec = ProxyClassSpec::default();
-        if let Some(name) = &self.group.spec.proxy_class {
-            let Some(found) = self.context.classes.get("", name) else {
-                return refuse("ClassNotFound", format!("waiting for ProxyClass {name}"));
-            };
-            spec = found.spec.clone();
-            let mut faults = class::faults(self.inputs(&spec));
-            faults.extend(class::thefts(
-                self.inputs(&spec),
-                &self.context.secrets.all(),
-            ));
-            let faults = faults.join(". ");
-            if !faults.is_empty() {
-                return refuse("InvalidClass", format!("ProxyClass {name}: {faults}"));
-            }
+    fn class(&self) -> Result<ProxyClassSpec, NotReady> {
+        let Some(name) = &self.group.spec.proxy_class else {
+            return Ok(ProxyClassSpec::default());
+        };
+        let missing = || NotReady::new("ClassNotFound", format!("waiting for ProxyClass {name}"));
+        let class = self.context.classes.get("", name).ok_or_else(missing)?;
+        let inputs = self.inputs(&class.spec);
+        let mut faults = class::faults(inputs);
+        faults.extend(class::token_leaks(inputs, &self.context.secrets.all()));
+        if faults.is_empty() {
+            return Ok(class.spec.clone());
         }
-        Ok(spec)
+        let why = format!("ProxyClass {name}: {}", faults.join(". "));
+        Err(NotReady::new("InvalidClass", why))
     }
 
     fn members(&self, wanted: &Version) -> Vec<Member> {
-        let (reports, now) = (&self.memory.reports, Timestamp::now());
+        let (reports, now) = (&self.state.reports, Timestamp::now());
         let read = |pod: &Arc<Pod>| member::read(pod, self.group, wanted, reports.works(pod), now);
         self.pods.iter().filter_map(read).collect()
     }
@@ -149,28 +161,29 @@ impl<'a> Pass<'a> {
             return Size::Replicas(self.group.spec.replicas.unsigned_abs());
         }
         let set = self.context.daemon_sets.get(self.namespace, &self.name);
-        let nodes = set.and_then(|it| Some(it.status.as_ref()?.desired_number_scheduled));
+        let nodes = set.and_then(|set| Some(set.status.as_ref()?.desired_number_scheduled));
         Size::Nodes(nodes.unwrap_or_default().unsigned_abs())
     }
 
-    async fn steer(
+    async fn roll_out(
         &mut self,
         inputs: Inputs<'_>,
         template: &Template,
         members: &[Member],
-    ) -> Result<Step, Obstacle> {
+    ) -> Result<Step, NotReady> {
         // A Pod sizes its table by the config that it starts with.
-        let config = self.memory.reports.config.as_ref();
-        let fits = |it: &Summary| {
-            it.flows.is_none_or(|it| it == inputs.flows()) && it.deadline == inputs.deadline()
+        let config = self.state.reports.config.as_ref();
+        let fits = |config: &Summary| {
+            config.flows.is_none_or(|flows| flows == inputs.flows())
+                && config.deadline == inputs.deadline()
         };
         if !config.is_some_and(fits) {
             return Ok(Step::Wait(format!("waiting for ConfigMap {}", self.name)));
         }
         let size = self.size();
         let workload = objects::workload(inputs, template, roll::needed(size, members));
-        let is_observed = self.offer(workload).await?;
-        self.tend_metrics(inputs).await;
+        let is_observed = self.apply_workload(workload).await?;
+        self.apply_metrics_service(inputs).await;
         // Until then a Pod would be made anew from the old template, and the size may be stale.
         if !is_observed || size != self.size() {
             return Ok(Step::Wait(format!("{} is being updated", self.name)));
@@ -178,7 +191,7 @@ impl<'a> Pass<'a> {
         let mut step = roll::next(size, members);
         // An upgrade in place turns the Pod unready, which some Service proxies answer with resets.
         if let Step::Upgrade(name) = &step {
-            match crate::k8s::service_proxy::resets_unready(self.context.link.client.clone()).await
+            match crate::k8s::service_proxy::resets_unready(self.context.kube.client.clone()).await
             {
                 Ok(true) => step = Step::Replace(name.clone()),
                 Ok(false) => {}
@@ -193,19 +206,25 @@ impl<'a> Pass<'a> {
     }
 
     /// Applies the workload, and tells whether its controller has seen it as it is now.
-    async fn offer(&mut self, workload: Value) -> Result<bool, Obstacle> {
-        if let Some((refused, obstacle, when)) = &self.memory.refusal
+    async fn apply_workload(&mut self, workload: Value) -> Result<bool, NotReady> {
+        if let Some((refused, not_ready, when)) = &self.state.refusal
             && (*refused == workload && when.elapsed() < REFUSAL_STANDS)
         {
-            return Err(obstacle.clone());
+            return Err(not_ready.clone());
         }
         let seen = if self.group.spec.per_node {
-            (self.context.daemon_sets.apply(&workload).await).map(|it| {
-                it.status.as_ref().and_then(|it| it.observed_generation) == it.metadata.generation
+            (self.context.daemon_sets.apply(&workload).await).map(|set| {
+                set.status
+                    .as_ref()
+                    .and_then(|status| status.observed_generation)
+                    == set.metadata.generation
             })
         } else {
-            (self.context.stateful_sets.apply(&workload).await).map(|it| {
-                it.status.as_ref().and_then(|it| it.observed_generation) == it.metadata.generation
+            (self.context.stateful_sets.apply(&workload).await).map(|set| {
+                set.status
+                    .as_ref()
+                    .and_then(|status| status.observed_generation)
+                    == set.metadata.generation
             })
         };
         let error = match seen {
@@ -213,20 +232,22 @@ impl<'a> Pass<'a> {
             Err(error) if error.is_stale() => return Ok(false),
             Err(error) => error,
         };
-        let obstacle = Obstacle {
-            reason: "WorkloadRefused",
-            message: format!("cannot apply {}: {error}", self.name),
-        };
+        let why = format!("cannot apply {}: {error}", self.name);
+        let not_ready = NotReady::new("WorkloadRefused", why);
         if is_invalid(&error) {
-            warn!("ProxyGroup {}: {}", self.group.name_any(), obstacle.message);
-            self.memory.refusal = Some((workload, obstacle.clone(), Instant::now()));
+            warn!(
+                "ProxyGroup {}: {}",
+                self.group.name_any(),
+                not_ready.message
+            );
+            self.state.refusal = Some((workload, not_ready.clone(), Instant::now()));
         } else {
             self.failure = Some(error);
         }
-        Err(obstacle)
+        Err(not_ready)
     }
 
-    async fn tend_metrics(&mut self, inputs: Inputs<'_>) {
+    async fn apply_metrics_service(&mut self, inputs: Inputs<'_>) {
         let services = &self.context.services;
         if let Some(service) = objects::metrics(inputs) {
             self.note(services.apply(&service).await);
@@ -241,7 +262,7 @@ impl<'a> Pass<'a> {
         let (Step::Upgrade(name) | Step::Replace(name)) = step else {
             return Ok(());
         };
-        let Some(pod) = self.pods.iter().find(|it| it.name_any() == *name) else {
+        let Some(pod) = self.pods.iter().find(|pod| pod.name_any() == *name) else {
             return Ok(());
         };
         let pods = &self.context.pods;
@@ -260,7 +281,7 @@ impl<'a> Pass<'a> {
 
     /// Keeps a write's failure, and returns its cause unless a fresher cache will cure it.
     fn note<T>(&mut self, outcome: Result<T, Error>) -> Option<String> {
-        let error = outcome.err().filter(|it| !it.is_stale())?;
+        let error = outcome.err().filter(|error| !error.is_stale())?;
         let cause = error.to_string();
         self.failure.get_or_insert(error);
         Some(cause)

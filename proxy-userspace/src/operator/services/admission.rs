@@ -1,0 +1,187 @@
+//! Decides which group's config holds which Service.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{
+    allocator::PortAllocator,
+    desired::{DesiredConfig, Draft},
+    external_ports::{self, PortOwners},
+    objects, ports,
+    request::Group,
+    runs::PLACEHOLDER,
+    snapshot::{Declared, Snapshot},
+};
+use crate::{
+    model::{
+        ServiceName,
+        settings::{PortMapping, Service},
+    },
+    operator::{api::NotReady, cache::is_ours},
+};
+
+/// What has become of a request.
+#[derive(Debug)]
+pub enum Admission {
+    Admitted(Box<Service>),
+    /// A group that serves it already goes on doing so.
+    Waiting(NotReady),
+    /// No group serves it, from this reconcile on.
+    Refused(NotReady),
+}
+
+/// One for each of the snapshot's declared resources.
+pub fn admit(snapshot: &Snapshot) -> Vec<Admission> {
+    let (mut cluster_services, mut owners) = (HashSet::new(), PortOwners::of(snapshot));
+    let mut admit = |declared: &Declared| {
+        let request = &declared.request;
+        let entry = request.settings.clone()?;
+        let taken = |name: &str| {
+            let why = format!(
+                "Service {name} exists and is not this resource's; delete it, or choose another name"
+            );
+            Err(NotReady::new("NameTaken", why))
+        };
+        if declared
+            .alias
+            .as_ref()
+            .is_some_and(|alias| !objects::is_alias(alias, request))
+        {
+            return taken(request.key.as_str());
+        }
+        if !cluster_services.insert(request.cluster_service.clone())
+            || declared
+                .cluster_service
+                .as_deref()
+                .is_some_and(|cluster_service| !is_ours(cluster_service))
+        {
+            return taken(&request.cluster_service);
+        }
+        Ok(match snapshot.groups.get(&request.group) {
+            Some(group) => {
+                let entry = group.admit(entry, &snapshot.pods)?.into();
+                external_ports::check_protocols(request, group)?;
+                (owners.claim(request, group))
+                    .map_or_else(Admission::Waiting, |()| Admission::Admitted(entry))
+            }
+            None => Admission::Waiting(NotReady::new(
+                "GroupNotFound",
+                format!("there is no ProxyGroup {}", request.group),
+            )),
+        })
+    };
+    snapshot
+        .declared
+        .iter()
+        .map(|declared| admit(declared).unwrap_or_else(Admission::Refused))
+        .collect()
+}
+
+/// Makes each config's next version, with the ports of `allocator`. What it has to leave out is no
+/// longer admitted, and `portless` says why a request may lack a port.
+pub fn compose(
+    configs: &mut BTreeMap<String, DesiredConfig>,
+    snapshot: &Snapshot,
+    admissions: &mut [Admission],
+    allocator: &PortAllocator,
+    portless: &NotReady,
+) {
+    let mut drafts: HashMap<&str, Vec<Draft>> = HashMap::new();
+    for (Declared { request, .. }, admission) in snapshot.declared.iter().zip(&mut *admissions) {
+        let Admission::Admitted(entry) = admission else {
+            continue;
+        };
+        let Some(listen_ports) = ports::listen_ports(allocator, request) else {
+            *admission = Admission::Waiting(portless.clone());
+            continue;
+        };
+        let ports = request
+            .ports
+            .iter()
+            .zip(listen_ports)
+            .map(|(port, listen_port)| PortMapping {
+                protocol: port.protocol,
+                listen_port,
+                target_port: port.target_port,
+            });
+        let service = Service {
+            ports: ports.collect(),
+            ..(**entry).clone()
+        };
+        drafts
+            .entry(&request.group)
+            .or_default()
+            .push((service, Some(request.revision())));
+    }
+    for route in snapshot.routes.values() {
+        if let Some(desired) = route.group.as_ref().and_then(|name| configs.get_mut(name)) {
+            desired.keep(route.ports.iter().map(|(_, port)| *port), snapshot.now);
+        }
+    }
+
+    let cases = snapshot.declared.iter().enumerate();
+    let index: HashMap<&ServiceName, usize> = cases
+        .map(|(n, declared)| (&declared.request.key, n))
+        .collect();
+    for (name, desired) in configs {
+        let group = &snapshot.groups[name];
+        let mut drafts = drafts.remove(name.as_str()).unwrap_or_default();
+        let others: Vec<_> = (desired.services())
+            .filter(|service| service.name.as_str() != PLACEHOLDER)
+            .filter_map(|old| {
+                match index
+                    .get(&old.name)
+                    .map(|&n| (&snapshot.declared[n], &admissions[n]))
+                {
+                    Some((_, Admission::Refused(_))) => None,
+                    Some((declared, Admission::Admitted(_))) if declared.request.group == *name => {
+                        None
+                    }
+                    known => Some((old.clone(), known.map(|declared| declared.0))),
+                }
+            })
+            .collect();
+        for (old, declared) in others {
+            drafts.extend(
+                linger(old, declared, group, desired, snapshot).map(|service| (service, None)),
+            );
+        }
+        let with_flows = snapshot
+            .reports(name)
+            .flat_map(|report| report.with_flows.values());
+        desired.has_flows(with_flows, snapshot.now);
+        for (name, not_ready) in desired.compose(group, drafts, &snapshot.pods, snapshot.now) {
+            if let Some(&n) = index
+                .get(&name)
+                .filter(|&&n| snapshot.declared[n].request.group == group.name)
+            {
+                admissions[n] = Admission::Waiting(not_ready);
+            }
+        }
+    }
+}
+
+/// An entry that is no longer wanted in a group, as it stays there while nodes may lead to it.
+/// It keeps its target and its way there, which may have been this group's alone.
+fn linger(
+    mut old: Service,
+    declared: Option<&Declared>,
+    group: &Group,
+    desired: &mut DesiredConfig,
+    snapshot: &Snapshot,
+) -> Option<Service> {
+    let ports = std::mem::take(&mut old.ports);
+    old.health_check = None;
+    if let Some(declared) = declared {
+        let new = declared.request.settings.clone().ok()?;
+        (old.allow_from, old.refuse_after) = (new.allow_from, new.refuse_after);
+        (old.clients, old.health_check) = (new.clients, new.health_check);
+        // A node that is stuck shows by the connections that it still sends.
+        let arrivals = snapshot
+            .reports(&group.name)
+            .filter_map(|report| report.services.get(&old.name)?.last_arrival);
+        if let Some(last) = arrivals.max() {
+            desired.keep(ports.iter().map(|port| port.listen_port), last);
+        }
+    }
+    group.admit(old, &snapshot.pods).ok()
+}
