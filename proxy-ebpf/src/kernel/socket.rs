@@ -6,7 +6,7 @@ use proxy_common::{
     flow::Tuple,
 };
 
-use super::skb::Skb;
+use super::{helpers::opaque, skb::Skb};
 
 const CURRENT_NAMESPACE: u64 = u64::MAX;
 const IPPROTO_RAW: u32 = 255;
@@ -29,12 +29,16 @@ pub fn is_from_raw_socket(skb: Skb) -> bool {
 #[inline(never)]
 pub fn is_own_connection(skb: Skb, tuple: &Tuple) -> bool {
     let ports: u32 = bytemuck::must_cast([tuple.source_port, tuple.destination_port]);
-    let ([a, b, c, d], [e, f, g, h]) = (tuple.source.0, tuple.destination.0);
-    let (mut words, len) = if tuple.family == Family::V4 {
-        ([d, h, ports, 0, 0, 0, 0, 0, 0], 12)
+    let mut words = [0; 9];
+    if tuple.family == Family::V4 {
+        words[..3].copy_from_slice(&[tuple.source.v4(), tuple.destination.v4(), ports]);
     } else {
-        ([a, b, c, d, e, f, g, h, ports], 36)
-    };
+        words[..4].copy_from_slice(&tuple.source.0);
+        words[4..8].copy_from_slice(&tuple.destination.0);
+        words[8] = ports;
+    }
+    // Worked out anew, since the verifier of Linux 6.1 forgets a length that is kept on the stack.
+    let len = 12 + 24 * (opaque(tuple.family.index()) as u32 & 1);
     let (skb, key) = (skb.raw().cast(), (&raw mut words).cast());
     // SAFETY: the first `len` bytes have the layout of `bpf_sock_tuple` for the family. A socket
     // that is found is read while it is held, and released once.
