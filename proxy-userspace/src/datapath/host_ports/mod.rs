@@ -21,6 +21,7 @@ use super::{
     routing::Backends,
     services::frontend_key,
 };
+use crate::net::outage::Outage;
 
 pub struct HostPorts {
     watched: CachedMap<AddressPair, u8>,
@@ -28,7 +29,7 @@ pub struct HostPorts {
     /// Those whose earlier connections this process has recorded.
     pairs: HashSet<AddressPair>,
     frontends: HashSet<FrontendKey>,
-    has_warned: bool,
+    outage: Outage,
 }
 
 impl HostPorts {
@@ -38,7 +39,10 @@ impl HostPorts {
             table: HostTable::open(object, control)?,
             pairs: HashSet::new(),
             frontends: HashSet::new(),
-            has_warned: false,
+            outage: Outage::of(
+                "list conntrack's connections".into(),
+                "a masqueraded one that is older than its target's Service is not protected until it next sends",
+            ),
         })
     }
 
@@ -84,13 +88,9 @@ impl HostPorts {
                 }
             },
         );
-        if let Err(error) = dumped
-            && !std::mem::replace(&mut self.has_warned, true)
-        {
-            tracing::warn!(
-                "cannot list conntrack's connections ({error}); a masqueraded one that is older \
-                 than its target's Service is not protected until it next sends"
-            );
+        match dumped {
+            Ok(()) => self.outage.worked(),
+            Err(error) => self.outage.failed(&error),
         }
         (found.iter()).try_for_each(|(tuple, open)| self.table.record(tuple, *open))
     }
