@@ -626,7 +626,9 @@ spec:
                     type: object
                   public:
                     default: false
-                    description: Show status and metrics to callers that do not send the UID of the Pod as their key.
+                    description: >-
+                      Show status and metrics to callers that do not send the UID of the Pod as their
+                      key.
                     type: boolean
                 type: object
               nodeSelector:

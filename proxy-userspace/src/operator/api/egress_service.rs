@@ -27,7 +27,7 @@ pub struct EgressServiceSpec {
         },
         {
             "rule": "!isIP(self) || ip(self).isGlobalUnicast()",
-            "message": "a target cannot be loopback, kube-local, multicast or unspecified",
+            "message": "a target cannot be loopback, link-local, multicast or unspecified",
         },
     ]))]
     pub target: String,

@@ -28,8 +28,8 @@ pub fn needs_pod_addresses(request: &Request, snapshot: &Snapshot) -> bool {
 /// `seen` is the address from which the proxies see a Pod come.
 pub fn not_ready(seen: IpAddr, group: &str) -> NotReady {
     let why = format!(
-        "Pods are masqueraded on their path to the proxies of ProxyGroup {group}, which see {seen} \
-         and cannot sender them apart; add the nodes' CIDR to spec.allowFrom, which admits every \
+        "Pods are masqueraded on their way to the proxies of ProxyGroup {group}, which see {seen} \
+         and cannot tell them apart; add the nodes' CIDR to spec.allowFrom, which admits every \
          Pod, or use a group without hostNetwork in a cluster that does not masquerade Services"
     );
     NotReady::new("ClientsMasqueraded", why)
