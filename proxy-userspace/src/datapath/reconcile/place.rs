@@ -168,10 +168,13 @@ impl Placer<'_> {
             }
             Err(cause) => return Err(Condition::Down(cause.to_string())),
         };
-        let backend = self.router.backends.assign(&to, source);
+        let backend = self
+            .router
+            .backends
+            .assign(&to, source, service.name.namespace());
         backend.ok_or_else(|| {
             let cause =
-                format!("flows and Services use the limit of {MAX_BACKENDS} target addresses");
+                format!("its namespace's flows and Services hold their share of the {MAX_BACKENDS} target addresses");
             Condition::Down(cause)
         })
     }

@@ -12,7 +12,7 @@ use proxy_common::{
     maps::{Backend, BackendId, Frontend, MAX_BACKENDS, ServiceId},
 };
 
-use super::hops::Hops;
+use super::{hops::Hops, shares::Shares};
 use crate::datapath::{
     error::Error,
     ids::Ids,
@@ -24,6 +24,7 @@ pub struct Backends {
     map: Array<Backend>,
     /// By destination and source address. Flows keep their backend when the source changes.
     ids: Ids<Destination>,
+    shares: Shares,
     /// The backends whose source a Service has chosen.
     pinned: HashSet<BackendId>,
     written: HashMap<BackendId, Backend>,
@@ -43,6 +44,7 @@ impl Backends {
         Ok(Self {
             map: object.array("BACKENDS")?,
             ids: Ids::new(MAX_BACKENDS, keys),
+            shares: Shares::default(),
             pinned: HashSet::new(),
             written: (written
                 .iter()
@@ -93,9 +95,22 @@ impl Backends {
             .or_insert_with(|| netlink.route(to, links))
     }
 
-    /// The backend to `to` from `source`, or `None` if the map is full. A new one has no route until
+    /// The backend to `to` from `source`, or `None` if the namespace has had its share. A new one has no route until
     /// [`Self::refresh`].
-    pub fn assign(&mut self, to: &Destination, source: IpAddr) -> Option<BackendId> {
+    pub fn assign(
+        &mut self,
+        to: &Destination,
+        source: IpAddr,
+        namespace: &str,
+    ) -> Option<BackendId> {
+        let key = Destination {
+            from: Some(source),
+            ..to.clone()
+        };
+        let free = MAX_BACKENDS.saturating_sub(self.ids.len() as u32);
+        if !self.ids.has(&key) && !self.shares.may_take(namespace, free) {
+            return None;
+        }
         let prepare = |id: u16| {
             let mut backend = Backend {
                 target: to.target.into(),
@@ -113,14 +128,11 @@ impl Backends {
             self.unrouted.insert(BackendId(id));
             Ok::<(), std::convert::Infallible>(())
         };
-        let key = Destination {
-            from: Some(source),
-            ..to.clone()
-        };
         let Ok(id) = self.ids.assign(&key, prepare);
-        let id = id.map(BackendId);
-        self.pinned.extend(id.filter(|_| to.from.is_some()));
-        id
+        let id = BackendId(id?);
+        self.shares.take(id, namespace);
+        self.pinned.extend(to.from.map(|_| id));
+        Some(id)
     }
 
     /// Writes the routes that are due, also of backends that only old flows use. True if one has changed.
@@ -173,6 +185,7 @@ impl Backends {
         for id in &freed {
             self.map.set(*id, &Backend::default())?;
             self.written.remove(&BackendId(*id));
+            self.shares.release(BackendId(*id));
             self.pinned.remove(&BackendId(*id));
             self.unrouted.remove(&BackendId(*id));
         }

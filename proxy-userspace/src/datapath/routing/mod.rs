@@ -1,6 +1,7 @@
 //! Fills the next-hop cache with the kernel's answers: see `proxy_common::next_hop`.
 //!
 //! - `backends`: the routes to targets, which are known ahead of any packet
+//! - `shares`: how many of those each namespace may have
 //! - `clients`: the routes back to clients, which the programs ask for
 //! - `networks`: the links to whole networks, for the clients that are not cached yet
 //! - `hops`: the links and neighbours that those routes share
@@ -13,6 +14,7 @@ mod exits;
 mod hops;
 mod networks;
 mod policies;
+mod shares;
 
 use std::{collections::HashSet, net::IpAddr, time::Instant};
 

@@ -17,10 +17,10 @@ fn replace_losing_nothing(cluster: &Cluster, proxy: &Pod) -> String {
     let load = load.start_in(cluster.client(0));
     cluster.kubectl("rollout restart deployment");
     let exit = cluster.await_exit(proxy, "proxy");
-    let tally = load.stop();
-    println!("{tally:?} {}", exit.message);
+    let stats = load.stop();
+    println!("{stats:?} {}", exit.message);
     assert_eq!(exit.outcome(), "safe");
-    assert!(tally.lost == 0 && tally.completed > 0, "{tally:?}");
+    assert!(stats.lost == 0 && stats.completed > 0, "{stats:?}");
     cluster.log(proxy, "proxy")
 }
 

@@ -30,10 +30,10 @@ pub fn load_from_both_nodes(cluster: &Cluster, to: SocketAddr) -> [RunningLoad; 
 
 /// Stops the loads, and returns how many connections they lost.
 pub fn losses(loads: [RunningLoad; 2]) -> u64 {
-    let tallies = loads.map(RunningLoad::stop);
-    eprintln!("{tallies:?}");
-    assert!(tallies.iter().all(|tally| tally.completed > 0));
-    tallies.iter().map(|tally| tally.lost).sum()
+    let all_stats = loads.map(RunningLoad::stop);
+    eprintln!("{all_stats:?}");
+    assert!(all_stats.iter().all(|stats| stats.completed > 0));
+    all_stats.iter().map(|stats| stats.lost).sum()
 }
 
 /// The shell blocks under a manual's heading of the second level.

@@ -112,8 +112,8 @@ impl Busy {
 
     /// Every connection ends in order, and the proxy has counted each in and out exactly once.
     fn finish(self) {
-        let tally = self.load.stop();
-        assert_eq!(tally.lost, 0, "{tally:?}");
+        let stats = self.load.stop();
+        assert_eq!(stats.lost, 0, "{stats:?}");
         self.ending.store(true, Relaxed);
         self.transfer.join().unwrap();
         eventually_eq("only the held are active", HELD, || {
@@ -128,6 +128,6 @@ impl Busy {
             .proxy
             .metrics()
             .count("outfall_connections_total", &TCP);
-        assert_eq!(total, tally.opened + HELD + 1);
+        assert_eq!(total, stats.opened + HELD + 1);
     }
 }

@@ -44,8 +44,8 @@ fn roll_at_one_node(mode: Mode, drain: Value) -> (Stats, Vec<Value>) {
 }
 
 #[track_caller]
-fn assert_lossless((tally, reports): (Stats, Vec<Value>)) {
-    assert!(tally.long > 12 && tally.completed == tally.opened);
+fn assert_lossless((stats, reports): (Stats, Vec<Value>)) {
+    assert!(stats.long > 12 && stats.completed == stats.opened);
     assert_eq!(reports.len(), 2);
     for report in reports {
         assert_eq!(report["outcome"], "safe");

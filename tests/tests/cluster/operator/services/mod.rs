@@ -65,11 +65,11 @@ fn assert_carries(cluster: &Cluster, front: SocketAddr) {
 
 #[track_caller]
 fn assert_nothing_lost(load: RunningLoad) {
-    let tally = load.stop();
-    println!("{tally:?}");
+    let stats = load.stop();
+    println!("{stats:?}");
     assert!(
-        tally.opened > 0 && tally.completed == tally.opened,
-        "{tally:?}"
+        stats.opened > 0 && stats.completed == stats.opened,
+        "{stats:?}"
     );
 }
 
