@@ -2,6 +2,7 @@
 
 use core::{
     arch::asm,
+    hint::cold_path,
     intrinsics::{AtomicOrdering::SeqCst, atomic_and, atomic_cxchg, atomic_or, atomic_xadd},
     ptr,
 };
@@ -33,6 +34,7 @@ impl Clock {
         // SAFETY: the helper takes no argument.
         let jiffies = unsafe { helpers::bpf_jiffies64() };
         if jiffies != self.jiffies {
+            cold_path();
             (self.jiffies, self.now) = (jiffies, Tick::from_nanos(nanos()));
         }
         self.now

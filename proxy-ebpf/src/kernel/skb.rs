@@ -1,6 +1,6 @@
 //! The packet buffer.
 
-use core::{arch::asm, mem::offset_of, ptr};
+use core::{arch::asm, hint::cold_path, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{
@@ -41,6 +41,7 @@ fn done(status: i64) -> Step {
     if status == 0 {
         Ok(())
     } else {
+        cold_path();
         Err(Reason::Kernel)
     }
 }
@@ -98,6 +99,7 @@ impl Skb {
     #[inline(always)]
     pub fn pulled<T>(self, offset: u32) -> Option<&'static mut T> {
         self.header(offset).or_else(|| {
+            cold_path();
             self.pull(offset + size_of::<T>() as u32).ok()?;
             self.header(offset)
         })

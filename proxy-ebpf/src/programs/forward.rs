@@ -3,6 +3,8 @@
 //! Any step may stop it with a [`Reason`], which [`super::verdict`] acts on. Until the packet is
 //! translated it is as it came, so that it can still go to the stack or be quoted in an error.
 
+use core::hint::cold_path;
+
 use proxy_common::{
     flow::{Direction, Phase, Slot, State, tcp},
     maps::Settings,
@@ -32,6 +34,7 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     next_hop::follow_client(skb, slot, &scratch.handle)?;
     let state = plan(slot, settings, scratch)?;
     if state.phase() == Phase::CLOSED {
+        cold_path();
         track::check_late(skb, &scratch.packet, state)?;
     }
     check_route(slot, scratch)?;
@@ -46,10 +49,12 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     scratch.will_fragment = will_fragment.into();
     let needs_new_header = will_fragment || translate::needs_new_header(packet, rewrite);
     if needs_new_header {
+        cold_path();
         scratch.sums.check_header(skb, packet)?;
     }
 
     if packet.is_tcp() && tcp::needs_options(&packet.segment, state) {
+        cold_path();
         options::read(skb, packet)?;
         if packet.segment.has(tcp::SYN) {
             rewrite.max_mss = mtu::max_mss(slot);
@@ -59,6 +64,7 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     track::update(packet, slot, handle)?;
 
     if needs_new_header {
+        cold_path();
         return send_with_new_header(skb, scratch);
     }
     translate::in_place(skb, packet, rewrite)?;
@@ -74,10 +80,12 @@ fn find_flow(
 ) -> Result<&'static mut Slot, Reason> {
     let Scratch { packet, handle, .. } = scratch;
     if packet.is(Packet::LATER) {
+        cold_path();
         (scratch.fragments).find(skb, packet, &mut scratch.sums, handle)?;
     } else if let Some(slot) = track::find(packet, settings, handle, &mut scratch.ports.retry) {
         return Ok(slot);
     } else {
+        cold_path();
         open_flow(skb, scratch)?;
     }
     FLOWS.lookup(scratch.handle.slot).ok_or(Reason::Kernel)
@@ -117,8 +125,10 @@ fn plan(slot: &mut Slot, settings: &Settings, scratch: &mut Scratch) -> Result<S
 fn check_route(slot: &mut Slot, scratch: &Scratch) -> Step {
     let hop = &scratch.next.hop;
     if hop.interface != 0 {
-        Ok(())
-    } else if hop.kind == Hop::PROTECTED {
+        return Ok(());
+    }
+    cold_path();
+    if hop.kind == Hop::PROTECTED {
         track::end_unsent(slot, scratch.handle.slot, scratch.packet.now);
         Err(Reason::IpsecPolicy)
     } else {

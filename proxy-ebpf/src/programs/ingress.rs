@@ -1,5 +1,7 @@
 //! A packet arrives. This sorts out what does not take [the usual way](super::forward).
 
+use core::hint::cold_path;
+
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use proxy_common::maps::Settings;
 
@@ -13,6 +15,7 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
     };
     let (packet, header) = (&mut scratch.packet, &mut scratch.header);
     if settings.has(Settings::DORMANT) {
+        cold_path();
         if settings.has(Settings::HOLDING) {
             pause::hold_reset(skb, packet);
         }
@@ -22,24 +25,30 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
     // Two kinds of clone come round from this program itself.
     let mark = skb.mark();
     if mark == send::fragment::REST {
+        cold_path();
         let sent = send::fragment::resume(skb, packet, header, &mut scratch.next.hop);
         return verdict::sent(skb, settings, sent);
     }
     if host::marks::is_restored(skb, settings) {
         return TC_ACT_UNSPEC;
     }
-    if mark == REPLAY && scratch.fragments.restore(skb, packet, header).is_err() {
-        return TC_ACT_SHOT;
+    if mark == REPLAY {
+        cold_path();
+        if scratch.fragments.restore(skb, packet, header).is_err() {
+            return TC_ACT_SHOT;
+        }
     }
 
     if !parse::is_for_this_device(skb) || parse::network(skb, packet).is_err() {
         return TC_ACT_UNSPEC;
     }
     if settings.is_paused(packet.now) {
+        cold_path();
         return pause::verdict(skb, packet);
     }
     let is_icmp = packet.is_icmp();
     let forwarded = if is_icmp {
+        cold_path();
         forward::icmp_error(skb, settings, scratch)
     } else {
         forward::forward(skb, settings, scratch)

@@ -1,5 +1,7 @@
 //! Finds the link and the neighbour that a packet leaves by: see `proxy_common::next_hop`.
 
+use core::hint::cold_path;
+
 use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
     flow::{Direction, Handle, Slot},
@@ -34,6 +36,7 @@ pub fn follow_client(skb: Skb, slot: &mut Slot, handle: &Handle) -> Step {
     if handle.direction != Direction::ORIGINAL || interface == local.client_interface {
         return Ok(());
     }
+    cold_path();
     if interface == LOOPBACK
         || local.client_interface == LOOPBACK
         || slot.flow.state.generation() != handle.generation
@@ -56,6 +59,7 @@ impl NextHop {
                 return;
             }
         } else {
+            cold_path();
             self.look_up(slot, handle, handle.direction);
         }
         self.leave_neighbour_to_kernel();

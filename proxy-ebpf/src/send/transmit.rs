@@ -1,5 +1,7 @@
 //! Hands a finished packet to its next hop.
 
+use core::hint::cold_path;
+
 use proxy_common::{
     address::Family,
     maps::LOOPBACK,
@@ -18,6 +20,7 @@ use crate::{
 #[inline(always)]
 pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
     if skb.has_vlan_tag() != 0 {
+        cold_path();
         skb.remove_vlan_tag()?;
     }
     // The kernel takes the header off again for a device that has none.
@@ -29,9 +32,11 @@ pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
         ethertype: ethertype(family),
     };
     if hop.interface == LOOPBACK || hop.kind == Hop::BY_ROUTE {
+        cold_path();
         // The stack takes a packet for 127.0.0.1 only if it comes with a route.
         skb.redirect_by_route(hop.interface)
     } else if hop.kind == Hop::UNRESOLVED {
+        cold_path();
         skb.redirect_to(hop.interface, hop.neighbour_family, &hop.neighbour)
     } else {
         skb.redirect(hop.interface)

@@ -3,6 +3,8 @@
 //! A tuple goes into its bucket or into `OVERFLOW`, and then looks for itself in the other. So of
 //! two CPUs that insert one tuple at the same instant, at least one steps back.
 
+use core::hint::cold_path;
+
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{
     flow::{Handle, Slot, Tuple},
@@ -35,6 +37,7 @@ pub fn search(tuple: &Tuple, found: &mut Handle) -> Option<&'static mut Slot> {
         *found = handle;
         return Some(slot);
     }
+    cold_path();
     *found = *head.has_overflow().then(|| OVERFLOW.lookup(tuple))??;
     FLOWS.lookup(found.slot)
 }
@@ -65,6 +68,9 @@ fn in_bucket(
         generation: kernel::load(&slot.flow.state).generation(),
         direction: entry.direction(),
     };
+    // The slot's other two cache lines are needed next. Read now, all three take as long as one.
+    kernel::load(&slot.flow.bytes[0]);
+    kernel::load(&slot.local.client_interface);
     kernel::barrier();
     let is_same = slot.flow.tuples[handle.direction.index()] == *tuple;
     (is_same && entry.is_for(handle.generation)).then_some((slot, handle))

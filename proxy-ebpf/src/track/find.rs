@@ -1,5 +1,7 @@
 //! Looks a packet's flow up by its tuple.
 
+use core::hint::cold_path;
+
 use proxy_common::{
     address::Protocol,
     flow::{Direction, Ending, Handle, Phase, Slot, State},
@@ -23,13 +25,15 @@ pub fn find(
     retry: &mut Retry,
 ) -> Option<&'static mut Slot> {
     let Some(slot) = index::search(&packet.tuple, found) else {
+        cold_path();
         *retry = Retry::NONE;
         return None;
     };
-    let is_replaced = packet.may_open()
-        && !is_settled(slot, found.direction, settings)
-        && replace(slot, found, packet, retry);
-    (!is_replaced).then_some(slot)
+    if !packet.may_open() || is_settled(slot, found.direction, settings) {
+        return Some(slot);
+    }
+    cold_path();
+    (!replace(slot, found, packet, retry)).then_some(slot)
 }
 
 /// A SYN after both FINs proves that the client is done, though its last ACK was lost.

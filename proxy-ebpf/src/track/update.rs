@@ -1,5 +1,7 @@
 //! What a packet says about its flow.
 
+use core::hint::cold_path;
+
 use proxy_common::{
     flow::{
         Direction, Ending, Flow, Handle, Phase, Slot, State,
@@ -76,6 +78,7 @@ pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
         datagram(slot, handle, state, packet.now);
     }
     if state.phase() == Phase::OPENING && state.has_any(State::LIMITED) {
+        cold_path();
         return enforce_max_connections(slot, handle.slot, packet.now);
     }
     Ok(())
@@ -85,6 +88,7 @@ pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
 fn datagram(slot: &mut Slot, handle: &Handle, state: State, now: Tick) {
     slot.flow.last_payload = now;
     if state.phase() == Phase::OPENING && handle.direction == Direction::REPLY {
+        cold_path();
         if slot.local.is_balanced != 0 {
             health::answered(slot, now);
         }
@@ -99,6 +103,7 @@ fn segment(packet: &Packet, slot: &mut Slot, handle: &Handle, state: State) -> S
         adjust.last_stamp = packet.options.stamp.wrapping_add(adjust.offsets.stamp);
     }
     if packet.segment.has(SYN) && state.is_live() && state.has_any(State::ANSWERED) {
+        cold_path();
         reopen::observe(packet, &mut slot.flow, handle)?;
     }
     // Both peers may close at once, on two CPUs. The loser looks again.

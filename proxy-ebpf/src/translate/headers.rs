@@ -1,5 +1,7 @@
 //! Patches addresses, ports and sequence numbers, and the checksums over them.
 
+use core::hint::cold_path;
+
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use proxy_common::{
     address::{Address, Family},
@@ -67,6 +69,7 @@ pub fn address_change(from: &Tuple, to: &Tuple) -> Sum {
 pub fn transport(skb: Skb, packet: &Packet, rewrite: &Rewrite, addresses: Sum) -> Step {
     let mut fields = Sum::ZERO;
     if packet.options.are_read != 0 {
+        cold_path();
         fields = Sum::ZERO.plus(options::edit(skb, packet, rewrite));
         let tcp = skb.header::<Tcp>(packet.l4).ok_or(Malformed)?;
         fields = fields
@@ -93,6 +96,7 @@ fn checksum(skb: Skb, packet: &Packet, addresses: Sum, fields: Sum) -> Step {
     let after = skb.header::<u16>(offset).ok_or(Malformed)?;
     let if_finished = addresses.apply(before);
     if *after == before || matches!(if_finished, 0 | u16::MAX) || matches!(before, 0 | u16::MAX) {
+        cold_path();
         return skb.patch_checksum(offset, fields, flags);
     }
     if *after == if_finished {
