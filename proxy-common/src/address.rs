@@ -152,7 +152,7 @@ impl Protocol {
 }
 
 /// The addresses of an Ethernet header.
-#[repr(C)]
+#[repr(C, align(4))]
 #[derive(Clone, Copy, Debug, Default, Eq, Pod, Zeroable)]
 pub struct Macs {
     pub destination: [u16; 3],

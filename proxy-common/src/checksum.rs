@@ -4,7 +4,7 @@ use crate::address::{Address, Protocol};
 
 /// A one's complement sum of words as they lie in memory, which makes byte order irrelevant.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sum(u64);
+pub struct Sum(pub u64);
 
 impl Sum {
     pub const ZERO: Self = Self(0);

@@ -21,8 +21,13 @@ impl Rewrite {
     /// A packet leaves as an answer to the packets of the other direction. So the client's get the
     /// SNAT source and the DNAT target, and a reply seems to come from what the client dialled.
     #[inline(always)]
-    pub fn set(&mut self, flow: &Flow, direction: Direction) {
+    pub fn set_tuple(&mut self, flow: &Flow, direction: Direction) {
         (self.tuple).set_inverse_of(&flow.tuples[direction.opposite().index()]);
+    }
+
+    /// The target's packets repeat adjusted numbers, and the client expects its own.
+    #[inline(always)]
+    pub fn set_offsets(&mut self, flow: &Flow, direction: Direction) {
         let offsets = flow.seq_adjust.offsets;
         (self.own, self.echoed) = if direction == Direction::ORIGINAL {
             (offsets, Offsets::default())
@@ -109,7 +114,8 @@ mod tests {
 
     fn rewrite(flow: &Flow, direction: Direction) -> Rewrite {
         let mut rewrite = Rewrite::default();
-        rewrite.set(flow, direction);
+        rewrite.set_tuple(flow, direction);
+        rewrite.set_offsets(flow, direction);
         rewrite
     }
 

@@ -107,6 +107,23 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// Has a value read again from memory, where the optimizer would keep a copy on the stack.
+#[inline(always)]
+pub fn reread<T>(value: &T) -> &T {
+    let mut pointer = ptr::from_ref(value);
+    // SAFETY: the instruction changes nothing, so the pointer is still that reference.
+    unsafe {
+        asm!("{0} = {0}", inout(reg) pointer, options(readonly, nostack));
+        &*pointer
+    }
+}
+
+/// Has the sum so far worked out here, and not put off.
+#[inline(always)]
+pub fn settled(sum: Sum) -> Sum {
+    Sum(opaque(sum.0 as usize) as u64)
+}
+
 /// What the body of a loop says after each round.
 #[repr(u64)]
 pub enum Round {

@@ -69,29 +69,27 @@ impl Skb {
     /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
     #[inline(always)]
     pub fn header<T>(self, offset: u32) -> Option<&'static mut T> {
-        let header: *mut T;
-        // SAFETY: the result is null, or points at `size_of::<T>()` bytes of the packet, and
-        // headers are plain integers. In assembly, the optimizer cannot part the check from the
-        // pointer that it proves. BPF allows unaligned access to packets.
+        let (start, header_end, data_end): (*mut T, usize, usize);
+        // SAFETY: the result points at `size_of::<T>()` bytes of the packet, and headers are plain
+        // integers. The assembly hides how the three are related, so the optimizer cannot rewrite
+        // the check into a form that the verifier does not know. BPF allows unaligned access to packets.
         unsafe {
             asm!(
-                "{header} = *(u32 *)({skb} + {data})",
-                "{header} += {offset}",
-                "{offset} = {header}",
+                "{start} = *(u32 *)({skb} + {data})",
+                "{start} += {offset}",
+                "{offset} = {start}",
                 "{offset} += {size}",
                 "{end} = *(u32 *)({skb} + {data_end})",
-                "if {offset} <= {end} goto +1",
-                "{header} = 0",
-                header = out(reg) header,
-                end = out(reg) _,
-                offset = inout(reg) (offset as usize & 0x3ff) => _,
+                start = out(reg) start,
+                end = lateout(reg) data_end,
+                offset = inout(reg) (offset as usize & 0x3ff) => header_end,
                 skb = in(reg) self.0,
                 size = const size_of::<T>(),
                 data = const offset_of!(__sk_buff, data),
                 data_end = const offset_of!(__sk_buff, data_end),
                 options(nostack),
             );
-            header.as_mut()
+            (header_end <= data_end).then(|| &mut *start)
         }
     }
 

@@ -1,6 +1,6 @@
 //! Headers as they lie on the wire. Fields are in network byte order.
 
-use proxy_common::address::{Address, Family, Macs, Port, Protocol};
+use proxy_common::address::{Address, Family, Port, Protocol};
 
 pub const ETHERNET_LEN: u32 = 14;
 pub const ETHERTYPE_V4: u16 = 0x0800_u16.to_be();
@@ -17,7 +17,7 @@ pub fn ethertype(family: Family) -> u16 {
 
 #[repr(C)]
 pub struct Ethernet {
-    pub macs: Macs,
+    macs: [u8; 12],
     pub ethertype: u16,
 }
 

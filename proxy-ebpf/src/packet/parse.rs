@@ -9,7 +9,7 @@ use proxy_common::{
 };
 
 use super::{
-    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Ethernet, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
+    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
     parsed::Packet,
 };
 use crate::kernel::{self, Round, Skb};
@@ -29,7 +29,7 @@ pub fn is_for_this_device(skb: Skb) -> bool {
 /// Whether the packet came from the neighbour that a frame with `macs` goes to.
 #[inline(always)]
 pub fn is_from(skb: Skb, packet: &Packet, macs: &Macs) -> bool {
-    packet.l3 != 0 && (skb.header::<Ethernet>(0)).is_some_and(|frame| macs.answers(&frame.macs))
+    packet.l3 != 0 && (skb.header(0)).is_some_and(|frame| macs.answers(frame))
 }
 
 /// Reads the IP headers. `packet.l3` must be set.
@@ -66,29 +66,36 @@ pub fn transport(skb: Skb, packet: &mut Packet) -> Step {
 #[inline(always)]
 fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     let ip = skb.pulled::<Ipv4>(packet.l3).ok_or(NotOurs)?;
-    let words = ip.version_and_len.wrapping_sub(0x40);
-    if !(5..=15).contains(&words) {
-        return Err(NotOurs);
-    }
     packet.tuple.family = Family::V4;
     packet.tuple.protocol = ip.protocol;
     packet.tuple.source = Address::from_v4(ip.source);
     packet.tuple.destination = Address::from_v4(ip.destination);
     (packet.ttl, packet.class, packet.id) = (ip.ttl, ip.tos, u16::from_be(ip.id).into());
-    packet.l4 = packet.l3 + u32::from(words) * 4;
+    packet.l4 = packet.l3 + Family::V4.header_len();
     packet.len = length(skb, packet, ip.total_len, 0);
     let fragment = u16::from_be(ip.fragment);
     packet.shape = flag(fragment & Ipv4::DONT_FRAGMENT == 0, Packet::DIVISIBLE);
     (packet.offset, packet.flow_label) = (0, 0);
-    if words > 5 || fragment & (Ipv4::OFFSET | Ipv4::MORE_FRAGMENTS) != 0 {
+    if ip.version_and_len != 0x45 || fragment & (Ipv4::OFFSET | Ipv4::MORE_FRAGMENTS) != 0 {
         cold_path();
-        packet.shape |= flag(words > 5, Packet::EXTRAS);
-        place(
-            packet,
-            (fragment & Ipv4::OFFSET) * 8,
-            fragment & Ipv4::MORE_FRAGMENTS != 0,
-        );
+        return ipv4_extras(packet, ip.version_and_len.wrapping_sub(0x40), fragment);
     }
+    Ok(())
+}
+
+/// For a header of this many `words` that has options, or is a fragment's.
+#[inline(never)]
+fn ipv4_extras(packet: &mut Packet, words: u8, fragment: u16) -> Step {
+    if !(5..=15).contains(&words) {
+        return Err(NotOurs);
+    }
+    packet.l4 = packet.l3 + u32::from(words) * 4;
+    packet.shape |= flag(words > 5, Packet::EXTRAS);
+    place(
+        packet,
+        (fragment & Ipv4::OFFSET) * 8,
+        fragment & Ipv4::MORE_FRAGMENTS != 0,
+    );
     Ok(())
 }
 

@@ -6,8 +6,9 @@
 use core::hint::cold_path;
 
 use proxy_common::{
-    flow::{Direction, Phase, Slot, State, tcp},
+    flow::{Direction, Handle, Phase, Slot, State, tcp},
     maps::Settings,
+    nat::Rewrite,
     next_hop::Hop,
     reason::{Reason, Step},
 };
@@ -55,10 +56,7 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
 
     if packet.is_tcp() && tcp::needs_options(&packet.segment, state) {
         cold_path();
-        options::read(skb, packet)?;
-        if packet.segment.has(tcp::SYN) {
-            rewrite.max_mss = mtu::max_mss(slot);
-        }
+        plan_options(skb, packet, slot, handle, rewrite)?;
     }
     track::count(skb, packet, &mut slot.flow, handle.direction);
     track::update(packet, slot, handle)?;
@@ -114,11 +112,28 @@ fn open_flow(skb: Skb, scratch: &mut Scratch) -> Step {
 fn plan(slot: &mut Slot, settings: &Settings, scratch: &mut Scratch) -> Result<State, Reason> {
     let handle = &scratch.handle;
     scratch.service = slot.flow.service;
-    scratch.rewrite.set(&slot.flow, handle.direction);
+    scratch.rewrite.set_tuple(&slot.flow, handle.direction);
     scratch
         .next
         .find(slot, handle, settings, scratch.packet.now);
     track::state_of(&slot.flow, handle)
+}
+
+/// For a TCP segment that opens or closes, or has its sequence numbers adjusted.
+#[inline(never)]
+fn plan_options(
+    skb: Skb,
+    packet: &mut Packet,
+    slot: &Slot,
+    handle: &Handle,
+    rewrite: &mut Rewrite,
+) -> Step {
+    options::read(skb, packet)?;
+    rewrite.set_offsets(&slot.flow, handle.direction);
+    if packet.segment.has(tcp::SYN) {
+        rewrite.max_mss = mtu::max_mss(slot);
+    }
+    track::state_of(&slot.flow, handle).map(drop)
 }
 
 #[inline(always)]
@@ -181,6 +196,7 @@ pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step 
         return Err(Reason::NotOurs);
     };
     scratch.handle = handle;
+    scratch.rewrite.set_offsets(&slot.flow, handle.direction);
     if !plan(slot, settings, scratch)?.is_live() {
         return Err(
             match host::connections::is_remapped(&scratch.packet.tuple) {

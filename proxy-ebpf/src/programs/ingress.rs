@@ -46,15 +46,15 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
         cold_path();
         return pause::verdict(skb, packet);
     }
-    let is_icmp = packet.is_icmp();
-    let forwarded = if is_icmp {
+    if packet.is_icmp() {
         cold_path();
-        forward::icmp_error(skb, settings, scratch)
-    } else {
-        forward::forward(skb, settings, scratch)
-    };
-    match forwarded {
+        return match forward::icmp_error(skb, settings, scratch) {
+            Ok(()) => verdict::sent(skb, settings, Ok(())),
+            Err(reason) => verdict::stopped(skb, settings, scratch, reason, true),
+        };
+    }
+    match forward::forward(skb, settings, scratch) {
         Ok(()) => verdict::sent(skb, settings, Ok(())),
-        Err(reason) => verdict::stopped(skb, settings, scratch, reason, is_icmp),
+        Err(reason) => verdict::stopped(skb, settings, scratch, reason, false),
     }
 }

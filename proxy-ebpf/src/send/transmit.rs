@@ -23,14 +23,11 @@ pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
         cold_path();
         skb.remove_vlan_tag()?;
     }
-    // The kernel takes the header off again for a device that has none.
-    if packet.l3 == 0 {
-        skb.add_link_header(ETHERNET_LEN)?;
+    if packet.l3 == 0 || family != packet.tuple.family {
+        cold_path();
+        set_ethertype(skb, packet, family)?;
     }
-    *skb.header(0).ok_or(Malformed)? = Ethernet {
-        macs: hop.macs,
-        ethertype: ethertype(family),
-    };
+    *skb.header(0).ok_or(Malformed)? = hop.macs;
     if hop.interface == LOOPBACK || hop.kind == Hop::BY_ROUTE {
         cold_path();
         // The stack takes a packet for 127.0.0.1 only if it comes with a route.
@@ -41,4 +38,14 @@ pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
     } else {
         skb.redirect(hop.interface)
     }
+}
+
+#[inline(never)]
+fn set_ethertype(skb: Skb, packet: &Packet, family: Family) -> Step {
+    // The kernel takes the header off again for a device that has none.
+    if packet.l3 == 0 {
+        skb.add_link_header(ETHERNET_LEN)?;
+    }
+    skb.header::<Ethernet>(0).ok_or(Malformed)?.ethertype = ethertype(family);
+    Ok(())
 }

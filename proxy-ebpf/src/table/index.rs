@@ -72,7 +72,7 @@ fn in_bucket(
     kernel::load(&slot.flow.bytes[0]);
     kernel::load(&slot.local.client_interface);
     kernel::barrier();
-    let is_same = slot.flow.tuples[handle.direction.index()] == *tuple;
+    let is_same = slot.flow.tuples[handle.direction.index()] == *kernel::reread(tuple);
     (is_same && entry.is_for(handle.generation)).then_some((slot, handle))
 }
 

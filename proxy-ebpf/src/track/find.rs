@@ -46,13 +46,16 @@ fn is_over(state: State) -> bool {
 #[inline(always)]
 fn is_settled(slot: &Slot, direction: Direction, settings: &Settings) -> bool {
     let state = kernel::load(&slot.flow.state);
-    let keeps_backend = if slot.flow.protocol() == Protocol::TCP {
+    if is_over(state) {
+        false
+    } else if direction == Direction::REPLY {
+        true
+    } else if slot.flow.protocol() == Protocol::TCP {
         state.has_any(State::ANSWERED)
     } else {
         // Any change to a frontend voids the cached hops.
         slot.local.next_hop[Direction::ORIGINAL.index()].is_of(settings.routing.generation)
-    };
-    !is_over(state) && (keeps_backend || direction == Direction::REPLY)
+    }
 }
 
 /// A flow that is over, or whose backend has gone, gives up the tuple that led to it.

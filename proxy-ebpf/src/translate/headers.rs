@@ -44,12 +44,11 @@ pub fn network(skb: Skb, packet: &Packet, to: &Tuple) -> Result<Sum, Reason> {
     Ok(change)
 }
 
-/// Word by word. Left to itself the compiler reads all of them first, onto a stack that has no room.
+/// Word by word. Left to itself the compiler keeps all of them for one long sum, on a stack that has no room.
 #[inline(always)]
 fn write_address(field: &mut Address, new: &Address, mut change: Sum) -> Sum {
     for (word, new) in field.0.iter_mut().zip(&new.0) {
-        change = change.write(word, *new);
-        kernel::barrier();
+        change = kernel::settled(change.write(word, *new));
     }
     change
 }
