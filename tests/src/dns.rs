@@ -64,7 +64,9 @@ impl NameServer {
             ..Zone::default()
         }));
         let udp = host.bind_udp(host.at(53));
-        let tcp = host.run(|| TcpListener::bind(host.at(53))).expect("listen");
+        let tcp = host
+            .run(|| crate::when_free(|| TcpListener::bind(host.at(53))))
+            .expect("listen");
         udp.set_read_timeout(Some(PAUSE)).expect("set a time-out");
         tcp.set_nonblocking(true).expect("set a flag");
         let (for_udp, for_tcp) = (Arc::downgrade(&zone), Arc::downgrade(&zone));

@@ -36,5 +36,5 @@ pub use process::{Finished, Process};
 pub use proxy::{Launch, Proxy};
 pub use traffic::{Behaviour, Conversation, Listener, Load, Server, Stats};
 pub use wait::{
-    PATIENCE, eventually, eventually_eq, eventually_some, stretched, throughout, within,
+    PATIENCE, eventually, eventually_eq, eventually_some, stretched, throughout, when_free, within,
 };

@@ -3,6 +3,7 @@
 use std::{
     env,
     fmt::Debug,
+    io,
     sync::LazyLock,
     thread,
     time::{Duration, Instant},
@@ -74,6 +75,14 @@ pub fn eventually_eq<T: PartialEq + Debug>(what: &str, expected: T, mut read: im
     if poll(|| (read() == expected).then_some(())).is_none() {
         assert_eq!(read(), expected, "after {PATIENCE:?}: {what}");
     }
+}
+
+/// Binds where a socket may just have been. A child that another thread has forked holds a copy of
+/// that one until it has called `exec`.
+pub fn when_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    let attempt = || Some(bind()).filter(|bound| !bound.as_ref().is_err_and(is_taken));
+    poll_for(Duration::from_secs(3), PAUSE, attempt).unwrap_or_else(bind)
 }
 
 /// Checks that `condition` stays true for the whole of `period`.

@@ -66,12 +66,14 @@ fn replace(slot: &mut Slot, handle: &Handle, packet: &Packet, retry: &mut Retry)
         return false;
     }
     *retry = Retry::after(slot, state);
+    let ending = if packet.is_tcp() && !is_over(state) {
+        Ending::UNREACHABLE
+    } else {
+        Ending::FINISHED
+    };
+    // Read again: a reply may have moved the state on during the look at the frontend.
+    let state = kernel::load(&slot.flow.state);
     if state.generation() == handle.generation {
-        let ending = if packet.is_tcp() && !is_over(state) {
-            Ending::UNREACHABLE
-        } else {
-            Ending::FINISHED
-        };
         lifecycle::end(slot, handle.slot, state, ending, packet.now);
         lifecycle::unindex(&mut slot.flow, handle, State::indexed(handle.direction));
     }

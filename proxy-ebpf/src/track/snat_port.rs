@@ -1,8 +1,10 @@
 //! Chooses a new flow's source port, and claims it by inserting the reply tuple into the index.
 //!
-//! A port is in use only towards one target address and port. The search has two stages:
-//! 1. the next few in the Service's turn, which are those longest out of use;
-//! 2. the groups of ports that are not known to be full, where a flow may be dropped early.
+//! A port is in use only towards one target address and port. The ports stand in one shuffled list,
+//! which `datapath/source_ports.rs` makes. The search has two stages:
+//! 1. It tries the next few after the Service's cursor, which are those longest out of use.
+//! 2. It goes through the list in groups, skips those that a bitmap marks as full, and may drop a
+//!    flow early for its port.
 
 use proxy_common::{
     address::Port,

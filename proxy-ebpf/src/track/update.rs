@@ -71,7 +71,7 @@ pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     if packet.is(Packet::LATER) {
         return Ok(());
     }
-    let state = kernel::load(&slot.flow.state);
+    let state = state_of(&slot.flow, handle)?;
     if packet.is_tcp() {
         segment(packet, slot, handle, state)?;
     } else {

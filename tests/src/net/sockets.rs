@@ -11,7 +11,7 @@ use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::Netns;
-use crate::{PATIENCE, stretched};
+use crate::{PATIENCE, stretched, when_free};
 
 impl Netns {
     /// A connection that must succeed.
@@ -79,7 +79,7 @@ impl Netns {
 
     pub fn bind_udp(&self, at: SocketAddr) -> UdpSocket {
         let socket = self
-            .run(|| UdpSocket::bind(at))
+            .run(|| when_free(|| UdpSocket::bind(at)))
             .unwrap_or_else(|error| panic!("cannot bind {at}: {error}"));
         be_patient(&socket, PATIENCE).expect("set time-outs");
         socket
@@ -106,7 +106,7 @@ pub(crate) fn dial(from: SocketAddr, to: SocketAddr, patience: Duration) -> io::
     setsockopt(&socket, IpBindAddressNoPort, &true)?;
     socket.set_reuse_address(true)?;
     socket.set_tcp_nodelay(true)?;
-    socket.bind(&from.into())?;
+    when_free(|| socket.bind(&from.into()))?;
     socket.connect_timeout(&to.into(), stretched(patience))?;
     be_patient(&socket, patience)?;
     Ok(socket.into())

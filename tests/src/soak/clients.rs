@@ -190,7 +190,7 @@ impl<'a> Client<'a> {
         // Ports go in turn: one drawn at random could belong to a flow that has not expired yet.
         let turn = self.shared.udp_flows.fetch_add(1, Ordering::Relaxed);
         let from = (anywhere(self.front).ip(), 10_000 + (turn % 20_000) as u16);
-        let socket = UdpSocket::bind(from).expect("bind a client's port");
+        let socket = crate::when_free(|| UdpSocket::bind(from)).expect("bind a client's port");
         socket.connect(self.front).expect("a route to the front");
         let (gate, sheltered) = (&self.shared.gate, self.lane.sheltered);
         for serial in 0..self.random.u32(1..=if sheltered { 3 } else { 50 }) {

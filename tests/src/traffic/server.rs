@@ -104,7 +104,9 @@ impl Netns {
             let socket = Socket::new(Domain::IPV6, kind, None)?;
             socket.set_only_v6(false)?;
             socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
+            crate::when_free(|| {
+                socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())
+            })?;
             be_patient(&socket, PATIENCE)?;
             io::Result::Ok(socket)
         };

@@ -3,13 +3,14 @@
 //! | reason | the drain waits until | worded in | decided in |
 //! |---|---|---|---|
 //! | `routed`, `unknown` | enough probes in a row have reached other Pods | [`Drain::probe_waits`] | `probes` |
-//! | `routed`, `unknown` | the EndpointSlices withdraw this Pod, and a marker follows | [`Drain::marker_waits`] | `nodes`, `veto` |
+//! | `routed`, `unknown` | the EndpointSlices withdraw this Pod, and a marker follows | [`Drain::marker_waits`] | `nodes`, `veto`; `evidence/endpoints/routing` says when one is due |
 //! | `routed`, `unknown` | each node's witness has seen the marker | [`Drain::node_waits`] | `nodes` |
 //! | `arrivals` | no new flow has come for the quiet period | [`Drain::arrival_waits`] | `service` |
 //! | `connections`, `unknown` | a scan finds no live flow | [`Drain::flow_waits`] | `scans` |
 //! | `routed`, `unknown` | recent probes agree, and the marker is verified | [`Drain::closing_waits`] | [`Drain::advance`] |
 //!
 //! `routed` means that the evidence is against an exit, and `unknown` that there is none.
+//! `service` gives up a wait for routing after `giveUpAfter`, and the drain can then end `idle`.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -133,7 +134,10 @@ impl Drain {
                 Unknown,
                 "a second marker is due, since some nodes write one Service at a time",
             ),
-            Some(None) => (Unknown, "no marker has been published yet"),
+            Some(None) => (
+                Unknown,
+                "no marker is in force; one follows once every Service has withdrawn this Pod",
+            ),
         };
         (reason, detail.into())
     }

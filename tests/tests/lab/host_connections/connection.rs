@@ -110,7 +110,7 @@ impl Connection {
 }
 
 fn listen(host: &Host, at: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let listener = host.run(|| std::net::TcpListener::bind(at))?;
+    let listener = host.run(|| outfall_tests::when_free(|| std::net::TcpListener::bind(at)))?;
     SockRef::from(&listener).set_read_timeout(Some(stretched(PATIENCE)))?;
     SockRef::from(&listener).set_write_timeout(Some(stretched(PATIENCE)))?;
     Ok(listener)

@@ -14,7 +14,8 @@ fn no_flow_is_given_the_port_of_an_overlay() {
     proxy.start(lab.config());
 
     let source_port_of = |client_port| {
-        let socket = UdpSocket::bind(lab.client.at(client_port)).unwrap();
+        let socket =
+            outfall_tests::when_free(|| UdpSocket::bind(lab.client.at(client_port))).unwrap();
         socket.send_to(b"?", proxy.at(LISTEN_PORT)).unwrap();
         target.recv_from(&mut [0]).unwrap().1.port()
     };

@@ -71,5 +71,6 @@ impl Drop for StandIn {
 
 /// It takes connections and never speaks.
 pub fn mute(host: &Netns, address: &str) -> TcpListener {
-    host.run(|| TcpListener::bind(address)).unwrap()
+    host.run(|| outfall_tests::when_free(|| TcpListener::bind(address)))
+        .unwrap()
 }

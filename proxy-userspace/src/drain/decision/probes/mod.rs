@@ -207,7 +207,8 @@ impl Tracker {
             || (self.search.successor.is_some() && self.search.results < SEARCH)
     }
 
-    /// Whether the Service works, and has only draining proxies behind it.
+    /// Whether the Service works, and has only draining proxies behind it. The status says so
+    /// only later, once the streak [is full](Self::is_full).
     pub fn has_only_draining_backends(&self) -> bool {
         !self.successor_answers() && self.search.answered
     }
