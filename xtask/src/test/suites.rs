@@ -76,10 +76,11 @@ pub fn run(binaries: &[TestBinary], selection: &[String], report: &Report) {
     }
 }
 
-/// Two for each core, since a scenario waits for more than half of its time.
+/// Three for two cores. A scenario waits for about half of its time, but with no processor to spare
+/// kubelet's probes time out.
 fn scenarios_at_once() -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    env::var("RUST_TEST_THREADS").unwrap_or((2 * cores).min(MOST_THREADS).to_string())
+    env::var("RUST_TEST_THREADS").unwrap_or((cores + cores / 2).min(MOST_THREADS).to_string())
 }
 
 /// Of the names in a test binary's `--list`.
