@@ -110,6 +110,8 @@ fn silent_flows_expire_and_are_counted_while_talking_ones_stay() {
     );
     let front = proxy.at(LISTEN_PORT);
     let (talking, talking_udp) = (lab.client.connect(front), lab.client.udp(front));
+    // So that the server has recorded this peer before the next.
+    talking.echo(0, 100).unwrap();
     echo_datagram(&talking_udp, 1, 100).unwrap();
     let talking_source = last_peer(&server);
     let start = Instant::now();
