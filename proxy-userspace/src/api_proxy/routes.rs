@@ -89,6 +89,7 @@ impl Routes {
                 capacity: proxy.limits().connections,
             },
             checks_port: None,
+            floating: None,
             api_mode: Some(proxy.setup().config.mode().into()),
             services: Vec::new(),
             drain: self.drain(),

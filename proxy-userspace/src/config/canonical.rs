@@ -28,6 +28,7 @@ pub fn to_lines(config: &Config) -> String {
     let frame = Config {
         services: Vec::new(),
         drain: config.drain.clone(),
+        floating: config.floating.clone(),
         tenancy: config.tenancy.clone(),
         ..*config
     };

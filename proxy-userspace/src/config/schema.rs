@@ -50,6 +50,7 @@ pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
         drain,
         limits: limits(&keys.limits, &taken)?,
         timeouts: timeouts(&keys.timeouts)?,
+        floating: None,
         tenancy: None,
     })
 }

@@ -3,12 +3,12 @@
 pub mod api_proxy;
 pub mod container;
 pub mod drain;
+pub mod floating;
 pub mod handover;
 pub mod names;
 pub mod settings;
 pub mod spelling;
 pub mod status;
-
 pub mod tenancy;
 pub mod traffic;
 pub mod witness;

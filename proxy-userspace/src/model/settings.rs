@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::{
     Port, PortRange, Protocol, ServiceName, Target,
+    floating::Floating,
     spelling::{duration, optional_duration, optional_text, text, texts},
     tenancy::{Clients, Tenancy},
 };
@@ -22,6 +23,8 @@ pub struct Config {
     pub drain: DrainSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floating: Option<Floating>,
     /// Only the gateways of a group have it.
     #[serde(skip)]
     pub tenancy: Option<Tenancy>,

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Port, Protocol, ServiceName,
     drain::{Progress, Report},
+    floating::FloatingStatus,
     traffic::{ByDirection, ByProtocol, DownAddress, Flow, FlowState},
 };
 
@@ -54,6 +55,9 @@ pub struct Status {
     /// In the order of their names. Empty if the counters cannot be read.
     pub services: Vec<ServiceStatus>,
     pub drain: DrainStatus,
+    /// Only with floating addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub floating: Option<FloatingStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

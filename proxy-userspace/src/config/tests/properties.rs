@@ -88,6 +88,7 @@ prop_compose! {
                 flows,
                 source_ports: first.map(|first| PortRange { first, last: Port::MAX }),
             },
+            floating: None,
             tenancy: None,
             timeouts: Timeouts {
                 tcp_established: times[3],

@@ -64,6 +64,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}
                 last: port(10),
             }),
         },
+        floating: None,
         tenancy: None,
         timeouts: Timeouts {
             tcp_established: seconds(11),
