@@ -229,6 +229,7 @@ pub fn group(
             ..base.unwrap_or_else(|_| Config {
                 services: Vec::new(),
                 drain: before.drain.clone(),
+                floating: None,
                 tenancy: None,
                 ..*before
             })
