@@ -17,6 +17,7 @@ pub mod bench;
 pub mod cluster;
 pub mod config;
 pub mod dns;
+pub mod floating;
 pub mod http;
 mod lab;
 pub mod net;

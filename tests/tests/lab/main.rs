@@ -11,6 +11,7 @@ mod counting;
 mod crashes;
 mod differential;
 mod family_drains;
+mod floating;
 mod flow_log;
 mod foreign;
 mod forwarding;
