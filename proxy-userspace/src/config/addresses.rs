@@ -119,7 +119,22 @@ pub(super) fn sources(key: &Key<Sources>, target: &Target) -> Result<Vec<IpAddr>
 }
 
 fn source(text: &str) -> Result<IpAddr, Fault> {
-    let cure = "write a unicast address of the proxy, as in 192.0.2.5";
+    unicast(
+        text,
+        "write a unicast address of the proxy, as in 192.0.2.5",
+    )
+}
+
+/// A floating address, or a member's.
+pub(super) fn host(text: &str) -> Result<IpAddr, Fault> {
+    if text.contains('/') {
+        let problem = format!("{} has a prefix length", quoted(text));
+        return Err(Fault::new(problem, "write one address alone"));
+    }
+    unicast(text, "write a unicast address, as in 192.0.2.50")
+}
+
+fn unicast(text: &str, cure: &str) -> Result<IpAddr, Fault> {
     let refuse = |what: &str| Fault::new(format!("{} is {what}", quoted(text)), cure);
     let address = address(text).ok_or_else(|| refuse("not an IP address"))?;
     check_target(address).map_err(|why| refuse(&why.to_string()))?;
@@ -175,18 +190,31 @@ pub(super) fn witness(text: &str) -> Result<Uri, Fault> {
     )
 }
 
+/// Errors do not quote it, since its query may hold a token.
+pub(super) fn webhook(text: &str) -> Result<Uri, Fault> {
+    let cure = "write it as in http://127.0.0.1:9006/move";
+    url_of(&["http", "https"], text, "the URL", cure)
+}
+
 fn url(text: &str, cure: &str) -> Result<Uri, Fault> {
-    let refuse = |what: &str| Fault::new(format!("{} {what}", quoted(text)), cure);
+    url_of(&["http"], text, &quoted(text), cure)
+}
+
+/// A URL of one of these schemes, in one spelling. Errors call it `shown`.
+fn url_of(schemes: &[&str], text: &str, shown: &str, cure: &str) -> Result<Uri, Fault> {
+    let refuse = |what: &str| Fault::new(format!("{shown} {what}"), cure);
     if text.split('/').take(3).any(|part| part.contains('@')) {
         // Not quoted: errors are logged.
         return Err(Fault::new(
             "the URL holds credentials",
-            "remove them; probes send none",
+            "remove them; the proxy sends none",
         ));
     }
     let uri: Uri = text.parse().map_err(|_| refuse("is not a URL"))?;
-    let (Some("http"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
-        return Err(refuse("does not begin with http://"));
+    let scheme = uri.scheme_str().filter(|scheme| schemes.contains(scheme));
+    let (Some(scheme), Some(authority)) = (scheme, uri.authority()) else {
+        let schemes = schemes.join(":// or ");
+        return Err(refuse(&format!("does not begin with {schemes}://")));
     };
     let host = match without_root(authority.host()) {
         bare if address(bare).is_some() => bare.to_ascii_lowercase(),
@@ -206,7 +234,7 @@ fn url(text: &str, cure: &str) -> Result<Uri, Fault> {
         .query()
         .map(|query| format!("?{query}"))
         .unwrap_or_default();
-    let normal = format!("http://{host}{port}{}{query}", uri.path());
+    let normal = format!("{scheme}://{host}{port}{}{query}", uri.path());
     normal.parse().map_err(|_| refuse("is not a URL"))
 }
 

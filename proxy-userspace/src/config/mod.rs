@@ -1,14 +1,15 @@
 //! Reads the config file, and follows it as it changes.
 //!
 //! `yaml` reads the file into structs of [`key::Key`]s, by the `version` that it names. `schema`,
-//! `drain`, `tenancy` and `api_proxy` list the keys and make the settings of them, with the parsers
-//! in `values` and `addresses`. `canonical` writes the settings back, and hashes them.
+//! `drain`, `floating`, `tenancy` and `api_proxy` list the keys and make the settings of them, with
+//! the parsers in `values` and `addresses`. `canonical` writes the settings back, and hashes them.
 
 mod addresses;
 mod api_proxy;
 mod canonical;
 mod drain;
 mod error;
+mod floating;
 mod follow;
 mod key;
 mod outline;

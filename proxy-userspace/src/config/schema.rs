@@ -12,12 +12,14 @@ use super::{
     addresses::{self, Sources},
     drain::{self, DrainKeys},
     error::quoted,
+    floating::{self, FloatingKeys},
     key::{Key, List, Text},
     values::{self, positive_duration},
     version,
 };
 use crate::model::{
     Port, Protocol, ServiceName,
+    floating::Floating,
     settings::{Config, DrainSettings, Limits, PortMapping, Service, Timeouts},
 };
 
@@ -29,6 +31,7 @@ pub(super) struct ConfigKeys {
     drain: Key<DrainKeys>,
     limits: Key<LimitKeys>,
     timeouts: Key<TimeoutKeys>,
+    floating: Key<FloatingKeys>,
 }
 
 pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
@@ -45,12 +48,18 @@ pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
     let services: Vec<_> =
         Result::from_iter(services.map(|keys| service(keys, &drain, &mut taken)))?;
     drain::check_probe_count(&keys.drain, &services)?;
+    let floating = keys.floating.given().map(floating::settings).transpose()?;
+    if let Some(floating) = &floating {
+        for (keys, service) in keys.services.iter().zip(&services) {
+            check_can_float(keys, service, floating)?;
+        }
+    }
     Ok(Config {
         services,
         drain,
-        limits: limits(&keys.limits, &taken)?,
+        limits: limits(&keys.limits, &taken, floating.is_some())?,
         timeouts: timeouts(&keys.timeouts)?,
-        floating: None,
+        floating,
         tenancy: None,
     })
 }
@@ -111,6 +120,27 @@ fn service(
         name,
         target,
     })
+}
+
+fn check_can_float(
+    keys: &Key<ServiceKeys>,
+    service: &Service,
+    floating: &Floating,
+) -> Result<(), Fault> {
+    if service.allow_from.is_none() {
+        let problem = "with `floating` it is required, since the targets' network can reach the \
+                       addresses too";
+        let cure = "list the clients' networks, as in `allowFrom: [10.0.0.0/8]`";
+        return Err(keys.fault(problem, cure).under("allowFrom"));
+    }
+    floating::check_target(floating, &service.target).map_err(|fault| keys.target.place(fault))?;
+    floating::check_sources(floating, &service.source_addresses)
+        .map_err(|fault| keys.source_address.place(fault))?;
+    for (keys, mapping) in keys.ports.iter().zip(&service.ports) {
+        floating::check_listen_port(floating, mapping.listen_port)
+            .map_err(|fault| keys.listen_port.place(fault))?;
+    }
+    Ok(())
 }
 
 fn name(key: &Text, taken: &mut Taken) -> Result<ServiceName, Fault> {
@@ -182,7 +212,7 @@ struct LimitKeys {
     source_ports: Text,
 }
 
-fn limits(keys: &LimitKeys, taken: &Taken) -> Result<Limits, Fault> {
+fn limits(keys: &LimitKeys, taken: &Taken, is_floating: bool) -> Result<Limits, Fault> {
     let is_listen_port = |port| {
         let is_taken = |protocol| taken.ports.contains_key(&(protocol, port));
         is_taken(Protocol::Tcp) || is_taken(Protocol::Udp)
@@ -195,6 +225,9 @@ fn limits(keys: &LimitKeys, taken: &Taken) -> Result<Limits, Fault> {
                 format!("every port of {range} is a listen port"),
                 "choose a range apart from the listen ports",
             ));
+        }
+        if is_floating {
+            floating::check_source_ports(range, is_listen_port)?;
         }
         Ok(range)
     };

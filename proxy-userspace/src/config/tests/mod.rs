@@ -1,4 +1,5 @@
 mod api_proxy;
+mod floating;
 mod following;
 mod limits;
 mod mistakes;
