@@ -5,6 +5,7 @@ pub mod cli;
 pub mod config;
 pub mod datapath;
 pub mod drain;
+pub mod floating;
 pub mod health;
 pub mod k8s;
 pub mod model;

@@ -6,7 +6,7 @@
 use std::{io, net::SocketAddr, pin::pin, time::Duration};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::{Method, Uri, body::Incoming, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use tokio::{
@@ -43,11 +43,12 @@ pub enum Error {
     TimedOut(Duration),
 }
 
-/// A request with no body. By default it has no time limit and reads up to 1 MiB.
+/// By default it has no body and no time limit, and reads up to 1 MiB.
 #[derive(Clone, Debug)]
 pub struct Request {
     method: Method,
     url: Uri,
+    json: Option<Bytes>,
     time_limit: Option<Duration>,
     reading: Reading,
     resets: bool,
@@ -66,6 +67,7 @@ impl Request {
         Self {
             method,
             url,
+            json: None,
             time_limit: None,
             reading: Reading::UpTo(1 << 20),
             resets: false,
@@ -74,6 +76,12 @@ impl Request {
 
     pub fn get(url: Uri) -> Self {
         Self::new(Method::GET, url)
+    }
+
+    /// Gives it a body.
+    pub fn json(mut self, body: &serde_json::Value) -> Self {
+        self.json = Some(body.to_string().into());
+        self
     }
 
     /// Bounds the whole request, from the lookup to the last byte.
@@ -167,7 +175,7 @@ impl Request {
             .map_err(broken)?;
         let mut answer = pin!(async {
             let response = sender
-                .send_request(self.head(relay)?)
+                .send_request(self.message(relay)?)
                 .await
                 .map_err(broken)?;
             let (parts, body) = response.into_parts();
@@ -193,7 +201,7 @@ impl Request {
         answer.await
     }
 
-    fn head(&self, relay: Option<&Proxy>) -> Result<hyper::Request<Empty<Bytes>>, Error> {
+    fn message(&self, relay: Option<&Proxy>) -> Result<hyper::Request<Full<Bytes>>, Error> {
         let authority = self.url.authority().ok_or(Error::Url)?.as_str();
         let host = authority.rsplit('@').next().unwrap_or(authority);
         let target = match self.url.query() {
@@ -207,13 +215,16 @@ impl Request {
         if let Some(credentials) = relay.and_then(|proxy| proxy.authorization.as_ref()) {
             head = head.header(header::PROXY_AUTHORIZATION, credentials);
         }
+        if self.json.is_some() {
+            head = head.header(header::CONTENT_TYPE, "application/json");
+        }
         head.method(&self.method)
             .header(header::HOST, host)
             .header(
                 header::USER_AGENT,
                 concat!("outfall/", env!("CARGO_PKG_VERSION")),
             )
-            .body(Empty::new())
+            .body(Full::new(self.json.clone().unwrap_or_default()))
             .map_err(|_| Error::Url)
     }
 }

@@ -89,8 +89,7 @@ impl Proxies {
             Hosts::Below(suffix) => host.ends_with(suffix),
         };
         let mut exempt = self.exempt.iter();
-        if host == "localhost"
-            || ip.is_some_and(|ip| ip.is_loopback())
+        if is_loopback(url)
             || exempt.any(|(hosts, only)| only.is_none_or(|only| only == port) && covers(hosts))
         {
             return None;
@@ -100,6 +99,12 @@ impl Proxies {
             _ => self.http.as_ref(),
         }
     }
+}
+
+pub fn is_loopback(url: &Uri) -> bool {
+    let host = endpoint(url).map_or("", |(host, _)| host.trim_end_matches('.'));
+    let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(is_loopback)
 }
 
 fn exemption(entry: &str) -> (Hosts, Option<u16>) {

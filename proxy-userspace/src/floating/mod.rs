@@ -1,0 +1,5 @@
+//! Floating addresses, which move among the members together with their flows.
+
+pub mod announce;
+pub mod keys;
+pub mod occupancy;
