@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    fs::File,
+    fs::{self, File},
     io::{self, Seek, Write},
     os::unix::{fs::FileExt, process::CommandExt},
     panic,
@@ -17,6 +17,7 @@ use nix::{
     sys::{
         prctl,
         signal::{Signal, kill},
+        wait::{WaitPidFlag, waitpid},
     },
     unistd::{Pid, getpid, getppid},
 };
@@ -143,6 +144,31 @@ impl Process {
         prlimit(&["--nofile=3:"]);
         work();
         prlimit(&[&format!("--nofile={}:", usual.trim())]);
+    }
+
+    /// Holds its threads of this name still while `work` runs, as a debugger would.
+    pub fn with_threads_stopped(&self, name: &str, work: impl FnOnce() + Send) {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.id())).expect("list threads");
+        let id_if_named = |task: fs::DirEntry| {
+            let found = fs::read_to_string(task.path().join("comm")).ok()?;
+            let id: libc::pid_t = task.file_name().to_str()?.parse().ok()?;
+            (found.trim_end() == name).then_some(id)
+        };
+        let ids = Vec::from_iter(tasks.flatten().filter_map(id_if_named));
+        assert!(!ids.is_empty(), "{} has no thread {name}", self.title);
+        let trace = || {
+            for id in ids {
+                for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+                    // SAFETY: Neither request takes a pointer.
+                    let result = unsafe { libc::ptrace(request, id, 0usize, 0usize) };
+                    Errno::result(result).expect("stop a thread");
+                }
+                waitpid(Pid::from_raw(id), Some(WaitPidFlag::__WALL)).expect("see it stop");
+            }
+            work();
+        };
+        // They go on when the thread that traces them ends, also by a panic.
+        thread::scope(|scope| drop(scope.spawn(trace)));
     }
 
     /// `None` while it runs.

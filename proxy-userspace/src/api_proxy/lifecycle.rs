@@ -12,6 +12,7 @@ use std::{
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     net::TcpListener,
+    runtime::Handle,
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -64,17 +65,24 @@ pub enum Error {
 }
 
 /// Serves until a signal and a drain end it. It needs a runtime with worker threads.
-pub async fn run(options: Options) -> Result<(), Error> {
+///
+/// The health port is served on `health_runtime`. Behind the requests of a busy proxy, kubelet's
+/// probes would time out, and it would kill the proxy for being busy.
+pub async fn run(options: Options, health_runtime: &Handle) -> Result<(), Error> {
     let mut signals = Signals::install().map_err(Error::Signals)?;
     allow_many_sockets();
     let Some(proxy) = start(&options, &mut signals).await? else {
         return Ok(());
     };
     let (listen, api) = bind(options.listen, "--listen")?;
-    let (health_listen, health) = bind(options.health_listen, "--health-listen")?;
+    let (health_listen, health) = {
+        // A socket is polled by the runtime in which it was made.
+        let _entered = health_runtime.enter();
+        bind(options.health_listen, "--health-listen")?
+    };
     let accepting = tokio::spawn(connection::accept(api, proxy.clone()));
     let (routes, never) = (Routes::new(proxy.clone()), CancellationToken::new());
-    tokio::spawn(server::serve(health, routes, never));
+    health_runtime.spawn(server::serve(health, routes, never));
     let shutdown_tasks = ShutdownTasks::start(&proxy.drainer);
     info!(
         version = %env!("CARGO_PKG_VERSION"),

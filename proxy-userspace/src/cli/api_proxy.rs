@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, thread};
 
 use anyhow::Context;
+use tokio::runtime::{Builder, Runtime};
 
 use super::{output::refuse, pod::PodArgs};
 use crate::api_proxy::{self, Error, Options};
@@ -43,18 +44,24 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         pod_ips,
         termination_log: args.pod.termination_log,
     };
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(
-            thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS)),
-        )
-        .enable_all()
-        .build()
-        .context("cannot start the runtime")?;
-    let result = runtime.block_on(api_proxy::run(options));
-    runtime.shutdown_background();
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let requests = runtime("requests", cores.min(MOST_THREADS))?;
+    let health = runtime("health", 1)?;
+    let result = requests.block_on(api_proxy::run(options, health.handle()));
+    requests.shutdown_background();
+    health.shutdown_background();
     match result {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(error @ (Error::Config(_) | Error::Files { .. })) => Ok(refuse(&error.to_string())),
         Err(error) => Err(error.into()),
     }
+}
+
+fn runtime(name: &str, threads: usize) -> anyhow::Result<Runtime> {
+    Builder::new_multi_thread()
+        .thread_name(name)
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .with_context(|| format!("cannot start the runtime for {name}"))
 }

@@ -29,6 +29,24 @@ fn a_head_or_a_caller_past_its_limit_is_refused_at_once() {
 }
 
 #[test]
+fn probes_are_answered_while_requests_get_no_processor_time() {
+    let scene = Scene::new(json!({}));
+    let (proxy, mut caller) = (&scene.proxy, scene.connect());
+    assert_eq!(caller.call(PODS, &[]).status, 200);
+    scene.audited(0, []);
+
+    proxy.process.with_threads_stopped("requests", || {
+        caller.ask(PODS, &[]).unwrap();
+        for path in ["/livez", "/readyz", "/healthz"] {
+            assert_eq!(proxy.get(path).status, 200, "{path}");
+        }
+        assert_eq!(scene.upstream.seen().len(), 1, "the request is held up");
+    });
+
+    assert_eq!(caller.response().unwrap().status, 200);
+}
+
+#[test]
 fn slow_callers_are_cut_off_and_quiet_watches_and_sessions_are_not() {
     let scene = Scene::new(json!({"limits": {"clientTimeout": "2s", "idleTimeout": "3s"}}));
     let ((mut watcher, mut events), mut session) = (scene.watch(), scene.session());
