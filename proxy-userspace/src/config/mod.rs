@@ -14,6 +14,7 @@ mod follow;
 mod key;
 mod outline;
 mod schema;
+mod tags;
 mod tenancy;
 #[cfg(test)]
 mod tests;
@@ -71,6 +72,17 @@ pub fn load(path: &Path) -> Result<Config, Error> {
 /// Validates a gateway's config. Errors name `origin` as their file.
 pub fn parse(origin: &str, bytes: &[u8]) -> Result<Config, Error> {
     parse_by(origin, bytes, |text| {
+        // Most files are parsed only once: a wrong guess ends at the first key that is unknown.
+        if let Some(keys) = yaml::try_read::<schema::ConfigKeys>(text)
+            && **keys.version == *version::V1
+        {
+            return schema::config(&keys);
+        }
+        if let Some(keys) = yaml::try_read::<tenancy::TenancyKeys>(text)
+            && **keys.version == *tenancy::VERSION
+        {
+            return tenancy::config(&keys);
+        }
         let header = yaml::read::<version::Header>(text)?;
         if header.version.as_str() == Some(tenancy::VERSION) {
             return tenancy::config(&yaml::read(text)?);

@@ -26,7 +26,7 @@ use crate::model::{
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct ConfigKeys {
-    version: Text,
+    pub version: Text,
     services: List<ServiceKeys>,
     drain: Key<DrainKeys>,
     limits: Key<LimitKeys>,

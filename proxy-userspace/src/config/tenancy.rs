@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 
 use super::{
     Fault, addresses,
@@ -22,8 +22,7 @@ pub(super) const VERSION: &str = "v1.1";
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct TenancyKeys {
-    #[serde(rename = "version")]
-    _version: IgnoredAny,
+    pub version: Text,
     v1: Key<ConfigKeys>,
     denied_targets: List,
     cluster_networks: List,

@@ -8,14 +8,14 @@ use serde_saphyr::{
     DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Options,
     UserMessageFormatter,
     budget::BudgetBreach,
-    granit_parser::{ErrorKind, ScanError, Scanner, StrInput, TokenType},
+    granit_parser::{ErrorKind, ScanError},
 };
 
 use super::{
     Fault, MAX_BYTES,
     error::excerpt,
     key::{Key, TAGGED},
-    outline,
+    outline, tags,
 };
 
 const MAX_NESTING: usize = 32;
@@ -60,24 +60,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, Fault> {
     // A comment may hold any control character, but the parser takes only this one.
     let is_stray = |c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r');
     let text = text.replace(is_stray, "\u{85}");
-    Ok(with_string_tags(text.trim_start_matches('\u{feff}')))
-}
-
-/// Makes `!!int 80` into `!!str 80`, since serde-saphyr gives the text of no other tagged value.
-fn with_string_tags(text: &str) -> String {
-    let mut retagged = text.to_owned();
-    if text.contains("!!") {
-        for token in Scanner::new(StrInput::new(text)).map_while(Result::ok) {
-            if let TokenType::Tag(handle, kind) = token.token_type()
-                && handle == "!!"
-                && ["int", "float", "bool", "timestamp", "binary"].contains(&&**kind)
-                && let Some(range) = token.span().byte_range()
-            {
-                retagged.replace_range(range.clone(), &format!("{:1$}", "!!str", range.len()));
-            }
-        }
-    }
-    retagged
+    Ok(tags::rewrite(text.trim_start_matches('\u{feff}')))
 }
 
 /// Reads the only document. Empty ones, as a stray `---` leaves, do not count.
@@ -90,6 +73,13 @@ pub(super) fn read<T: DeserializeOwned + Default>(text: &str) -> Result<Key<T>, 
     }
     let empty = || Fault::new("the config is empty", "begin it with `version: v1`").on_line(1);
     documents.pop().ok_or_else(empty)
+}
+
+/// As [`read`], but spends no time on finding out what is wrong.
+pub(super) fn try_read<T: DeserializeOwned + Default>(text: &str) -> Option<Key<T>> {
+    let mut documents: Vec<_> =
+        serde_saphyr::from_str_multiple_with_options(text, options()).ok()?;
+    documents.pop().filter(|_| documents.is_empty())
 }
 
 fn options() -> Options {
@@ -135,6 +125,9 @@ fn explain(error: &Error, text: &str) -> Fault {
     let node = outline::find(text, location, wanted_mapping);
     let plain = "write a plain value, list or mapping";
     let fault = match cause {
+        Error::SerdeUnknownField { field, .. } if field == tags::MERGE_KEY => {
+            Fault::new("`<<` merges only mappings", "give it an alias of one")
+        }
         Error::SerdeUnknownField {
             field, expected, ..
         } => Fault::new("unknown key", suggest(field, expected)),

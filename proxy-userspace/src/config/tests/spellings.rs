@@ -118,6 +118,9 @@ fn other_spellings_read_as_the_clean_one() {
         ("10001", "!!str 10001"),
         ("10001", "!!int 10001"),
         ("10001", "!!float \"10001\""),
+        ("10001", "!!null 10001"),
+        ("10001", "!!seq 10001"),
+        ("services:", "services: !!str"),
         ("262144", "262_144"),
         ("262144", "2.62144e+05"),
         ("5m", "4m60s"),
@@ -192,6 +195,54 @@ services:
     assert_eq!(second.name.as_str(), "b");
     assert_eq!(second.target, Target::Name("db".into()));
     assert_eq!(second.via.as_deref(), Some("wg1"));
+}
+
+#[test]
+fn a_merge_key_merges_however_it_is_written() {
+    let clean = accepted("version: v1\ndrain: {deadline: 7s, quietPeriod: 3s}");
+    for key in [
+        "<<",
+        "'<<'",
+        "\"<<\"",
+        r#""\u003c\u003c""#,
+        "!!str <<",
+        "!!merge <<",
+        "&a '<<'",
+    ] {
+        for drain in [
+            format!("# \u{e9}\n  {key}: {{deadline: 7s}}\n  quietPeriod: 3s"),
+            format!("{{quietPeriod: 3s, {key}: [{{{key}: {{deadline: 7s}}}}]}}"),
+        ] {
+            assert_eq!(accepted(format!("version: v1\ndrain: {drain}")), clean);
+        }
+    }
+    let json = r#"{"version":"v1","drain":{"<<":{"deadline":"7s"},"<<":{"quietPeriod":"3s"}}}"#;
+    assert_eq!(accepted(json), clean);
+}
+
+#[test]
+fn a_bad_merge_or_tag_is_refused_only_where_it_is_read() {
+    for (value, problem) in [
+        ("{<<: 5}", "merges only mappings"),
+        ("{<<: }", "merges only mappings"),
+        ("{'<<': [{}, 5]}", "merges only mappings"),
+        ("{<<: *version}", "merges only mappings"),
+        ("{<<: {<<: [5]}}", "merges only mappings"),
+        ("!include {}", "`!tag`"),
+        ("!seq {}", "`!tag`"),
+        ("{deadline: !int soon}", "`!tag`"),
+        ("{deadline: !time soon}", "`!tag`"),
+        ("!!map 5", "found \"5\""),
+        ("!!int [5]", "found a list"),
+    ] {
+        let newer = format!("version: &version v2\ndrain: {value}\nv1: {{}}");
+        assert_eq!(accepted(newer), Config::default());
+        let error = refused(format!("version: &version v1\ndrain: {value}"));
+        assert!(
+            error.starts_with("f:2: drain") && error.contains(problem),
+            "{error}"
+        );
+    }
 }
 
 #[test]
