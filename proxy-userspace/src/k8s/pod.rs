@@ -11,13 +11,14 @@ use tokio::{
     sync::{Notify, watch::Sender},
     time,
 };
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
     Facts,
     objects::Pod,
     watch::{ObjectEvent, Watch},
 };
+use crate::net::outage::Outage;
 
 pub const LOSS: &str = "the Pod's deletion is not seen";
 /// What a drain leaves of the grace period, for the report and the Event. It allows for its
@@ -54,20 +55,21 @@ impl Images {
 
 pub async fn follow(client: Client, name: String, own: Arc<OwnPod>, facts: Sender<Facts>) {
     let mut watch = Watch::<Pod>::named(&client, Api::default_namespaced, &name, LOSS, None);
-    let (mut next_recheck, mut warned) = (time::Instant::now(), false);
+    let mut missing = Outage::of(format!("find Pod {name}"), LOSS);
+    let mut next_recheck = time::Instant::now();
     loop {
         let recheck = async {
             time::sleep_until(next_recheck).await;
             own.recheck.notified().await;
         };
         let event = tokio::select! {
-                   event = watch.next_version() => event,
-                   () = recheck => {
-                       next_recheck = time::Instant::now() + RECHECK_EVERY;
-                       watch.relist();
-        watch.next_version().await
-                   }
-               };
+            event = watch.next_version() => event,
+            () = recheck => {
+                next_recheck = time::Instant::now() + RECHECK_EVERY;
+                watch.relist();
+                watch.next_version().await
+            }
+        };
         let (ObjectEvent::Read(pod) | ObjectEvent::Changed(pod)) = event else {
             continue;
         };
@@ -80,11 +82,10 @@ pub async fn follow(client: Client, name: String, own: Arc<OwnPod>, facts: Sende
                 .get_or_init(|| metadata.uid.clone().unwrap_or_default());
         }
         let Some(uid) = own.uid.get() else {
-            if !std::mem::replace(&mut warned, true) {
-                warn!("there is no Pod {name}, so {LOSS}; check POD_NAME and POD_NAMESPACE");
-            }
+            missing.failed(&"there is no such Pod; check POD_NAME and POD_NAMESPACE");
             continue;
         };
+        missing.worked();
         if let Some(left) = time_to_drain(metadata.as_ref(), uid, SystemTime::now()) {
             facts.send_modify(|facts| note_deletion(facts, left));
         }

@@ -30,6 +30,9 @@ use super::{
 const QUEUE: usize = 256;
 /// A server that ends each watch at once must not be called in a tight loop.
 const MIN_RENEWAL: Duration = Duration::from_secs(1);
+/// The usual [`Options::backoff`].
+pub(super) const BACKOFF: (Duration, Duration) =
+    (Duration::from_millis(500), Duration::from_secs(15));
 /// After so long without a failure, the backoff starts over.
 const BACKOFF_RESET: Duration = Duration::from_secs(60);
 
@@ -176,7 +179,7 @@ impl<K: Object> Watch<K> {
         };
         let options = Options {
             config: config.fields(&format!("metadata.name={name}")),
-            backoff: (Duration::from_millis(500), Duration::from_secs(15)),
+            backoff: BACKOFF,
             max_pause_while_down: Duration::MAX,
         };
         let outage = Outage::of(format!("watch {} {name}", K::kind(&())), loss);
@@ -217,13 +220,7 @@ async fn run<K: Object, D: Send + 'static>(
     digest: impl Fn(K) -> D,
     events: mpsc::Sender<Event<D>>,
 ) {
-    // kube's `backoff` adapter starts over at each attempt to list, so its pauses would never grow.
-    let (first, longest) = options.backoff;
-    let backoff = ExponentialBuilder::new()
-        .with_min_delay(first)
-        .with_max_delay(longest);
-    let backoff = watcher::ExponentialBackoff::from(backoff.with_jitter().without_max_times());
-    let mut pauses = ResetTimerBackoff::new(backoff, BACKOFF_RESET);
+    let mut pauses = pauses(options.backoff);
     let list_and_watch = || {
         let api = scope(reporting(client.clone(), events.clone()));
         watcher(api, options.config.clone()).boxed()
@@ -249,7 +246,7 @@ async fn run<K: Object, D: Send + 'static>(
                 if !can_resume || is_expired(&cause) {
                     stream = list_and_watch();
                 }
-                let mut pause = pauses.next().unwrap_or(longest);
+                let mut pause = pauses.next().unwrap_or(options.backoff.1);
                 if is_expired(&cause) || !matches!(cause, Error::Refused { .. }) {
                     pause = pause.min(options.max_pause_while_down);
                 }
@@ -260,6 +257,16 @@ async fn run<K: Object, D: Send + 'static>(
         };
         let _ = events.send(event).await;
     }
+}
+
+/// The pause after each failure, without end. kube's `backoff` adapter starts over at each attempt
+/// to list, so its pauses would never grow.
+pub(super) fn pauses((first, longest): (Duration, Duration)) -> impl Iterator<Item = Duration> {
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(first)
+        .with_max_delay(longest);
+    let backoff = watcher::ExponentialBackoff::from(backoff.with_jitter().without_max_times());
+    ResetTimerBackoff::new(backoff, BACKOFF_RESET)
 }
 
 /// The cause, and whether the watch can go on from its last version with no change lost.
