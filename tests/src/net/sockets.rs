@@ -63,9 +63,8 @@ impl Netns {
         socket
     }
 
-    /// Binds where a socket of this kind has been, which a child that another thread has just
-    /// forked may hold for a moment more.
-    pub fn rebind_udp(&self, at: SocketAddr) -> UdpSocket {
+    /// Binds beside other sockets of this kind, as a server does that connects one to each peer.
+    pub fn bind_shared_udp(&self, at: SocketAddr) -> UdpSocket {
         let bind = || {
             let socket = Socket::new(Domain::for_address(at), Type::DGRAM, None)?;
             socket.set_reuse_address(true)?;

@@ -46,7 +46,7 @@ impl Connection {
             let ends = Ends::Tcp(near, far);
             return Ok(Self { ends, seen_as });
         }
-        let (near, far) = (host.rebind_udp(from), target.rebind_udp(at));
+        let (near, far) = (host.bind_shared_udp(from), target.bind_shared_udp(at));
         near.connect(to)?;
         near.send(b"hello")?;
         let (_, seen_as) = far.recv_from(&mut [0; 8])?;

@@ -44,13 +44,13 @@ impl Site {
         let client = self.lab.client.udp(self.frontend(site::SECOND_PORT));
         let server = self
             .second
-            .rebind_udp((self.second_address(), TARGET_PORT).into());
+            .bind_shared_udp((self.second_address(), TARGET_PORT).into());
         UdpFlow::open(client, server).expect("a new flow carries a datagram each way")
     }
 
     pub fn udp_server(&self) -> UdpSocket {
         let at = (self.address(Target), TARGET_PORT).into();
-        self.lab.target.rebind_udp(at)
+        self.lab.target.bind_shared_udp(at)
     }
 
     /// A flow's datagrams come to reach a side by way of `hop`, and from then on all do.

@@ -68,7 +68,7 @@ fn a_single_exchange_gives_up_its_port_after_thirty_seconds_and_a_stream_keeps_i
     assert!(!peers[1..in_seconds(28)].contains(&peers[0]));
     assert!(!peers.contains(&sources[0]), "the stream lost its port");
     drop(server);
-    let target = lab.target.rebind_udp(lab.target.at(TARGET_PORT));
+    let target = lab.target.bind_udp(lab.target.at(TARGET_PORT));
     target.send_to(&seeded_bytes(9, 100), sources[0]).unwrap();
     expect_datagram(&stream, 9, 100).expect("the silent stream still hears its target");
 }

@@ -90,7 +90,8 @@ impl Pairing {
 
     /// The client's and the target's socket of a new UDP flow, each connected.
     fn udp_ends(self, client: &Host, proxy: &Proxy, target: &Host) -> [UdpSocket; 2] {
-        let far = target.rebind_udp((self.target.pick(target.addresses()), TARGET_PORT).into());
+        let far =
+            target.bind_shared_udp((self.target.pick(target.addresses()), TARGET_PORT).into());
         let near = client.udp(self.front(proxy));
         near.send(&[]).unwrap();
         far.connect(far.recv_from(&mut []).unwrap().1).unwrap();
