@@ -1,12 +1,12 @@
 //! Builds `proxy-ebpf` for the BPF target, so that the binary can embed it.
 
+mod bpf_target;
+
 use std::{
     env, fs,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
-
-const TARGET: &str = "bpfel-unknown-none";
 
 /// What cargo sets for this script, and must not reach a build for another target.
 const INHERITED: [&str; 5] = [
@@ -35,36 +35,18 @@ fn build() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let target_dir = shared_target_dir(&out);
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
-    let flags = [
-        &format!("--cfg=bpf_target_arch=\"{arch}\""),
-        "-Ctarget-cpu=v3",
-        "-Clink-arg=--btf",
-        // Without this, small copies become calls that loop over bytes.
-        "-Clink-arg=--disable-expand-memcpy-in-order",
-    ];
 
     let mut cargo = Command::new(env::var("CARGO")?);
     for name in INHERITED {
         cargo.env_remove(name);
     }
-    let status = cargo
-        // Lets a stable compiler build `core` for a target that has no prebuilt one.
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .args([
-            "build",
-            "--package=proxy-ebpf",
-            "--profile=ebpf",
-            "-Zbuild-std=core",
-        ])
-        .args(["--target", TARGET, "--target-dir"])
-        .arg(&target_dir)
-        .status()?;
+    bpf_target::configure(cargo.arg("build"), &arch, &target_dir);
+    let status = cargo.status()?;
     if !status.success() {
         return Err(format!("cargo ended with {status}").into());
     }
     fs::copy(
-        target_dir.join(TARGET).join("ebpf/proxy-ebpf"),
+        target_dir.join(bpf_target::TARGET).join("ebpf/proxy-ebpf"),
         out.join("outfall.bpf.o"),
     )?;
     Ok(())

@@ -4,6 +4,8 @@
 //! So the suites run one after another, each with several scenarios at once. The work that has no
 //! deadline, which is the lints and the emulated VMs, runs beside them in the time left idle.
 
+#[path = "../../../proxy-userspace/bpf_target.rs"]
+mod bpf_target;
 mod report;
 mod suites;
 
@@ -156,17 +158,8 @@ fn strict(mut clippy: Command) -> Command {
 }
 
 fn ebpf_clippy() -> Command {
-    let mut command =
-        cargo("clippy -p proxy-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf");
-    let flags = format!(
-        "--cfg=bpf_target_arch=\"{}\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf",
-        env::consts::ARCH
-    );
-    command
-        .arg("--target-dir")
-        .arg(target_directory().join("ebpf"))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags);
+    let (mut command, target_dir) = (cargo("clippy"), target_directory().join("ebpf"));
+    bpf_target::configure(&mut command, env::consts::ARCH, &target_dir);
     command
 }
 
