@@ -2,7 +2,8 @@
 //!
 //! Scenarios spend most of their time waiting, but they fail if they are kept from the processor.
 //! So the suites run one after another, each with several scenarios at once. The work that has no
-//! deadline, which is the lints and the emulated VMs, runs beside them in the time left idle.
+//! deadline runs beside them in the time left idle: the builds of other versions, the lints and the
+//! emulated VMs.
 
 #[path = "../../../proxy-userspace/bpf_target.rs"]
 mod bpf_target;
@@ -18,7 +19,7 @@ use suites::TestBinary;
 use crate::{
     build::{Profile, target_directory},
     dist::{self, Arch},
-    next_version, released, setup,
+    setup,
     shell::{Priority, Run, as_root, cargo, timed},
     vm::{self, Kernel},
 };
@@ -102,10 +103,6 @@ fn compile(profile: Profile) -> Result<Vec<TestBinary>> {
     // First, since this build has the most to do side by side.
     timed("Build", || profile.cargo("build --bins --tests").run())?;
     timed("Image and chart", || dist::make(profile, Arch::HOST))?;
-    timed("A version with another layout", || {
-        next_version::build(profile)
-    })?;
-    timed("The last release", || released::build(profile))?;
     // This puts the dynamically linked `outfall` back in place of the image's.
     suites::build(profile, "--tests")
 }
@@ -117,12 +114,6 @@ fn run(options: &Options, binaries: &[TestBinary], report: &Report) {
         false => (options.kernels(), &[][..]),
     };
     thread::scope(|scope| {
-        scope.spawn(|| {
-            for (title, command) in checks(options) {
-                let mut command = Priority::Idle.apply(&command);
-                report.background_step(title, |output| command.follow(output));
-            }
-        });
         for &kernel in beside {
             scope.spawn(move || {
                 report.background_step(&title(kernel), |output| {
@@ -130,7 +121,12 @@ fn run(options: &Options, binaries: &[TestBinary], report: &Report) {
                 });
             });
         }
-        suites::run(binaries, &options.selection(), report);
+        // Only the labs need the other versions.
+        let builds = scope.spawn(|| when_idle(other_versions(options), report));
+        suites::run_unprivileged(binaries, &options.selection(), report);
+        builds.join().expect("no step panics");
+        scope.spawn(|| when_idle(checks(options), report));
+        suites::run_labs(binaries, &options.selection(), report);
     });
     for &kernel in afterwards {
         report.step(&title(kernel), |output| {
@@ -139,13 +135,31 @@ fn run(options: &Options, binaries: &[TestBinary], report: &Report) {
     }
 }
 
+fn when_idle(steps: impl IntoIterator<Item = (&'static str, Command)>, report: &Report) {
+    for (title, command) in steps {
+        let mut command = Priority::Idle.apply(&command);
+        report.background_step(title, |output| command.follow(output));
+    }
+}
+
+/// The builds that the scenarios of upgrades start from or go to.
+fn other_versions(options: &Options) -> [(&'static str, Command); 2] {
+    let dev = if options.release { "" } else { "--dev" };
+    let xtask = |task| cargo(&format!("xtask {task} {dev}"));
+    [
+        ("A version with another layout", xtask("next-version")),
+        ("The last release", xtask("released")),
+    ]
+}
+
 /// What cargo checks without changing a binary that a scenario runs.
 fn checks(options: &Options) -> [(&'static str, Command); 4] {
     let profile = options.profile();
     let mut examples = profile.cargo("test --doc --no-fail-fast --");
     examples.args(options.selection());
     [
-        ("Types", profile.cargo("check --all-targets")),
+        // The lints check the tests' types too.
+        ("Types", profile.cargo("check")),
         ("Lints", strict(profile.cargo("clippy --all-targets"))),
         ("Lints of the eBPF programs", strict(ebpf_clippy())),
         ("Examples in comments", examples),

@@ -48,18 +48,31 @@ pub fn lab(binaries: &[TestBinary]) -> Result<&Path> {
     Ok(&lab.context("cargo built no test binary named lab")?.path)
 }
 
-/// Runs the tests that `selection` picks. The serial ones come last, when the machine is quietest.
-pub fn run(binaries: &[TestBinary], selection: &[String], report: &Report) {
-    for binary in binaries {
+/// Runs the tests that `selection` picks outside the labs.
+pub fn run_unprivileged(binaries: &[TestBinary], selection: &[String], report: &Report) {
+    for binary in binaries.iter().filter(|binary| !binary.is_lab()) {
+        report.step(&format!("Tests of {}", binary.name), |output| {
+            binary.command()?.args(selection).follow(output)
+        });
+    }
+}
+
+/// Runs the scenarios that `selection` picks. The serial ones come last, when the machine is quietest.
+pub fn run_labs(binaries: &[TestBinary], selection: &[String], report: &Report) {
+    let labs = binaries.iter().filter(|binary| binary.is_lab());
+    for binary in labs.clone() {
         report.step(&format!("Tests of {}", binary.name), |output| {
             let mut command = binary.command()?;
-            if binary.lab_index().is_some() {
-                command.args(["--skip", SERIAL, "--test-threads", &scenarios_at_once()]);
-            }
+            command.args([
+                "--skip",
+                SERIAL,
+                "--test-threads",
+                &scenarios_at_once(binary),
+            ]);
             command.args(selection).follow(output)
         });
     }
-    for binary in binaries.iter().filter(|lab| lab.lab_index().is_some()) {
+    for binary in labs {
         report.step(&format!("Serial tests of {}", binary.name), |output| {
             let mut list = Command::new(&binary.path);
             let listing = list.arg("--list").args(selection).read()?;
@@ -76,11 +89,15 @@ pub fn run(binaries: &[TestBinary], selection: &[String], report: &Report) {
     }
 }
 
-/// Three for two cores. A scenario waits for about half of its time, but with no processor to spare
-/// kubelet's probes time out.
-fn scenarios_at_once() -> String {
+/// Two for each core, since a scenario waits for about half of its time. Clusters get three for two
+/// cores, because with no processor to spare kubelet's probes time out.
+fn scenarios_at_once(lab: &TestBinary) -> String {
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    env::var("RUST_TEST_THREADS").unwrap_or((cores + cores / 2).min(MOST_THREADS).to_string())
+    let scenarios = match &*lab.name {
+        "cluster" => cores + cores / 2,
+        _ => 2 * cores,
+    };
+    env::var("RUST_TEST_THREADS").unwrap_or(scenarios.min(MOST_THREADS).to_string())
 }
 
 /// Of the names in a test binary's `--list`.
@@ -106,6 +123,10 @@ impl TestBinary {
 
     fn lab_index(&self) -> Option<usize> {
         LABS.iter().position(|name| *name == self.name)
+    }
+
+    fn is_lab(&self) -> bool {
+        self.lab_index().is_some()
     }
 
     fn command(&self) -> Result<Command> {
