@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod checksum;
+pub mod floating;
 pub mod flow;
 pub mod fragment;
 pub mod health;

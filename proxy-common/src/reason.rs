@@ -53,6 +53,10 @@ reasons! {
     IpsecPolicy = 16, "ipsec_policy";
     /// A fragment whose copy waits for its first.
     Held = 17;
+    /// It is for a floating address that another member serves, or none.
+    NotOwner = 18, "not_owner";
+    /// It has no flow here, but may have one on the member that the addresses are moving from.
+    Moving = 19, "moving";
 }
 
 #[cfg(test)]

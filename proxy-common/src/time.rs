@@ -31,6 +31,15 @@ impl Tick {
         let ticks = self.0.wrapping_sub(earlier.0);
         Span(if ticks > !Self::AHEAD { 0 } else { ticks })
     }
+
+    pub const fn before(self, span: Span) -> Self {
+        Self(self.0.wrapping_sub(span.0))
+    }
+
+    /// At most 73 minutes ahead, if it is to count as the future.
+    pub const fn after(self, span: Span) -> Self {
+        Self(self.0.wrapping_add(span.0))
+    }
 }
 
 impl Span {

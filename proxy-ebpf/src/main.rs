@@ -27,7 +27,7 @@ mod track;
 #[cfg(target_arch = "bpf")]
 mod classify;
 
-/// Port clashes with the node's own connections.
+/// What the node's stack needs of us: no port clashes, and neighbours for the floating addresses.
 #[cfg(target_arch = "bpf")]
 mod host;
 

@@ -7,6 +7,7 @@ use aya_ebpf::{
 };
 use proxy_common::{
     address::Address,
+    floating::{FloatingLink, Imports, Lease, MAX_FLOATING},
     flow::{
         Handle, Slot, Tuple,
         tcp::{PendingSyn, Segment},
@@ -112,6 +113,18 @@ pub static HOST_CONNS: HashMap<Tuple, HostConnection> = HashMap::with_max_entrie
 #[map]
 pub static REMAPPED: HashMap<Tuple, Remap> = HashMap::with_max_entries(1, ON_DEMAND);
 
+// Floating addresses.
+
+#[map]
+static FLOATING: HashMap<Address, FloatingLink> =
+    HashMap::with_max_entries(MAX_FLOATING, ON_DEMAND);
+#[map]
+static LEASE: Array<Lease> = Array::with_max_entries(1, 0);
+#[map]
+pub static CHANGES: RingBuf = RingBuf::with_byte_size(1 << 21, 0);
+#[map]
+pub static IMPORTS: Array<Imports> = Array::with_max_entries(1, 0);
+
 // Fragments.
 
 /// Datagrams in mid-passage. Losing one loses no flow, so this map may evict.
@@ -192,7 +205,25 @@ pub fn backend(id: BackendId) -> Option<&'static Backend> {
     BACKENDS.get(id.0.into())
 }
 
+/// Whether the tuple leads to a frontend, at an address where that is served.
+#[inline(always)]
+pub fn is_served(tuple: &Tuple) -> bool {
+    frontend(tuple).is_some() && is_local(&tuple.destination)
+}
+
+/// Whether frontends are served at the address.
 #[inline(always)]
 pub fn is_local(address: &Address) -> bool {
-    LOCALS.lookup(address).is_some()
+    LOCALS.lookup(address).is_some() || floating(address).is_some()
+}
+
+#[inline(always)]
+pub fn floating(address: &Address) -> Option<&'static FloatingLink> {
+    let has_any = settings()?.has(Settings::FLOATING);
+    Some(has_any.then(|| FLOATING.lookup(address))??)
+}
+
+#[inline(always)]
+pub fn lease() -> Option<&'static Lease> {
+    LEASE.get(0)
 }

@@ -38,7 +38,9 @@ const UDP_STREAM: Span = Span::of(Duration::from_secs(2));
 pub struct Flow {
     pub state: State,
     pub service: ServiceId,
-    pub zero: u16,
+    /// Zero unless the client dialled a floating address. It is random, so that members can tell
+    /// two flows apart that have had the same tuples.
+    pub floating: u16,
     /// By direction, as packets arrive. Arrays below go by direction too.
     pub tuples: [Tuple; 2],
     /// From the IP header on.
@@ -78,10 +80,20 @@ impl Flow {
         self.original().protocol
     }
 
+    #[inline(always)]
+    pub const fn is_floating(&self) -> bool {
+        self.floating != 0
+    }
+
     /// Whether a live flow has been silent for longer than its kind may be.
     #[inline(always)]
     pub fn has_expired(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
-        let limit = if self.protocol() == Protocol::UDP {
+        now.since(self.last_seen) > self.timeout(state, timeouts)
+    }
+
+    #[inline(always)]
+    pub fn timeout(&self, state: State, timeouts: &Timeouts) -> Span {
+        if self.protocol() == Protocol::UDP {
             timeouts.udp
         } else if state.has_any(State::ANY_FIN) {
             timeouts.tcp_half_closed
@@ -89,8 +101,7 @@ impl Flow {
             timeouts.tcp_established
         } else {
             timeouts.tcp_handshake
-        };
-        now.since(self.last_seen) > limit
+        }
     }
 
     /// How a live flow ends, if it may be dropped early to make room for a new flow of `service`.

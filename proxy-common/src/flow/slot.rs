@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Direction, Flow};
+use super::{Direction, Flow, State};
 use crate::{
     health::BackendPort,
     maps::BackendId,
@@ -16,7 +16,7 @@ pub struct Slot {
     pub flow: Flow,
     pub local: Local,
     /// Fills the third cache line.
-    pub zero: [u32; 5],
+    pub zero: [u32; 4],
 }
 
 /// What holds for a flow on this node only.
@@ -33,6 +33,8 @@ pub struct Local {
     pub port_group: u16,
     /// Non-zero if the Service had other backends, so that this one's health is worth noting.
     pub is_balanced: u32,
+    /// Non-zero for a floating flow that the owner's table has yet to confirm.
+    pub is_doubted: u32,
 }
 
 impl Slot {
@@ -58,6 +60,16 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// Of the client's side of the flow that was seen in slot `number` in this state.
+    #[inline(always)]
+    pub const fn of(number: u32, state: State) -> Self {
+        Self {
+            slot: number,
+            generation: state.generation(),
+            direction: Direction::ORIGINAL,
+        }
+    }
+
     #[inline(always)]
     #[must_use]
     pub const fn in_direction(self, direction: Direction) -> Self {

@@ -68,6 +68,9 @@ impl State {
     pub const ANY_FIN: u32 = 3 << 9;
     pub const BOTH_FINS_ACKED: u32 = 3 << 11;
     pub const INDEXED: u32 = 3 << 13;
+    /// What a connection's own packets have shown.
+    pub const PROGRESS: u32 =
+        Self::ANSWERED | Self::CHALLENGED | Self::ANY_FIN | Self::BOTH_FINS_ACKED;
 
     #[inline(always)]
     pub const fn fin(direction: Direction) -> u32 {
@@ -144,8 +147,7 @@ impl State {
     #[inline(always)]
     #[must_use]
     pub const fn reopened(self) -> Self {
-        let progress = Self::ANSWERED | Self::CHALLENGED | Self::ANY_FIN | Self::BOTH_FINS_ACKED;
-        self.without(progress).in_phase(Phase::OPENING)
+        self.without(Self::PROGRESS).in_phase(Phase::OPENING)
     }
 
     /// The first state of the slot's next flow.

@@ -31,4 +31,13 @@ impl Request {
     /// Takes the RST that is held under `tuple` to its flow. If that ends the flow, the answer is one
     /// more than its slot.
     pub const APPLY_RESET: u32 = 5;
+    /// Takes in the `count` flows of `IMPORTS` from `slot` on. The answer is the first that failed, or
+    /// else the end.
+    pub const IMPORT: u32 = 6;
+    /// As [`Self::IMPORT`], for the owner's flows, which displace any that have their tuples.
+    pub const IMPORT_OVERRIDING: u32 = 7;
+    /// Doubts each floating flow among `count` slots from `slot` on, until it is next imported.
+    pub const DOUBT: u32 = 8;
+    /// Forgets those that are still doubted.
+    pub const FORGET_DOUBTED: u32 = 9;
 }

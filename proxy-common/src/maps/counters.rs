@@ -19,10 +19,16 @@ pub struct Counters {
     /// Before `opened`, so that a copy made front to back never shows more ended than opened.
     pub ended: [u64; 2],
     pub opened: [u64; 2],
+    /// Flows that another member opened.
+    pub imported: [u64; 2],
+    /// Floating flows that are live now.
+    pub floating: [u64; 2],
     /// Flows in the open phase now.
     pub established: u64,
     /// Nanoseconds of the monotonic clock, or zero for never.
     pub last_arrival: u64,
+    /// Likewise, for the clients of floating addresses, which `last_arrival` leaves out.
+    pub last_floating_arrival: u64,
     /// Walks the SNAT ports, so that the port longest out of use comes next.
     pub port_cursor: u64,
     pub expired: [u64; 2],
@@ -38,7 +44,7 @@ impl Counters {
     #[inline(always)]
     pub const fn live(&self, protocol: Protocol) -> u32 {
         let at = protocol.index();
-        self.opened[at].saturating_sub(self.ended[at]) as u32
+        (self.opened[at] + self.imported[at]).saturating_sub(self.ended[at]) as u32
     }
 
     #[inline(always)]
@@ -74,4 +80,10 @@ pub struct Globals {
     pub has_port_bitmaps: u32,
     /// Counts the datagrams that get a new IP id.
     pub ip_id: u32,
+    /// Changes of floating flows that found no room in their ring.
+    pub lost_changes: u64,
+    /// The floating ones among the live flows.
+    pub floating: i32,
+    /// When a packet for a floating address last came, while this member forwarded but was not the owner.
+    pub last_stray_packet: Tick,
 }

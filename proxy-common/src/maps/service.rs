@@ -115,12 +115,27 @@ pub struct Backend {
     pub target: Address,
     /// The SNAT address.
     pub source: Address,
+    /// The SNAT address for the clients of floating addresses. Zero if there are none.
+    pub floating: Address,
     /// Zero in an unused entry.
     pub family: Family,
     pub zero: [u8; 5],
     pub route: Route,
     /// The name of the only interface that it may use, padded with zeros.
     pub via: [u8; 16],
+}
+
+impl Backend {
+    /// `None` if such a client may not use it. A reply to a floating address reaches only the
+    /// owner, so it is no source for a client that dialled one member.
+    #[inline(always)]
+    pub fn source_for(&self, is_floating: bool) -> Option<&Address> {
+        if is_floating {
+            (self.floating != Address::default()).then_some(&self.floating)
+        } else {
+            (self.floating != self.source).then_some(&self.source)
+        }
+    }
 }
 
 /// A key of `ALLOWED`, after its prefix length.

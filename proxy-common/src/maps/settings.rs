@@ -69,6 +69,8 @@ impl Settings {
     pub const HOST_NETWORK: u32 = 16;
     /// The old programs are paused, and the RSTs that they drop are kept in `HELD_RESETS`.
     pub const HOLDING: u32 = 32;
+    /// There are [floating addresses](crate::floating).
+    pub const FLOATING: u32 = 64;
     /// A pause ends by itself after this long, in case the migrating process has died.
     pub const LONGEST_PAUSE: Span = Span::of(Duration::from_secs(2));
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.

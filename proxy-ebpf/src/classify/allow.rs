@@ -24,7 +24,7 @@ const KNOWN_POD_DELAY: Span = Span::of(Duration::from_secs(3));
 /// It notes the arrival of a client that is allowed, which a drain must know of even if the
 /// connection is then refused.
 #[inline(always)]
-pub fn check(packet: &Packet, frontend: &Frontend) -> Step {
+pub fn check(packet: &Packet, frontend: &Frontend, is_floating: bool) -> Step {
     if frontend.restricted != 0 && !is_listed(&packet.tuple, frontend.service) {
         return Err(deny(packet, frontend));
     }
@@ -32,7 +32,10 @@ pub fn check(packet: &Packet, frontend: &Frontend) -> Step {
     else {
         return Err(Reason::Kernel);
     };
-    counters.last_arrival = kernel::nanos();
+    *match is_floating {
+        true => &mut counters.last_floating_arrival,
+        false => &mut counters.last_arrival,
+    } = kernel::nanos();
     if settings.has(Settings::EXITING) {
         return Err(Reason::Exiting);
     }

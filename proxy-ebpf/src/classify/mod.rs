@@ -1,6 +1,7 @@
 //! As with netfilter's NAT rules, only the first packet of a flow is classified.
 
 pub mod allow;
+pub mod floating;
 
 use proxy_common::{
     maps::{BackendId, Frontend, LOOPBACK, MAX_TARGETS},
@@ -33,7 +34,7 @@ pub fn backend(packet: &Packet, frontend: &Frontend) -> Result<BackendId, Reason
     if !packet.may_open() {
         return Err(Reason::NoFlow);
     }
-    allow::check(packet, frontend)?;
+    allow::check(packet, frontend, packet.is_floating != 0)?;
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }

@@ -74,8 +74,7 @@ pub fn handle(skb: Skb, packet: &mut Packet, mapping: &mut Mapping, error: &mut 
 /// Whether a flow could have this reply tuple, or packets with it could be taken for a client's.
 #[inline(never)]
 fn could_clash(reply: &Tuple) -> bool {
-    let is_in_reach = WATCHED.lookup(&AddressPair::of(reply)).is_some()
-        || (maps::frontend(reply).is_some() && maps::is_local(&reply.destination));
+    let is_in_reach = WATCHED.lookup(&AddressPair::of(reply)).is_some() || maps::is_served(reply);
     // An answer to a client on the node goes through the stack, which may not keep its mark.
     is_in_reach && live_flow(reply) != Some(Direction::ORIGINAL)
 }

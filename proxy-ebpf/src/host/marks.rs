@@ -18,6 +18,11 @@ pub fn mark_own(skb: Skb, settings: &Settings) {
     }
 }
 
+#[inline(always)]
+pub fn is_own(skb: Skb) -> bool {
+    skb.tc_index() & OUTBOUND != 0
+}
+
 /// Whether an earlier hook has given the packet to a host connection. It also clears a mark that
 /// came from another namespace.
 #[inline(always)]
@@ -26,6 +31,8 @@ pub fn is_restored(skb: Skb, settings: &Settings) -> bool {
         return false;
     }
     let marks = skb.tc_index();
-    skb.set_tc_index(marks & !OUTBOUND);
+    if marks & OUTBOUND != 0 {
+        skb.set_tc_index(marks & !OUTBOUND);
+    }
     marks & RESTORED != 0
 }

@@ -258,6 +258,13 @@ impl Skb {
         redirected(unsafe { helpers::bpf_redirect(interface, 0) })
     }
 
+    /// Has the frame arrive on an interface, once the program returns.
+    #[inline(always)]
+    pub fn redirect_to_ingress(self, interface: u32) -> Step {
+        // SAFETY: the helper takes only numbers.
+        redirected(unsafe { helpers::bpf_redirect(interface, BPF_F_INGRESS.into()) })
+    }
+
     /// Has the kernel look up the route and the neighbour.
     #[inline(always)]
     pub fn redirect_by_route(self, interface: u32) -> Step {

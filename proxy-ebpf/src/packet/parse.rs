@@ -15,6 +15,7 @@ use super::{
 use crate::kernel::{self, Round, Skb};
 
 const PACKET_HOST: u32 = 0;
+const PACKET_OTHERHOST: u32 = 3;
 const VLAN_ID: u32 = 0xfff;
 const MAX_EXTENSIONS: u32 = 6;
 /// Keeps every header within the reach of [`Skb::header`].
@@ -24,6 +25,11 @@ const MAX_L4: u32 = 896;
 #[inline(always)]
 pub fn is_for_this_device(skb: Skb) -> bool {
     skb.kind() == PACKET_HOST && (skb.has_vlan_tag() == 0 || skb.vlan_tag() & VLAN_ID == 0)
+}
+
+#[inline(always)]
+pub fn is_for_another_host(skb: Skb) -> bool {
+    skb.kind() == PACKET_OTHERHOST
 }
 
 /// Whether the packet came from the neighbour that a frame with `macs` goes to.

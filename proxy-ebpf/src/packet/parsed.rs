@@ -35,6 +35,8 @@ pub struct Packet {
     pub ttl: u8,
     pub class: u8,
     pub shape: u8,
+    /// Non-zero if it is for a floating address. It is set only for a packet that has no flow.
+    pub is_floating: u8,
 }
 
 /// A segment's TCP options. Each position counts from the TCP header, and is zero for an option that

@@ -4,6 +4,7 @@ use core::mem;
 
 use aya_ebpf::programs::TcContext;
 use proxy_common::{
+    floating::{IMPORTS_PER_BATCH, Imports},
     flow::{Ending, Tuple, tcp},
     maps::Request,
     time::Tick,
@@ -11,8 +12,8 @@ use proxy_common::{
 
 use crate::{
     kernel::{self, Round, Skb},
-    maps::{self, FLOWS, HELD_RESETS, Lookup},
-    table::{index, lifecycle},
+    maps::{self, FLOWS, HELD_RESETS, IMPORTS, Lookup},
+    table::{import, index, lifecycle},
 };
 
 #[inline(always)]
@@ -29,6 +30,12 @@ pub fn serve(skb: Skb) -> u32 {
             log_index_error(skb);
             1
         }
+        Request::IMPORT | Request::IMPORT_OVERRIDING => {
+            let overrides = u32::from(request.operation == Request::IMPORT_OVERRIDING);
+            kernel::repeat(request.count, (request.slot, overrides, now), import_next).0
+        }
+        Request::DOUBT => kernel::repeat(request.count, request.slot, doubt),
+        Request::FORGET_DOUBTED => kernel::repeat(request.count, (request.slot, now), forget).0,
         // A packet may change the state between the look and the swap.
         _ => (0..3).any(|_| cut(&request, now)).into(),
     }
@@ -51,6 +58,26 @@ fn apply_reset(tuple: &Tuple, now: Tick) -> u32 {
 
 extern "C" fn collect_garbage(round: u32, (first, now): &mut (u32, Tick)) -> Round {
     lifecycle::collect_garbage(*first + round, *now);
+    Round::Again
+}
+
+extern "C" fn import_next(_: u32, (next, overrides, now): &mut (u32, u32, Tick)) -> Round {
+    let at = kernel::opaque(*next as usize) % IMPORTS_PER_BATCH;
+    let import = |batch: &Imports| import::import(&batch[at], *overrides != 0, *now).is_ok();
+    if !IMPORTS.get(0).is_some_and(import) {
+        return Round::Done;
+    }
+    *next += 1;
+    Round::Again
+}
+
+extern "C" fn doubt(round: u32, first: &mut u32) -> Round {
+    import::doubt(*first + round);
+    Round::Again
+}
+
+extern "C" fn forget(round: u32, (first, now): &mut (u32, Tick)) -> Round {
+    import::forget_if_doubted(*first + round, *now);
     Round::Again
 }
 

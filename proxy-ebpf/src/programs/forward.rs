@@ -17,10 +17,10 @@ use super::scratch::Scratch;
 use crate::{
     classify, host,
     kernel::Skb,
-    maps::{FLOWS, Lookup},
+    maps::{self, FLOWS, Lookup},
     packet::{Packet, options, parse},
     send::{self, mtu, next_hop},
-    table::index,
+    table::{index, lease},
     track::{self, fragments},
     translate,
 };
@@ -34,6 +34,9 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     // Decide what the packet becomes and where it goes, and whether it may.
     next_hop::follow_client(skb, slot, &scratch.handle)?;
     let state = plan(slot, settings, scratch)?;
+    if slot.flow.is_floating() {
+        track::floating::check(&scratch.packet, slot, &scratch.handle)?;
+    }
     if state.phase() == Phase::CLOSED {
         cold_path();
         track::check_late(skb, &scratch.packet, state)?;
@@ -93,10 +96,14 @@ fn find_flow(
 fn open_flow(skb: Skb, scratch: &mut Scratch) -> Step {
     let Scratch { packet, handle, .. } = scratch;
     handle.direction = Direction::ORIGINAL;
-    if host::ingress::claim(skb, packet) {
+    packet.is_floating = maps::floating(&packet.tuple.destination).is_some().into();
+    let frontend = if packet.is_floating != 0 {
+        classify::floating::frontend(packet, &mut scratch.service)?
+    } else if host::ingress::claim(skb, packet) {
         return Err(Reason::NotOurs);
-    }
-    let frontend = classify::frontend(skb, packet).ok_or(Reason::NotOurs)?;
+    } else {
+        classify::frontend(skb, packet).ok_or(Reason::NotOurs)?
+    };
     scratch.service = frontend.service;
     let backend = classify::backend(packet, frontend)?;
     if packet.is_tcp() {
@@ -162,6 +169,7 @@ fn send_with_new_header(skb: Skb, scratch: &mut Scratch) -> Step {
         next,
         ..
     } = scratch;
+    let will_fragment = scratch.will_fragment != 0;
     if !packet.is(Packet::LATER) {
         fragments.id = match packet.is(Packet::DIVISIBLE) {
             true => fragments::new_id(&rewrite.tuple.destination),
@@ -170,15 +178,8 @@ fn send_with_new_header(skb: Skb, scratch: &mut Scratch) -> Step {
         if packet.is(Packet::MORE) {
             fragments.remember(skb, packet, &scratch.handle)?;
         }
-        translate::transport(
-            skb,
-            packet,
-            rewrite,
-            scratch.will_fragment != 0,
-            &mut scratch.sums,
-        )?;
+        translate::transport(skb, packet, rewrite, will_fragment, &mut scratch.sums)?;
     }
-    let will_fragment = scratch.will_fragment != 0;
     translate::new_header(skb, packet, rewrite, (fragments.id, will_fragment), header)?;
     if will_fragment {
         return send::fragment::begin(skb, packet, header, &next.hop);
@@ -204,6 +205,9 @@ pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step 
                 false => Reason::NotOurs,
             },
         );
+    }
+    if slot.flow.is_floating() {
+        lease::on_arrival(scratch.packet.now)?;
     }
     (scratch.icmp).verify(skb, &scratch.packet, &mut scratch.sums)?;
     track::note_icmp_error(&scratch.packet, &scratch.icmp, slot, &scratch.handle);

@@ -40,21 +40,22 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
     }
 
     if !parse::is_for_this_device(skb) || parse::network(skb, packet).is_err() {
-        return TC_ACT_UNSPEC;
+        cold_path();
+        return verdict::unparsed(skb, settings, scratch);
     }
     if settings.is_paused(packet.now) {
         cold_path();
         return pause::verdict(skb, packet);
     }
-    if packet.is_icmp() {
+    let is_icmp = packet.is_icmp();
+    let step = if is_icmp {
         cold_path();
-        return match forward::icmp_error(skb, settings, scratch) {
-            Ok(()) => verdict::sent(skb, settings, Ok(())),
-            Err(reason) => verdict::stopped(skb, settings, scratch, reason, true),
-        };
-    }
-    match forward::forward(skb, settings, scratch) {
-        Ok(()) => verdict::sent(skb, settings, Ok(())),
-        Err(reason) => verdict::stopped(skb, settings, scratch, reason, false),
+        forward::icmp_error(skb, settings, scratch)
+    } else {
+        forward::forward(skb, settings, scratch)
+    };
+    match step {
+        Ok(()) => verdict::sent(skb, settings, step),
+        Err(reason) => verdict::stopped(skb, settings, scratch, reason, is_icmp),
     }
 }

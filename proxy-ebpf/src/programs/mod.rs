@@ -8,7 +8,7 @@ mod scratch;
 mod verdict;
 
 use aya_ebpf::{
-    bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC},
+    bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
     macros::classifier,
     programs::TcContext,
 };
@@ -54,12 +54,16 @@ fn egress(skb: Skb, link_len: u32) -> i32 {
     if !settings.has(Settings::HOST_NETWORK) || settings.has(Settings::DORMANT) {
         return TC_ACT_UNSPEC;
     }
-    match host::egress::handle(
-        skb,
-        &mut scratch.packet,
-        &mut scratch.host,
-        &mut scratch.icmp,
-    ) {
+    let may_be_local_client =
+        link_len != 0 && settings.has(Settings::FLOATING) && !host::marks::is_own(skb);
+    let packet = &mut scratch.packet;
+    match host::egress::handle(skb, packet, &mut scratch.host, &mut scratch.icmp) {
+        Ok(()) | Err(Reason::NotOurs) if may_be_local_client => {
+            match host::local_clients::take_back(skb, packet, &mut scratch.solicitation) {
+                Ok(()) => TC_ACT_REDIRECT,
+                Err(_) => TC_ACT_UNSPEC,
+            }
+        }
         Ok(()) | Err(Reason::NotOurs) => TC_ACT_UNSPEC,
         Err(_) => TC_ACT_SHOT,
     }

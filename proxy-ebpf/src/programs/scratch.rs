@@ -7,7 +7,7 @@ use aya_ebpf::{macros::map, maps::PerCpuArray};
 use proxy_common::{flow::Handle, maps::ServiceId, nat::Rewrite};
 
 use crate::{
-    host::remap::Mapping,
+    host::{neighbours::Solicitation, remap::Mapping},
     kernel::Clock,
     maps::Lookup,
     packet::{IpBuilder, Packet, checksum::Checksummer, icmp::Message},
@@ -36,6 +36,7 @@ pub struct Scratch {
     pub icmp: Message,
     pub sums: Checksummer,
     pub fragments: Fragments,
+    pub solicitation: Solicitation,
 }
 
 /// For a packet whose link header has this length. TC programs do not nest, so the caller has

@@ -2,6 +2,8 @@
 
 use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use proxy_common::{
+    floating::Lease,
+    flow::Direction,
     maps::Settings,
     reason::{Reason, Step},
 };
@@ -11,8 +13,9 @@ use crate::{
     host,
     kernel::{self, Skb},
     maps,
-    packet::{Packet, icmp::Kind},
-    send::{mtu, reject::reject},
+    packet::{Packet, icmp::Kind, parse},
+    send::{self, echo, mtu, reject::reject},
+    table::lease,
 };
 
 #[inline(never)]
@@ -30,6 +33,12 @@ pub fn stopped(
         (scratch.fragments).disown(skb, packet, reason == Reason::NotOurs);
     }
     let answer = match reason {
+        Reason::NotOurs if maps::floating(&packet.tuple.destination).is_some() => {
+            return match is_icmp {
+                true => sent(skb, settings, answer_icmp(skb, scratch)),
+                false => TC_ACT_SHOT,
+            };
+        }
         Reason::NotOurs => return TC_ACT_UNSPEC,
         Reason::Held => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
@@ -50,7 +59,9 @@ pub fn stopped(
         | Reason::Malformed
         | Reason::Contention
         | Reason::Kernel
-        | Reason::Deferred => None,
+        | Reason::Deferred
+        | Reason::NotOwner
+        | Reason::Moving => None,
     };
     if let Some(counters) = maps::counters(scratch.service) {
         let at = kernel::opaque(reason as usize) % Reason::CAPACITY;
@@ -70,6 +81,43 @@ pub fn stopped(
         settings,
         reject(skb, packet, icmp, &mut scratch.header, &next.hop),
     )
+}
+
+/// For a frame that is no IP packet to this host's link address. It may ask for a floating address.
+#[inline(always)]
+pub fn unparsed(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> i32 {
+    if !settings.has(Settings::FLOATING) || parse::is_for_another_host(skb) {
+        return TC_ACT_UNSPEC;
+    }
+    match answer_neighbour(skb, scratch) {
+        Err(Reason::NotOurs) => TC_ACT_UNSPEC,
+        step => sent(skb, settings, step),
+    }
+}
+
+#[inline(always)]
+fn answer_neighbour(skb: Skb, scratch: &mut Scratch) -> Step {
+    host::neighbours::answer(skb, scratch.packet.now, &mut scratch.solicitation)?;
+    skb.redirect(skb.interface())
+}
+
+/// For ICMP to a floating address that concerns no flow: a neighbour's check, or a ping.
+#[inline(always)]
+fn answer_icmp(skb: Skb, scratch: &mut Scratch) -> Step {
+    if answer_neighbour(skb, scratch).is_ok() {
+        return Ok(());
+    }
+    let Scratch { packet, next, .. } = scratch;
+    if !lease::grants(Lease::ANSWERS, packet.now) {
+        return Err(Reason::NotOwner);
+    }
+    echo::reply(skb, packet)?;
+    scratch.handle.direction = Direction::ORIGINAL;
+    next.find_sender(skb, packet, &scratch.handle);
+    if next.hop.interface == 0 {
+        return Err(Reason::NoRoute);
+    }
+    send::transmit(skb, packet, packet.tuple.family, &next.hop)
 }
 
 /// After an attempt to transmit.

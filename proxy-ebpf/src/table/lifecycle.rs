@@ -2,57 +2,120 @@
 
 use proxy_common::{
     address::Protocol,
+    floating::Lease,
     flow::{Direction, Ending, Flow, Handle, LINGER, Phase, Slot, State},
+    maps::{Counters, Timeouts},
     next_hop::CachedHop,
     time::Tick,
 };
 
-use super::{health, index, log, port_bitmap};
+use super::{changes, health, index, log, port_bitmap};
 use crate::{
     kernel,
     maps::{self, CLOSED, FLOWS, Lookup},
 };
 
-/// Makes a claimed slot's flow live, once both its tuples are in the index.
+/// Makes the flow in the claimed slot `number` live, once both its tuples are in the index.
 #[inline(always)]
-pub fn start(slot: &mut Slot, flags: u32) {
-    let flow = &mut slot.flow;
-    if let (Some(counters), Some(globals)) = (maps::counters(flow.service), maps::globals()) {
-        kernel::add(&mut counters.opened[flow.protocol().index()], 1);
-        kernel::add(&mut globals.live, 1);
+pub fn start(slot: &mut Slot, number: u32, flags: u32) {
+    if let Some(counters) = count_in(&slot.flow) {
+        kernel::add(&mut counters.opened[slot.flow.protocol().index()], 1);
     }
+    let state = publish(&mut slot.flow, State(flags).in_phase(Phase::OPENING));
+    log::record(&slot.flow, state);
+    changes::record(slot, number, state);
+}
+
+/// Likewise, for a flow that is in `state` on another member.
+#[inline(always)]
+pub fn start_copy(slot: &mut Slot, state: State) {
+    if let Some(counters) = count_in(&slot.flow) {
+        kernel::add(&mut counters.imported[slot.flow.protocol().index()], 1);
+        kernel::add(
+            &mut counters.established,
+            (state.phase() == Phase::OPEN).into(),
+        );
+    }
+    publish(&mut slot.flow, state);
+}
+
+/// Counts a flow as live, and gives its Service's counters.
+#[inline(always)]
+fn count_in(flow: &Flow) -> Option<&'static mut Counters> {
+    let (counters, globals) = (maps::counters(flow.service)?, maps::globals()?);
+    kernel::add(&mut globals.live, 1);
+    if flow.is_floating() {
+        kernel::add(&mut counters.floating[flow.protocol().index()], 1);
+        kernel::add(&mut globals.floating, 1);
+    }
+    Some(counters)
+}
+
+#[inline(always)]
+fn publish(flow: &mut Flow, first: State) -> State {
     let claimed = kernel::load(&flow.state);
-    let state = claimed
-        .in_phase(Phase::OPENING)
-        .with(flags | State::INDEXED);
+    let state = (claimed.in_phase(Phase::FREE)).with(first.0 & 0xffff | State::INDEXED);
     kernel::swap(&mut flow.state, claimed, state);
-    log::record(flow, state);
+    state
 }
 
 /// Moves the live flow in slot `number` from `old` to `new`, unless another CPU changed it first.
 #[inline(always)]
 pub fn advance(slot: &mut Slot, number: u32, old: State, new: State, now: Tick) -> bool {
+    if old.phase() != new.phase() {
+        return change_phase::<true>(slot, number, old, new, now);
+    }
+    let is_swapped = kernel::swap(&mut slot.flow.state, old, new);
+    if is_swapped {
+        changes::record(slot, number, new);
+    }
+    is_swapped
+}
+
+/// As [`advance`], for what happened on another member, which has logged and replicated it.
+#[inline(always)]
+pub fn follow(slot: &mut Slot, number: u32, old: State, new: State, now: Tick) -> bool {
     if old.phase() == new.phase() {
         kernel::swap(&mut slot.flow.state, old, new)
     } else {
-        change_phase(slot, number, old, new, now)
+        change_phase::<false>(slot, number, old, new, now)
     }
 }
 
 /// Ends a flow that was seen in `state`.
 #[inline(always)]
 pub fn end(slot: &mut Slot, number: u32, state: State, ending: Ending, now: Tick) -> bool {
-    state.is_live() && change_phase(slot, number, state, state.ended(ending), now)
+    state.is_live() && change_phase::<true>(slot, number, state, state.ended(ending), now)
 }
 
+/// Drops this member's copy of a flow, and tells nobody.
 #[inline(never)]
-fn change_phase(slot: &mut Slot, number: u32, old: State, new: State, now: Tick) -> bool {
+pub fn forget(slot: &mut Slot, handle: Handle, now: Tick) {
+    let state = kernel::load(&slot.flow.state);
+    if state.is_live() && state.generation() == handle.generation {
+        change_phase::<false>(slot, handle.slot, state, state.ended(Ending::FINISHED), now);
+    }
+    unindex(&mut slot.flow, &handle, State::INDEXED);
+}
+
+/// `IS_NEWS` is false for a change that did not begin on this member.
+#[inline(never)]
+fn change_phase<const IS_NEWS: bool>(
+    slot: &mut Slot,
+    number: u32,
+    old: State,
+    new: State,
+    now: Tick,
+) -> bool {
     let (protocol, Some(counters)) = (slot.flow.protocol(), maps::counters(slot.flow.service))
     else {
         return false;
     };
     if !kernel::swap(&mut slot.flow.state, old, new) {
         return false;
+    }
+    if IS_NEWS {
+        changes::record(slot, number, new);
     }
     if new.phase() == Phase::OPEN {
         kernel::add(&mut counters.established, 1);
@@ -65,28 +128,39 @@ fn change_phase(slot: &mut Slot, number: u32, old: State, new: State, now: Tick)
         kernel::add(&mut counters.established, u64::MAX);
     }
     slot.flow.last_seen = now;
-    log::record(&slot.flow, new);
     if let Some(globals) = maps::globals() {
         kernel::add(&mut globals.live, -1);
+        if slot.flow.is_floating() {
+            kernel::add(&mut globals.floating, -1);
+            kernel::add(&mut counters.floating[protocol.index()], u64::MAX);
+        }
         if globals.has_port_bitmaps != 0 {
             port_bitmap::note_closed(slot);
         }
     }
     kernel::add(&mut counters.ended[protocol.index()], 1);
-    let ending = new.ending();
+    if IS_NEWS {
+        log::record(&slot.flow, new);
+        count_failure(counters, protocol, new);
+    }
+    // The queue has room for every slot.
+    let _ = CLOSED.push(number, 0);
+    true
+}
+
+#[inline(always)]
+fn count_failure(counters: &mut Counters, protocol: Protocol, closed: State) {
+    let ending = closed.ending();
     if ending == Ending::REFUSED {
         kernel::add(&mut counters.refused, 1);
     } else if ending == Ending::UNREACHABLE {
         kernel::add(&mut counters.unreachable, 1);
     } else if ending == Ending::EXPIRED {
         kernel::add(&mut counters.expired[protocol.index()], 1);
-        if protocol == Protocol::TCP && !old.has_any(State::ANSWERED) {
+        if protocol == Protocol::TCP && !closed.has_any(State::ANSWERED) {
             kernel::add(&mut counters.timed_out, 1);
         }
     }
-    // The queue has room for every slot.
-    let _ = CLOSED.push(number, 0);
-    true
 }
 
 /// Ends a TCP flow whose ends have vanished, and counts a new one with the same tuples in its place.
@@ -151,9 +225,7 @@ pub fn collect_garbage(number: u32, now: Tick) {
     };
     let state = kernel::load(&slot.flow.state);
     if state.is_live() {
-        if slot.flow.has_expired(state, &settings.timeouts, now) {
-            end(slot, number, state, Ending::EXPIRED, now);
-        }
+        expire(slot, number, state, &settings.timeouts, now);
         // Before its generation can come round again.
         for hop in &mut slot.local.next_hop {
             if !hop.is_of(settings.routing.generation) {
@@ -161,11 +233,22 @@ pub fn collect_garbage(number: u32, now: Tick) {
             }
         }
     } else if state.has_any(State::INDEXED) && now.since(slot.flow.last_seen) > LINGER {
-        let handle = Handle {
-            slot: number,
-            generation: state.generation(),
-            direction: Direction::ORIGINAL,
-        };
-        unindex(&mut slot.flow, &handle, State::INDEXED);
+        unindex(&mut slot.flow, &Handle::of(number, state), State::INDEXED);
+    }
+}
+
+/// Only the owner ends a floating flow. Any other member merely drops its copy.
+#[inline(always)]
+fn expire(slot: &mut Slot, number: u32, state: State, timeouts: &Timeouts, now: Tick) {
+    let flow = &slot.flow;
+    if !flow.has_expired(state, timeouts, now) {
+        return;
+    }
+    match maps::lease().filter(|_| flow.is_floating()) {
+        Some(lease) if !lease.has_expired(flow, flow.timeout(state, timeouts), now) => {}
+        Some(lease) if !lease.grants(Lease::OWNS, now) => {
+            forget(slot, Handle::of(number, state), now);
+        }
+        _ => _ = end(slot, number, state, Ending::EXPIRED, now),
     }
 }

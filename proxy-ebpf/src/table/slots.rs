@@ -4,14 +4,15 @@
 use core::time::Duration;
 
 use proxy_common::{
-    flow::{Direction, Handle, Phase, Slot, State},
+    floating::Lease,
+    flow::{Handle, Phase, Slot, State},
     maps::{Frontend, ServiceId},
     quota,
     reason::{Reason, Step},
     time::{Span, Tick},
 };
 
-use super::lifecycle;
+use super::{lease, lifecycle};
 use crate::{
     kernel::{self, Round},
     maps::{self, CLOSED, FLOWS, Lookup},
@@ -82,6 +83,9 @@ pub fn drop_early(slot: &mut Slot, number: u32, service: ServiceId, now: Tick) -
     let (state, Some(settings)) = (kernel::load(&slot.flow.state), maps::settings()) else {
         return false;
     };
+    if slot.flow.is_floating() && !lease::grants(Lease::OWNS, now) {
+        return false;
+    }
     let ending = slot
         .flow
         .early_drop(state, service, &settings.timeouts, now);
@@ -103,11 +107,7 @@ pub fn claim(claimed: &mut Handle, now: Tick) -> Result<&'static mut Slot, Reaso
     }
     let slot = FLOWS.lookup(number).ok_or(Reason::TableFull)?;
     let first = kernel::load(&slot.flow.state);
-    *claimed = Handle {
-        slot: number,
-        generation: first.generation(),
-        direction: Direction::ORIGINAL,
-    };
+    *claimed = Handle::of(number, first);
     // Others can only clear a tuple's flag, so this loses a race at most twice.
     for _ in 0..3 {
         let flow = &mut slot.flow;

@@ -2,7 +2,8 @@
 //! in the index.
 
 use proxy_common::{
-    flow::{Direction, Handle, Local, Slot, State},
+    address::Address,
+    flow::{Direction, Handle, Local, Slot, State, tcp},
     maps::{Backend, BackendId, Frontend},
     quota,
     reason::{Reason, Step},
@@ -10,7 +11,7 @@ use proxy_common::{
 
 use super::snat_port::{self, PortSearch};
 use crate::{
-    kernel::{EEXIST, Skb},
+    kernel::{self, EEXIST, Skb},
     maps,
     packet::Packet,
     table::{health, index, lifecycle, slots},
@@ -28,7 +29,7 @@ pub fn create(
     let backend = maps::backend(backend_id).ok_or(Reason::Kernel)?;
     check_quota(packet, frontend, backend, ports)?;
     let slot = slots::claim(created, packet.now)?;
-    fill(slot, packet, frontend, backend);
+    fill(slot, packet, frontend, backend, &ports.source);
     let family = packet.tuple.family.index();
     slot.local = Local {
         client_interface: skb.interface(),
@@ -53,7 +54,7 @@ pub fn create(
     }
     let flags = (u32::from(ports.has_adjusted(packet)) * State::SEQ_ADJUSTED)
         | (u32::from(frontend.max_connections != 0) * State::LIMITED);
-    lifecycle::start(slot, flags);
+    lifecycle::start(slot, created.slot, flags);
     Ok(slot)
 }
 
@@ -90,16 +91,30 @@ fn check_quota(
 
 /// All of the flow but its SNAT port.
 #[inline(always)]
-fn fill(slot: &mut Slot, packet: &Packet, frontend: &Frontend, backend: &Backend) {
+fn fill(
+    slot: &mut Slot,
+    packet: &Packet,
+    frontend: &Frontend,
+    backend: &Backend,
+    source: &Address,
+) {
     let flow = &mut slot.flow;
     let [original, reply] = &mut flow.tuples;
     *original = packet.tuple;
     (reply.source, reply.source_port) = (backend.target, frontend.target_port);
-    reply.destination = backend.source;
+    reply.destination = *source;
     (reply.protocol, reply.family) = (packet.tuple.protocol, backend.family);
     flow.service = frontend.service;
     (flow.bytes, flow.tcp, flow.seq_adjust) = Default::default();
     (flow.created, flow.last_seen, flow.last_payload) = (packet.now, packet.now, packet.now);
+    flow.floating = 0;
+    if packet.is_floating != 0 {
+        flow.floating = kernel::random() as u16 | 1;
+        // The first that another member hears of the flow must let it follow the SYN-ACK.
+        if packet.is_tcp() {
+            tcp::synchronize(flow, Direction::ORIGINAL, &packet.segment);
+        }
+    }
 }
 
 /// Makes the flow, which has its SNAT port, visible to the client's packets.

@@ -2,6 +2,7 @@
 
 mod create;
 mod find;
+pub mod floating;
 pub mod fragments;
 mod reopen;
 pub mod snat_port;

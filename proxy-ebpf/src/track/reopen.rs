@@ -3,7 +3,7 @@
 
 use proxy_common::{
     flow::{
-        Direction, Flow, Handle,
+        Direction, Handle, Slot,
         tcp::{self, PendingSyn},
     },
     reason::{Reason, Step},
@@ -14,18 +14,19 @@ use crate::{
     kernel,
     maps::{self, Lookup, PENDING_SYNS},
     packet::Packet,
-    table::lifecycle,
+    table::{changes, lifecycle},
 };
 
 /// For a segment with the SYN flag, on a flow that has been answered before.
 #[inline(never)]
-pub fn observe(packet: &Packet, flow: &mut Flow, handle: &Handle) -> Step {
+pub fn observe(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
+    let flow = &mut slot.flow;
     let (segment, generation) = (&packet.segment, handle.generation.into());
     if handle.direction == Direction::ORIGINAL {
         if segment.is_request() && tcp::is_another_connection(flow, segment) {
             let frontend = maps::frontend(flow.original());
             let frontend = frontend.filter(|frontend| frontend.service == flow.service);
-            allow::check(packet, frontend.ok_or(Reason::NoFlow)?)?;
+            allow::check(packet, frontend.ok_or(Reason::NoFlow)?, flow.is_floating())?;
             let syn = *segment;
             let _ = PENDING_SYNS.insert(&handle.slot, PendingSyn { generation, syn }, 0);
         }
@@ -36,6 +37,7 @@ pub fn observe(packet: &Packet, flow: &mut Flow, handle: &Handle) -> Step {
     {
         let state = kernel::load(&flow.state);
         tcp::track(flow, state, Direction::ORIGINAL, &pending.syn, packet.now);
+        changes::record(slot, handle.slot, state);
         let _ = PENDING_SYNS.remove(&handle.slot);
     }
     Ok(())

@@ -7,7 +7,8 @@
 //!    flow early for its port.
 
 use proxy_common::{
-    address::Port,
+    address::{Address, Port},
+    floating::PORT_SHARES,
     flow::{Direction, Ending, Flow, Handle, Phase, Slot, State},
     maps::{Backend, Frontend, PORTS_PER_BLOCK, ServiceId},
     nat::TimeWait,
@@ -63,6 +64,11 @@ impl Retry {
 #[repr(C)]
 pub struct PortSearch {
     pub retry: Retry,
+    /// The SNAT address.
+    pub source: Address,
+    /// For a floating address, this member's share: it is added to each port of the list.
+    share: u16,
+    is_floating: u16,
     now: Tick,
     /// The new flow's reply direction.
     handle: Handle,
@@ -93,8 +99,11 @@ impl PortSearch {
         let ports = maps::settings().ok_or(Reason::Kernel)?.source_ports;
         let protocol = packet.tuple.protocol;
         self.quota = PortQuota::new(ports, held, frontend.shares & Frontend::SHARES_PORTS != 0);
+        self.is_floating = packet.is_floating.into();
+        self.source = *(backend.source_for(self.is_floating != 0)).ok_or(Reason::NoRoute)?;
+        self.share = self.is_floating * maps::lease().map_or(0, |lease| lease.share as u16);
         self.pool = PortPool::new(
-            &backend.source,
+            &self.source,
             &backend.target,
             frontend.target_port,
             protocol,
@@ -106,6 +115,13 @@ impl PortSearch {
             }
         }
         Ok(self.quota.in_turn.saturating_sub(held))
+    }
+
+    /// The rejected SYN may have been another member's, with a port of that one's share.
+    #[inline(always)]
+    fn may_retry(&self) -> bool {
+        let port = self.retry.port.get();
+        port != 0 && (self.is_floating == 0 || port % PORT_SHARES == self.share)
     }
 
     /// Moves the flow's numbers past those of the port's last connection.
@@ -159,10 +175,11 @@ extern "C" fn attempt(
     } else {
         next_in_turn(search, flow.service)
     };
-    let Some(mut port) = port_at(position) else {
+    let Some(listed) = port_at(position) else {
         return Round::Done;
     };
-    search.is_retry = (round == 0 && search.retry.port != Port(0)).into();
+    let mut port = Port::new(listed.get() | search.share);
+    search.is_retry = (round == 0 && search.may_retry()).into();
     if search.is_retry != 0 {
         (port, search.group) = (search.retry.port, search.retry.group.into());
     }
@@ -171,7 +188,7 @@ extern "C" fn attempt(
 
     if (host::is_enabled() && host::holds(reply, search.now, is_scarce))
         || !vacate(flow, search, is_scarce)
-        || kernel::is_own_connection(*skb, reply)
+        || (search.is_floating == 0 && kernel::is_own_connection(*skb, reply))
         || index::insert(reply, &search.handle).is_err()
     {
         return Round::Again;

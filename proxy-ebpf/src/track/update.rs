@@ -104,7 +104,7 @@ fn segment(packet: &Packet, slot: &mut Slot, handle: &Handle, state: State) -> S
     }
     if packet.segment.has(SYN) && state.is_live() && state.has_any(State::ANSWERED) {
         cold_path();
-        reopen::observe(packet, &mut slot.flow, handle)?;
+        reopen::observe(packet, slot, handle)?;
     }
     // Both peers may close at once, on two CPUs. The loser looks again.
     if !step(packet, slot, handle) && !step(packet, slot, handle) {

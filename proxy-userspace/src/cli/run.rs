@@ -120,9 +120,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match result {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(proxy::Error::NotRemoved) => Ok(ExitCode::FAILURE),
-        Err(error @ (proxy::Error::Config(_) | proxy::Error::PortClash { .. })) => {
-            Ok(refuse(&error.to_string()))
-        }
+        Err(
+            error @ (proxy::Error::Config(_)
+            | proxy::Error::PortClash { .. }
+            | proxy::Error::Key(_)),
+        ) => Ok(refuse(&error.to_string())),
         Err(error) => Err(error.into()),
     }
 }

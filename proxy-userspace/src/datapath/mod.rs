@@ -22,6 +22,7 @@ mod owner;
 mod plan;
 mod privileges;
 mod reconcile;
+mod replica;
 mod resets;
 mod routing;
 mod scan;
@@ -51,8 +52,13 @@ use network::{Changes, Netlink};
 pub use owner::Ownership;
 pub use plan::{Options, Plan, PlannedService};
 pub use privileges::require as check_privilege;
-use proxy_common::{flow::Slot, time::Tick};
+use proxy_common::{
+    flow::{Slot, Tuple},
+    time::Tick,
+};
+pub use reconcile::FloatingLinks;
 use reconcile::{Attachment, Reconciler};
+pub use replica::{BackendName, ChangeRing, Exporter, Importer, Replica};
 use resets::Resets;
 use scan::{Directory, Usage};
 
@@ -101,6 +107,9 @@ impl Shared {
         let last = std::mem::replace(&mut *lock(&self.last_gc), now);
         let mut expiries = Expiries::between(last, now, lock(&self.reconciler).timeouts());
         let usage = Usage::scan(&self.table, |slot| expiries.note(slot))?;
+        if !self.table.owns_floating()? {
+            expiries.slots.retain(|slot| !slot.flow.is_floating());
+        }
         self.reset(&expiries.slots);
         self.change(|reconciler| reconciler.release_unused(usage, began))
     }
@@ -137,12 +146,13 @@ impl Datapath {
         };
         shared.reset(&shared.table.apply_held_resets()?);
         let maintenance = Maintenance::spawn(Arc::clone(&shared), changes, misses, log)?;
-        Ok(Self {
+        let datapath = Self {
             shared,
             flow_log,
             _maintenance: maintenance,
             _ownership: ownership,
-        })
+        };
+        datapath.close_unlisted_floating().map(|()| datapath)
     }
 
     pub fn apply(&self, plan: Plan) -> Result<(), Error> {
@@ -151,7 +161,31 @@ impl Datapath {
             thread::sleep(reconcile::GRACE);
             self.shared.collect_garbage()?;
         }
-        self.shared.change(|reconciler| reconciler.apply(plan))
+        let mut before = lock(&self.shared.reconciler).floating_addresses();
+        before.retain(|address| !plan.floating_addresses().contains(address));
+        self.shared.change(|reconciler| reconciler.apply(plan))?;
+        if !before.is_empty() {
+            self.close_unlisted_floating()?;
+        }
+        Ok(())
+    }
+
+    /// Resets the flows of the floating addresses that the plan no longer has.
+    fn close_unlisted_floating(&self) -> Result<(), Error> {
+        if self.shared.table.globals()?.floating > 0 {
+            let listed = lock(&self.shared.reconciler).floating_addresses();
+            let is_listed = |tuple: &Tuple| listed.contains(&tuple.destination.into());
+            let is_unlisted = |Slot { flow, .. }: &Slot, _: &Flow| {
+                flow.is_floating() && !flow.tuples.iter().all(is_listed)
+            };
+            self.close_slots(is_unlisted, false)?;
+        }
+        Ok(())
+    }
+
+    /// For a member of a group with floating addresses.
+    pub fn replica(&self) -> Replica {
+        Replica(self.shared.clone())
     }
 
     /// The cause, if the programs are not attached where they should be.
@@ -183,21 +217,23 @@ impl Datapath {
     }
 
     pub fn readings(&self) -> Result<Vec<ServiceReading>, Error> {
-        lock(&self.shared.reconciler).readings()
+        let owns_floating = self.shared.table.owns_floating()?;
+        lock(&self.shared.reconciler).readings(owns_floating)
     }
 
     /// Scans the table. A UDP flow is busy if it carried a packet within `udp_window`.
     pub fn census(&self, udp_window: Duration) -> Result<Census, Error> {
         let counts = scan::count(&self.shared.table, udp_window)?;
         // Arrivals are read last, so a flow that the scan missed shows as one.
-        lock(&self.shared.reconciler).census(&counts)
+        let owns_floating = self.shared.table.owns_floating()?;
+        lock(&self.shared.reconciler).census(&counts, owns_floating)
     }
 
     /// The live flows that `pick` accepts, at most `limit`.
     pub fn flows(&self, pick: impl Fn(&Flow) -> bool, limit: usize) -> Result<Vec<Flow>, Error> {
         let (directory, now) = (self.directory(), kernel::now());
         let mut flows = Vec::new();
-        self.shared.table.scan(|_, slot| {
+        self.shared.table.scan_own(|_, slot| {
             if flows.len() < limit {
                 flows.extend(directory.describe_live(slot, now).filter(&pick));
             }
@@ -212,10 +248,19 @@ impl Datapath {
         pick: impl Fn(&Flow) -> bool,
         spare_busy: bool,
     ) -> Result<Vec<Flow>, Error> {
+        self.close_slots(|_, flow| pick(flow), spare_busy)
+    }
+
+    fn close_slots(
+        &self,
+        pick: impl Fn(&Slot, &Flow) -> bool,
+        spare_busy: bool,
+    ) -> Result<Vec<Flow>, Error> {
         let (directory, now, table) = (self.directory(), kernel::now(), &self.shared.table);
         let mut picked = Vec::new();
-        table.scan(|index, slot| {
-            if let Some(flow) = directory.describe_live(slot, now).filter(&pick) {
+        table.scan_own(|index, slot| {
+            if let Some(flow) = (directory.describe_live(slot, now)).filter(|flow| pick(slot, flow))
+            {
                 picked.push((
                     index,
                     slot.flow.state.generation(),
@@ -261,7 +306,7 @@ impl Datapath {
 
     /// The lines that the flow log lacks. `None` if it is off, or the count cannot be read.
     pub fn flow_log_losses(&self) -> Option<u64> {
-        Some(self.flow_log.as_ref()?.lost() + self.shared.table.lost_events().ok()?)
+        Some(self.flow_log.as_ref()?.lost() + self.shared.table.globals().ok()?.lost_events)
     }
 
     /// Writes the flow log's last lines, and ends it.

@@ -7,6 +7,7 @@ use proxy_common::maps::LOOPBACK;
 use super::{FlowLogOutput, local_clients::End, network::Link};
 use crate::model::{
     Port, ServiceName,
+    floating::Floating,
     settings::{Limits, Service, Timeouts},
     tenancy::Networks,
 };
@@ -51,8 +52,17 @@ pub struct Plan {
     pub known_clients: Networks,
     pub limits: Limits,
     pub timeouts: Timeouts,
+    pub floating: Option<Floating>,
     /// Ports of the gateway's own, never used as source ports.
     pub reserved_ports: Vec<Port>,
+}
+
+impl Plan {
+    pub(super) fn floating_addresses(&self) -> &[IpAddr] {
+        self.floating
+            .as_ref()
+            .map_or(&[], |floating| &floating.addresses)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! Tells both ends of a flow that the proxy has ended it.
+//! Tells both ends of a flow that the proxy has ended it, or asks one whether it is still there.
 //!
 //! A peer takes a RST only at the very sequence number that it expects next (RFC 5961). That is
 //! the end of what was sent to it, or, if its window is shut, what it last acknowledged; it gets
@@ -84,15 +84,40 @@ impl Resets {
         }
     }
 
-    /// Answers the peer whose packets have this tuple.
+    /// Sends a keepalive to the end that packets of this direction go to. It repeats a number
+    /// which that end has acknowledged, and so gets an ACK, or a RST if the connection is gone.
+    pub fn probe(&mut self, slot: &Slot, backend: Option<&Backend>, towards: Direction) {
+        let (flow, from) = (&slot.flow, towards.opposite().index());
+        let offset = flow.seq_adjust.offsets.seq;
+        let (interface, offset) = if towards == Direction::ORIGINAL {
+            let via = backend.and_then(routing::via);
+            (self.exits.towards_target(flow.reply(), via), offset)
+        } else {
+            (Some(self.exits.towards_client(slot)), 0)
+        };
+        let seq = flow.tcp.acked[from].wrapping_add(offset).wrapping_sub(1);
+        let (ack, window) = (
+            flow.tcp.acked[towards.index()],
+            flow.tcp.window[towards.index()],
+        );
+        if let Some(interface) = interface {
+            self.answer(interface, &flow.tuples[from], seq, ack, Some(window));
+        }
+    }
+
     fn reset(&mut self, interface: u32, tuple: &Tuple, numbers: [u32; 2], ack: u32) {
-        let (from, to) = (tuple.receiver(), tuple.sender());
         for seq in &numbers[..if numbers[0] == numbers[1] { 1 } else { 2 }] {
-            let packet = segment(from, to, *seq, ack);
-            if let Err(error) = packet.and_then(|packet| self.transmit(interface, to, &packet)) {
-                self.unsent += 1;
-                self.last_error = Some((to, error));
-            }
+            self.answer(interface, tuple, *seq, ack, None);
+        }
+    }
+
+    /// Answers the peer whose packets have this tuple: with an ACK if there is a `window`, else a RST.
+    fn answer(&mut self, interface: u32, tuple: &Tuple, seq: u32, ack: u32, window: Option<u16>) {
+        let (from, to) = (tuple.receiver(), tuple.sender());
+        let packet = segment(from, to, seq, ack, window);
+        if let Err(error) = packet.and_then(|packet| self.transmit(interface, to, &packet)) {
+            self.unsent += 1;
+            self.last_error = Some((to, error));
         }
     }
 
@@ -146,7 +171,13 @@ fn open(interface: u32, to: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn segment(from: SocketAddr, to: SocketAddr, seq: u32, ack: u32) -> io::Result<Vec<u8>> {
+fn segment(
+    from: SocketAddr,
+    to: SocketAddr,
+    seq: u32,
+    ack: u32,
+    window: Option<u16>,
+) -> io::Result<Vec<u8>> {
     let ip = match (from, to) {
         (SocketAddr::V4(from), SocketAddr::V4(to)) => {
             PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), TTL)
@@ -157,10 +188,8 @@ fn segment(from: SocketAddr, to: SocketAddr, seq: u32, ack: u32) -> io::Result<V
         _ => return Err(io::Error::other("its addresses are of two families")),
     };
     let mut packet = Vec::new();
-    ip.tcp(from.port(), to.port(), seq, 0)
-        .rst()
-        .ack(ack)
-        .write(&mut packet, &[])
-        .map_err(io::Error::other)?;
+    let tcp = ip.tcp(from.port(), to.port(), seq, window.unwrap_or(0));
+    let tcp = if window.is_some() { tcp } else { tcp.rst() };
+    (tcp.ack(ack).write(&mut packet, &[])).map_err(io::Error::other)?;
     Ok(packet)
 }

@@ -26,7 +26,7 @@ use crate::model::{
 pub fn count(table: &FlowTable, udp_window: Duration) -> Result<Vec<Work>, Error> {
     let (now, window) = (kernel::now(), Span::of(udp_window));
     let mut counts = vec![Work::default(); MAX_SERVICES as usize];
-    table.scan(|_, Slot { flow, .. }| {
+    table.scan_own(|_, Slot { flow, .. }| {
         let work = counts.get_mut(usize::from(flow.service.0));
         match (work.filter(|_| flow.state.is_live()), protocol(flow)) {
             (Some(work), Protocol::Tcp) => work.live_tcp += 1,

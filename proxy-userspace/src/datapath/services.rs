@@ -49,17 +49,8 @@ pub struct Services {
 
 impl Services {
     pub fn open(maps: &Maps) -> Result<Self, Error> {
-        let mut names = Vec::new();
-        for (id, name) in maps.names()? {
-            let text = name
-                .bytes
-                .get(..name.len.into())
-                .and_then(|bytes| str::from_utf8(bytes).ok());
-            names.extend(
-                text.and_then(|text| ServiceName::new(text).ok())
-                    .map(|name| (name, id)),
-            );
-        }
+        let names = maps.names()?.into_iter();
+        let names = names.filter_map(|(id, name)| Some((read_name(&name)?, id)));
         Ok(Self {
             ids: Ids::new(MAX_SERVICES, names),
             rules: maps.allow_rules()?.into_iter().collect(),
@@ -104,10 +95,9 @@ impl Services {
         outliers: &Outliers,
     ) -> Result<bool, Error> {
         let contention = Contention::among(placed.clone());
-        let (mut frontends, mut rules, mut ids) = (HashMap::new(), HashSet::new(), HashSet::new());
+        let (mut frontends, mut rules) = (HashMap::new(), HashSet::new());
         for (service, placement) in placed {
             let Some(id) = placement.id else { continue };
-            ids.insert(id.0);
             frontends.extend(self::frontends(
                 service,
                 id,
@@ -138,8 +128,11 @@ impl Services {
             maps.disallow(&rule)?;
             self.rules.remove(&rule);
         }
-        self.ids.retire(Instant::now(), |id| ids.contains(&id));
         Ok(has_changed)
+    }
+
+    pub fn retire(&mut self, wanted: &HashSet<ServiceId>) {
+        (self.ids).retire(Instant::now(), |id| wanted.contains(&ServiceId(id)));
     }
 
     /// Frees the ids that were retired before `cutoff` and that no slot refers to.
@@ -153,6 +146,10 @@ impl Services {
         freed.iter().try_for_each(|id| maps.remove_name(*id))?;
         Ok(!freed.is_empty())
     }
+}
+
+pub fn read_name(name: &Name) -> Option<ServiceName> {
+    ServiceName::new(str::from_utf8(name.bytes.get(..name.len.into())?).ok()?).ok()
 }
 
 /// A target's address, port and protocol.

@@ -2,7 +2,12 @@
 
 use std::{collections::HashSet, fs, ops::RangeInclusive, sync::Mutex};
 
+use proxy_common::floating::PORT_SHARES;
+
 use super::{Plan, lock};
+use crate::model::floating::Floating;
+
+const _: () = assert!(Floating::PORT_SHARES == PORT_SHARES);
 
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 pub const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
@@ -40,8 +45,19 @@ pub fn ephemeral() -> RangeInclusive<u16> {
     known.clone()
 }
 
-/// The ports, in rising order.
+/// The ports, in rising order. With floating addresses it has the first of each whole run of shares.
 pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
+    if plan.floating.is_none() {
+        return usable(plan, |port| ephemeral.contains(port));
+    }
+    // No socket has a floating address, so none draws a port on it.
+    let ports = usable(plan, |_| false);
+    let runs = ports.chunk_by(|a, b| a / PORT_SHARES == b / PORT_SHARES);
+    let whole = runs.filter(|run| run.len() == usize::from(PORT_SHARES));
+    whole.map(|run| run[0]).collect()
+}
+
+fn usable(plan: &Plan, is_ephemeral: impl Fn(&u16) -> bool) -> Vec<u16> {
     let listen = plan
         .services
         .iter()
@@ -64,7 +80,7 @@ pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
     let apart: Vec<u16> = all
         .iter()
         .copied()
-        .filter(|port| !ephemeral.contains(port))
+        .filter(|port| !is_ephemeral(port))
         .collect();
     if apart.len() < FEWEST { all } else { apart }
 }

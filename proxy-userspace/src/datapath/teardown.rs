@@ -67,7 +67,7 @@ pub fn reset_all(table: &FlowTable, directory: &Directory) -> Result<usize, Erro
 
 fn longest_silent_first(table: &FlowTable) -> Result<Vec<Connection>, Error> {
     let (mut connections, now) = (Vec::new(), kernel::now());
-    table.scan(|slot, Slot { flow, .. }| {
+    table.scan_own(|slot, Slot { flow, .. }| {
         if flow.state.is_live() && flow.protocol() == Protocol::TCP {
             connections.push(Connection {
                 silent: now.since(flow.last_seen),

@@ -3,6 +3,8 @@
 //! Kubernetes stops a Pod before every node has stopped routing to it, and whatever is open at the
 //! exit is lost. So a drain holds the exit until each Service is not routed here, quiet and empty.
 //!
+//! With floating addresses, it also holds the exit until they have moved to another member.
+//!
 //! Read in this order:
 //!
 //! 1. `driver/signals`: a signal comes, and the proxy hands over or drains.
@@ -29,7 +31,10 @@ pub use driver::{
 };
 pub use evidence::{DRAINING, POD_IPV4, POD_IPV6, Prober};
 
-use crate::model::traffic::{Census, Flow};
+use crate::model::{
+    floating::Departure,
+    traffic::{Census, Flow},
+};
 
 /// What a drain needs of the datapath, or of the API proxy. Calls may block. An error's text goes
 /// into the report, which any caller can read.
@@ -39,4 +44,10 @@ pub trait FlowTable: Send + Sync + 'static {
     /// Resets the flows that `pick` accepts, but for those that carry payload meanwhile.
     /// Returns how many it reset.
     fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String>;
+
+    /// Where the floating addresses stand, if there are any. With `is_leaving`, this also has them
+    /// moved. It must not block. Their flows are in the census only while this proxy owns them.
+    fn departure(&self, _is_leaving: bool) -> Option<Departure> {
+        None
+    }
 }

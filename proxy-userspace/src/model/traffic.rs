@@ -52,6 +52,8 @@ pub struct ServiceReading {
     pub targets: Vec<IpAddr>,
     pub down_addresses: Vec<DownAddress>,
     pub active: ByProtocol,
+    /// Floating flows that another member owns. They take room in the table, and are not `active`.
+    pub copies: u64,
     pub opened: ByProtocol,
     pub expired: ByProtocol,
     pub packets: ByDirection,

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::{
-    Pod,
+    Pod, floating,
     http::{self, Checks, Routes},
     pod::PortClash,
     reconciler::Reconciler,
@@ -29,6 +29,7 @@ use crate::{
     config::{self, Edits},
     datapath::{self, Datapath},
     drain::{ShutdownTasks, Signals, termination_message},
+    floating::{KeyError, Member, Settings},
     k8s::{self, Cluster},
     model::{drain::RESET_COST, handover::ExitReport, settings::Config},
     net::dns::Resolver,
@@ -58,6 +59,10 @@ pub enum Error {
     Config(config::Error),
     #[error("{}: {clash}", path.display())]
     PortClash { path: PathBuf, clash: PortClash },
+    #[error("floating.keyFile: {0}")]
+    Key(#[from] KeyError),
+    #[error("cannot serve the floating addresses: {0}")]
+    Floating(io::Error),
     #[error(transparent)]
     Datapath(#[from] datapath::Error),
     #[error("cannot serve HTTP on {address}: {cause}; choose another address with {flag}")]
@@ -101,12 +106,18 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let exit = tokio::select! {
         exit = await_exit(&gateway, &mut signals, options.keep_dataplane) => exit,
         Some(Err(panic)) = tasks.join_next() => return Err(Error::Task(panic)),
+        () = floating::follow(gateway.clone()) => {
+            return Err(Error::Floating(io::Error::other("one of its threads has ended")));
+        }
     };
     if let Some(report) = &exit.report {
         termination_message::write(report, &options.termination_log);
     }
 
     stop_edits.cancel();
+    // First, since flows that a standby takes over must not be reset.
+    let member = gateway.floating.clone();
+    (task::spawn_blocking(move || member.leave()).await).map_err(Error::Task)?;
     // SIGKILL may be near, so the resets wait for nothing.
     let reset = match exit.keeps_dataplane {
         true => None,
@@ -161,6 +172,7 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
         path: path.clone(),
         clash,
     })?;
+    let floating = Settings::load(&config, path)?;
     datapath::check_privilege()?;
     // Before the port, which the owner may hold too.
     let ownership = datapath::Ownership::take(options.cluster.pod.as_deref())?;
@@ -179,6 +191,11 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     let resolved = targets.resolve(&config, &pod);
     let datapath = Datapath::start(ownership, options.datapath.clone(), resolved.plan.clone())?;
     let datapath = Arc::new(datapath);
+    let member = Arc::new(Member::new(
+        datapath.replica(),
+        options.cluster.node.clone(),
+    ));
+    member.configure(floating).map_err(Error::Floating)?;
     pod.follow(&datapath);
     if pod.ips.get().is_empty() {
         warn!("the Pod's address is unknown, so no drain can tell who answers; set --pod-ip");
@@ -193,10 +210,10 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
 
     cluster.follow();
     let edits = cluster.with_config_map(path, &loaded, &config, edits);
-    let gateway = Gateway::new(pod, datapath, cluster, config, signals.signalled());
-    let (gateway, origin) = (Arc::new(gateway), path.display().to_string());
+    let gateway = Gateway::new(pod, datapath, member, cluster, config, signals.signalled());
+    let gateway = Arc::new(gateway);
     Ok(Started {
-        reconciler: Reconciler::new(gateway.clone(), targets, resolved, origin).await,
+        reconciler: Reconciler::new(gateway.clone(), targets, resolved, path.clone()).await,
         gateway,
         listener,
         checks_listener,
@@ -224,9 +241,13 @@ async fn await_exit(gateway: &Gateway, signals: &mut Signals, keep: bool) -> Exi
     let signal = signals.next().await;
     info!("got {signal}");
     if keep {
+        floating::move_first(gateway, signals).await;
         return exit_at_once(gateway).await;
     }
     let report = gateway.drainer.hand_over_or_drain(signals).await;
+    if matches!(report, ExitReport::HandedOver(_)) {
+        floating::move_first(gateway, signals).await;
+    }
     Exit {
         keeps_dataplane: matches!(report, ExitReport::HandedOver(_)),
         report: Some(report),

@@ -3,6 +3,7 @@
 //! `lifecycle` starts and ends it. In between, the `reconciler` follows the config and its
 //! `targets`, and `http` answers with `views` and `metrics`.
 
+mod floating;
 mod http;
 mod lifecycle;
 mod metrics;

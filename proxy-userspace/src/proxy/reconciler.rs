@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fmt::Display,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -19,6 +20,7 @@ use super::{
 use crate::{
     config::{self, Edit, Edits},
     datapath::{Datapath, Plan},
+    floating::Settings,
     health::Startup,
     model::{settings::Config, traffic::Condition},
 };
@@ -40,8 +42,10 @@ pub struct Reconciler {
     applied: Resolved,
     /// An `apply` failed, perhaps halfway, so the data plane may differ from `applied`.
     unsettled: bool,
-    /// Names the config in messages.
-    origin: String,
+    /// The config's file.
+    path: PathBuf,
+    /// An edit that was refused only for its key file, which may come a moment later.
+    awaits_key: Option<Arc<Config>>,
 }
 
 impl Reconciler {
@@ -50,7 +54,7 @@ impl Reconciler {
         gateway: Arc<Gateway>,
         targets: Targets,
         applied: Resolved,
-        origin: String,
+        path: PathBuf,
     ) -> Self {
         log_changes(&Plan::default(), &applied.plan);
         let this = Self {
@@ -59,7 +63,8 @@ impl Reconciler {
             moved_ports: MovedPorts::default(),
             applied,
             unsettled: false,
-            origin,
+            path,
+            awaits_key: None,
         };
         this.note_limits();
         this.publish(true).await;
@@ -81,6 +86,10 @@ impl Reconciler {
                 Some(edit) = edits.recv() => self.reload(edit).await,
                 () = time::sleep(tick.max(rest)) => {
                     let began = Instant::now();
+                    let has_key = |config: &mut Arc<Config>| Settings::load(config, &self.path).is_ok();
+                    if let Some(config) = self.awaits_key.take_if(has_key) {
+                        self.reload(Ok(Arc::unwrap_or_clone(config))).await;
+                    }
                     self.refresh().await;
                     rest = (4 * began.elapsed()).min(LONGEST_REST);
                 }
@@ -94,6 +103,7 @@ impl Reconciler {
     }
 
     async fn reload(&mut self, edit: Edit) {
+        self.awaits_key = None;
         let result = match edit {
             Ok(config) => self.adopt(Arc::new(config)).await,
             Err(error) => Err(error.to_string()),
@@ -116,7 +126,11 @@ impl Reconciler {
 
     async fn adopt(&mut self, config: Arc<Config>) -> Result<(), String> {
         let fit = self.gateway.pod.check(&config);
-        fit.map_err(|clash| format!("{}: {clash}", self.origin))?;
+        fit.map_err(|clash| format!("{}: {clash}", self.path.display()))?;
+        let floating = Settings::load(&config, &self.path).map_err(|cause| {
+            self.awaits_key = Some(config.clone());
+            format!("{}: floating.keyFile: {cause}", self.path.display())
+        })?;
         self.targets.prepare(&config).await;
         let before = self.moved_ports.clone();
         if self.gateway.cluster.has_config_map() && config.tenancy.is_none() {
@@ -130,9 +144,14 @@ impl Reconciler {
         if let Err(cause) = applied {
             self.moved_ports = before;
             self.refresh().await;
-            return Err(format!("cannot apply {}: {cause}", self.origin));
+            return Err(format!("cannot apply {}: {cause}", self.path.display()));
         }
         self.note_limits();
+        if floating.is_some() || self.gateway.config().floating.is_some() {
+            let member = self.gateway.floating.clone();
+            let configured = self.blocking(move |_| member.configure(floating)).await;
+            configured.map_err(|cause| format!("cannot serve the floating addresses: {cause}"))?;
+        }
         self.gateway.drainer.reconfigure((&*config).into());
         let hash = config::hash(&config);
         let mut state = self.gateway.state();

@@ -11,10 +11,12 @@ use crate::{
     config,
     datapath::Datapath,
     drain::{Drainer, FlowTable, Run, Signalled, Trigger},
+    floating::Member,
     health::{Audience, DrainFacts, Facts, Startup},
     k8s::Cluster,
     model::{
         ServiceName,
+        floating::Departure,
         settings::Config,
         status::{ConfigStatus, DrainStatus},
         traffic::{Census, Flow},
@@ -24,6 +26,7 @@ use crate::{
 pub struct Gateway {
     pub pod: Pod,
     pub datapath: Arc<Datapath>,
+    pub floating: Arc<Member>,
     pub drainer: Drainer,
     pub cluster: Cluster,
     pub started: Instant,
@@ -48,6 +51,7 @@ impl Gateway {
     pub fn new(
         pod: Pod,
         datapath: Arc<Datapath>,
+        floating: Arc<Member>,
         cluster: Cluster,
         config: Config,
         signalled: Signalled,
@@ -57,13 +61,14 @@ impl Gateway {
         state.config = Arc::new(config);
         Self {
             drainer: Drainer::new(
-                datapath.clone(),
+                Arc::new(Traffic(datapath.clone(), floating.clone())),
                 pod.ips.clone(),
                 (&*state.config).into(),
                 cluster.clone(),
             ),
             pod,
             datapath,
+            floating,
             cluster,
             started: Instant::now(),
             signalled,
@@ -114,14 +119,24 @@ impl Gateway {
     }
 }
 
-impl FlowTable for Datapath {
+/// What a drain sees of the proxy.
+struct Traffic(Arc<Datapath>, Arc<Member>);
+
+impl FlowTable for Traffic {
     fn census(&self, udp_window: Duration) -> Result<Census, String> {
         // A scan fails only in reading a map, so its error names no address and anyone may see it.
-        Datapath::census(self, udp_window).map_err(|cause| cause.to_string())
+        (self.0.census(udp_window)).map_err(|cause| cause.to_string())
     }
 
     fn close_idle(&self, pick: &dyn Fn(&Flow) -> bool) -> Result<usize, String> {
-        let closed = self.close(pick, true).map_err(|cause| cause.to_string())?;
+        let closed = self
+            .0
+            .close(pick, true)
+            .map_err(|cause| cause.to_string())?;
         Ok(closed.len())
+    }
+
+    fn departure(&self, is_leaving: bool) -> Option<Departure> {
+        self.1.departure(is_leaving)
     }
 }

@@ -90,6 +90,11 @@ impl Targets {
         reserved_ports: Vec<Port>,
     ) -> Resolved {
         let basis = self.basis(own.into());
+        let floating = config
+            .floating
+            .iter()
+            .flat_map(|floating| &floating.addresses);
+        let own = &Vec::from_iter(own.iter().chain(floating).copied());
         let (mut pending, mut unanswered) = (BTreeSet::new(), BTreeSet::new());
         let services = config.services.iter().map(|service| {
             let addresses = match &service.target {
@@ -118,6 +123,7 @@ impl Targets {
             known_clients: Default::default(),
             limits: config.limits,
             timeouts: config.timeouts,
+            floating: config.floating.clone(),
             unanswered,
             reserved_ports,
         };

@@ -60,7 +60,7 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         checks_port: gateway.pod.checks_port,
         services,
         drain: gateway.drain_status(),
-        floating: None,
+        floating: gateway.floating.status(),
     }
 }
 

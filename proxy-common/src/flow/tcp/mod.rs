@@ -129,23 +129,12 @@ pub fn track(
     if segment.flags & (SYN | ACK) != ACK {
         return state;
     }
-    let (own, peer) = (from.index(), from.opposite().index());
-    let room = (u32::from(flow.tcp.window[peer]) + 1) << (flow.tcp.window_scale[peer] & 15);
-    let own_room = (u32::from(flow.tcp.window[own]) + 1) << (flow.tcp.window_scale[own] & 15);
-    let tcp = &mut flow.tcp;
-    let (edge, sent) = (tcp.acked[peer], tcp.next[peer]);
-    if !within(
-        segment.seq,
-        edge.wrapping_sub(room),
-        edge.wrapping_add(room),
-    ) || !within(
-        segment.ack,
-        sent.wrapping_sub(own_room),
-        sent.wrapping_add(own_room),
-    ) {
+    if !is_in_window(&flow.tcp, from, segment) {
         return state;
     }
 
+    let (own, tcp) = (from.index(), &mut flow.tcp);
+    let sent = tcp.next[from.opposite().index()];
     let advances = after(segment.end(), tcp.next[own]);
     if advances {
         tcp.next[own] = segment.end();
@@ -176,6 +165,32 @@ pub fn track(
         return state.ended(Ending::FINISHED);
     }
     state
+}
+
+#[inline(always)]
+fn is_in_window(tcp: &Tracker, from: Direction, segment: &Segment) -> bool {
+    let (own, peer) = (from.index(), from.opposite().index());
+    let is_near = |value: u32, middle: u32, of: usize| {
+        let room = (u32::from(tcp.window[of]) + 1) << (tcp.window_scale[of] & 15);
+        within(value, middle.wrapping_sub(room), middle.wrapping_add(room))
+    };
+    is_near(segment.seq, tcp.acked[peer], peer) && is_near(segment.ack, tcp.next[peer], own)
+}
+
+/// Takes a segment's word for where both peers stand, as conntrack's liberal mode does. It is for
+/// an answered flow whose packets have passed another member, and comes before [`track`].
+#[inline(always)]
+pub fn relearn(flow: &mut Flow, from: Direction, segment: &Segment) {
+    let segment = &unadjusted(flow, from, segment);
+    let (own, peer, tcp) = (from.index(), from.opposite().index(), &mut flow.tcp);
+    if segment.has(RST) {
+        (tcp.next[own], tcp.acked[peer]) = (segment.seq, segment.seq);
+    } else if segment.flags & (SYN | ACK) == ACK && !is_in_window(tcp, from, segment) {
+        (tcp.next[own], tcp.acked[peer]) = (segment.seq, segment.seq);
+        (tcp.next[peer], tcp.acked[own]) = (segment.ack, segment.ack);
+        // They may have grown unseen, and the next segments would then lie outside them.
+        tcp.window = [u16::MAX; 2];
+    }
 }
 
 /// A RST counts only among the bytes in flight, since the receiver takes no other (RFC 5961).
@@ -219,8 +234,9 @@ fn unanswered(flow: &mut Flow, state: State, from: Direction, segment: &Segment)
     }
 }
 
+/// Takes in a SYN's numbers.
 #[inline(always)]
-fn synchronize(flow: &mut Flow, from: Direction, syn: &Segment) {
+pub fn synchronize(flow: &mut Flow, from: Direction, syn: &Segment) {
     let scale = syn.scale.min(14);
     flow.tcp.window_scale[from.index()] = scale;
     // A SYN's own window is never scaled.

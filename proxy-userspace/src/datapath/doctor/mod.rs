@@ -217,7 +217,12 @@ fn routes(
             ));
         }
         for address in planned.addresses.iter().flatten() {
-            let to = Destination::of(&planned.service, *address, assigned);
+            let to = Destination::of(
+                &planned.service,
+                *address,
+                assigned,
+                plan.floating.is_some(),
+            );
             findings.push(match to.and_then(|to| netlink.route(&to, links)) {
                 Ok(route) if options.covers(&route.link) => Finding::ok(
                     "routes",

@@ -62,7 +62,7 @@ struct Counts {
 impl FlowLog {
     pub(super) fn start(shared: Arc<Shared>, output: FlowLogOutput) -> Result<Self, Error> {
         let action = "start the flow log";
-        let ring = shared.table.events()?;
+        let ring = shared.table.ring("EVENTS")?;
         let counts = Arc::new(Counts::default());
         let (lines, queue) = mpsc::sync_channel(QUEUE);
         let ((stop, stopped), (alive, ended)) = (mpsc::channel(), mpsc::channel());
@@ -102,7 +102,7 @@ impl FlowLog {
 
 /// Empties the ring of the previous process's events. A later log would name them by ids long reused.
 pub(super) fn discard(shared: &Shared) -> Result<(), Error> {
-    let mut ring = shared.table.events()?;
+    let mut ring = shared.table.ring("EVENTS")?;
     while ring.next().is_some() {}
     Ok(())
 }

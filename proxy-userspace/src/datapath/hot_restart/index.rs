@@ -1,18 +1,16 @@
 //! Fills the index of a table that no program uses yet.
 
-use std::{
-    array,
-    hash::{BuildHasher, RandomState},
-};
+use std::io;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use proxy_common::{
     flow::{Handle, Tuple},
     index::{self, Bucket, Entry, Head, Salt},
 };
+use ring::rand::{SecureRandom, SystemRandom};
 
 use crate::datapath::{
-    error::Error,
+    error::{Doing, Error},
     kernel::{MapIds, RawMap},
 };
 
@@ -24,12 +22,12 @@ pub struct Index {
 
 /// Readies the index of a new table.
 pub fn salt(maps: &MapIds, flows: u32) -> Result<(), Error> {
-    // The standard hasher has a secret key from the kernel.
-    let secret = RandomState::new();
-    let salt = Salt {
-        words: array::from_fn(|at| secret.hash_one(at) as u32),
+    let mut salt = Salt {
         buckets: index::buckets(flows),
+        ..Salt::default()
     };
+    let filled = SystemRandom::new().fill(bytemuck::bytes_of_mut(&mut salt.words));
+    (filled.map_err(|_| io::Error::last_os_error())).doing("draw the index's salt")?;
     RawMap::open(maps, "SALT")?.set(&0_u32.to_ne_bytes(), bytes_of(&salt))
 }
 

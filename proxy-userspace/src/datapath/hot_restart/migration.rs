@@ -31,13 +31,15 @@ use crate::datapath::{
 };
 
 /// Only a gateway writes these, so one copy is enough.
-const CONFIG: [&str; 6] = [
+const CONFIG: [&str; 8] = [
     "SOURCE_PORTS",
     "BACKENDS",
     "FRONTENDS",
     "ALLOWED",
     "LOCALS",
     "NAMES",
+    "FLOATING",
+    "LEASE",
 ];
 /// By Service id.
 const COUNTERS: [&str; 2] = ["COUNTERS", "TRAFFIC"];

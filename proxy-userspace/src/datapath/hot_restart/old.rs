@@ -6,6 +6,7 @@ use aya::maps::{MapData, MapInfo};
 use bytemuck::Pod;
 use proxy_common::{
     LAYOUT_VERSION,
+    floating::Lease,
     flow::{Slot, State},
     maps::{Backend, BackendId, Globals, Settings},
 };
@@ -170,12 +171,17 @@ impl OldDatapath {
         Ok(live)
     }
 
+    /// Leaves out the copies of another member's flows.
     pub fn each_live_flow(&self, mut visit: impl FnMut(&Slot, &Backend)) -> Result<(), Error> {
         let mut reader = SlotReader::new(self)?;
+        let owns_floating = self.layout.maps.contains_key("LEASE")
+            && (self.single::<Lease>("LEASE")?).grants(Lease::OWNS, kernel::now());
         self.scan(|_, held| {
             if let Some((_, bytes)) = held.filter(|(state, _)| state.is_live()) {
                 let slot = reader.read(bytes)?;
-                visit(&slot, reader.backend(slot.local.backend)?);
+                if owns_floating || !slot.flow.is_floating() {
+                    visit(&slot, reader.backend(slot.local.backend)?);
+                }
             }
             Ok(())
         })

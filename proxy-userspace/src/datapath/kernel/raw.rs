@@ -40,6 +40,10 @@ impl RawMap {
         })
     }
 
+    pub fn into_data(self) -> MapData {
+        self.data
+    }
+
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.data.fd().as_fd()
     }

@@ -1,26 +1,32 @@
 //! The flow table. The gateway reads it through memory, and changes it only by asking eBPF.
 
-use std::{mem::offset_of, os::fd::AsFd};
+use std::{mem::offset_of, ops::Range, os::fd::AsFd};
 
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use proxy_common::{
+    floating::{IMPORTS_PER_BATCH, Lease},
     flow::{Slot, State, Tuple, tcp::Segment},
     maps::{Globals, Request},
     time::Tick,
 };
 
-use super::{Control, Object, Raw, Window, maps::Array};
+use super::{Control, MapIds, Object, Raw, RawMap, Window, maps::Array};
 use crate::datapath::error::{Doing, Error};
 
 /// Slots visited in one call, during which that CPU handles no packet.
 const GC_BATCH: u32 = 4096;
+/// The slots in one part of the table. Even with pages of 64 kB, each part starts on one.
+const PART: u32 = 1024;
+const IMPORT_ATTEMPTS: u32 = 8;
+const FIRST: [u8; 4] = 0_u32.to_ne_bytes();
 
 pub struct FlowTable {
     memory: MapData,
     slots: Array<Slot>,
     globals: Array<Globals>,
-    events: MapData,
-    held_resets: MapData,
+    lease: RawMap,
+    imports: RawMap,
+    maps: MapIds,
     control: Control,
     capacity: u32,
 }
@@ -33,8 +39,9 @@ impl FlowTable {
             capacity: slots.0.len(),
             slots,
             globals: Array(object.typed("GLOBALS")?),
-            events: object.data("EVENTS")?,
-            held_resets: object.data("HELD_RESETS")?,
+            lease: RawMap::open(object.maps(), "LEASE")?,
+            imports: RawMap::open(object.maps(), "IMPORTS")?,
+            maps: object.maps().clone(),
             control: Control::load(object)?,
         })
     }
@@ -47,22 +54,62 @@ impl FlowTable {
         self.control.clone()
     }
 
-    /// The flow log's ring. It must have only one reader.
-    pub fn events(&self) -> Result<RingBuf<MapData>, Error> {
-        let action = "open the flow log's ring";
-        let copy = MapData::from_id(self.events.info().doing(action)?.id());
-        RingBuf::try_from(Map::RingBuf(copy.doing(action)?)).doing(action)
+    pub fn maps(&self) -> &MapIds {
+        &self.maps
     }
 
-    /// The events that found the ring full.
-    pub fn lost_events(&self) -> Result<u64, Error> {
-        Ok(self.globals.get(0_u32)?.lost_events)
+    /// A ring must have only one reader.
+    pub fn ring(&self, name: &str) -> Result<RingBuf<MapData>, Error> {
+        let data = RawMap::open(&self.maps, name)?.into_data();
+        RingBuf::try_from(Map::RingBuf(data)).doing(&format!("open the ring {name}"))
+    }
+
+    pub fn globals(&self) -> Result<Globals, Error> {
+        self.globals.get(0_u32)
+    }
+
+    pub fn lease(&self) -> Result<Lease, Error> {
+        Ok(bytemuck::pod_read_unaligned(&self.lease.at(0)?))
+    }
+
+    pub fn set_lease(&self, lease: &Lease) -> Result<(), Error> {
+        self.lease.set(&FIRST, bytemuck::bytes_of(lease))
+    }
+
+    /// Whether the floating flows are this member's, and not copies of another's.
+    pub fn owns_floating(&self) -> Result<bool, Error> {
+        Ok(self.lease()?.grants(Lease::OWNS, super::now()))
     }
 
     /// Visits each slot that is live or still in the index, with a copy of it.
-    pub fn scan(&self, mut visit: impl FnMut(u32, &Slot)) -> Result<(), Error> {
+    pub fn scan(&self, visit: impl FnMut(u32, &Slot)) -> Result<(), Error> {
+        self.scan_range(0..self.used()?, visit)
+    }
+
+    /// Likewise, but for the copies of another member's flows.
+    pub fn scan_own(&self, mut visit: impl FnMut(u32, &Slot)) -> Result<(), Error> {
+        let owns_floating = self.owns_floating()?;
+        self.scan(|number, slot| {
+            if owns_floating || !slot.flow.is_floating() {
+                visit(number, slot);
+            }
+        })
+    }
+
+    /// As [`Self::scan`], for one part of the table. False if the table ends before that part.
+    pub fn scan_part(&self, part: u32, visit: impl FnMut(u32, &Slot)) -> Result<bool, Error> {
+        let range = part * PART..self.used()?.min((part + 1) * PART);
+        let is_there = !range.is_empty();
+        self.scan_range(range, visit).map(|()| is_there)
+    }
+
+    fn scan_range(
+        &self,
+        range: Range<u32>,
+        mut visit: impl FnMut(u32, &Slot),
+    ) -> Result<(), Error> {
         let memory = self.memory.fd().as_fd();
-        Window::each(memory, size_of::<Slot>(), self.used()?, |slot, record| {
+        Window::each_of(memory, size_of::<Slot>(), range, |slot, record| {
             let state: State = record.read(offset_of!(Slot, flow.state));
             if state.has_any(State::INDEXED) {
                 let mut copy: Slot = record.read(0);
@@ -75,14 +122,51 @@ impl FlowTable {
 
     /// Expires silent flows, and frees the tuples of those long closed.
     pub fn expire(&self) -> Result<(), Error> {
+        self.for_each_slot(Request::GC)
+    }
+
+    /// Has the control program do this with every slot that has been used.
+    pub fn for_each_slot(&self, operation: u32) -> Result<(), Error> {
         let used = self.used()?;
         for slot in (0..used).step_by(GC_BATCH as usize) {
             self.control.request(Request {
-                operation: Request::GC,
+                operation,
                 slot,
                 count: GC_BATCH.min(used - slot),
                 ..Request::default()
             })?;
+        }
+        Ok(())
+    }
+
+    /// Takes in another member's flows. Only one thread may call it.
+    pub fn import(&self, slots: &[Slot], overrides: bool) -> Result<(), Error> {
+        let operation = match overrides {
+            true => Request::IMPORT_OVERRIDING,
+            false => Request::IMPORT,
+        };
+        let mut value = self.imports.blank();
+        for batch in slots.chunks(IMPORTS_PER_BATCH) {
+            let bytes: &[u8] = bytemuck::cast_slice(batch);
+            value[..bytes.len()].copy_from_slice(bytes);
+            self.imports.set(&FIRST, &value)?;
+            let (mut next, mut attempts) = (0, 0);
+            while let count @ 1.. = batch.len() as u32 - next {
+                let reached = self.control.answer(Request {
+                    operation,
+                    slot: next,
+                    count,
+                    ..Request::default()
+                })?;
+                // A packet may have changed that flow at the same instant.
+                attempts = if reached == next { attempts + 1 } else { 0 };
+                if attempts == IMPORT_ATTEMPTS {
+                    return Err(Error::Limit(
+                        "the flow table has no room for the other member's flows; raise limits.flows",
+                    ));
+                }
+                next = reached;
+            }
         }
         Ok(())
     }
@@ -121,9 +205,9 @@ impl FlowTable {
     /// Ends the flows whose RST came during a migration's pause, and returns them.
     pub fn apply_held_resets(&self) -> Result<Vec<Slot>, Error> {
         let action = "read the held RSTs";
-        let copy = MapData::from_id(self.held_resets.info().doing(action)?.id());
+        let data = RawMap::open(&self.maps, "HELD_RESETS")?.into_data();
         let mut held: HashMap<_, Raw<Tuple>, Raw<Segment>> =
-            Map::HashMap(copy.doing(action)?).try_into().doing(action)?;
+            Map::HashMap(data).try_into().doing(action)?;
         let mut ended = Vec::new();
         for key in held.keys().collect::<Result<Vec<_>, _>>().doing(action)? {
             let answer = self.control.answer(Request {
@@ -142,6 +226,6 @@ impl FlowTable {
 
     /// How many slots have ever been used.
     fn used(&self) -> Result<u32, Error> {
-        Ok(self.globals.get(0_u32)?.next_unused.min(self.capacity))
+        Ok(self.globals()?.next_unused.min(self.capacity))
     }
 }

@@ -1,6 +1,6 @@
 //! Reads an array map through memory, a part at a time, so that it never swells the process.
 
-use std::{num::NonZeroUsize, os::fd::BorrowedFd, ptr::NonNull};
+use std::{num::NonZeroUsize, ops::Range, os::fd::BorrowedFd, ptr::NonNull};
 
 use bytemuck::Pod;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -28,11 +28,21 @@ impl Window {
         map: BorrowedFd<'_>,
         size: usize,
         count: u32,
+        visit: impl FnMut(u32, Record<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        Self::each_of(map, size, 0..count, visit)
+    }
+
+    /// Likewise, for a range that begins on a page.
+    pub fn each_of(
+        map: BorrowedFd<'_>,
+        size: usize,
+        range: Range<u32>,
         mut visit: impl FnMut(u32, Record<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let stride = size.next_multiple_of(8);
-        for first in (0..count).step_by(ENTRIES as usize) {
-            let entries = ENTRIES.min(count - first);
+        for first in range.clone().step_by(ENTRIES as usize) {
+            let entries = ENTRIES.min(range.end - first);
             let window = &Self::map(map, first as usize * stride, entries as usize * stride)?;
             for index in 0..entries {
                 let offset = index as usize * stride;

@@ -82,7 +82,8 @@ pub fn ensure(
     let mut changed = false;
     for link in links.iter().filter(|link| End::of(link).is_some()) {
         let action = format!("set up {}", link.name);
-        let is_token = |it: &LinkAddress| (it.interface, it.address) == (link.index, TOKEN_ADDRESS);
+        let is_token =
+            |own: &LinkAddress| (own.interface, own.address) == (link.index, TOKEN_ADDRESS);
         if !assigned.iter().any(is_token) {
             add_token(netlink, link).doing(&action)?;
         }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use netlink_packet_core::{DefaultNla, Nla};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
@@ -43,9 +44,16 @@ pub struct Link {
 pub struct LinkAddress {
     pub interface: u32,
     pub address: IpAddr,
+    pub prefix: u8,
     pub global: bool,
     /// Not yet checked for duplicates, or found to be one.
     pub tentative: bool,
+}
+
+impl LinkAddress {
+    pub fn network(&self) -> IpNet {
+        IpNet::new(self.address, self.prefix).unwrap_or(self.address.into())
+    }
 }
 
 /// The addresses of all interfaces. glibc's `getifaddrs` lists the links too, and never returns
@@ -158,6 +166,7 @@ fn address(message: &AddressMessage) -> Option<LinkAddress> {
     Some(LinkAddress {
         interface: message.header.index,
         address: found?,
+        prefix: message.header.prefix_len,
         global: message.header.scope == AddressScope::Universe,
         tentative: message.header.flags.contains(AddressHeaderFlags::Tentative),
     })

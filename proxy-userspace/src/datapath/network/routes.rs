@@ -31,16 +31,20 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// The way of a Service to one of its targets, in a namespace that has `assigned`.
+    /// The way of a Service to one of its targets, in a namespace that has `assigned`. A floating
+    /// source is none of those, and plays no part in the route.
     pub fn of(
         service: &Service,
         target: IpAddr,
         assigned: &[LinkAddress],
+        is_floating: bool,
     ) -> Result<Self, NoRoute> {
-        let from = service.source_for(target);
-        let is_usable = |it: &LinkAddress| Some(it.address) == from && !it.tentative;
+        let from = service.source_for(target).filter(|_| !is_floating);
+        let is_usable = |own: &LinkAddress| Some(own.address) == from && !own.tentative;
         match from {
-            None if !service.source_addresses.is_empty() => Err(NoRoute::SourceFamily(target)),
+            None if !is_floating && !service.source_addresses.is_empty() => {
+                Err(NoRoute::SourceFamily(target))
+            }
             Some(source) if !assigned.iter().any(is_usable) => Err(NoRoute::SourceAbsent(source)),
             _ => Ok(Self {
                 target,
@@ -109,7 +113,13 @@ impl Netlink {
         links: &[Link],
     ) -> Result<Route, NoRoute> {
         let mut request = route_request(to, from, via);
-        let reply = self.get_route(to, request.clone())?;
+        let mut reply = self.get_route(to, request.clone());
+        // IPv4 routes nothing from an address that the namespace lacks, such as a floating one.
+        if reply.is_err() && from.is_some_and(|from| !self.is_own(from)) {
+            request = route_request(to, None, via);
+            reply = self.get_route(to, request.clone());
+        }
+        let reply = reply?;
 
         let refused = |cause: &str| NoRoute::Refused(to, cause.to_owned());
         let (mut interface, mut source, mut mtu) = (0, from, u32::MAX);
@@ -160,6 +170,11 @@ impl Netlink {
             source: source.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
             next_hops,
         })
+    }
+
+    fn is_own(&mut self, address: IpAddr) -> bool {
+        let reply = self.get_route(address, route_request(address, None, None));
+        matches!(reply, Err(NoRoute::Own(_)))
     }
 
     pub(super) fn get_route(

@@ -1,6 +1,8 @@
 //! Keeps the programs attached where they belong, and nowhere else.
 
-use super::network::Network;
+use std::sync::Arc;
+
+use super::{FloatingLinks, network::Network};
 use crate::datapath::{
     Error, Options,
     hooks::{self, Hooks},
@@ -12,6 +14,7 @@ use crate::datapath::{
 pub struct Attachment {
     pub interfaces: Vec<String>,
     pub fault: Option<String>,
+    pub floating: Arc<FloatingLinks>,
 }
 
 pub struct Attachments {
@@ -81,8 +84,8 @@ impl Attachments {
     pub fn detach(&mut self, netlink: &mut Netlink) -> Result<(), Error> {
         self.hooks = None;
         self.status = Attachment {
-            interfaces: Vec::new(),
             fault: Some("the data plane is removed".into()),
+            ..Attachment::default()
         };
         hooks::detach_all(netlink).map(drop)
     }

@@ -6,9 +6,11 @@
 //! - `settings`: limits, timeouts, SNAT ports and the lease
 //! - `place`: a Service's id and backends
 //! - `host_network`: what a node's own network needs besides
+//! - `floating`: the links of floating addresses, and the ids for another member's flows
 //! - `readings`: the counters, by Service
 
 mod attachments;
+mod floating;
 mod host_network;
 mod network;
 mod place;
@@ -22,14 +24,15 @@ use std::{
 };
 
 pub use attachments::Attachment;
+pub use floating::FloatingLinks;
 use proxy_common::{
     maps::{ServiceId, Timeouts},
     next_hop::RouteKey,
 };
 
 use self::{
-    attachments::Attachments, host_network::HostNetwork, network::Network, place::Placer,
-    settings::SettingsMap,
+    attachments::Attachments, floating::FloatingMap, host_network::HostNetwork, network::Network,
+    place::Placer, settings::SettingsMap,
 };
 use super::{
     Options, Plan,
@@ -65,6 +68,7 @@ pub struct Reconciler {
     router: Router,
     outliers: Outliers,
     attachments: Attachments,
+    floating: FloatingMap,
     /// Only on a node's own network.
     host: Option<HostNetwork>,
     /// Only in a Pod's own network.
@@ -91,6 +95,7 @@ impl Reconciler {
             settings: SettingsMap::open(object, &options, table.capacity())?,
             services: Services::open(&maps)?,
             outliers: Outliers::open(object)?,
+            floating: FloatingMap::open(object)?,
             attachments: Attachments::new(hooks),
             host: host.transpose()?,
             socket_lb: (!options.host_network).then(SocketLb::start).flatten(),
@@ -109,7 +114,12 @@ impl Reconciler {
     pub fn attachment(&self) -> Attachment {
         let mut attachment = self.attachments.status.clone();
         attachment.fault = (attachment.fault).or_else(|| self.host.as_ref()?.clients.fault());
+        attachment.floating = self.floating.found.clone();
         attachment
+    }
+
+    pub fn floating_addresses(&self) -> Vec<IpAddr> {
+        self.plan.floating_addresses().to_vec()
     }
 
     pub fn timeouts(&self) -> Timeouts {
@@ -131,11 +141,15 @@ impl Reconciler {
             return Err(Error::Limit(services::TOO_MANY_REMOVED));
         }
         let previous = std::mem::replace(&mut self.plan, plan);
-        let applied = self.write_limits().and_then(|()| self.write_services());
+        let write = match self.plan.floating_addresses() == previous.floating_addresses() {
+            true => Self::write_services,
+            false => Self::follow_network,
+        };
+        let applied = self.write_limits().and_then(|()| write(self));
         if applied.is_err() {
             self.plan = previous;
             self.write_limits()?;
-            self.write_services()?;
+            write(self)?;
         }
         applied
     }
@@ -161,9 +175,10 @@ impl Reconciler {
     /// Reads links, addresses, routes and IPsec policies again.
     fn follow_network(&mut self) -> Result<(), Error> {
         let clients = self.host.as_mut().map(|host| &mut host.clients);
-        let served = self.network.read(&self.options, &self.plan, clients)?;
+        let mut served = self.network.read(&self.options, &self.plan, clients)?;
         let locals = served.iter().map(|address| ((*address).into(), 1));
         self.maps.locals.sync(&locals.collect())?;
+        served.extend(self.plan.floating_addresses());
         let Network { netlink, links, .. } = &mut self.network;
         self.router.follow_network(netlink, links, &served)?;
         self.renew_lease()?;
@@ -238,6 +253,9 @@ impl Reconciler {
             (host.clients).release_unused(usage.listen_ports.into_iter(), cutoff);
             host.route_clients(&mut self.network, &self.plan);
         }
+        if self.plan.floating.is_some() {
+            self.retire_unplaced();
+        }
         let freed_ids = (self.services).collect(&mut self.maps, cutoff, &usage.services)?;
         let freed_backends = self.router.collect(cutoff, &usage.backends)?;
         if freed_ids || freed_backends {
@@ -259,6 +277,7 @@ impl Reconciler {
         if let Some(socket_lb) = &mut self.socket_lb {
             socket_lb.follow(&self.plan);
         }
+        (self.floating).follow(&self.plan, &mut self.network, &self.options)?;
         let placements = self.place_services()?;
         let Network { netlink, links, .. } = &mut self.network;
         self.router.route_backends(netlink, links)?;
@@ -280,15 +299,22 @@ impl Reconciler {
         published?;
 
         self.outliers.follow(self.maps.frontends.iter());
-        let targets = placements.iter().flat_map(|placement| &placement.targets);
-        (self.router.backends).retire(&targets.map(|(_, backend)| *backend).collect());
         self.placements = placements;
+        self.retire_unplaced();
         match &mut self.host {
             Some(host) => host.route_clients(&mut self.network, &self.plan),
             None if self.options.host_network => {}
             None => host_network::remove_leftovers(&mut self.network)?,
         }
         Ok(())
+    }
+
+    /// Has the ids that the plan does not lead to freed once no flow has them.
+    fn retire_unplaced(&mut self) {
+        let placements = || self.placements.iter();
+        let targets = placements().flat_map(|placement| &placement.targets);
+        (self.router.backends).retire(&targets.map(|(_, backend)| *backend).collect());
+        (self.services).retire(&placements().filter_map(|placement| placement.id).collect());
     }
 
     fn place_services(&mut self) -> Result<Vec<Placement>, Error> {
@@ -298,6 +324,7 @@ impl Reconciler {
             router: &mut self.router,
             socket_lb: self.socket_lb.as_ref(),
             occupied: self.host.as_ref().map(|host| &host.occupied),
+            floating: &self.floating.found.links,
             most: place::addresses_each(&self.plan.services),
         };
         let mut placements = Vec::new();

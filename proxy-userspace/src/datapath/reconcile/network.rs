@@ -60,6 +60,12 @@ impl Network {
         Ok(served)
     }
 
+    /// The link that has this address.
+    pub fn link_with(&self, address: IpAddr) -> Option<&Link> {
+        let own = self.addresses.iter().find(|own| own.address == address)?;
+        self.links.iter().find(|link| link.index == own.interface)
+    }
+
     pub fn has_address_in(&self, networks: &[IpNet]) -> bool {
         let is_inside = |own: &LinkAddress| {
             networks

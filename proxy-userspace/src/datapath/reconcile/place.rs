@@ -18,6 +18,7 @@ use crate::{
     },
     model::{
         Family, Protocol,
+        floating::AddressLink,
         settings::Service,
         tenancy::Veto,
         traffic::{Condition, DownAddress},
@@ -31,6 +32,8 @@ pub struct Placer<'a> {
     pub socket_lb: Option<&'a SocketLb>,
     /// The TCP ports that the node's own processes listen on.
     pub occupied: Option<&'a BTreeSet<u16>>,
+    /// Empty without floating addresses.
+    pub floating: &'a [AddressLink],
     /// The addresses of each family that a Service may use.
     pub most: usize,
 }
@@ -68,7 +71,12 @@ impl Placer<'_> {
         };
 
         // A family with no source of its own is the cause only if no other is left.
-        let has_source = |address: &IpAddr| service.source_for(*address).is_some();
+        let has_source = |address: &IpAddr| {
+            (service
+                .source_for(*address)
+                .or_else(|| floating_source(self.floating, service, *address, 0)))
+            .is_some()
+        };
         if addresses.iter().any(has_source) {
             addresses.retain(has_source);
         }
@@ -142,9 +150,9 @@ impl Placer<'_> {
             has_port_rules,
             seen,
         } = self.network;
-        let to = Destination::of(service, address, addresses)
+        let to = Destination::of(service, address, addresses, !self.floating.is_empty())
             .map_err(|cause| Condition::Down(cause.to_string()))?;
-        let source = match self.router.backends.route(netlink, links, &to) {
+        let (mut source, interface) = match self.router.backends.route(netlink, links, &to) {
             Ok(route) if self.options.covers(&route.link) => {
                 let mut ports = service.ports.iter().filter(|_| *has_port_rules);
                 if let Some(port) = ports.find(|port| !netlink.routes_port_alike(&to, port, route))
@@ -155,7 +163,7 @@ impl Placer<'_> {
                         port.target_port
                     )));
                 }
-                route.source
+                (route.source, route.link.index)
             }
             Ok(route) => {
                 let name = &route.link.name;
@@ -168,16 +176,39 @@ impl Placer<'_> {
             }
             Err(cause) => return Err(Condition::Down(cause.to_string())),
         };
-        let backend = self
-            .router
-            .backends
-            .assign(&to, source, service.name.namespace());
+        let floating = floating_source(self.floating, service, address, interface);
+        if floating.is_none() && !self.floating.is_empty() {
+            return Err(Condition::Down(format!(
+                "it has no floating address of the family of {address}"
+            )));
+        }
+        if !service.source_addresses.is_empty() {
+            source = floating.unwrap_or(source);
+        }
+        let backend = (self.router.backends).assign(&to, source, floating, service.namespace());
         backend.ok_or_else(|| {
             let cause =
                 format!("its namespace's flows and Services hold their share of the {MAX_BACKENDS} target addresses");
             Condition::Down(cause)
         })
     }
+}
+
+/// The floating address from which a Service reaches a target: its `sourceAddress`, else one on the
+/// target's interface, else the first of the target's family.
+fn floating_source(
+    floating: &[AddressLink],
+    service: &Service,
+    target: IpAddr,
+    interface: u32,
+) -> Option<IpAddr> {
+    let pinned = &service.source_addresses;
+    let usable = floating.iter().filter(|link| {
+        link.address.is_ipv4() == target.is_ipv4()
+            && (pinned.is_empty() || pinned.contains(&link.address))
+    });
+    let best = usable.min_by_key(|link| link.interface != interface);
+    best.map(|link| link.address)
 }
 
 /// How many addresses of a family each Service may use, for all of them to fit.

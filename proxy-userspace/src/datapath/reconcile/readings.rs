@@ -3,6 +3,7 @@
 use std::{collections::HashSet, net::IpAddr, time::Duration};
 
 use proxy_common::{
+    address::Protocol,
     maps::{Counters, ServiceId, Traffic},
     reason::Reason,
 };
@@ -23,10 +24,10 @@ use crate::{
 
 impl Reconciler {
     /// The plan's Services in its order, and then the removed ones that still have flows.
-    pub fn readings(&self) -> Result<Vec<ServiceReading>, Error> {
+    pub fn readings(&self, owns_floating: bool) -> Result<Vec<ServiceReading>, Error> {
         let mut readings = Vec::with_capacity(self.placements.len());
         for (planned, placement) in self.plan.services.iter().zip(&self.placements) {
-            let mut reading = self.reading(&planned.service.name, placement.id)?;
+            let mut reading = self.reading(&planned.service.name, placement.id, owns_floating)?;
             reading.condition = placement.condition.clone();
             (reading.targets, reading.down_addresses) =
                 self.addresses_of(&planned.service, placement);
@@ -44,8 +45,8 @@ impl Reconciler {
             .collect();
         removed.sort();
         for (name, id) in removed {
-            let reading = self.reading(name, Some(id))?;
-            if reading.active != ByProtocol::default() {
+            let reading = self.reading(name, Some(id), owns_floating)?;
+            if reading.active != ByProtocol::default() || reading.copies > 0 {
                 readings.push(reading);
             }
         }
@@ -74,7 +75,12 @@ impl Reconciler {
         (up, down)
     }
 
-    fn reading(&self, name: &ServiceName, id: Option<ServiceId>) -> Result<ServiceReading, Error> {
+    fn reading(
+        &self,
+        name: &ServiceName,
+        id: Option<ServiceId>,
+        owns_floating: bool,
+    ) -> Result<ServiceReading, Error> {
         let (counters, traffic) = match id {
             Some(id) => (self.maps.counters.get(id.0)?, self.maps.traffic(id)?),
             None => (Counters::default(), Traffic::default()),
@@ -87,14 +93,20 @@ impl Reconciler {
             .and_then(|id| self.snat_ports_used.get(&id))
             .copied()
             .unwrap_or(0);
+        let live =
+            [Protocol::TCP, Protocol::UDP].map(|protocol| u64::from(counters.live(protocol)));
+        // The count of floating flows can dip below zero for an instant.
+        let copies = [0, 1].map(|at| match owns_floating {
+            true => 0,
+            false => (counters.floating[at].cast_signed().max(0).cast_unsigned()).min(live[at]),
+        });
         Ok(ServiceReading {
             name: name.clone(),
             condition: Condition::Removed,
             targets: Vec::new(),
             down_addresses: Vec::new(),
-            active: by_protocol(
-                [0, 1].map(|index| counters.opened[index].saturating_sub(counters.ended[index])),
-            ),
+            active: by_protocol([0, 1].map(|at| live[at] - copies[at])),
+            copies: copies.iter().sum(),
             opened: by_protocol(counters.opened),
             expired: by_protocol(counters.expired),
             packets: by_direction(traffic.packets),
@@ -107,11 +119,11 @@ impl Reconciler {
             ],
             source_ports_used: (f64::from(ports_used) / self.settings.snat_ports().max(1) as f64)
                 .min(1.0),
-            since_arrival: since_arrival(&counters),
+            since_arrival: since_arrival(&counters, owns_floating),
         })
     }
 
-    pub fn census(&self, counts: &[Work]) -> Result<Census, Error> {
+    pub fn census(&self, counts: &[Work], owns_floating: bool) -> Result<Census, Error> {
         let mut census: Census = self
             .plan
             .services
@@ -119,7 +131,7 @@ impl Reconciler {
             .map(|planned| (planned.service.name.clone(), Work::default()))
             .collect();
         for (name, id) in self.services.all() {
-            let since_arrival = since_arrival(&self.maps.counters.get(id.0)?);
+            let since_arrival = since_arrival(&self.maps.counters.get(id.0)?, owns_floating);
             census.insert(
                 name.clone(),
                 Work {
@@ -143,7 +155,8 @@ impl Reconciler {
     }
 }
 
-fn since_arrival(counters: &Counters) -> Option<Duration> {
-    (counters.last_arrival != 0)
-        .then(|| kernel::uptime().saturating_sub(Duration::from_nanos(counters.last_arrival)))
+fn since_arrival(counters: &Counters, owns_floating: bool) -> Option<Duration> {
+    let floating = counters.last_floating_arrival * u64::from(owns_floating);
+    let last = counters.last_arrival.max(floating);
+    (last != 0).then(|| kernel::uptime().saturating_sub(Duration::from_nanos(last)))
 }

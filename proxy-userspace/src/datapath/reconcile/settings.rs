@@ -66,6 +66,8 @@ impl SettingsMap {
             self.ports = order;
         }
         self.settings.source_ports = self.ports.len() as u32;
+        self.settings.flags &= !Settings::FLOATING;
+        self.settings.flags |= u32::from(plan.floating.is_some()) * Settings::FLOATING;
         let timeouts = plan.timeouts;
         self.settings.timeouts = Timeouts {
             tcp_established: Span::of(timeouts.tcp_established),

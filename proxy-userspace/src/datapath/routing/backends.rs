@@ -8,7 +8,7 @@ use std::{
 
 use ipnet::IpNet;
 use proxy_common::{
-    address::Family,
+    address::{Address, Family},
     maps::{Backend, BackendId, Frontend, MAX_BACKENDS, ServiceId},
 };
 
@@ -22,8 +22,8 @@ use crate::datapath::{
 
 pub struct Backends {
     map: Array<Backend>,
-    /// By destination and source address. Flows keep their backend when the source changes.
-    ids: Ids<Destination>,
+    /// By destination, source address and floating source. Flows keep their backend when a source changes.
+    ids: Ids<(Destination, Address)>,
     shares: Shares,
     /// The backends whose source a Service has chosen.
     pinned: HashSet<BackendId>,
@@ -40,7 +40,7 @@ impl Backends {
         })?;
         let keys = written
             .iter()
-            .map(|(id, backend)| (destination(backend), *id));
+            .map(|(id, backend)| ((destination(backend), backend.floating), *id));
         Ok(Self {
             map: object.array("BACKENDS")?,
             ids: Ids::new(MAX_BACKENDS, keys),
@@ -95,18 +95,18 @@ impl Backends {
             .or_insert_with(|| netlink.route(to, links))
     }
 
-    /// The backend to `to` from `source`, or `None` if the namespace has had its share. A new one has no route until
-    /// [`Self::refresh`].
+    /// The backend to `to` from `source`, and from `floating` for the clients of floating addresses.
+    /// `None` if the namespace has had its share. A new one has no route until [`Self::refresh`].
     pub fn assign(
         &mut self,
         to: &Destination,
         source: IpAddr,
+        floating: Option<IpAddr>,
         namespace: &str,
     ) -> Option<BackendId> {
-        let key = Destination {
-            from: Some(source),
-            ..to.clone()
-        };
+        let floating = floating.map(Address::from).unwrap_or_default();
+        let from = Some(source);
+        let key = (Destination { from, ..to.clone() }, floating);
         let free = MAX_BACKENDS.saturating_sub(self.ids.len() as u32);
         if !self.ids.has(&key) && !self.shares.may_take(namespace, free) {
             return None;
@@ -115,6 +115,7 @@ impl Backends {
             let mut backend = Backend {
                 target: to.target.into(),
                 source: source.into(),
+                floating,
                 family: Family::of(to.target),
                 ..Backend::default()
             };

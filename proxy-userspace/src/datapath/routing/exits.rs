@@ -38,13 +38,7 @@ impl Exits {
         };
         *(self.targets.entry(to)).or_insert_with_key(|to| {
             let (netlink, links) = open(&mut self.network)?;
-            // Flows keep a source address that the namespace has lost.
-            let unbound = Destination {
-                from: None,
-                ..to.clone()
-            };
-            let route = (netlink.route(to, links)).or_else(|_| netlink.route(&unbound, links));
-            Some(route.ok()?.link.index)
+            Some(netlink.route(to, links).ok()?.link.index)
         })
     }
 }

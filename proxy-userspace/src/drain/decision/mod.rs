@@ -9,6 +9,9 @@
 //! 2. **Quiet:** no new flow has come for a while. `service` joins this test with the first.
 //! 3. **Empty:** `scans` of the flow table find no live flow.
 //!
+//! Floating addresses must also have moved, unless no other member can take them. Their flows go
+//! along, and so leave the scans.
+//!
 //! [`Drain::advance`] takes the steps from there to the outcome, and `waits` puts into words what
 //! is still missing. A further step is a [`Phase`], with an action and an event in `messages`.
 
@@ -45,6 +48,7 @@ use veto::Veto;
 use crate::model::{
     ServiceName,
     drain::{Outcome, Report},
+    floating::Departure,
     settings::DrainSettings,
 };
 
@@ -85,6 +89,8 @@ pub struct Drain {
     resets_unready: bool,
     /// Under such a Service proxy: waiting longer would save no open connection.
     may_turn_unready: bool,
+    /// `None` without floating addresses.
+    departure: Option<Departure>,
 }
 
 #[derive(Clone, Copy)]
@@ -127,6 +133,7 @@ impl Drain {
             veto: Veto::None,
             resets_unready: false,
             may_turn_unready: false,
+            departure: None,
         }
     }
 
@@ -173,6 +180,10 @@ impl Drain {
     /// in time. With a `window`, it has come as soon as the resets would take longer than that.
     pub fn allow_for_resets(&mut self, cost: Duration, window: Option<Duration>) {
         (self.reset_cost, self.reset_window) = (cost, window);
+    }
+
+    pub fn set_departure(&mut self, departure: Option<Departure>) {
+        self.departure = departure;
     }
 
     /// Ends the drain as `cancelled`, unless it has ended.
@@ -290,7 +301,7 @@ impl Drain {
         self.phase = Phase::Closing { since, checked_at };
 
         // A flow may have come meanwhile, so a scan has the last say.
-        let outcome = if is_proven {
+        let outcome = if is_proven && self.departure != Some(Departure::NoSuccessor) {
             Outcome::Safe
         } else {
             Outcome::Idle
@@ -298,18 +309,23 @@ impl Drain {
         (self.scans.began()? >= checked_at?).then_some(outcome)
     }
 
+    fn is_moving(&self) -> bool {
+        matches!(self.departure, Some(Departure::Moving(_)))
+    }
+
     fn is_empty(&self, now: Duration) -> bool {
-        self.scans.census(now).is_ok_and(|census| {
-            census
-                .values()
-                .all(|work| work.live_tcp == 0 && work.busy_udp == 0)
-                && self.services.keys().all(|name| census.contains_key(name))
-        })
+        !self.is_moving()
+            && self.scans.census(now).is_ok_and(|census| {
+                census
+                    .values()
+                    .all(|work| work.live_tcp == 0 && work.busy_udp == 0)
+                    && self.services.keys().all(|name| census.contains_key(name))
+            })
     }
 
     /// Asks to reset idle connections of the Services whose clients would reconnect elsewhere.
     fn close_idle(&mut self, now: Duration) -> Option<Action> {
-        self.close_at.filter(|&at| now >= at)?;
+        self.close_at.filter(|&at| now >= at && !self.is_moving())?;
         let limits: BTreeMap<_, _> = (self.scans.census(now).ok()?.iter())
             .filter(|(_, work)| work.live_tcp > 0)
             .filter(|(name, _)| {
@@ -330,7 +346,8 @@ impl Drain {
 
     fn deadline(&self) -> Duration {
         let connections = u32::try_from(self.scans.live_tcp()).unwrap_or(u32::MAX);
-        let resets = self.reset_cost * connections;
+        // Connections that a standby has are never reset.
+        let resets = self.reset_cost * connections * u32::from(!self.is_moving());
         if self.reset_window.is_some_and(|window| resets > window) {
             return Duration::ZERO;
         }
@@ -346,6 +363,7 @@ impl Drain {
         Context {
             settings: &self.settings,
             nodes: &self.nodes,
+            has_floating: self.departure.is_some(),
         }
     }
 }

@@ -36,6 +36,7 @@ pub(super) struct Service {
 pub(super) struct Context<'a> {
     pub settings: &'a DrainSettings,
     pub nodes: &'a Nodes,
+    pub has_floating: bool,
 }
 
 impl Service {
@@ -197,8 +198,17 @@ impl Service {
     pub fn quiet_left(
         &self,
         scan: &ServiceScan,
-        Context { settings, nodes }: Context<'_>,
+        Context {
+            settings,
+            nodes,
+            has_floating,
+        }: Context<'_>,
     ) -> Duration {
+        // No route leads to this very proxy, so the quiet period may have passed before the drain.
+        if has_floating && self.check.is_none() {
+            let quiet = scan.work.since_arrival.unwrap_or(Duration::MAX);
+            return settings.quiet_period.saturating_sub(quiet);
+        }
         let proven = self.is_proven(nodes);
         let short = settings.quiet_period.min(LAST_PACKETS);
         let all_nodes_asked = match self.coverage {

@@ -5,6 +5,7 @@
 //! | `routed`, `unknown` | enough probes in a row have reached other Pods | [`Drain::probe_waits`] | `probes` |
 //! | `routed`, `unknown` | the EndpointSlices withdraw this Pod, and a marker follows | [`Drain::marker_waits`] | `nodes`, `veto`; `evidence/endpoints/routing` says when one is due |
 //! | `routed`, `unknown` | each node's witness has seen the marker | [`Drain::node_waits`] | `nodes` |
+//! | `routed` | the floating addresses have moved | [`Drain::move_waits`] | `floating/election` |
 //! | `arrivals` | no new flow has come for the quiet period | [`Drain::arrival_waits`] | `service` |
 //! | `connections`, `unknown` | a scan finds no live flow | [`Drain::flow_waits`] | `scans` |
 //! | `routed`, `unknown` | recent probes agree, and the marker is verified | [`Drain::closing_waits`] | [`Drain::advance`] |
@@ -29,6 +30,7 @@ use crate::model::{
         Reason::{self, Arrivals, Connections, Routed, Unknown},
         Report, Wait,
     },
+    floating::Departure,
     traffic::Work,
 };
 
@@ -48,7 +50,8 @@ impl Drain {
     pub(super) fn finish(&mut self, now: Duration, outcome: Outcome) -> Report {
         let open = self.waits(now, !matches!(self.phase, Phase::Reopened(Outcome::Safe)));
         self.phase = Phase::Finished(outcome);
-        let unchecked = (self.services.iter()).filter(|(_, service)| service.check.is_none());
+        let unchecked = (self.services.iter())
+            .filter(|(_, service)| service.check.is_none() && self.departure.is_none());
         Report {
             outcome,
             dry_run: false,
@@ -60,11 +63,16 @@ impl Drain {
             witness_calls: self.nodes.calls_made(),
             probes: self.scheduler.sent,
             closed_idle: self.closed_idle,
+            moved_flows: self.departure.as_ref().map(|departure| match departure {
+                Departure::Free { moved_flows } => *moved_flows,
+                _ => 0,
+            }),
         }
     }
 
     fn waits(&self, now: Duration, with_routing: bool) -> Vec<Wait> {
         let mut waits = self.flow_waits(now);
+        waits.extend(self.move_waits());
         if with_routing {
             waits.extend(self.probe_waits());
             waits.extend(self.marker_waits());
@@ -76,6 +84,15 @@ impl Drain {
         }
         waits.sort_by_key(|wait| (wait.service.clone(), wait.reason, wait.family));
         waits
+    }
+
+    fn move_waits(&self) -> Option<Wait> {
+        let detail = match self.departure.as_ref()? {
+            Departure::Free { .. } => return None,
+            Departure::Moving(detail) => detail,
+            Departure::NoSuccessor => "no other member can take the floating addresses",
+        };
+        Some(Wait::new(None, Routed, detail.into()))
     }
 
     fn probe_waits(&self) -> Vec<Wait> {

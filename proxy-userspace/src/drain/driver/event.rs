@@ -104,11 +104,18 @@ fn message(report: &Report) -> String {
     let mut text = format!("The drain ended {outcome} after {seconds:.1} s");
     let closed = report.closed_idle;
     let closed = (closed > 0).then(|| format!("idle connections closed: {closed}"));
+    let moved = (report.moved_flows).map(|moved| format!("flows moved: {moved}"));
     let open = report.open.iter().map(ToString::to_string);
     let unchecked = (report.unchecked.iter()).map(|name| format!("{name}: no healthCheck"));
     let nodes = Some(report.nodes.to_string()).filter(|text| !text.is_empty());
     let mut omitted = report.omitted;
-    for entry in closed.into_iter().chain(open).chain(nodes).chain(unchecked) {
+    for entry in closed
+        .into_iter()
+        .chain(moved)
+        .chain(open)
+        .chain(nodes)
+        .chain(unchecked)
+    {
         // Room is kept for the count of the rest.
         if text.len() + entry.len() + 32 <= MESSAGE_BYTES {
             text.extend(["; ", &entry]);
@@ -144,6 +151,7 @@ mod tests {
                 witness_calls: 0,
                 probes: 0,
                 closed_idle: 0,
+                moved_flows: None,
             })
         };
         let short = "The drain ended deadline after 7.0 s; db: connections: 1 is open";

@@ -184,7 +184,9 @@ impl Drainer {
             }
             observer => {
                 tracing::info!(?trigger, "draining");
-                inner.plan.warn_of_unchecked();
+                if self.0.table.departure(true).is_none() {
+                    inner.plan.warn_of_unchecked();
+                }
                 self.spawn(&mut inner);
                 // Those who observed get the real drain's report, and the probes are sent once.
                 let mut current = Current::new(&inner.plan, &self.0.prober, false);

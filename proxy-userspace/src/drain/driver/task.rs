@@ -49,6 +49,8 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
             .machine
             .set_service_proxy(current.now(), service_proxy);
         current.sync_endpoints();
+        let departure = shared.table.departure(!current.observing);
+        current.machine.set_departure(departure);
         while let Some(job) = jobs.try_join_next() {
             match job {
                 Ok(event) => current.machine.handle(current.now(), event),

@@ -177,6 +177,9 @@ pub struct Report {
     pub probes: u64,
     /// Flows ended by `closeIdleAfter`.
     pub closed_idle: u64,
+    /// Flows that went to the next owner of the floating addresses. `None` without such addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moved_flows: Option<u64>,
 }
 
 impl Report {
@@ -244,6 +247,7 @@ mod tests {
             witness_calls: 0,
             probes: 9,
             closed_idle: 0,
+            moved_flows: Some(1_000_000),
         };
         for limit in [500, 4096, 10_240, 45_000] {
             let short = report.abridged(limit);

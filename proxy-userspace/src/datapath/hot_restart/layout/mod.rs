@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use proxy_common::{
     LAYOUT_VERSION, OLDEST_READER,
     address::Address,
+    floating::{FloatingLink, Lease},
     flow::{Slot, Tuple},
     host::{AddressPair, HostConnection, Remap},
     maps::{
@@ -66,6 +67,7 @@ pub fn ours() -> Layout {
     let slot = record!(Slot {
         "state" => flow.state,
         "service" => flow.service,
+        "floating" => flow.floating,
         "original.source" => flow.tuples[0].source,
         "original.destination" => flow.tuples[0].destination,
         "original.source_port" => flow.tuples[0].source_port,
@@ -95,6 +97,7 @@ pub fn ours() -> Layout {
     let globals = record!(Globals {
         "next_unused" => next_unused, "early_drop_cursor" => early_drop_cursor,
         "lost_events" => lost_events, "index_error" => index_error, "ip_id" => ip_id,
+        "floating" => floating,
     });
     let settings = record!(Settings {
         "capacity" => capacity, "heartbeat" => heartbeat, "flags" => flags,
@@ -112,7 +115,8 @@ pub fn ours() -> Layout {
         "refuse_after" => refuse_after, "shares" => shares,
     });
     let backend = record!(Backend {
-        "target" => target, "source" => source, "family" => family, "via" => via,
+        "target" => target, "source" => source, "floating" => floating, "family" => family,
+        "via" => via,
     });
     let prefix = record!(Prefix {
         "bits" => bits, "of.service" => of.service, "of.family" => of.family,
@@ -123,7 +127,8 @@ pub fn ours() -> Layout {
         "ended" => ended, "opened" => opened, "established" => established,
         "last_arrival" => last_arrival, "port_cursor" => port_cursor, "expired" => expired,
         "refused" => refused, "timed_out" => timed_out, "unreachable" => unreachable,
-        "drops" => drops,
+        "drops" => drops, "imported" => imported, "floating" => floating,
+        "last_floating_arrival" => last_floating_arrival,
     });
     let traffic = record!(Traffic { "packets" => packets, "bytes" => bytes });
     let pair = record!(AddressPair { "target" => target, "source" => source });
@@ -134,6 +139,11 @@ pub fn ours() -> Layout {
     let host_connection = record!(HostConnection {
         "last_seen" => last_seen, "port" => port, "sent" => sent, "received" => received,
     });
+    let floating = record!(FloatingLink { "interface" => interface, "pair" => pair, "mac" => mac });
+    let lease = record!(Lease {
+        "flags" => flags, "until" => until, "settled_at" => settled_at,
+        "took_over_at" => took_over_at, "share" => share, "epoch" => epoch,
+    });
     let maps = [
         ("FLOWS", index(), slot),
         ("GLOBALS", index(), globals),
@@ -143,6 +153,8 @@ pub fn ours() -> Layout {
         ("BACKENDS", index(), backend),
         ("ALLOWED", prefix, plain::<u8>()),
         ("LOCALS", plain::<Address>(), plain::<u8>()),
+        ("FLOATING", plain::<Address>(), floating),
+        ("LEASE", index(), lease),
         ("NAMES", plain::<ServiceId>(), name),
         ("COUNTERS", index(), counters),
         ("TRAFFIC", index(), traffic),

@@ -76,7 +76,7 @@ pub fn remove(netlink: &mut Netlink) -> Result<bool, Error> {
 fn list(netlink: &mut Netlink) -> Result<Vec<RuleMessage>, Error> {
     let request = Message::GetRule(RuleMessage::default());
     let replies = netlink.dump(&request).doing("list routing rules")?;
-    let is_later = |it: &RuleAttribute| matches!(it, RuleAttribute::Priority(1..));
+    let is_later = |attribute: &RuleAttribute| matches!(attribute, RuleAttribute::Priority(1..));
     let rules = replies.into_iter().filter_map(|reply| match reply {
         Message::NewRule(rule) if !rule.attributes.iter().any(is_later) => Some(rule),
         _ => None,
