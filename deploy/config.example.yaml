@@ -34,3 +34,11 @@ timeouts:
   tcpHandshake: 20s
   tcpHalfClosed: 2m
   udp: 2m
+# Addresses that move among proxies, with their connections. Every Service then needs allowFrom.
+# floating:
+#   addresses: [198.51.100.7, "2001:db8::7"] # assigned to no host; they all move together
+#   members: [198.51.100.11, 198.51.100.12] # one address of each proxy, this one included
+#   keyFile: key # beside this file; make it with `openssl rand -hex 32`
+#   port: 9005
+#   interval: 100ms
+#   announce: {mode: L2} # or {mode: Route, table: 100}, or {mode: Webhook, url: URL}

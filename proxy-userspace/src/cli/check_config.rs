@@ -1,6 +1,7 @@
 //! `outfall check-config`
 
 use std::{
+    io::ErrorKind,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -12,6 +13,7 @@ use super::{
 use crate::{
     api_proxy,
     config::{self, Format},
+    floating::{KeyError, Settings},
     model::{api_proxy::ApiConfig, settings::Config},
     wait::BadInput,
 };
@@ -50,6 +52,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let config = config::load(&args.file)?;
+    check_key_file(&config, &args.file)?;
     warn_of_weak_drains(&config);
     if args.json {
         print(&config::to_json(&config))?;
@@ -66,9 +69,35 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// A secret is seldom at hand where a config is written, or readable without privilege.
+fn check_key_file(config: &Config, file: &Path) -> Result<(), BadInput> {
+    match Settings::load(config, file) {
+        Ok(_) => Ok(()),
+        Err(KeyError::Unreadable { path, cause })
+            if matches!(
+                cause.kind(),
+                ErrorKind::NotFound | ErrorKind::PermissionDenied
+            ) =>
+        {
+            let path = path.display();
+            tracing::warn!("not checked, and needed to start: floating.keyFile {path}: {cause}");
+            Ok(())
+        }
+        Err(error) => Err(BadInput::in_file(
+            file,
+            format!("floating.keyFile: {error}"),
+        )),
+    }
+}
+
 fn warn_of_weak_drains(config: &Config) {
-    let mut unchecked = config.services.iter().filter(|s| s.health_check.is_none());
-    if let Some(first) = unchecked.next() {
+    let services = config.services.iter();
+    let mut unchecked = services.filter(|service| service.health_check.is_none());
+    if let Some(floating) = &config.floating {
+        if floating.members.len() < 2 {
+            tracing::warn!("floating.members lists fewer than two: the addresses cannot move");
+        }
+    } else if let Some(first) = unchecked.next() {
         let others = match unchecked.count() {
             0 => String::new(),
             more => format!(" and {}", count(more, "other Service")),

@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub const DEFAULT_PORT: u16 = 9002;
-/// For every call but the wait for a drain, which the gateway's deadline bounds.
+/// For every call but the wait for a drain or a move, which the gateway bounds.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 const BODY_LIMIT: usize = 64 << 20;
 
@@ -39,7 +39,7 @@ impl Gateway {
         self.send(method, path, Some(TIME_LIMIT)).await
     }
 
-    /// A call that the gateway answers only when a drain ends.
+    /// A call that the gateway answers only when a drain or a move ends.
     pub async fn hold<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
         self.send(method, path, None).await
     }

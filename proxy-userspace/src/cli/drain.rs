@@ -136,6 +136,7 @@ pub fn progress_text(progress: &Progress) -> String {
 
 pub fn report_text(report: &Report) -> String {
     let meaning = match report.outcome {
+        Outcome::Safe if report.moved_flows.is_some() => "no flow depends on this member",
         Outcome::Safe if report.unchecked.is_empty() => "not routed, quiet and empty",
         Outcome::Safe => "quiet and empty",
         Outcome::Idle => "empty and unused, but not proven to be out of the routes",
@@ -155,6 +156,10 @@ pub fn report_text(report: &Report) -> String {
         &report.unchecked.iter().map(untested).collect::<Vec<_>>(),
         0,
     );
+    if let Some(moved @ 1..) = report.moved_flows {
+        let flows = count(moved as usize, "flow");
+        text += &format!("\n  moved {flows} with the floating addresses");
+    }
     if report.closed_idle > 0 {
         text += &format!(
             "\n  closed {}",

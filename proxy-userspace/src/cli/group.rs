@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     k8s::lookup::Pods,
-    model::status::{ServiceState, ServiceStatus, Status},
+    model::{
+        floating::{FloatingStatus, Role},
+        status::{ServiceState, ServiceStatus, Status},
+    },
     operator::{api::Condition, inspect::Found, proxies},
     wait::BadInput,
 };
@@ -172,11 +175,11 @@ pub fn text(report: &Report) -> String {
                         .or_default()
                         .push(service);
                 }
-                status
-                    .config
-                    .error
-                    .iter()
+                let floating = status.floating.as_ref();
+                lines.extend(floating.and_then(|floating| role(pod, floating)));
+                (status.config.error.iter())
                     .chain(&status.dataplane.error)
+                    .chain(floating.and_then(|floating| floating.problem.as_ref()))
                     .collect()
             }
         };
@@ -189,6 +192,16 @@ pub fn text(report: &Report) -> String {
         .map(|(name, all)| sums(name, &all, replicas.len()));
     lines.push(format!("\n{}", table(head, rows)));
     lines.join("\n")
+}
+
+fn role(pod: &str, floating: &FloatingStatus) -> Option<String> {
+    match floating.role {
+        Role::Owner => Some(format!("{pod}: owns {}", list(&floating.addresses))),
+        Role::Standby if floating.in_sync => Some(format!("{pod}: standby, in sync")),
+        Role::Standby => Some(format!("{pod}: standby, not in sync")),
+        Role::Yielding => Some(format!("{pod}: yielding")),
+        Role::Backup => None,
+    }
 }
 
 fn row(replica: &Replica, hash: Option<&String>) -> [String; 7] {

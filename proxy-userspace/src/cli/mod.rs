@@ -10,6 +10,7 @@ mod flows;
 mod group;
 mod kubeconfig;
 mod log;
+mod move_addresses;
 mod operator;
 mod output;
 mod pod;
@@ -44,6 +45,8 @@ enum Command {
     Flows(flows::Args),
     /// Begin a drain and wait until the gateway may exit
     Drain(drain::Args),
+    /// Move the floating addresses to another member, with their flows
+    Move(move_addresses::Args),
     /// Wait for URLs, a node, a control plane, a config or a group
     Wait(wait::Args),
     /// Check the kernel, capabilities, interfaces and routes, and name each cure
@@ -75,6 +78,7 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Flows(args) => flows::run(args),
             Self::Drain(args) => drain::run(args),
+            Self::Move(args) => move_addresses::run(args),
             Self::Wait(args) => wait::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Cleanup => cleanup::run(),

@@ -13,9 +13,12 @@ use super::{
     client::{Gateway, block_on},
     drain::{progress_text, report_text},
     group,
-    output::{bytes, list, print, print_as, seconds, table},
+    output::{bytes, count, list, print, print_as, seconds, table},
 };
-use crate::model::status::{DrainStatus, PortStatus, ServiceStatus, Status};
+use crate::model::{
+    floating::FloatingStatus,
+    status::{DrainStatus, PortStatus, ServiceStatus, Status},
+};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
@@ -118,6 +121,7 @@ fn status_text(status: &Status) -> String {
             .iter()
             .map(|note| format!("  needs a restart: {note}")),
     );
+    lines.extend(status.floating.iter().flat_map(floating_lines));
     lines.push(format!("Drain:      {}", drain_text(&status.drain)));
     if status.api_mode.is_some() {
         return lines.join("\n");
@@ -154,6 +158,38 @@ fn status_text(status: &Status) -> String {
         }));
     }
     lines.join("\n")
+}
+
+fn floating_lines(floating: &FloatingStatus) -> Vec<String> {
+    let member = floating.member.map_or("not a member".into(), |member| {
+        let flows = count(floating.flows as usize, "flow");
+        format!("{member}, {}, with {flows}", floating.role)
+    });
+    let owner = match floating.owner {
+        None => "none".into(),
+        Some(owner) if floating.announced => owner.to_string(),
+        Some(owner) => format!("{owner}, not announced yet"),
+    };
+    let standby = match (floating.standby, floating.replication_lag_seconds) {
+        (None, _) => "none".into(),
+        (Some(standby), _) if !floating.in_sync => format!("{standby}, not in sync"),
+        (Some(standby), None) => format!("{standby}, in sync"),
+        (Some(standby), Some(lag)) => format!("{standby}, in sync, lag {:.1}ms", lag * 1e3),
+    };
+    let mut lines = vec![
+        format!("Floating:   {}", list(&floating.addresses)),
+        format!("  this proxy: {member}"),
+        format!("  owner:      {owner}"),
+        format!("  standby:    {standby}"),
+    ];
+    let rejected = floating.rejected.iter().filter(|(_, total)| **total > 0);
+    let rejected = rejected.map(|(reason, total)| format!("{total} ({})", reason.as_str()));
+    let rejected = Vec::from_iter(rejected);
+    if !rejected.is_empty() {
+        lines.push(format!("  rejected:   {}", list(rejected)));
+    }
+    lines.extend((floating.problem.iter()).map(|problem| format!("  problem:    {problem}")));
+    lines
 }
 
 fn drain_text(drain: &DrainStatus) -> String {

@@ -80,7 +80,7 @@ pub struct DataplaneStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     pub interfaces: Vec<String>,
-    /// Live flows. `None` if they cannot be counted.
+    /// Live flows, and copies of another member's. `None` if they cannot be counted.
     pub flows: Option<u64>,
     pub capacity: u32,
 }
@@ -251,6 +251,10 @@ pub enum BadQuery {
     Client(String),
     #[error("limit: {0:?} is not a number from 0 to {max}", max = FlowQuery::MAX_LIMIT)]
     Limit(String),
+    #[error("unknown parameter {0:?}; the only one is `to`")]
+    UnknownForMove(String),
+    #[error("{0:?} is not an IP address; name a member as floating.members does")]
+    Member(String),
 }
 
 impl FlowQuery {
@@ -309,6 +313,40 @@ impl FlowQuery {
     }
 }
 
+/// The query of `POST /move`: `to=MEMBER`, or nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MoveQuery {
+    pub to: Option<IpAddr>,
+}
+
+impl MoveQuery {
+    /// Reads the text after the `?`. A mistyped parameter is an error, or any member would do.
+    pub fn parse(text: &str) -> Result<Self, BadQuery> {
+        let mut to = None;
+        for (key, value) in form_urlencoded::parse(text.as_bytes()) {
+            if key != "to" {
+                return Err(BadQuery::UnknownForMove(key.into()));
+            }
+            if to.replace(Self::parse_member(&value)?).is_some() {
+                return Err(BadQuery::Repeated(key.into()));
+            }
+        }
+        Ok(Self { to })
+    }
+
+    pub fn parse_member(text: &str) -> Result<IpAddr, BadQuery> {
+        let address = text.trim().trim_matches(['[', ']']).parse::<IpAddr>();
+        let address = address.map_err(|_| BadQuery::Member(text.into()))?;
+        Ok(address.to_canonical())
+    }
+
+    /// The path and query to request.
+    pub fn path(self) -> String {
+        self.to
+            .map_or("/move".into(), |to| format!("/move?to={to}"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -335,6 +373,16 @@ mod tests {
         ];
         for text in mistakes {
             assert!(FlowQuery::parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_move_names_one_member_by_its_address_or_none() {
+        let to = |text| MoveQuery::parse(text).map(|query| query.to);
+        assert_eq!(to(""), Ok(None));
+        assert_eq!(to("to=2001%3Adb8::1"), Ok("2001:db8::1".parse().ok()));
+        for text in ["to=", "to=node-2", "too=192.0.2.1", "to=::2&to=::3"] {
+            assert!(to(text).is_err(), "{text}");
         }
     }
 }

@@ -16,6 +16,7 @@ use prometheus_client::{
 
 use crate::model::{
     drain::{Outcome, Wait},
+    floating::{FloatingStatus, Role},
     status::DrainStatus,
     traffic::{ByDirection, ByProtocol, Condition, ServiceReading},
 };
@@ -44,6 +45,8 @@ pub struct Scrape {
     pub config_stale: bool,
     /// `None` without a flow log.
     pub flow_log_losses: Option<u64>,
+    /// `None` without floating addresses.
+    pub floating: Option<FloatingStatus>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,6 +167,9 @@ impl Collector for Scrape {
         }
         let help = "The size of the flow table.";
         gauge(&mut out, "outfall_flows_capacity", help, self.capacity)?;
+        if let Some(floating) = &self.floating {
+            encode_floating(&mut out, floating)?;
+        }
         self.encode_drain(&mut out)?;
         self.encode_process(&mut out)
     }
@@ -223,7 +229,7 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
                 .encode_gauge(&(count as u64))?;
         }
     }
-    let help = "Live flows of all Services.";
+    let help = "Live flows in the table, copies of another member's included.";
     gauge(out, "outfall_flows", help, live_flows(readings))?;
 
     let mut table = PerService { out, readings };
@@ -239,8 +245,44 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
     })
 }
 
+fn encode_floating(out: &mut DescriptorEncoder, floating: &FloatingStatus) -> fmt::Result {
+    for (name, role) in [
+        ("outfall_address_owner", Role::Owner),
+        ("outfall_address_standby", Role::Standby),
+    ] {
+        let help = format!("1 while this proxy is the floating address's {role}.");
+        let mut family = gauges(out, name, &help)?;
+        for address in &floating.addresses {
+            family
+                .encode_family(&[("address", address.to_string())])?
+                .encode_gauge(&u32::from(floating.role == role))?;
+        }
+    }
+    let help = "1 while the owner has a standby with all of its flows.";
+    let in_sync = u32::from(floating.in_sync);
+    gauge(out, "outfall_replication_in_sync", help, in_sync)?;
+    if let Some(lag) = floating.replication_lag_seconds {
+        let help = "How long the other member takes to confirm a change of a flow.";
+        gauge(out, "outfall_replication_lag_seconds", help, lag)?;
+    }
+
+    let help = "Times that this proxy has taken the floating addresses.";
+    let mut family = counters(out, "outfall_address_moves", help)?;
+    for (reason, total) in &floating.moves {
+        count(&mut family, [("reason", reason.as_str())], *total)?;
+    }
+    let help = "Heartbeats and replication connections that were ignored.";
+    let mut family = counters(out, "outfall_floating_rejected", help)?;
+    for (reason, total) in &floating.rejected {
+        count(&mut family, [("reason", reason.as_str())], *total)?;
+    }
+    Ok(())
+}
+
+/// All that take room in the table.
 pub fn live_flows(readings: &[ServiceReading]) -> u64 {
-    readings.iter().map(|r| r.active.tcp + r.active.udp).sum()
+    let flows = |reading: &ServiceReading| reading.active.tcp + reading.active.udp + reading.copies;
+    readings.iter().map(flows).sum()
 }
 
 /// Encodes families with a `service` label.

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     datapath::{self, Datapath},
-    model::{Port, ServiceName, settings::Config},
+    model::{Port, settings::Config},
     net::own::OwnAddresses,
 };
 
@@ -30,18 +30,12 @@ pub struct Pod {
     pub checks_port: Option<Port>,
 }
 
-/// A listen port that is valid by itself, but is one of the gateway's own.
+/// A port that is valid by itself, but is one of the gateway's own. It holds the key and its value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "services[{index}].ports[{port_index}].listenPort: {port} of Service \"{name}\" is the \
-     gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
+    "{0} is the gateway's HTTP port; choose another, or move HTTP with --listen or --checks-listen"
 )]
-pub struct PortClash {
-    index: usize,
-    port_index: usize,
-    name: ServiceName,
-    port: Port,
-}
+pub struct PortClash(String);
 
 impl Pod {
     pub fn new(ips: &[IpAddr], listen: SocketAddr) -> Self {
@@ -118,14 +112,34 @@ impl Pod {
                 .map(|port| port.listen_port)
                 .enumerate();
             if let Some((port_index, port)) = ports.find(|(_, port)| own.contains(port)) {
-                return Err(PortClash {
-                    index,
-                    port_index,
-                    name: service.name.clone(),
-                    port,
-                });
+                let key = format!("services[{index}].ports[{port_index}].listenPort");
+                let name = &service.name;
+                return Err(PortClash(format!("{key}: {port} of Service \"{name}\"")));
             }
         }
-        Ok(())
+        match config.floating.as_ref().map(|floating| floating.port) {
+            Some(port) if own.contains(&port) => Err(PortClash(format!("floating.port: {port}"))),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_members_cannot_talk_on_an_http_port() {
+        let text = "{version: v1, floating: {addresses: [192.0.2.50], members: [], keyFile: key}}";
+        let config = crate::config::parse("f", text.as_bytes()).unwrap();
+        let check = |http, checks| {
+            let at = |port| SocketAddr::from(([127, 0, 0, 1], port));
+            let pod = Pod::new(&[], at(http)).with_checks(Some(at(checks)));
+            pod.check(&config).map_err(|clash| clash.to_string())
+        };
+        assert_eq!(check(9002, 9003), Ok(()));
+        for refusal in [check(9005, 9003), check(9002, 9005)] {
+            assert!(refusal.unwrap_err().starts_with("floating.port: 9005 is"));
+        }
     }
 }

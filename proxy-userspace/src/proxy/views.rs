@@ -174,6 +174,7 @@ pub fn scrape(gateway: &Gateway) -> Scrape {
     let (drain, drains) = (gateway.drain_status(), gateway.drainer.state().outcomes);
     let capacity = gateway.datapath.capacity();
     let flow_log_losses = gateway.datapath.flow_log_losses();
+    let floating = gateway.floating.status();
     let state = gateway.state();
     Scrape {
         readings: readings.ok(),
@@ -181,6 +182,7 @@ pub fn scrape(gateway: &Gateway) -> Scrape {
         drain,
         drains,
         flow_log_losses,
+        floating,
         reloads_ok: state.reloads_ok,
         reloads_failed: state.reloads_failed,
         config_stale: state.config_status.error.is_some(),

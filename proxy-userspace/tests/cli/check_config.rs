@@ -77,3 +77,25 @@ fn a_full_disk_is_a_failure() {
     let (_, stderr) = exits(1, outfall(&["check-config", EXAMPLE]).stdout(full));
     assert!(stderr.contains("No space left"), "{stderr}");
 }
+
+#[test]
+fn a_key_file_beside_the_config_is_checked_and_an_absent_one_is_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let (config, key) = (folder.path().join("c.yaml"), folder.path().join("key"));
+    let text = "version: v1
+floating: {addresses: [192.0.2.50], members: [192.0.2.11, 192.0.2.12], keyFile: key}
+services: [{name: db, target: db, allowFrom: [], ports: [{listenPort: 1}]}]";
+    fs::write(&config, text).unwrap();
+    let check = |status| exits(status, outfall(&["check-config"]).arg(&config)).1;
+
+    let warning = check(0);
+    assert!(
+        warning.contains("needed to start: floating.keyFile"),
+        "{warning}"
+    );
+    fs::write(&key, "too short\n").unwrap();
+    let error = check(2);
+    assert!(error.contains("/key: line 1 has 9 bytes"), "{error}");
+    fs::write(&key, "k".repeat(32)).unwrap();
+    assert_eq!(check(0), "");
+}

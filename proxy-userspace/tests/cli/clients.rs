@@ -177,3 +177,56 @@ fn closing_flows_needs_a_filter_or_all() {
         ["0.0.0.0%2F0", "%3A%3A%2F0"].map(|net| format!("DELETE /flows?client={net}&limit=1000"));
     assert_eq!(gateway.requests(), closed);
 }
+
+fn floating() -> Value {
+    json!({
+        "addresses": ["192.0.2.50", "2001:db8::50"], "member": "192.0.2.11", "role": "standby",
+        "owner": "192.0.2.12", "standby": "192.0.2.11", "inSync": true, "announced": true,
+        "epoch": 7, "flows": 3, "replicationLagSeconds": 0.0025, "moves": {"election": 1},
+        "rejected": {"key": 4, "replay": 0}, "problem": "the key file is gone",
+    })
+}
+
+#[test]
+fn status_shows_the_owner_and_the_standby_of_floating_addresses() {
+    let mut status = status();
+    status["floating"] = floating();
+    let text = words(&exits(0, &mut StandIn::always(200, status).outfall(&["status"])).0);
+    let expected = "Floating: 192.0.2.50, 2001:db8::50 this proxy: 192.0.2.11, standby, with 3 flows \
+                    owner: 192.0.2.12 standby: 192.0.2.11, in sync, lag 2.5ms rejected: 4 (key) \
+                    problem: the key file is gone Drain:";
+    assert!(text.contains(expected), "{text}");
+}
+
+#[test]
+fn a_move_names_the_new_owner() {
+    let gateway = StandIn::always(200, floating());
+    let (text, _) = exits(0, &mut gateway.outfall(&["move"]));
+    assert_eq!(text, "192.0.2.12 now owns 192.0.2.50, 2001:db8::50\n");
+    let (json, _) = exits(
+        0,
+        &mut gateway.outfall(&["move", "--json", "--to=192.0.2.12"]),
+    );
+    assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), floating());
+    assert_eq!(
+        gateway.requests(),
+        ["POST /move", "POST /move?to=192.0.2.12"]
+    );
+}
+
+#[test]
+fn a_refused_move_exits_1_and_one_to_a_name_exits_2() {
+    let gateway = StandIn::always(409, json!({"error": "no other member can take over"}));
+    let (_, stderr) = exits(2, &mut gateway.outfall(&["move", "--to=node-2"]));
+    assert!(stderr.contains("as floating.members does"), "{stderr}");
+    let (_, stderr) = exits(1, &mut gateway.outfall(&["move"]));
+    assert!(stderr.contains("no other member can take over"), "{stderr}");
+}
+
+#[test]
+fn a_drain_says_how_many_flows_moved() {
+    let mut report = report("safe");
+    report["movedFlows"] = json!(12);
+    let (text, _) = exits(0, &mut StandIn::always(200, report).outfall(&["drain"]));
+    assert!(text.contains("\n  moved 12 flows"), "{text}");
+}

@@ -227,7 +227,8 @@ fn broken_text_is_explained() {
     ]);
     assert!(refused("# nothing\n").contains("empty"));
     let latin1 = [EXAMPLE.as_bytes(), b"# caf\xe9"].concat();
-    assert!(refused(latin1).starts_with("f:37: this line is not UTF-8"));
+    let line = EXAMPLE.lines().count() + 1;
+    assert!(refused(latin1).starts_with(&format!("f:{line}: this line is not UTF-8")));
 }
 
 #[test]

@@ -12,10 +12,11 @@ use super::{
 };
 use crate::{
     drain::{Hook, Run, Trigger},
+    floating::MoveError,
     health::{self, Audience, Signature},
     model::{
         handover::ExitReport,
-        status::{CALLER_HEADER, FlowQuery},
+        status::{CALLER_HEADER, FlowQuery, MoveQuery},
     },
     net::server::{
         ConnectionSlot, Router,
@@ -117,6 +118,8 @@ impl Routes {
             ("/drain", &Method::GET) => self.show(call, |gateway| Ok(gateway.drain_status())).await,
             ("/drain", &Method::POST) => self.begin_drain(call).await,
             ("/drain", &Method::DELETE) => self.cancel_drain(call),
+            ("/move", &Method::POST) => self.move_addresses(call).await,
+            ("/move", _) => Err(Refusal::wrong_method("POST")),
             ("/metrics" | "/status" | "/preshutdown", _) => Err(Refusal::wrong_method("GET")),
             ("/flows", _) => Err(Refusal::wrong_method("GET, DELETE")),
             ("/drain", _) => Err(Refusal::wrong_method("GET, POST, DELETE")),
@@ -223,6 +226,19 @@ impl Routes {
         let cancelled = self.gateway.drainer.cancel();
         cancelled.map_err(|cause| Refusal::new(StatusCode::CONFLICT, cause))?;
         json(StatusCode::OK, &self.gateway.drain_status())
+    }
+
+    async fn move_addresses(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        call.require_loopback("POST /move")?;
+        Refusal::if_greedy(call.slot)?;
+        let query = MoveQuery::parse(call.query).map_err(Refusal::bad_request)?;
+        match self.gateway.floating.move_addresses(query.to).await {
+            Ok(status) => json(StatusCode::OK, &status),
+            Err(cause @ MoveError::TimedOut) => {
+                Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, cause))
+            }
+            Err(cause) => Err(Refusal::new(StatusCode::CONFLICT, cause)),
+        }
     }
 
     async fn report(&self, call: &Call<'_>, run: Run) -> Result<Answer, Refusal> {

@@ -4,6 +4,7 @@ use super::*;
 use crate::model::{
     Family, ServiceName,
     drain::{Progress, Reason},
+    floating::{MoveReason, Rejection},
 };
 
 fn waiting(name: &str, families: &[Family]) -> String {
@@ -81,6 +82,38 @@ fn the_time_to_the_deadline_is_shown_only_while_a_drain_waits() {
     }));
     assert!(waits.contains("\noutfall_drain_remaining_seconds 12.5\n"));
     assert!(!text(None).contains("outfall_drain_remaining_seconds"));
+}
+
+#[test]
+fn a_member_shows_its_role_for_each_address_and_any_other_proxy_shows_nothing() {
+    let text = |floating| {
+        let scrape = Scrape {
+            floating,
+            ..Scrape::default()
+        };
+        scrape.into_text(Format::Prometheus).unwrap()
+    };
+    let standby = text(Some(FloatingStatus {
+        addresses: vec![[192, 0, 2, 50].into(), "2001:db8::50".parse().unwrap()],
+        role: Role::Standby,
+        in_sync: true,
+        replication_lag_seconds: Some(0.25),
+        moves: [(MoveReason::Failover, 2)].into(),
+        rejected: [(Rejection::Key, 0)].into(),
+        ..FloatingStatus::default()
+    }));
+    for series in [
+        r#"outfall_address_owner{address="192.0.2.50"} 0"#,
+        r#"outfall_address_standby{address="2001:db8::50"} 1"#,
+        "outfall_replication_in_sync 1",
+        "outfall_replication_lag_seconds 0.25",
+        r#"outfall_address_moves_total{reason="failover"} 2"#,
+        r#"outfall_floating_rejected_total{reason="key"} 0"#,
+    ] {
+        assert!(standby.lines().any(|line| line == series), "{series}");
+    }
+    assert!(!text(Some(FloatingStatus::default())).contains("lag_seconds"));
+    assert!(!text(None).contains("outfall_replication"));
 }
 
 #[test]
