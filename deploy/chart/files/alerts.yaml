@@ -112,3 +112,70 @@ groups:
         annotations:
           summary: A proxy gives no traffic metrics.
           description: "{{ $labels.pod }} cannot be scraped or cannot read its counters, so the other alerts miss it."
+
+      - alert: OutfallAddressHasNoOwner
+        expr: sum by (namespace, release, group, address) (outfall_address_owner{job="outfall"}) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A floating address has no owner.
+          description: "No proxy that can be scraped owns {{ $labels.address }}."
+
+      # The members are scraped at different moments, so a move can look like this for one interval.
+      - alert: OutfallAddressHasTwoOwners
+        expr: sum by (namespace, release, group, address) (outfall_address_owner{job="outfall"}) > 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: A floating address has more than one owner.
+          description: "{{ $value }} proxies own {{ $labels.address }}, so they do not hear each other."
+
+      - alert: OutfallNoStandbyInSync
+        expr: |
+          group by (namespace, release, group) (
+              outfall_address_owner{job="outfall"} == 1
+            and ignoring (address)
+              outfall_replication_in_sync{job="outfall"} == 0
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The owner of floating addresses has no standby with its flows.
+          description: "If the owner's node fails now, its connections are lost."
+
+      - alert: OutfallReplicationLags
+        expr: max by (namespace, release, group) (outfall_replication_lag_seconds{job="outfall"}) > 0.5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A standby learns of new flows late.
+          description: "A crash would lose the connections of the last {{ $value | humanizeDuration }}."
+
+      # A few are usual while members come and go.
+      - alert: OutfallMemberMessagesRejected
+        expr: |
+          sum by (namespace, release, group, reason) (
+            increase(outfall_floating_rejected_total{job="outfall"}[5m])
+          ) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Members keep rejecting heartbeats or replication.
+          description: "Messages to the members have been ignored for 10 minutes: {{ $labels.reason }}."
+
+      # A roll may move the addresses once for each member, so planned moves do not count.
+      - alert: OutfallAddressesMoveOften
+        expr: |
+          sum by (namespace, release, group) (
+            increase(outfall_address_moves_total{job="outfall", reason=~"election|failover"}[30m])
+          ) > 2.5
+        labels:
+          severity: warning
+        annotations:
+          summary: Floating addresses keep moving unplanned.
+          description: "They were taken over three times or more in the last 30 minutes."

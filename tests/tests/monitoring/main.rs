@@ -3,10 +3,15 @@
 use std::{collections::BTreeSet, path::Path, process::Command};
 
 use outfall_tests::Process;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
-const CASES: [&str; 2] = ["proxies.test.yaml", "traffic.test.yaml"];
+const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
+const CASES: [&str; 3] = [
+    "floating.test.yaml",
+    "proxies.test.yaml",
+    "traffic.test.yaml",
+];
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/monitoring");
 
 fn items<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
@@ -44,6 +49,32 @@ fn each_alert_has_a_case_that_fires_and_one_that_stays_quiet() {
     }
     assert_eq!(firing, alert_names());
     assert_eq!(quiet, alert_names());
+}
+
+/// The cluster lab fills the other panels from real proxies.
+#[test]
+fn each_panel_for_floating_addresses_draws_one_line_for_a_group() {
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    let panels = items(&dashboard, "panels")
+        .filter(|panel| panel["fieldConfig"]["defaults"]["noValue"] == "No floating addresses");
+    let checks = Vec::from_iter(panels.map(|panel| {
+        let query = (panel["targets"][0]["expr"].as_str().unwrap())
+            .replace("$namespace", ".*")
+            .replace("$release", ".*")
+            .replace("$__rate_interval", "1m");
+        let one = json!([{"labels": "{}", "value": 1}]);
+        json!({"expr": format!("count({query})"), "eval_time": "10m", "exp_samples": one})
+    }));
+    assert_eq!(checks.len(), 6);
+
+    let cases: Value = serde_saphyr::from_str(include_str!("floating.test.yaml")).unwrap();
+    let series = &cases["tests"][0]["input_series"];
+    let test = json!({"interval": "15s", "input_series": series, "promql_expr_test": checks});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, json!({"tests": [test]}).to_string()).unwrap();
+    let mut promtool = Command::new("promtool");
+    promtool.args(["test", "rules"]).arg(file.path());
+    Process::spawn(promtool).wait().success();
 }
 
 #[test]

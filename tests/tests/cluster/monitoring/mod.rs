@@ -143,13 +143,13 @@ fn assert_the_dashboard_has_data(prometheus: &Prometheus, namespace: &str) {
         );
     }
     for panel in dashboard["panels"].as_array().unwrap() {
+        // The chart's own proxies have none. The tests of the alerts give those panels their series.
+        let is_floating = panel["fieldConfig"]["defaults"]["noValue"] == "No floating addresses";
         for target in panel["targets"].as_array().unwrap() {
             let query = fill(&target["expr"]);
             let points = prometheus.graph(&query);
-            assert!(
-                points.iter().any(|point| point.is_finite()),
-                "no data: {query}"
-            );
+            let has_data = points.iter().any(|point| point.is_finite());
+            assert_eq!(has_data, !is_floating, "whether there is data: {query}");
         }
     }
 }
