@@ -28,7 +28,7 @@ enum Task {
     Build(Profile),
     /// Fill target/dist with a static binary, the image and the chart
     Dist(dist::Options),
-    /// Roll two proxies under load, with a drain and with a fixed sleep (needs root)
+    /// Roll two proxies under load, and show a connection that outlives its proxy (needs root)
     Demo,
     /// Measure Outfall beside nftables, iptables and HAProxy (needs root)
     Bench {

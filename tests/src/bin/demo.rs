@@ -1,4 +1,5 @@
-//! Rolls two proxies under load: once with a drain, once with a fixed sleep.
+//! Rolls two proxies under load: once with a drain, once with a fixed sleep. Then shows a
+//! connection that outlives its proxy.
 
 use std::{
     process::ExitCode,
@@ -7,7 +8,8 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use outfall_tests::{
-    Stats,
+    Signal, Stats,
+    floating::{Crowd, End, Group, Roles},
     roll::{Event, Hook, Roll, Rolled, Wait},
 };
 
@@ -23,6 +25,12 @@ const ROLL: Roll = Roll {
 };
 
 fn main() -> ExitCode {
+    let results = [compare_rolls(), outlive_a_proxy()];
+    ExitCode::from(u8::from(results.contains(&false)))
+}
+
+/// True if the drain lost nothing, and the sleep did.
+fn compare_rolls() -> bool {
     println!(
         "Two proxies are replaced, one at a time, behind a balancer that updates late.\n\
          Clients open up to {} short connections a second, beside long ones of up to {:?}.",
@@ -69,9 +77,64 @@ fn main() -> ExitCode {
         println!("FAILED: the sleep lost nothing either, so this run shows nothing.");
     } else {
         println!("The drain lost no connection.");
-        return ExitCode::SUCCESS;
+        return true;
     }
-    ExitCode::FAILURE
+    false
+}
+
+/// True if one connection went through a drain and a crash, from one address.
+fn outlive_a_proxy() -> bool {
+    println!("\nThree proxies share a floating address, and a client keeps one connection open:");
+    let start = Instant::now();
+    let say = |line: String| println!("{:>6.1}s  {line}", start.elapsed().as_secs_f64());
+    let mut group = Group::new(3);
+    group.interval = Group::DEFAULT_INTERVAL;
+    let Roles { owner, .. } = group.start_all(group.config());
+    let (front, name) = (group.front(), |member: usize| group.members[member].name());
+    let connection = Crowd {
+        busy: 1,
+        idle: 0,
+        udp: 0,
+        pause: Duration::ZERO,
+        ..Crowd::to([front])
+    };
+    let connection = connection.start(&group.lab.client);
+    say(format!(
+        "the connection to {front} goes through {}",
+        name(owner)
+    ));
+
+    group.members[owner].signal(Signal::SIGTERM);
+    group.members[owner].wait_for_exit();
+    group.lab.cut(&group.members[owner]);
+    say(format!("{} has drained, and is gone", name(owner)));
+    let Roles { owner, .. } = group.replicated();
+    connection.await_answers();
+    say(format!("the connection goes through {}", name(owner)));
+
+    group.lab.cut(&group.members[owner]);
+    group.members[owner].kill();
+    say(format!("{} loses power", name(owner)));
+    let owner = group.successor_of(owner);
+    connection.await_answers();
+    say(format!("the connection goes through {}", name(owner)));
+
+    let (fate, sources) = (&connection.stop().0[0], group.server.sources());
+    if fate.end != End::Completed || sources != [front.ip()].into() {
+        println!(
+            "\nFAILED: it ended as {:?}, and the target saw {sources:?}.",
+            fate.end
+        );
+        return false;
+    }
+    println!(
+        "\nThe connection outlived two proxies. All {} answers were right, the slowest took {:.0?},\n\
+         and the target saw only {}.",
+        fate.exchanges,
+        fate.longest_stall,
+        front.ip()
+    );
+    true
 }
 
 /// Runs a roll. Steps and changes of what a drain waits for are lines that stay; on a terminal

@@ -89,6 +89,11 @@ impl Connection {
         self.fate.kind != Kind::Short && self.fate.exchanges == 0
     }
 
+    /// The start of its present or next exchange. An idle connection has none.
+    pub fn progress(&self) -> Option<Instant> {
+        self.waiting_since.or(self.next_request)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.stage == Stage::Ended
     }

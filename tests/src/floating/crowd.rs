@@ -6,7 +6,7 @@ use std::{
     io,
     net::SocketAddr,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
@@ -16,7 +16,7 @@ use std::{
 use mio::{Events, Poll};
 
 use super::{Census, Kind, connection::Connection, echo::wait};
-use crate::{Netns, PATIENCE, eventually, stretched};
+use crate::{Netns, PATIENCE, eventually, stretched, within};
 
 /// How often the timers are looked at.
 const TICK: Duration = Duration::from_millis(10);
@@ -50,6 +50,8 @@ struct Shared {
     is_open: AtomicBool,
     is_stopping: AtomicBool,
     short: AtomicU64,
+    /// Every exchange that began before this is over.
+    progress: Mutex<Option<Instant>>,
 }
 
 impl Crowd {
@@ -133,6 +135,8 @@ impl Crowd {
                 connection.has_ended()
             });
             fates.extend(ended.map(|(_, connection)| connection.into_fate()));
+            let progress = open.values().filter_map(Connection::progress).min();
+            *shared.progress.lock().unwrap() = progress.or(Some(now));
             if !shared.is_open.load(Relaxed) && unopened.is_empty() {
                 let is_open = !open.values().any(Connection::is_opening);
                 shared.is_open.store(is_open, Relaxed);
@@ -149,6 +153,15 @@ impl RunningCrowd {
         let wanted = self.shared.short.load(Relaxed) + count;
         eventually("the crowd opens more connections", || {
             self.shared.short.load(Relaxed) >= wanted
+        });
+    }
+
+    /// Waits until each exchange that is under way has been answered, or its connection is lost.
+    #[track_caller]
+    pub fn await_answers(&self) {
+        let now = Some(Instant::now());
+        within(2 * PATIENCE, "the crowd gets its answers", || {
+            (*self.shared.progress.lock().unwrap() > now).then_some(())
         });
     }
 

@@ -197,7 +197,16 @@ impl Group {
         });
     }
 
-    /// Waits until the standby has as many flows as the owner. The traffic must open no more.
+    /// Waits until a member hears of an owner other than itself.
+    #[track_caller]
+    pub fn await_member(&self, member: usize) {
+        self.await_statuses("a member has joined", |statuses| {
+            let status = &statuses[member];
+            (status["owner"].is_string() && status["owner"] != status["member"]).then_some(())
+        });
+    }
+
+    /// Waits until the standby has as many flows as the owner. No more may be opened meanwhile.
     #[track_caller]
     pub fn replicated(&self) -> Roles {
         let Roles { owner, standby } = self.settled();

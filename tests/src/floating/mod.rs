@@ -7,6 +7,7 @@
 //! ```
 //!
 //! Start from [`Group`]. A [`Crowd`] loads it, and its [`Census`] tells each connection's fate.
+//! A [`Trial`] takes the addresses from one owner after another.
 
 mod census;
 mod connection;
@@ -14,9 +15,11 @@ mod crowd;
 mod echo;
 mod group;
 mod segment;
+mod trial;
 
 pub use census::{Census, End, Fate, Kind};
 pub use crowd::{Crowd, RunningCrowd};
 pub use echo::EchoServer;
 pub use group::{Group, HEARTBEAT_PORT, KEY, LISTEN_PORT_TO_IPV6, Roles};
-pub use segment::{BRIDGE, FLOATING, GATEWAYS};
+pub use segment::{BRIDGE, FLOATING, GATEWAYS, OFF_SEGMENT};
+pub use trial::{Fault, Trial, Verdict};

@@ -2,19 +2,21 @@
 //!
 //! A [`Rig`] is one proxy with `clients` in several `lanes`. `faults` are inflicted on it one at a
 //! time, `outage` says what each may cost, and `audit` and `footprint` check the run.
+//! Beside it, the floating addresses of a `group` go through moves and crashes.
 
 mod audit;
 mod clients;
 mod counts;
 mod faults;
 mod footprint;
+mod group;
 mod lanes;
 mod outage;
 mod report;
 mod rig;
 mod setup;
 
-use std::{thread, time::Duration};
+use std::{fmt::Debug, panic, thread, time::Duration};
 
 pub use faults::Fault;
 pub use lanes::Lane;
@@ -63,9 +65,31 @@ const LONGEST_REST: Duration = Duration::from_millis(1500);
 
 /// Runs for `length`, or for as long as it takes to inflict each fault. `harsh` is [`HARSH`]
 /// but in a control. `tell` hears of each fault, and when it came.
-///
+pub fn run(
+    length: Duration,
+    seed: u64,
+    harsh: &[Fault],
+    tell: impl Fn(Duration, &dyn Debug) + Sync,
+) -> Report {
+    thread::scope(|scope| {
+        let group = scope.spawn(|| group::run(length, seed, &tell));
+        let mut report = run_proxy(length, seed, harsh, |time, fault| tell(time, &fault));
+        let group = group.join();
+        let group = group.unwrap_or_else(|cause| panic::resume_unwind(cause));
+        let failures = group.failures.iter();
+        (report.failures).extend(failures.map(|failure| format!("the group: {failure}")));
+        report.group = Some(group);
+        report
+    })
+}
+
 /// A restart would hide a leak in the process, so the last third has only gentle faults.
-pub fn run(length: Duration, seed: u64, harsh: &[Fault], tell: impl Fn(Duration, Fault)) -> Report {
+fn run_proxy(
+    length: Duration,
+    seed: u64,
+    harsh: &[Fault],
+    tell: impl Fn(Duration, Fault),
+) -> Report {
     let mut rig = Rig::start(Setup::new(&LANES, SOURCE_PORTS, TABLES), seed, false);
     let attachments = rig.proxy.tc_attachments("eth0").len();
     rig.play(&[harsh, &GENTLE].concat(), length * 2 / 3, &tell);

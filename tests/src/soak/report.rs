@@ -8,6 +8,7 @@ use super::{
     Fault,
     counts::{Bounds, Counts},
 };
+use crate::floating::Verdict;
 
 /// The table of samples is thinned to about this many rows.
 const ROWS: usize = 30;
@@ -30,6 +31,8 @@ pub struct Report {
     pub refilled_ports: u64,
     /// The most slots that those flows held at once.
     pub refilled_slots: u64,
+    /// What the moves and crashes of floating addresses cost.
+    pub group: Option<Verdict>,
 }
 
 #[derive(Debug, Serialize)]
@@ -127,6 +130,9 @@ impl fmt::Display for Report {
         if self.refilled_ports > 0 {
             let (ports, slots) = (self.refilled_ports, self.refilled_slots);
             writeln!(f, "Taken again at the end: {ports} ports, {slots} slots.")?;
+        }
+        if let Some(group) = &self.group {
+            writeln!(f, "Floating addresses: {group}")?;
         }
         for failure in &self.failures {
             writeln!(f, "FAILED at {failure}")?;

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use outfall_tests::soak::{self, Fault, GENTLE, HARSH};
+use outfall_tests::{
+    floating,
+    soak::{self, Fault, GENTLE, HARSH},
+};
 
 #[test]
 fn a_minute_of_faults_loses_and_leaks_nothing() {
@@ -11,6 +14,8 @@ fn a_minute_of_faults_loses_and_leaks_nothing() {
     for fault in HARSH.iter().chain(&GENTLE) {
         assert!(report.faults[fault] > 0, "no {fault:?} in:\n{report}");
     }
+    let group = report.group.expect("a group with floating addresses");
+    assert_eq!(group.faults.len(), floating::Fault::ALL.len(), "{group}");
 }
 
 #[test]

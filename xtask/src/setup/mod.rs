@@ -34,6 +34,9 @@ pub const LAB_PROGRAMS: [(&str, &str); 7] = [
     ("ethtool", "ethtool"),
 ];
 
+/// What announces a floating address by BGP. No scenario in a VM needs it.
+const ROUTING_DAEMON: [(&str, &str); 1] = [("bird", "bird2")];
+
 /// What the benchmarks compare Outfall with, and their clients.
 const PEERS: [(&str, &str); 4] = [
     ("iptables", "iptables"),
@@ -55,7 +58,15 @@ pub fn linters() -> Result<()> {
 
 pub fn all_labs() -> Result<()> {
     // In one go, since each run of apt takes a while to begin.
-    system_packages(&[&LAB_PROGRAMS[..], &PEERS, &cluster::SYSTEM_PROGRAMS].concat())?;
+    system_packages(
+        &[
+            &LAB_PROGRAMS[..],
+            &ROUTING_DAEMON,
+            &PEERS,
+            &cluster::SYSTEM_PROGRAMS,
+        ]
+        .concat(),
+    )?;
     cluster::cluster_lab()
 }
 

@@ -4,6 +4,12 @@
 /// one, runs in the VM.
 const USERSPACE: &[&str] = &[
     "api_proxy::",
+    "floating::bgp::",
+    "floating::crowd::",
+    "floating::keys::",
+    "floating::trials::",
+    "floating::versions::",
+    "floating::webhook::",
     "harness::",
     "benchmark::",
     "proxy::",

@@ -1,6 +1,6 @@
 //! The crowd itself, with no proxy: it must notice what the other scenarios rely on it to notice.
 
-use std::{io::ErrorKind, time::Duration};
+use std::io::ErrorKind;
 
 use super::*;
 

@@ -4,10 +4,20 @@
 //! left to those named `full_serial_`.
 
 mod addresses;
+mod bgp;
+mod cards;
 mod crashes;
 mod crowd;
+mod keys;
 mod local_clients;
 mod moves;
+mod reloads;
+mod trials;
+mod two_owners;
+mod versions;
+mod webhook;
+
+use std::{net::IpAddr, time::Duration};
 
 use outfall_tests::{floating::*, traffic::echo_datagram, *};
 use serde_json::json;
@@ -51,4 +61,21 @@ fn assert_survives(group: &Group, crowd: RunningCrowd) {
     eventually_eq("the owner counts no connection", 0, || {
         group.active(group.owner())
     });
+}
+
+/// Makes the router a box that ignores announcements, and sends an address's packets to `member`.
+fn pin(group: &Group, address: IpAddr, member: usize) {
+    let mac = mac_of(&group.members[member]);
+    let entry = format!("neighbour replace {address} lladdr {mac} dev {BRIDGE} nud permanent");
+    group.lab.node().ip(&entry);
+}
+
+/// Has the router ask again who has each address, as when its cache expires.
+fn forget_neighbours(group: &Group) {
+    let flush = format!("neighbour flush dev {BRIDGE} nud all");
+    group.lab.node().ip(&flush);
+}
+
+fn mac_of(host: &Host) -> String {
+    host.mac("eth0").map(|byte| format!("{byte:02x}")).join(":")
 }

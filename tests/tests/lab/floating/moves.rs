@@ -1,5 +1,9 @@
 //! Planned moves.
 
+use std::thread;
+
+use outfall_tests::raw::sequence_numbers;
+
 use super::*;
 
 #[test]
@@ -28,4 +32,80 @@ fn a_move_and_then_a_drain_take_open_connections_along() {
     crowd.await_short(10);
     assert_survives(&group, crowd);
     assert_eq!(group.server.udp_peers().len(), 4, "UDP keeps its ports");
+}
+
+#[test]
+fn an_old_owner_forwards_for_as_long_as_a_router_ignores_the_announcements() {
+    let group = Group::started(2);
+    let crowd = small_crowd(&group);
+    let Roles { owner, standby } = group.settled();
+    for address in group.addresses {
+        pin(&group, address, owner);
+    }
+
+    group.members[owner].signal(Signal::SIGTERM);
+    assert_eq!(group.successor_of(owner), standby);
+    let opened_meanwhile = small_crowd(&group);
+    throughout(Duration::from_secs(2), "the old owner stays", || {
+        group.status(owner)["role"] == "yielding"
+    });
+    crowd.await_answers();
+
+    forget_neighbours(&group);
+    assert!(group.members[owner].wait_for_exit().success());
+    opened_meanwhile.stop().assert_none_lost();
+    assert_survives(&group, crowd);
+}
+
+#[test]
+fn a_connection_with_adjusted_sequence_numbers_recovers_from_loss_after_a_move() {
+    const PORT: u16 = 7001;
+    const LENGTH: usize = 2_000_000;
+    let mut group = Group::new(2);
+    let service = Group::service("echo", group.lab.target.address()).tcp(LISTEN_PORT, PORT);
+    // That is one port for each member.
+    let config = group.config().service(service);
+    let Roles { owner, standby } = group.start_all(config.set("limits.sourcePorts", "20000-20003"));
+    let (client, target) = (&group.lab.client, &group.lab.target);
+    let listener = target.listen(PORT);
+    for host in [client, target] {
+        host.set_offloads(false);
+    }
+    let connect = || (client.connect(group.front()), listener.accept().0);
+
+    let (near, far) = connect();
+    drop(far);
+    near.expect_end().unwrap();
+    drop(near);
+    eventually("the target holds the port in TIME_WAIT", || {
+        !target.peers_in_time_wait(PORT).is_empty()
+    });
+    let (near, far) = connect();
+    assert_ne!(sequence_numbers(&far)[1], sequence_numbers(&near)[0]);
+
+    move_to(&group, owner, standby);
+    group.lab.cut(&group.members[owner]);
+    for host in [client, target] {
+        host.nft(
+            "table inet lossy { chain input {
+                type filter hook input priority filter
+                meta l4proto tcp numgen inc mod 97 == 50 drop
+            }; }",
+        );
+    }
+    thread::scope(|scope| {
+        for (seed, sender, receiver) in [(1, &near, &far), (2, &far, &near)] {
+            scope.spawn(move || sender.send_seeded(seed, LENGTH).unwrap());
+            scope.spawn(move || receiver.expect_seeded(seed, LENGTH).unwrap());
+        }
+    });
+
+    for host in [client, target] {
+        // Blocks left in the other side's numbers would be discarded, and timers would recover.
+        assert!(host.counter("TcpExtTCPSackRecovery") > 0, "{}", host.name());
+        assert_eq!(host.counter("TcpInCsumErrors"), 0, "{}", host.name());
+    }
+    drop(far);
+    near.finish().unwrap();
+    eventually_eq("no connection is active", 0, || group.active(standby));
 }
