@@ -39,6 +39,10 @@ spec:
       name: Addresses
       priority: 1
       type: string
+    - jsonPath: .status.addresses[0].node
+      name: Owner
+      priority: 1
+      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
@@ -59,6 +63,18 @@ spec:
         properties:
           spec:
             properties:
+              addresses:
+                description: |-
+                  Floating addresses. One proxy at a time owns them all, targets see them, and connections
+                  move with them. Each must be unused, and reachable from every node.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: write one IP address that is not loopback, link-local, multicast or unspecified
+                    rule: isIP(self) && ip(self).isGlobalUnicast()
+                maxItems: 64
+                type: array
               allowedNamespaces:
                 description: |-
                   The namespaces that may use the group. Type ingress requires it. Otherwise absent allows
@@ -86,6 +102,43 @@ spec:
                       self.matches('^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$')
                 maxItems: 256
                 type: array
+              announce:
+                description: >-
+                  How the owner draws the traffic of the addresses to its node. The default is
+                  mode L2.
+                nullable: true
+                properties:
+                  mode:
+                    default: L2
+                    description: |-
+                      L2 answers ARP and neighbour solicitations, Route keeps host routes for a routing daemon
+                      to export, and Webhook posts to url.
+                    enum:
+                    - L2
+                    - Route
+                    - Webhook
+                    type: string
+                  table:
+                    description: The routing table of mode Route.
+                    format: int64
+                    maximum: 4294967295.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  url:
+                    description: Where mode Webhook posts each address that a proxy takes.
+                    maxLength: 2048
+                    nullable: true
+                    pattern: ^https?://[!-~]+$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: mode Route needs table, and no other mode takes it
+                  rule: has(self.table) == (self.mode == 'Route')
+                - message: mode Webhook needs url, and no other mode takes it
+                  rule: has(self.url) == (self.mode == 'Webhook')
+                - message: the tables 253 to 255 are the kernel's; choose another
+                  rule: "!has(self.table) || !(self.table in [253, 254, 255])"
               deniedTargets:
                 description: >-
                   Targets that are refused, whatever allowedTargets says. The entries have the
@@ -368,6 +421,8 @@ spec:
               rule: "!self.hostNetwork || self.perNode"
             - message: hostNetwork is for type egress; set service.type to be reached at the nodes
               rule: "!self.hostNetwork || self.type == 'egress'"
+            - message: "addresses and announce need perNode: true and hostNetwork: true"
+              rule: self.hostNetwork || !(has(self.addresses) || has(self.announce))
             - message: service is for the types ingress and kube-apiserver
               rule: "!has(self.service) || self.type != 'egress'"
             - message: type ingress needs a service.type of LoadBalancer or NodePort
@@ -400,6 +455,20 @@ spec:
           status:
             nullable: true
             properties:
+              addresses:
+                description: The floating addresses that are in force, and where they are.
+                items:
+                  properties:
+                    address:
+                      type: string
+                    node:
+                      description: The node of the proxy that owns it, while one does.
+                      nullable: true
+                      type: string
+                  required:
+                  - address
+                  type: object
+                type: array
               caBundle:
                 description: The CA of its certificate, as PEM.
                 nullable: true
@@ -477,7 +546,7 @@ spec:
                 nullable: true
                 type: string
               sourceAddresses:
-                description: The proxies' addresses, which targets see.
+                description: "The addresses that targets see: the floating ones, or else the proxies' own."
                 items:
                   type: string
                 type: array
@@ -796,8 +865,8 @@ spec:
                 type: string
               sourceAddress:
                 description: |-
-                  The address that the target sees. The group must grant it, and only the proxies that have
-                  it get connections.
+                  The address that the target sees. The group must grant it. In a group with addresses it is
+                  one of those, and in another only the proxies that have it get connections.
                 maxLength: 45
                 nullable: true
                 type: string

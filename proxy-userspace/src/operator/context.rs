@@ -1,21 +1,32 @@
 //! What the controllers share.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use ipnet::IpNet;
-use k8s_openapi::api::{
-    apps::v1::{DaemonSet, StatefulSet},
-    core::v1::{ConfigMap, Pod, Secret, Service},
-    policy::v1::PodDisruptionBudget,
+use k8s_openapi::{
+    api::{
+        apps::v1::{DaemonSet, StatefulSet},
+        core::v1::{ConfigMap, Pod, Secret, Service},
+        discovery::v1::EndpointSlice,
+        policy::v1::PodDisruptionBudget,
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kube::{Api, Client, runtime::watcher};
+use kube::{Api, Client, Resource, runtime::watcher};
+use serde::Deserialize;
+use tokio::sync::watch;
 
 use super::{
-    api::{EgressService, IngressService, ProxyClass, ProxyGroup},
+    api::{EgressService, IngressService, NotReady, ProxyClass, ProxyGroup},
     cache::{ApiClient, Cache},
     metrics::Metrics,
+    names::SLICE_MANAGER,
     proxies,
 };
+
+/// The controllers that make EndpointSlices of a Service's selector, and of its Endpoints.
+const KUBERNETES: &str =
+    "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)";
 
 /// What the installation gives every group.
 #[derive(Clone, Debug, Default)]
@@ -46,6 +57,13 @@ pub struct Witnesses {
     pub marker_service: String,
 }
 
+/// An EndpointSlice without its endpoints, of which there may be one for each node.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = EndpointSlice)]
+pub struct SliceMetadata {
+    metadata: ObjectMeta,
+}
+
 /// Only a leader has one, so its caches hold all that the last leader wrote.
 pub struct Context {
     pub settings: Settings,
@@ -62,6 +80,12 @@ pub struct Context {
     pub daemon_sets: Cache<DaemonSet>,
     pub budgets: Cache<PodDisruptionBudget>,
     pub pods: Cache<Pod>,
+    /// The EndpointSlices that Kubernetes has made.
+    pub selected_slices: Cache<SliceMetadata>,
+    /// All others.
+    pub slices: Cache<EndpointSlice>,
+    /// By group, why `services` keeps its `spec.addresses` out of its config.
+    pub withheld: watch::Sender<HashMap<String, NotReady>>,
 }
 
 impl Context {
@@ -89,6 +113,14 @@ impl Context {
             Cache::within(&kube, namespace),
             Cache::within(&kube, namespace),
         );
+        let slices = |relation| {
+            watcher::Config::default().labels(&format!("{SLICE_MANAGER} {relation} {KUBERNETES}"))
+        };
+        let client = || kube.client.clone();
+        let (selected_slices, slices) = tokio::join!(
+            Cache::start(&kube, Api::namespaced(client(), namespace), slices("in")),
+            Cache::start(&kube, Api::namespaced(client(), namespace), slices("notin")),
+        );
         Arc::new(Self {
             settings,
             kube,
@@ -103,6 +135,9 @@ impl Context {
             daemon_sets,
             budgets,
             pods,
+            selected_slices,
+            slices,
+            withheld: watch::Sender::default(),
         })
     }
 

@@ -13,12 +13,17 @@ pub type Labels = BTreeMap<String, String>;
 /// The field manager, and the value of [`MANAGED_BY`].
 pub const MANAGER: &str = "outfall-operator";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+/// The labels of an EndpointSlice that name who writes it, and its Service.
+pub const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
+pub const SLICE_SERVICE: &str = "kubernetes.io/service-name";
 /// The label that holds a group's name.
 pub const GROUP: &str = "outfall.dev/group";
 /// The annotation of a ConfigMap with the generation of the group that it was made from.
 pub const GROUP_GENERATION: &str = "outfall.dev/group-generation";
 /// The key of the config in a group's ConfigMap.
 pub const CONFIG_KEY: &str = "config.yaml";
+/// Where a proxy has the key that the members of its group share.
+pub const KEY_FILE: &str = "/etc/outfall/key";
 /// The proxy's container, and the name of its HTTP port.
 pub const CONTAINER: &str = "proxy";
 pub const HTTP_PORT: &str = "http";

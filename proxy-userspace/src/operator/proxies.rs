@@ -47,10 +47,12 @@ pub struct Summary {
     /// `None` without a data plane.
     pub flows: Option<u32>,
     pub deadline: Duration,
+    pub floating_addresses: Vec<IpAddr>,
 }
 
 impl Summary {
     pub fn of(kind: GroupType, origin: &str, text: &str) -> Result<Self, config::Error> {
+        let mut floating_addresses = Vec::new();
         let (hash, v1_hash, flows, drain) = match kind {
             GroupType::KubeApiserver => {
                 let config = ApiConfig::parse(origin, text.as_bytes())?;
@@ -59,6 +61,8 @@ impl Summary {
             GroupType::Egress | GroupType::Ingress => {
                 let config = Config::parse(origin, text.as_bytes())?;
                 let (v1_hash, flows) = (config::v1_hash(&config), config.limits.flows);
+                floating_addresses
+                    .extend(config.floating.iter().flat_map(|block| &block.addresses));
                 (config.hash(), Some(v1_hash), Some(flows), config.drain)
             }
         };
@@ -67,6 +71,7 @@ impl Summary {
             v1_hash,
             flows,
             deadline: drain.deadline,
+            floating_addresses,
         })
     }
 

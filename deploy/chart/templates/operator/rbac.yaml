@@ -60,7 +60,7 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
-  # The certificates of API proxies.
+  # The certificates of API proxies, and the keys of groups on the host's network.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch]
@@ -68,10 +68,14 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch, delete]
-  # Whether a Service has its endpoints.
+  # Whether a Service has its endpoints, and those that are floating addresses.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
-    verbs: [list]
+    verbs: [get, list, watch, create, patch, delete]
+  # What Kubernetes leaves behind when such a Service loses its selector.
+  - apiGroups: [""]
+    resources: [endpoints]
+    verbs: [delete]
   # The right to create cannot be limited to a name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -19,7 +19,7 @@ const READINESS: [Column; 3] = [
     ("Message", "string", r#".status.conditions[?(@.type=="Ready")].message"#, true),
 ];
 const AGE: Column = ("Age", "date", ".metadata.creationTimestamp", false);
-const GROUP: [Column; 7] = [
+const GROUP: [Column; 8] = [
     ("Type", "string", ".spec.type", false),
     ("Class", "string", ".spec.proxyClass", false),
     ("Desired", "integer", ".status.desiredReplicas", false),
@@ -27,6 +27,7 @@ const GROUP: [Column; 7] = [
     ("Up-to-date", "integer", ".status.updatedReplicas", false),
     ("URL", "string", ".status.url", false),
     ("Addresses", "string", ".status.sourceAddresses", true),
+    ("Owner", "string", ".status.addresses[0].node", true),
 ];
 const CLASS: [Column; 1] = [("Image", "string", ".spec.image", false)];
 const SERVICE: [Column; 3] = [

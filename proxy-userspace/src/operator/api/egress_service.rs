@@ -46,8 +46,8 @@ pub struct EgressServiceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = values::INTERFACE))]
     pub via: Option<String>,
-    /// The address that the target sees. The group must grant it, and only the proxies that have
-    /// it get connections.
+    /// The address that the target sees. The group must grant it. In a group with addresses it is
+    /// one of those, and in another only the proxies that have it get connections.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 45), extend("x-kubernetes-validations" = [{
         "rule": "isIP(self)",

@@ -1,12 +1,12 @@
 //! `ProxyGroup`.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, KubeApiServer, NotReady, values};
+use super::{Announce, Condition, FloatingAddress, KubeApiServer, NotReady, values};
 use crate::model::Protocol;
 
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,6 +31,10 @@ use crate::model::Protocol;
     {
         "rule": "!self.hostNetwork || self.type == 'egress'",
         "message": "hostNetwork is for type egress; set service.type to be reached at the nodes",
+    },
+    {
+        "rule": "self.hostNetwork || !(has(self.addresses) || has(self.announce))",
+        "message": "addresses and announce need perNode: true and hostNetwork: true",
     },
     {
         "rule": "!has(self.service) || self.type != 'egress'",
@@ -96,6 +100,14 @@ pub struct ProxyGroupSpec {
         "message": "hostNetwork is immutable; make another group and move the Services to it",
     }]))]
     pub host_network: bool,
+    /// Floating addresses. One proxy at a time owns them all, targets see them, and connections
+    /// move with them. Each must be unused, and reachable from every node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "values::floating_addresses")]
+    pub addresses: Vec<String>,
+    /// How the owner draws the traffic of the addresses to its node. The default is mode L2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub announce: Option<Announce>,
     /// The ProxyClass that shapes the Pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
@@ -163,6 +175,17 @@ impl ProxyGroupSpec {
         let why = "it publishes nothing until spec.allowedNamespaces is set";
         (self.r#type == GroupType::Ingress && self.allowed_namespaces.is_none())
             .then(|| NotReady::new("NoNamespaces", why))
+    }
+
+    /// In their order. Two spellings of one address count once.
+    pub fn floating_addresses(&self) -> Vec<IpAddr> {
+        let mut addresses = Vec::new();
+        for address in self.addresses.iter().filter_map(|text| text.parse().ok()) {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        addresses
     }
 
     pub fn api_server(&self) -> Cow<'_, KubeApiServer> {
@@ -307,7 +330,10 @@ pub struct ProxyGroupStatus {
     /// How many Pods have applied that config.
     #[serde(default)]
     pub configured_replicas: i32,
-    /// The proxies' addresses, which targets see.
+    /// The floating addresses that are in force, and where they are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<FloatingAddress>,
+    /// The addresses that targets see: the floating ones, or else the proxies' own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub source_addresses: Vec<String>,
     /// Where a group of type kube-apiserver serves the API.

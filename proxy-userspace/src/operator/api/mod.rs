@@ -8,6 +8,7 @@ mod class;
 mod condition;
 mod crds;
 mod egress_service;
+mod floating;
 mod group;
 mod ingress_service;
 mod values;
@@ -19,6 +20,7 @@ pub use crds::manifest;
 pub use egress_service::{
     Client, CommonStatus, EgressService, EgressServiceSpec, ListenPort, ServicePort,
 };
+pub use floating::{Announce, FloatingAddress};
 pub use group::{
     Drain, Grant, GroupService, GroupType, ProxyGroup, ProxyGroupSpec, ProxyGroupStatus,
     ServiceType, TrafficPolicy,

@@ -6,6 +6,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
+use crate::model::floating::Floating;
+
 pub const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 pub const DOMAIN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 pub const INTERFACE: &str = "^[-A-Za-z0-9_.]{1,15}$";
@@ -81,6 +83,13 @@ pub fn cidrs(_: &mut SchemaGenerator) -> Schema {
 
 pub fn addresses(_: &mut SchemaGenerator) -> Schema {
     texts(45, "isIP(self)", "write one IP address")
+}
+
+pub fn floating_addresses(_: &mut SchemaGenerator) -> Schema {
+    let message = "write one IP address that is not loopback, link-local, multicast or unspecified";
+    let mut list = texts(45, "isIP(self) && ip(self).isGlobalUnicast()", message);
+    list.insert("maxItems".into(), Floating::MAX_ADDRESSES.into());
+    list
 }
 
 /// The last label of a name begins with a letter, so a mistyped address is not taken for one.

@@ -1,5 +1,5 @@
-//! Every write of the controllers. Each has a time limit, is counted, and names the object's UID,
-//! so that it never hits a newer object of the same name.
+//! Every write of the controllers. Each has a time limit and is counted. That of a cached object
+//! names its UID, so that it never hits a newer object of the same name.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tracing::{debug, info};
 
-use super::{Cache, Watched, drift};
+use super::{ApiClient, Cache, Watched, drift};
 use crate::operator::names::{self, MANAGED_BY, MANAGER};
 
 const TIME_LIMIT: Duration = Duration::from_secs(15);
@@ -136,7 +136,7 @@ impl<K: Watched> Cache<K> {
 
     async fn claim(&self, cached: &K) -> Result<(), Error> {
         let request = at(cached).get(&cached.name_any(), &GetParams::default())?;
-        let whole: K = self.send(request).await?;
+        let whole: K = self.kube.send(request).await?;
         let metadata = json!({
             "resourceVersion": whole.resource_version(),
             "managedFields": drift::claim(whole.managed_fields()),
@@ -157,9 +157,28 @@ impl<K: Watched> Cache<K> {
         &self,
         request: hyper::Request<Vec<u8>>,
     ) -> Result<T, Error> {
+        self.kube.write::<K, T>(request).await
+    }
+}
+
+impl ApiClient {
+    /// For a kind that has no cache. An object that is gone is no error.
+    pub async fn delete<K: Watched>(&self, namespace: &str, name: &str) -> Result<(), Error> {
+        let request = Request::new(K::url_path(&(), Some(namespace)));
+        let request = request.delete(name, &DeleteParams::background())?;
+        match self.write::<K, Value>(request).await {
+            Err(error) if !error.is_stale() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn write<K: Watched, T: DeserializeOwned>(
+        &self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> Result<T, Error> {
         debug!("{} {}", request.method(), request.uri().path());
         let answer = self.send(request).await;
-        self.kube.metrics.count_write(&K::kind(&()), answer.is_ok());
+        self.metrics.count_write(&K::kind(&()), answer.is_ok());
         answer
     }
 
@@ -167,7 +186,7 @@ impl<K: Watched> Cache<K> {
         &self,
         request: hyper::Request<Vec<u8>>,
     ) -> Result<T, Error> {
-        let answer = tokio::time::timeout(TIME_LIMIT, self.kube.client.request(request)).await;
+        let answer = tokio::time::timeout(TIME_LIMIT, self.client.request(request)).await;
         Ok(answer.map_err(|_| Error::Silent)??)
     }
 }

@@ -2,10 +2,13 @@
 //!
 //! A `reconcile` checks the group's `class`, makes its `template` and `objects`, reads each Pod as a
 //! `member`, takes the next step of the `roll`, and writes the `status`. A group of type
-//! `kube-apiserver` also gets what `api_server` gives it. Only that, `reconcile` and `reports` do I/O.
+//! `kube-apiserver` also gets what `api_server` gives it, and one on the host's network a `key` for
+//! its `floating` addresses. Only `api_server`, `key`, `reconcile` and `reports` do I/O.
 
 mod api_server;
 mod class;
+mod floating;
+mod key;
 mod member;
 mod objects;
 mod reconcile;

@@ -3,7 +3,10 @@
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::template::{Inputs, Template};
+use super::{
+    roll::Size,
+    template::{Inputs, Template},
+};
 use crate::operator::{
     api::ProxyGroup,
     names::{self, HTTP_PORT},
@@ -26,16 +29,18 @@ pub fn workload(inputs: Inputs, template: &Template, replicas: u32) -> Value {
     json!({"metadata": names::metadata(inputs.group, &inputs.settings.namespace), "spec": spec})
 }
 
-pub fn budget(group: &ProxyGroup, namespace: &str) -> Value {
+pub fn budget(group: &ProxyGroup, namespace: &str, size: Size) -> Value {
     // A DaemonSet has no scale, which `maxUnavailable` needs.
-    let bound = match group.spec.per_node {
-        true => "minAvailable",
-        false => "maxUnavailable",
+    let (bound, count) = match size {
+        Size::Replicas(_) => ("maxUnavailable", 1),
+        Size::Nodes(_) if group.spec.addresses.is_empty() => ("minAvailable", 1),
+        // Any two Pods may be the owner and its standby.
+        Size::Nodes(nodes) => ("minAvailable", nodes.max(2) - 1),
     };
     json!({
         "metadata": names::metadata(group, namespace),
         "spec": {
-            bound: 1,
+            bound: count,
             // A proxy that is not ready gets no new connection, and drains like any other.
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
             "selector": selector(group),

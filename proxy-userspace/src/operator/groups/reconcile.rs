@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::{ByteString, api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::Value;
 use tracing::{info, warn};
 
 use super::{
     api_server::{self, Access},
-    class, member, objects,
+    class, floating, key, member, objects,
     reports::Reports,
     roll::{self, Member, Size, Step},
     status::Observed,
@@ -29,11 +29,12 @@ use crate::operator::{
 /// How long a workload that was found invalid is not offered again, unless it changes.
 const REFUSAL_STANDS: Duration = Duration::from_secs(300);
 
-/// What one reconcile leaves for the next. Losing it costs a few requests, and nothing else.
+/// What one reconcile leaves for the next. Losing it costs a few requests.
 #[derive(Default)]
 pub struct State {
     reports: Reports,
     refusal: Option<(Value, NotReady, Instant)>,
+    key: Option<ByteString>,
 }
 
 /// A stale write is no failure: the watch will bring the newer object.
@@ -96,6 +97,8 @@ impl<'a> Reconciler<'a> {
         if kind == GroupType::KubeApiserver {
             let access = access.insert(Access::default());
             supplied = api_server::supply(context, group, &self.pods, access).await;
+        } else if group.spec.host_network {
+            supplied = key::supply(context, group, &mut self.state.key).await;
         }
         let outcome = match self.class().and_then(|class| supplied.map(|()| class)) {
             Ok(class) => {
@@ -107,7 +110,7 @@ impl<'a> Reconciler<'a> {
             Err(not_ready) => Err(not_ready),
         };
         if outcome.is_ok() {
-            let budget = objects::budget(group, self.namespace);
+            let budget = objects::budget(group, self.namespace, self.size());
             self.note(context.budgets.apply(&budget).await);
         }
         let observed = Observed {
@@ -117,6 +120,7 @@ impl<'a> Reconciler<'a> {
             members: &members,
             reports: &self.state.reports,
             access,
+            withheld: context.withheld.borrow().get(&group.name_any()).cloned(),
         };
         let status = observed.status(group, self.namespace, Timestamp::now());
         context.groups.set_status(group, &status).await?;
@@ -152,7 +156,10 @@ impl<'a> Reconciler<'a> {
 
     fn members(&self, wanted: &Version) -> Vec<Member> {
         let (reports, now) = (&self.state.reports, Timestamp::now());
-        let read = |pod: &Arc<Pod>| member::read(pod, self.group, wanted, reports.works(pod), now);
+        let read = |pod: &Arc<Pod>| {
+            let duty = floating::duty(pod, &reports.floating);
+            member::read(pod, self.group, wanted, reports.works(pod), duty, now)
+        };
         self.pods.iter().filter_map(read).collect()
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,11 +11,14 @@ use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::ResourceExt;
 
-use super::member;
-use crate::operator::{
-    api::GroupType,
-    names::CONFIG_KEY,
-    proxies::{self, Summary},
+use super::{floating, member};
+use crate::{
+    model::floating::{FloatingStatus, Role},
+    operator::{
+        api::GroupType,
+        names::CONFIG_KEY,
+        proxies::{self, Summary},
+    },
 };
 
 /// A config may change with every Pod of a client's namespace, and reading one has its cost.
@@ -31,13 +35,15 @@ pub struct Reports {
     /// `None` while there is no good config.
     pub config: Option<Summary>,
     config_version: Option<String>,
+    /// What the owner of the floating addresses says, or else the member that knows most.
+    pub floating: FloatingStatus,
     /// By the id of the container that gave it.
     said: HashMap<String, Report>,
     refreshed: Option<Instant>,
 }
 
 impl Reports {
-    /// Asks only the gateways that are behind or unready, so a settled group is asked nothing.
+    /// Asks only the gateways that are behind or unready, and the owner of floating addresses.
     pub async fn refresh(
         &mut self,
         kind: GroupType,
@@ -69,6 +75,34 @@ impl Reports {
             kept.extend(answer);
         }
         self.said = kept;
+        self.floating = self.find_owner(pods).await.unwrap_or_default();
+    }
+
+    /// Those of the config.
+    pub fn floating_addresses(&self) -> &[IpAddr] {
+        (self.config.as_ref()).map_or(&[], |config| &config.floating_addresses)
+    }
+
+    /// No object shows a move, so the last owner is asked each time, and all once it is no more.
+    async fn find_owner(&self, pods: &[Arc<Pod>]) -> Option<FloatingStatus> {
+        if self.floating_addresses().is_empty() {
+            return None;
+        }
+        let mut running = pods.to_vec();
+        running.retain(|pod| member::is_running(pod));
+        if let Some(owner) = (running.iter()).find(|pod| floating::is_owner(pod, &self.floating))
+            && let Some(said) = ask_member(owner.clone()).await
+            && said.role == Role::Owner
+        {
+            return Some(said);
+        }
+        let questions = Vec::from_iter(running.into_iter().map(ask_member));
+        let answers = stream::iter(questions).buffered(PODS_AT_ONCE);
+        let answers: Vec<_> = answers.collect().await;
+        answers.into_iter().flatten().max_by_key(|said| {
+            let knows = (said.owner.is_some(), said.epoch, said.problem.is_some());
+            (said.role == Role::Owner, knows)
+        })
     }
 
     /// Whether its `/readyz` passed.
@@ -85,6 +119,10 @@ impl Reports {
     fn of(&self, pod: &Pod) -> Option<&Report> {
         self.said.get(member::container_id(pod)?)
     }
+}
+
+async fn ask_member(pod: Arc<Pod>) -> Option<FloatingStatus> {
+    proxies::status(&pod).await.ok()?.floating
 }
 
 async fn ask(id: String, pod: Arc<Pod>) -> Option<(String, Report)> {

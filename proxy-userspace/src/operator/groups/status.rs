@@ -7,6 +7,7 @@ use kube::ResourceExt;
 
 use super::{
     api_server::Access,
+    floating,
     reports::Reports,
     roll::{Drift, Health, Member, Step},
 };
@@ -24,6 +25,8 @@ pub struct Observed<'a> {
     pub reports: &'a Reports,
     /// Of a group of type `kube-apiserver`.
     pub access: Option<Access>,
+    /// Why its `spec.addresses` are not in its config.
+    pub withheld: Option<NotReady>,
 }
 
 impl Observed<'_> {
@@ -45,6 +48,7 @@ impl Observed<'_> {
         let generation = group.metadata.generation;
         let conditions = self.conditions(group, ready_replicas);
         let access = self.access.clone().unwrap_or_default();
+        let configured = self.reports.floating_addresses();
         ProxyGroupStatus {
             observed_generation: generation,
             conditions: Condition::stamped(conditions, before, generation, now),
@@ -60,7 +64,8 @@ impl Observed<'_> {
                 .as_ref()
                 .map(|config| config.hash.clone()),
             configured_replicas: count(&|pod| self.reports.has_config(pod)),
-            source_addresses: self.addresses(),
+            addresses: floating::addresses(configured, &self.reports.floating, self.pods),
+            source_addresses: self.source_addresses(),
             url: access.url,
             ca_bundle: access.ca_bundle,
             server_name: access.server_name,
@@ -76,10 +81,18 @@ impl Observed<'_> {
                 external::no_address_message(&group.name_any()),
             )
         });
-        let (reason, message) = self
-            .shortfall(ready)
+        let (said, words) = (&self.reports.floating, |why: NotReady| {
+            (why.reason, why.message)
+        });
+        let outage = floating::outage(self.reports.floating_addresses(), said);
+        let lack = (self.withheld.clone())
+            .or_else(|| floating::shortfall(&group.spec.floating_addresses(), said, ready))
+            .or_else(|| group.spec.lack());
+        // With no proxy ready, what holds the Pods back is the cause to name.
+        let (reason, message) = (outage.filter(|_| ready > 0).map(words))
+            .or_else(|| self.shortfall(ready))
             .or(unaddressed)
-            .or_else(|| group.spec.lack().map(|lack| (lack.reason, lack.message)))
+            .or(lack.map(words))
             .unwrap_or(("Ready", serving.clone()));
         [
             Condition::new(Condition::READY, reason == "Ready", reason, message),
@@ -117,7 +130,10 @@ impl Observed<'_> {
     }
 
     /// A draining Pod's are among them, since its connections still leave from there.
-    fn addresses(&self) -> Vec<String> {
+    fn source_addresses(&self) -> Vec<String> {
+        if let floating @ [_, ..] = self.reports.floating_addresses() {
+            return floating.iter().map(IpAddr::to_string).collect();
+        }
         let addresses: BTreeSet<IpAddr> = (self.pods.iter())
             .filter_map(|pod| pod.status.as_ref())
             .filter(|status| !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use hyper::Uri;
+
 use super::{
     allocator::PortAllocator,
     desired::{DesiredConfig, Draft},
     external_ports::{self, PortOwners},
-    objects, ports,
-    request::Group,
+    floating, objects, ports,
+    request::{Group, Request},
     runs::PLACEHOLDER,
     snapshot::{Declared, Snapshot},
 };
@@ -105,6 +107,7 @@ pub fn compose(
             });
         let service = Service {
             ports: ports.collect(),
+            health_check: health_check(request, snapshot),
             ..(**entry).clone()
         };
         drafts
@@ -160,6 +163,12 @@ pub fn compose(
     }
 }
 
+/// A Service that leads to floating addresses has no health port, and a move needs none.
+fn health_check(request: &Request, snapshot: &Snapshot) -> Option<Uri> {
+    let url = request.settings.as_ref().ok()?.health_check.clone();
+    url.filter(|_| !floating::is_floating(request, snapshot))
+}
+
 /// An entry that is no longer wanted in a group, as it stays there while nodes may lead to it.
 /// It keeps its target and its way there, which may have been this group's alone.
 fn linger(
@@ -174,7 +183,8 @@ fn linger(
     if let Some(declared) = declared {
         let new = declared.request.settings.clone().ok()?;
         (old.allow_from, old.refuse_after) = (new.allow_from, new.refuse_after);
-        (old.clients, old.health_check) = (new.clients, new.health_check);
+        old.clients = new.clients;
+        old.health_check = health_check(&declared.request, snapshot);
         // A node that is stuck shows by the connections that it still sends.
         let arrivals = snapshot
             .reports(&group.name)

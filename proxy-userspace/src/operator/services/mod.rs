@@ -4,11 +4,13 @@
 //! One `reconcile` handles all of them, in the order that keeps traffic safe:
 //!
 //! 1. `snapshot`: read the `resources`, the cluster's `topology`, and the proxies' `reports`.
+//!    Then settle each group's `floating` addresses and their members.
 //! 2. `admission`: keep the requests that their group's `policy` allows.
 //! 3. `ports`: get their listen ports from the `allocator`, and store it.
 //! 4. `desired`: make each group's config within its `quota`, and store it.
 //! 5. `publish`: once the `readiness` check passes, queue the `writes` of the Services (`objects`,
-//!    and for ingress `external_ports`). After a `route_check`, the `status` says `Ready`.
+//!    their `slices`, and for ingress `external_ports`). After a `route_check`, the `status` says
+//!    `Ready`.
 //!
 //! Removal goes the other way: the Services, then the config's entry, then the port.
 
@@ -16,6 +18,7 @@ mod admission;
 mod allocator;
 mod desired;
 mod external_ports;
+mod floating;
 mod health_port;
 mod masquerade;
 mod objects;
@@ -31,6 +34,7 @@ mod resources;
 mod rotation;
 mod route_check;
 mod runs;
+mod slices;
 mod snapshot;
 mod status;
 #[cfg(test)]
@@ -70,6 +74,7 @@ pub async fn run(context: Arc<Context>) {
         context.services.subscribe(),
         context.config_maps.subscribe(),
         context.pods.subscribe(),
+        context.slices.subscribe(),
     ]);
     let mut controller = Controller::new(context.clone(), pods, sources, changed.clone());
     loop {

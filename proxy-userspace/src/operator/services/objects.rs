@@ -1,5 +1,6 @@
 //! The two Services of a request. The one in the team's namespace is an alias (`ExternalName`) of a
 //! ClusterIP Service that selects the group's Pods, so Kubernetes alone writes the EndpointSlices.
+//! With floating addresses it has no selector, and the operator writes its `slices`.
 //! Ingress has its `external_ports` in place of the alias.
 
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use super::{
     allocator::Claim,
     request::{Request, RequestedPort, cluster_service_name, kind_of},
-    rotation,
+    rotation, slices,
 };
 use crate::{
     model::{Port, Protocol},
@@ -20,6 +21,21 @@ use crate::{
 
 /// The annotation that holds the key of the resource.
 const SERVES: &str = "outfall.dev/serves";
+/// The one that holds the floating addresses that a ClusterIP Service leads to.
+const ADDRESSES: &str = "outfall.dev/addresses";
+
+/// What a ClusterIP Service leads to.
+#[derive(Clone, Hash)]
+pub enum Endpoints {
+    Pods {
+        /// Only those that are in its [`rotation`].
+        is_narrow: bool,
+        /// The name of their port that its health port leads to.
+        health: &'static str,
+    },
+    /// They serve only listen ports, so it has no health port.
+    Floating(Vec<IpAddr>),
+}
 
 pub fn host(namespace: &str, name: &str, settings: &Settings) -> String {
     format!(
@@ -48,42 +64,49 @@ pub fn alias(request: &Request, settings: &Settings) -> Value {
     })
 }
 
-/// No owner reference can cross namespaces, so it is swept instead. One that `is_narrow` selects
-/// only the proxies that are in its [`rotation`].
+/// No owner reference can cross namespaces, so it is swept instead.
 pub fn cluster_service(
     request: &Request,
     listen_ports: &[Port],
-    is_narrow: bool,
-    health: &str,
+    endpoints: &Endpoints,
     settings: &Settings,
 ) -> Value {
-    let mut selector = names::selector(&request.group);
-    selector.extend(is_narrow.then(|| {
-        (
-            rotation::label(&request.cluster_service),
-            rotation::VALUE.into(),
-        )
-    }));
-    let own = request
-        .ports
-        .iter()
-        .zip(listen_ports)
-        .map(|(asked, listen)| port(asked, listen.get()));
-    let health = json!({"name": "health", "protocol": "TCP", "port": request.health_port(), "targetPort": health});
+    let ports = request.ports.iter().zip(listen_ports);
+    let mut ports = Vec::from_iter(ports.map(|(asked, listen)| port(asked, listen.get())));
+    let mut annotations = json!({SERVES: request.key});
+    let mut spec = json!({"type": "ClusterIP", "ipFamilyPolicy": "PreferDualStack"});
+    match endpoints {
+        Endpoints::Pods { is_narrow, health } => {
+            spec["selector"] = json!(names::selector(&request.group));
+            if *is_narrow {
+                spec["selector"][rotation::label(&request.cluster_service)] =
+                    rotation::VALUE.into();
+            }
+            let port = request.health_port();
+            ports.push(
+                json!({"name": "health", "protocol": "TCP", "port": port, "targetPort": health}),
+            );
+        }
+        Endpoints::Floating(addresses) => {
+            let texts = Vec::from_iter(addresses.iter().map(IpAddr::to_string));
+            annotations[ADDRESSES] = texts.join(",").into();
+            // A ClusterIP of the other family would refuse whoever found it in DNS.
+            if let [family] = slices::families(addresses)[..] {
+                spec["ipFamilyPolicy"] = "SingleStack".into();
+                spec["ipFamilies"] = json!([family]);
+            }
+        }
+    }
+    spec["ports"] = ports.into();
     let component = format!("{}-service", kind_of(request.key.as_str()).as_str());
     json!({
         "metadata": {
             "name": request.cluster_service,
             "namespace": settings.namespace,
             "labels": {"app.kubernetes.io/component": component, names::GROUP: request.group},
-            "annotations": {SERVES: request.key},
+            "annotations": annotations,
         },
-        "spec": {
-            "type": "ClusterIP",
-            "ipFamilyPolicy": "PreferDualStack",
-            "selector": selector,
-            "ports": Vec::from_iter(own.chain([health])),
-        },
+        "spec": spec,
     })
 }
 
@@ -129,6 +152,8 @@ pub struct Route {
     pub group: Option<String>,
     pub ports: Vec<(Claim, Port)>,
     pub cluster_ip: Option<IpAddr>,
+    /// With none, it leads to the group's Pods.
+    pub floating_addresses: Vec<IpAddr>,
 }
 
 impl Route {
@@ -147,11 +172,13 @@ impl Route {
             };
             Some((claim, Port::new((*listen).try_into().ok()?)?))
         });
+        let floating = cluster_service.annotations().get(ADDRESSES);
+        let floating = floating.filter(|_| spec.selector.is_none());
+        let labels = (spec.selector.as_ref()).or(floating.map(|_| cluster_service.labels()));
+        let texts = floating.into_iter().flat_map(|list| list.split(','));
         Self {
-            group: spec
-                .selector
-                .as_ref()
-                .and_then(|selector| selector.get(names::GROUP).cloned()),
+            group: labels.and_then(|labels| labels.get(names::GROUP).cloned()),
+            floating_addresses: texts.filter_map(|text| text.parse().ok()).collect(),
             ports: ports.collect(),
             cluster_ip: spec.cluster_ip.as_ref().and_then(|text| text.parse().ok()),
         }

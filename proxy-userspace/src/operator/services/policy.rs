@@ -53,6 +53,7 @@ impl Group {
         self.check_fit(&service)?;
         self.check_namespace(service.namespace())?;
         self.check_grants(&service)?;
+        self.check_floating(&service)?;
         service.allowed_targets = self.allowed_networks(&service.target);
         let target = &service.target;
         (self.check_target(&service, pods)).map_err(|veto| refusal(target, veto, &self.name))?;
@@ -123,6 +124,43 @@ impl Group {
             self.name
         );
         Err(NotReady::new("NotGranted", why))
+    }
+
+    /// The floating addresses in its config.
+    pub fn configured_addresses(&self) -> &[IpAddr] {
+        (self.base.floating.as_ref()).map_or(&[], |block| &block.addresses)
+    }
+
+    /// For each of these faults, a gateway with floating addresses would refuse the whole config.
+    pub fn check_floating(&self, service: &Service) -> Result<(), NotReady> {
+        let (group, configured) = (&self.name, self.configured_addresses());
+        let floating = match (&self.floating_addresses[..], configured) {
+            ([], []) => return Ok(()),
+            ([], lingering) => lingering,
+            (wanted, _) => wanted,
+        };
+        let mut sources = service.source_addresses.iter();
+        if let Some(source) = sources.find(|source| !floating.contains(source)) {
+            let why =
+                format!("sourceAddress {source} is not in spec.addresses of ProxyGroup {group}");
+            return Err(NotReady::new("GroupUnfit", why));
+        }
+        let Target::Address(target) = service.target else {
+            return Ok(());
+        };
+        if configured.contains(&target) {
+            let why = format!("{target} is a floating address of ProxyGroup {group}");
+            Err(NotReady::new("TargetNotAllowed", why))
+        } else if floating
+            .iter()
+            .all(|address| address.is_ipv4() != target.is_ipv4())
+        {
+            let why =
+                format!("spec.addresses of ProxyGroup {group} has none of the family of {target}");
+            Err(NotReady::new("GroupUnfit", why))
+        } else {
+            Ok(())
+        }
     }
 
     /// The networks that the target must lie in. A name that is allowed may lead anywhere.

@@ -15,12 +15,17 @@ use super::{
     admission::Admission,
     allocator::PortAllocator,
     desired::DesiredConfig,
-    external_ports, health_port, masquerade, objects, ports,
+    external_ports,
+    floating::{self, Ownership},
+    health_port, masquerade,
+    objects::{self, Endpoints},
+    ports,
     readiness::Readiness,
     reports::{Poll, Proxy},
     request::{Group, Request},
     rotation,
     route_check::{Path, RouteChecks, RouteState},
+    slices,
     snapshot::{Declared, Snapshot},
     status,
     writes::{Write, Writes},
@@ -55,6 +60,8 @@ struct GroupView<'a> {
     rule_caps: HashMap<&'a str, usize>,
     /// What its balancer says is wrong.
     balancer_error: Option<String>,
+    settings: &'a Group,
+    ownership: Ownership,
 }
 
 /// An admitted request, with all that its Services and its status depend on.
@@ -68,8 +75,10 @@ struct Admitted<'a> {
     ready: Vec<&'a (Proxy, Poll)>,
     /// Those are not all of the group's Pods.
     is_narrow: bool,
+    /// As [`Ownership::endpoints`] gives them.
+    floating: Option<&'a [IpAddr]>,
     readiness: Readiness,
-    /// Its ClusterIP Service leads to the right group and ports.
+    /// Its ClusterIP Service leads to the right group, endpoints and ports.
     is_routed: bool,
 }
 
@@ -115,6 +124,7 @@ impl<'a> Publisher<'a> {
             statuses.extend(write);
         }
         checks.keep_only(|name| in_place.contains(name));
+        writes.extend(slices::writes(self.context, self.snapshot));
         writes.extend(self.labels(&groups));
         writes.extend(self.external_services());
         writes.extend(self.sweep(&served).into_iter().chain(statuses));
@@ -122,7 +132,10 @@ impl<'a> Publisher<'a> {
     }
 
     fn group_view(&self, group: &str) -> GroupView<'a> {
+        let settings = &self.snapshot.groups[group];
         GroupView {
+            settings,
+            ownership: Ownership::of(settings, self.snapshot),
             pods: self.context.pods_of(group),
             ready: self.snapshot.ready(group),
             masquerade: masquerade::seen_by(group, self.snapshot),
@@ -139,16 +152,22 @@ impl<'a> Publisher<'a> {
         group: &'b GroupView<'b>,
         listen_ports: &'b [Port],
         external_ports: Option<&'b [ExternalPort]>,
-    ) -> Admitted<'b> {
+    ) -> Admitted<'b>
+    where
+        'a: 'b,
+    {
         let request = &declared.request;
-        let selected = rotation::selected(request, &group.pods);
+        let route = self.snapshot.routes.get(&request.cluster_service);
+        let floating = group.ownership.endpoints(group.settings, route);
+        // Any proxy may come to own floating addresses, so those leave none out.
+        let selected =
+            rotation::selected(request, &group.pods).filter(|_| matches!(floating, Some([])));
         let mut ready = group.ready.clone();
         if let Some(uids) = &selected
             && ready.iter().any(|(proxy, _)| uids.contains(&proxy.uid))
         {
             ready.retain(|(proxy, _)| uids.contains(&proxy.uid));
         }
-        let route = self.snapshot.routes.get(&request.cluster_service);
         Admitted {
             readiness: Readiness::count(
                 request,
@@ -156,7 +175,11 @@ impl<'a> Publisher<'a> {
                 &self.configs[&request.group],
                 &ready,
             ),
-            is_routed: route.is_some_and(|route| route.is_as_asked(request, listen_ports)),
+            is_routed: route.is_some_and(|route| {
+                route.is_as_asked(request, listen_ports)
+                    && floating == Some(&route.floating_addresses)
+            }),
+            floating,
             is_narrow: selected.is_some(),
             declared,
             group,
@@ -172,12 +195,21 @@ impl<'a> Publisher<'a> {
         let route = self.snapshot.routes.get(&request.cluster_service);
         let is_moving = route.is_some_and(|route| route.group.as_ref() != Some(&request.group));
         let [inner, outer] = self.titles(request);
-        let cluster_service = (one.is_routed || one.readiness.may_route(is_moving)).then(|| {
-            let (ports, is_narrow) = (one.listen_ports.to_vec(), one.is_narrow);
-            let health = health_port::target(&one.ready, live.as_deref());
-            let details = (one.listen_ports, is_narrow, health);
+        let may_route = one.is_routed || one.readiness.may_route(is_moving);
+        let cluster_service = one.floating.filter(|_| may_route).map(|floating| {
+            let endpoints = match floating {
+                [] => Endpoints::Pods {
+                    is_narrow: one.is_narrow,
+                    health: health_port::target(&one.ready, live.as_deref()),
+                },
+                addresses => Endpoints::Floating(addresses.to_vec()),
+            };
+            let (ports, details) = (
+                one.listen_ports.to_vec(),
+                (one.listen_ports, endpoints.clone()),
+            );
             self.apply(inner, live, request, details, move |request, settings| {
-                objects::cluster_service(request, &ports, is_narrow, health, settings)
+                objects::cluster_service(request, &ports, &endpoints, settings)
             })
         });
         let alias = (route.is_some() && !request.is_ingress())
@@ -199,6 +231,12 @@ impl<'a> Publisher<'a> {
     fn fault(&self, one: &Admitted<'_>) -> Option<NotReady> {
         let (request, snapshot) = (&one.declared.request, self.snapshot);
         let group = &request.group;
+        let needs_owner = !matches!(one.floating, Some([])) && !one.ready.is_empty();
+        if needs_owner && !one.group.ownership.is_announced {
+            let why =
+                format!("no proxy owns the addresses of ProxyGroup {group}; its status says why");
+            return Some(NotReady::new("NoOwner", why));
+        }
         if let Some(fault) = one.readiness.fault(group) {
             return Some(fault);
         }
@@ -259,6 +297,7 @@ impl<'a> Publisher<'a> {
             health: (cluster_ip, request.health_port()).into(),
             listen_ports: Vec::from_iter(one.listen_ports.iter().map(|port| port.get().into())),
             proxies: Vec::from_iter(one.ready.iter().map(|(proxy, _)| proxy.uid.clone())),
+            floating_addresses: one.floating.unwrap_or_default().to_vec(),
             needs_pod_addresses: masquerade::needs_pod_addresses(request, self.snapshot),
         };
         match checks.check(&request.key, path) {
@@ -277,7 +316,9 @@ impl<'a> Publisher<'a> {
                 self.past.failure(title)?
             ))
         };
-        let (titles, unwritten) = (self.titles(request), self.unwritten.get(group).cloned());
+        let slices = slices::FAMILIES.map(|family| slices::title(&request.cluster_service, family));
+        let titles = [self.titles(request), slices].concat();
+        let unwritten = self.unwritten.get(group).cloned();
         if let Some(why) = unwritten.or_else(|| titles.iter().map(String::as_str).find_map(failure))
         {
             return NotReady::new("WriteFailed", why);
@@ -292,7 +333,9 @@ impl<'a> Publisher<'a> {
     /// Marks each proxy with the Services of its [`rotation`].
     fn labels(&self, groups: &HashMap<&String, GroupView<'_>>) -> Vec<Write> {
         let requests = self.snapshot.declared.iter().map(|one| &*one.request);
-        let labelled = Vec::from_iter(requests.filter(|request| rotation::needs_labels(request)));
+        let labelled = Vec::from_iter(requests.filter(|request| {
+            rotation::needs_labels(request) && !floating::is_floating(request, self.snapshot)
+        }));
         let write = |(proxy, poll): &(Proxy, Poll)| {
             let mut pods = groups.get(&proxy.group)?.pods.iter();
             let pod = pods.find(|pod| pod.metadata.uid.as_ref() == Some(&proxy.uid))?;

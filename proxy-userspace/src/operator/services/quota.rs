@@ -153,6 +153,7 @@ pub fn fit<'a>(
     for old in wanted
         .iter()
         .filter_map(|entry| before.get(&entry.service.name))
+        .filter(|old| group.check_floating(&old.service).is_ok())
     {
         usage.replace(None, old);
         entries.insert(old.service.name.clone(), old.clone());
@@ -180,7 +181,9 @@ pub fn fit<'a>(
     // Only the cluster's own growth, or a config that was edited by hand, makes this drop any.
     loop {
         let services = entries.values().map(|entry| &entry.service);
-        let placeholder = (usage.runs.as_ref()).map_or(Ok(None), |runs| runs.placeholder(services));
+        let placeholder = (usage.runs.as_ref()).map_or(Ok(None), |runs| {
+            runs.placeholder(services, group.configured_addresses())
+        });
         let limit = match placeholder.map(|service| service.map(Entry::new)) {
             Ok(placeholder) if bytes(entries.values().chain(&placeholder)) <= max_bytes => {
                 entries.extend(placeholder.map(|entry| (entry.service.name.clone(), entry)));

@@ -17,6 +17,7 @@ use super::{
     admission::{self, Admission},
     allocator::PortAllocator,
     desired::DesiredConfig,
+    floating::Planner,
     ports,
     publish::Publisher,
     reports::Reports,
@@ -50,6 +51,7 @@ pub struct Controller {
     sources: Sources,
     reports: Reports,
     checks: RouteChecks,
+    planner: Planner,
     /// By the uid of their resource.
     requests: HashMap<String, Arc<Request>>,
     /// As it was last written. `None` before the first reconcile.
@@ -75,6 +77,7 @@ impl Controller {
             sources,
             reports: Reports::new(changed.clone()),
             checks: RouteChecks::new(slices, changed),
+            planner: Planner::default(),
             requests: HashMap::new(),
             allocator: None,
             configs: BTreeMap::new(),
@@ -88,9 +91,11 @@ impl Controller {
         let home = self.context.settings.namespace.clone();
         let mut groups = self.context.groups.all();
         groups.retain(|group| group.metadata.deletion_timestamp.is_none());
-        let snapshot = self.snapshot(&groups);
+        let mut snapshot = self.snapshot(&groups);
         let mut allocator = (self.allocator.take()).unwrap_or_else(|| self.take_over(&snapshot));
         self.track_groups(&snapshot, &mut allocator);
+        let withheld = self.planner.plan(&mut snapshot, &self.configs);
+        self.context.withheld.send_replace(withheld);
         let mut admissions = admission::admit(&snapshot);
 
         // No config names a port before the record has it.

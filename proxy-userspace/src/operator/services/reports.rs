@@ -21,6 +21,7 @@ use super::{masquerade, request::cluster_service_name};
 use crate::{
     model::{
         ServiceName,
+        floating::FloatingStatus,
         status::{ServiceState, Status},
         tenancy::Veto,
     },
@@ -68,6 +69,8 @@ pub struct Report {
     /// The address from which it sees the operator come, if that is not the operator's.
     pub masquerade: Option<IpAddr>,
     pub has_checks_port: bool,
+    /// Without its counts, so that traffic alone makes no reconcile.
+    pub floating: FloatingStatus,
 }
 
 /// One Service on one proxy.
@@ -196,6 +199,7 @@ async fn keep_polling(
             let is_resolving = |service: &ServiceReport| service.state == ServiceState::Resolving;
             wanted.borrow_and_update().contains(&report.hash)
                 && !report.services.values().any(is_resolving)
+                && (report.floating.announced || report.floating.addresses.is_empty())
         });
         if poll != before {
             sender.send_replace(poll);
@@ -260,5 +264,11 @@ fn summarise(status: Status, caller: Option<IpAddr>, before: Option<&Report>) ->
         with_flows,
         masquerade: caller.and_then(masquerade::foreign),
         has_checks_port: status.checks_port.is_some(),
+        floating: FloatingStatus {
+            flows: 0,
+            replication_lag_seconds: None,
+            rejected: Default::default(),
+            ..status.floating.unwrap_or_default()
+        },
     }
 }

@@ -11,7 +11,7 @@ use crate::model::{
     tenancy::TargetRule,
 };
 use crate::operator::{
-    api::{Grant, GroupType, NotReady},
+    api::{Announce, Grant, GroupType, NotReady},
     names,
 };
 
@@ -62,6 +62,9 @@ pub struct Group {
     pub sees_clients: bool,
     /// Those of its Pods, ready or not.
     pub addresses: BTreeSet<IpAddr>,
+    /// Those that its Services should lead to. Its config may lack them yet, or still have others.
+    pub floating_addresses: Vec<IpAddr>,
+    pub announce: Option<Announce>,
 }
 
 /// The type of group that a key is for.

@@ -184,7 +184,7 @@ fn settings(request: &Request, home: &str, mut entry: Value) -> Result<Service, 
     Ok(service)
 }
 
-fn load(config: Value) -> Result<Config, config::Error> {
+pub fn load(config: Value) -> Result<Config, config::Error> {
     config::parse("spec", config.to_string().as_bytes())
 }
 
@@ -245,5 +245,7 @@ pub fn group(
         max_connections: spec.max_connections.and_then(NonZeroU32::new),
         sees_clients: spec.is_local(),
         addresses: ips.filter_map(|entry| entry.ip.parse().ok()).collect(),
+        floating_addresses: spec.floating_addresses(),
+        announce: spec.announce.clone(),
     }
 }

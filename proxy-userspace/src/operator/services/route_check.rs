@@ -21,7 +21,7 @@ use super::{masquerade, request::Revision};
 use crate::{
     model::ServiceName,
     net::{dns::Resolver, http::Request},
-    operator::proxies,
+    operator::{names::SLICE_SERVICE, proxies},
 };
 
 /// What other nodes get to catch up with the operator's own. kube-proxy syncs once a second.
@@ -50,6 +50,8 @@ pub struct Path {
     pub listen_ports: Vec<i32>,
     /// The uids of the group's ready Pods.
     pub proxies: Vec<String>,
+    /// If it leads to these and not to the Pods, it has no health port to try.
+    pub floating_addresses: Vec<IpAddr>,
     /// Its clients are admitted only if they keep their addresses on the way.
     pub needs_pod_addresses: bool,
 }
@@ -161,21 +163,20 @@ impl Prober {
             health,
             ..
         } = path;
-        let request = Request::get(Uri::from_static("http://service/healthz"));
-        let answer = request
-            .time_limit(DIAL_LIMIT)
-            .headers_only()
-            .send_to(*health)
-            .await;
-        let answer = answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
-        let seen = proxies::caller(answer.headers()).filter(|_| path.needs_pod_addresses);
-        if let Some(seen) = seen.and_then(masquerade::foreign) {
-            return Ok(Some(seen));
+        if path.floating_addresses.is_empty() {
+            let request = Request::get(Uri::from_static("http://service/healthz"));
+            let request = request.time_limit(DIAL_LIMIT).headers_only();
+            let answer = request.send_to(*health).await;
+            let answer =
+                answer.map_err(|_| format!("the operator gets no answer from {health}"))?;
+            let seen = proxies::caller(answer.headers()).filter(|_| path.needs_pod_addresses);
+            if let Some(seen) = seen.and_then(masquerade::foreign) {
+                return Ok(Some(seen));
+            }
         }
 
         // The health port may still answer by the rules for the former ports or group.
-        let of_service =
-            ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
+        let of_service = ListParams::default().labels(&format!("{SLICE_SERVICE}={service}"));
         let slices = self.slices.list(&of_service.match_any()).await;
         let slices = slices.map_err(|cause| format!("cannot list EndpointSlices: {cause}"))?;
         if !lead_to(&slices.items, path) {
@@ -196,7 +197,7 @@ impl Prober {
     }
 }
 
-/// Whether there is a ready endpoint, and each is one of the group's Pods with every listen port.
+/// Whether there is a ready endpoint, and each is one of the path's, with every listen port.
 fn lead_to(slices: &[EndpointSlice], path: &Path) -> bool {
     let mut verdicts = Vec::new();
     for slice in slices {
@@ -218,10 +219,14 @@ fn lead_to(slices: &[EndpointSlice], path: &Path) -> bool {
                 .and_then(|conditions| conditions.ready)
                 != Some(false)
             {
-                verdicts.push(
-                    uid.is_some_and(|uid| path.proxies.contains(uid))
-                        && path.listen_ports.iter().all(has),
-                );
+                let is_floating = |text: &String| {
+                    (text.parse()).is_ok_and(|address| path.floating_addresses.contains(&address))
+                };
+                let is_wanted = match path.floating_addresses[..] {
+                    [] => uid.is_some_and(|uid| path.proxies.contains(uid)),
+                    _ => endpoint.addresses.iter().all(is_floating),
+                };
+                verdicts.push(is_wanted && path.listen_ports.iter().all(has));
             }
         }
     }

@@ -3,7 +3,10 @@
 //! A deletion can split a run in two. Near the limit, the freed ports therefore stay in the config
 //! under a *placeholder*, a Service that admits nobody, until the runs are few enough without them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use super::quota::is_within_share;
 use crate::model::{
@@ -76,6 +79,7 @@ impl Runs {
     pub fn placeholder<'a>(
         &self,
         services: impl Iterator<Item = &'a Service>,
+        floating: &[IpAddr],
     ) -> Result<Option<Service>, &'static str> {
         let used = Self::of(services);
         let excess = used.count.saturating_sub(SPLIT_RUNS);
@@ -106,8 +110,7 @@ impl Runs {
         });
         Ok(Some(Service {
             name: ServiceName::new(PLACEHOLDER).expect("a short name"),
-            // An address for documentation. No packet goes there, since nobody is admitted.
-            target: Target::Address([192, 0, 2, 1].into()),
+            target: Target::Address(unused_target(floating)),
             ports: ports.collect(),
             health_check: None,
             allow_from: Some(Vec::new()),
@@ -121,6 +124,19 @@ impl Runs {
             close_idle_after: None,
         }))
     }
+}
+
+/// An address for documentation, which a gateway with these floating addresses takes as a target.
+/// No packet goes there, since the placeholder admits nobody.
+pub fn unused_target(floating: &[IpAddr]) -> IpAddr {
+    let nth = |host: u8| match floating.first() {
+        Some(IpAddr::V6(_)) => IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, u16::from(host)]),
+        _ => IpAddr::from([192, 0, 2, host]),
+    };
+    let unused = (1..u8::MAX)
+        .map(nth)
+        .find(|address| !floating.contains(address));
+    unused.unwrap_or(nth(u8::MAX))
 }
 
 fn listen_ports(service: &Service) -> impl Iterator<Item = ListenPort> {

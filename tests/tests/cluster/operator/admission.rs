@@ -18,6 +18,14 @@ fn group(name: &str, spec: Value) -> Value {
     resource("ProxyGroup", name, spec)
 }
 
+/// A good group with floating addresses, but for one key.
+fn floating(key: &str, value: Value) -> Value {
+    let mut spec =
+        json!({"perNode": true, "hostNetwork": true, "addresses": ["192.0.2.50", "fd00::50"]});
+    spec[key] = value;
+    group("floating", spec)
+}
+
 /// A good EgressService, but for one key.
 fn service(name: &str, key: &str, value: Value) -> Value {
     let mut spec = json!({"proxyGroup": "main", "target": "db.test", "ports": [{"port": 53}]});
@@ -35,6 +43,13 @@ fn mistakes() -> Vec<(Value, &'static str)> {
         (group("a", json!({"type": "sideways"})), "Unsupported value"),
         (group("a", json!({"replicas": -1})), "spec.replicas"),
         (group("a", json!({"hostNetwork": true})), "hostNetwork needs perNode"),
+        (group("a", json!({"addresses": ["192.0.2.50"]})), "need perNode: true and hostNetwork"),
+        (floating("addresses", json!(["192.0.2.0/24"])), "write one IP address"),
+        (floating("addresses", json!(["fe80::1"])), "link-local"),
+        (floating("announce", json!({"mode": "Route"})), "Route needs table"),
+        (floating("announce", json!({"mode": "Route", "table": 254})), "the kernel's"),
+        (floating("announce", json!({"url": "http://localhost/"})), "no other mode takes it"),
+        (floating("announce", json!({"mode": "Webhook", "url": "localhost"})), "spec.announce.url"),
         (group("a", json!({"drain": {"deadline": "0s"}})), "above zero"),
         (group("a", json!({"drain": {"deadline": "721h"}})), "at most 720h"),
         (group("a", json!({"drain": {"quietPeriod": "soon"}})), "spec.drain.quietPeriod"),
@@ -92,6 +107,12 @@ fn full_the_api_server_refuses_mistakes_and_fills_in_defaults() {
         group("api", json!({"type": "kube-apiserver"})),
         group(&"a".repeat(63), strict),
         group("nodes", json!({"perNode": true, "hostNetwork": true})),
+        floating("announce", json!({})),
+        floating("announce", json!({"mode": "Route", "table": u32::MAX})),
+        floating(
+            "announce",
+            json!({"mode": "Webhook", "url": "http://localhost:8080/"}),
+        ),
         service(&"a".repeat(63), "ports", both_protocols),
         service("mixed", "allowFrom", clients.clone()),
         service("private", "target", json!("10.0.0.1")),

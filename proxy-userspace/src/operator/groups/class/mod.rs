@@ -4,8 +4,9 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, ops::RangeInclusive, path::Path, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive, path::Path, sync::Arc};
 
+use hyper::Uri;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -14,9 +15,12 @@ use super::{
     api_server::objects::{CONTAINER_PORT, PORT_NAME},
     template::{CAPABILITIES, CONFIG_FOLDER, CONFIG_VOLUME, FLOWS, Inputs, POD_FIELDS},
 };
-use crate::operator::{
-    api::{GroupType, Raw},
-    names::{self, CHECKS_PORT, CONTAINER, HTTP_PORT},
+use crate::{
+    model::floating::Floating,
+    operator::{
+        api::{GroupType, Raw},
+        names::{self, CHECKS_PORT, CONTAINER, HTTP_PORT},
+    },
 };
 
 const OWN_PREFIX: &str = "outfall.dev/";
@@ -143,11 +147,18 @@ impl Validator<'_> {
             .iter()
             .map(|container| json!(container))
         {
-            if is_tunnel(&container) && !self.awaits_the_drain(&container) {
+            let job = if is_tunnel(&container) {
+                "may change the Pod's network"
+            } else if self.is_webhook(&container) {
+                "serves the group's announce.url"
+            } else {
+                continue;
+            };
+            if !self.awaits_the_drain(&container) {
                 let name = container["name"].as_str().unwrap_or_default();
                 let why = format!(
-                    "{name} may change the Pod's network, and would be stopped as the drain \
-                     begins; move it to extraInitContainers, with restartPolicy: Always"
+                    "{name} {job}, and would be stopped as the drain begins; move it to \
+                     extraInitContainers, with restartPolicy: Always"
                 );
                 self.refuse("extraContainers", why);
             }
@@ -166,6 +177,8 @@ impl Validator<'_> {
                     continue;
                 }
                 "has the number or the name of the one that serves the API"
+            } else if self.is_members_port(number) {
+                "is the one of the heartbeats"
             } else if LISTEN_PORTS.contains(&number) {
                 "lies among the listen ports, 10000-29999"
             } else {
@@ -174,6 +187,23 @@ impl Validator<'_> {
             let why = format!("port {number} of {container} {clash}; choose another");
             self.refuse(key, why);
         }
+    }
+
+    fn is_members_port(&self, number: u64) -> bool {
+        !self.inputs.group.spec.addresses.is_empty() && number == u64::from(Floating::DEFAULT_PORT)
+    }
+
+    /// Whether it declares the port of a webhook that is on loopback.
+    fn is_webhook(&self, container: &Value) -> bool {
+        let announce = self.inputs.group.spec.announce.as_ref();
+        let url = announce.and_then(|announce| announce.url.as_ref()?.parse::<Uri>().ok());
+        url.is_some_and(|url| {
+            let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+            let is_local =
+                host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+            let number = url.port_u16().unwrap_or(80);
+            is_local && items(&container["ports"]).any(|port| port["containerPort"] == number)
+        })
     }
 
     /// Whether its hook holds its SIGTERM back. What a command does cannot be told.
@@ -226,6 +256,12 @@ impl Validator<'_> {
         if group.host_network && CONTROL_PLANE_PORTS.contains(&self.inputs.http_port()) {
             let why = "on the host's network it is the control plane's; choose another";
             self.refuse("httpPort", why);
+        }
+        if self.is_members_port(self.inputs.http_port().into()) {
+            self.refuse(
+                "httpPort",
+                "it is the port of the heartbeats; choose another",
+            );
         }
     }
 

@@ -105,3 +105,30 @@ fn no_other_group_gets_the_impersonating_accounts_token_through_a_secret() {
         assert_eq!(found(json!({"type": "kube-apiserver"}), volume), 0);
     }
 }
+
+#[test]
+fn floating_addresses_keep_their_port_and_their_webhook_through_a_drain() {
+    let group = |url| {
+        let announce = json!({"mode": "Webhook", "url": url});
+        json!({"perNode": true, "hostNetwork": true, "addresses": ["192.0.2.50"], "announce": announce})
+    };
+    let (local, remote) = (
+        group("http://[::1]:8080/"),
+        group("http://cloud.test:8080/"),
+    );
+    let container = |port| json!([{"name": "a", "image": "a", "ports": [{"containerPort": port}]}]);
+    let beside = json!({"extraContainers": container(8080)});
+    assert!(judged(&local, &beside).contains("serves the group's announce.url"));
+    assert_eq!(judged(&remote, &beside), "");
+    assert_eq!(
+        judged(&local, &json!({"extraInitContainers": container(8080)})),
+        ""
+    );
+    for class in [
+        json!({"httpPort": 9005}),
+        json!({"extraContainers": container(9005)}),
+    ] {
+        assert!(judged(&local, &class).contains("heartbeats"), "{class}");
+        assert_eq!(judged(&json!({}), &class), "");
+    }
+}

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    roll::{Drift, Health, Member},
+    roll::{Drift, Duty, Health, Member},
     template::{REVISION, Version},
 };
 use crate::operator::{api::ProxyGroup, names, proxies};
@@ -38,6 +38,7 @@ pub fn read(
     group: &ProxyGroup,
     wanted: &Version,
     works: bool,
+    duty: Duty,
     now: Timestamp,
 ) -> Option<Member> {
     let (name, workload) = (pod.name_any(), names::of_group(&group.name_any()));
@@ -53,6 +54,7 @@ pub fn read(
         ordinal,
         drift: drift(pod, wanted),
         health: health(pod, works, now),
+        duty,
     })
 }
 

@@ -111,8 +111,9 @@ fn an_image_that_a_webhook_rewrites_is_asked_for_once() {
 #[test]
 fn a_pod_that_only_has_the_group_s_labels_is_no_member() {
     let group = ProxyGroup::new("g", serde_json::from_value(json!({})).unwrap());
-    let ordinal =
-        |pod| read(&pod, &group, &version("1", "a"), true, at(9)).map(|member| member.ordinal);
+    let ordinal = |pod| {
+        read(&pod, &group, &version("1", "a"), true, Duty::None, at(9)).map(|member| member.ordinal)
+    };
     assert_eq!(ordinal(pod(|_| ())), Some(Some(1)));
     let copy = pod(|pod| pod["metadata"]["name"] = "group-g-1-debug".into());
     assert_eq!(ordinal(copy), None);

@@ -35,6 +35,17 @@ pub enum Health {
     Lost,
 }
 
+/// What a Pod does for the floating addresses. A roll takes them in this order, so that the
+/// addresses move once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Duty {
+    None,
+    Standby,
+    Owner,
+    /// No standby is in sync with it.
+    SoleOwner,
+}
+
 /// A Pod of the group's workload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -43,6 +54,7 @@ pub struct Member {
     pub ordinal: Option<u32>,
     pub drift: Drift,
     pub health: Health,
+    pub duty: Duty,
 }
 
 /// How many Pods a group should have.
@@ -118,7 +130,7 @@ pub fn needed(size: Size, members: &[Member]) -> u32 {
 pub fn next(size: Size, members: &[Member]) -> Step {
     let needed = needed(size, members);
     let mut staying: Vec<_> = members.iter().filter(|pod| pod.is_within(needed)).collect();
-    staying.sort_by_key(|pod| Reverse((pod.ordinal, &pod.name)));
+    staying.sort_by_key(|pod| (pod.duty, Reverse((pod.ordinal, &pod.name))));
     let find = |wanted: &dyn Fn(&Member) -> bool| staying.iter().copied().find(|pod| wanted(pod));
 
     // This comes first, so that a bad change reaches one Pod and no more.
@@ -155,7 +167,13 @@ pub fn next(size: Size, members: &[Member]) -> Step {
         pod.health == Health::Shedding || (pod.is_ready() && find(&stands_in).is_some())
     };
     if let Some(member) = find(&|pod| is_due(pod) && can_go(pod)) {
-        return member.renewal();
+        return match member.duty {
+            Duty::SoleOwner => Step::Wait(format!(
+                "Pod {} owns the addresses, and waits for a standby that is in sync",
+                member.name
+            )),
+            _ => member.renewal(),
+        };
     }
     let Some(Member { name, health, .. }) = find(&is_due) else {
         return Step::Done;

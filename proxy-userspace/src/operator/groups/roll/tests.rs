@@ -15,6 +15,7 @@ fn pods(states: impl IntoIterator<Item = (Drift, Health)>) -> Vec<Member> {
         ordinal: Some(ordinal),
         drift,
         health,
+        duty: Duty::None,
     };
     (0..).zip(states).map(member).collect()
 }
@@ -117,6 +118,26 @@ fn a_dead_or_cordoned_node_does_not_hold_up_the_others() {
 fn the_only_node_s_proxy_is_left_alone() {
     let step = on_nodes([(OLD, Serving)]);
     assert!(matches!(step, Step::Stalled(why) if why.contains("delete the Pod")));
+}
+
+#[test]
+fn the_owner_of_floating_addresses_goes_last_and_only_with_a_standby_in_sync() {
+    let step = |owner, [standby, other]: [(Drift, Health); 2]| {
+        let mut members = pods([other, standby, (OLD, Serving)]);
+        (members[1].duty, members[2].duty) = (Duty::Standby, owner);
+        next(Size::Replicas(3), &members)
+    };
+    let replace = |name: &str| Step::Replace(name.into());
+    let (old, new) = (|| (OLD, Serving), || (NEW, Serving));
+    assert_eq!(step(Duty::Owner, [old(), old()]), replace("0"));
+    assert_eq!(step(Duty::SoleOwner, [old(), new()]), replace("1"));
+    assert_eq!(step(Duty::Owner, [new(), new()]), replace("2"));
+    for held in [
+        step(Duty::Owner, [(OLD, Leaving), new()]),
+        step(Duty::SoleOwner, [new(), new()]),
+    ] {
+        assert!(matches!(held, Step::Wait(_)), "{held:?}");
+    }
 }
 
 fn any_state() -> impl Strategy<Value = (Drift, Health)> {

@@ -12,6 +12,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use self::memory::memory;
+use super::key;
 use crate::{
     model::{
         drain::RESET_COST,
@@ -132,7 +133,10 @@ impl Inputs<'_> {
             FLOWS: self.flows().to_string(),
             "kubectl.kubernetes.io/default-container": CONTAINER,
         });
-        let config = json!({"name": CONFIG_VOLUME, "configMap": {"name": names::of_group(&name)}});
+        let config = match spec.host_network {
+            true => json!({"name": CONFIG_VOLUME, "projected": key::files(self.group)}),
+            false => json!({"name": CONFIG_VOLUME, "configMap": {"name": names::of_group(&name)}}),
+        };
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u64;
         let grace = (seconds(self.deadline()) + SHUTDOWN_SECONDS)
             .max(seconds(RESET_COST * self.flows()) + AFTER_RESETS_SECONDS);

@@ -39,6 +39,11 @@ fn comparable(mut template: Value) -> Value {
             map.retain(|key, _| !is_own(key));
         }
     }
+    // Only a group has a key beside its config.
+    let config = &mut template["spec"]["volumes"][0];
+    if let Some(source) = config.pointer("/projected/sources/0") {
+        *config = json!({"name": config["name"], "configMap": source["configMap"]});
+    }
     // Only a Deployment has old and new Pods side by side.
     if let Some(Value::Object(spread)) = template.pointer_mut("/spec/topologySpreadConstraints/0") {
         spread.remove("matchLabelKeys");
@@ -155,6 +160,19 @@ fn only_what_a_running_pod_cannot_change_makes_a_new_revision() {
     assert_ne!(revision(json!({}), json!({"flows": 16})), first);
     let longer = json!({"drain": {"deadline": "1h"}});
     assert_ne!(revision(longer, json!({})), first);
+}
+
+#[test]
+fn floating_addresses_take_no_new_pod_since_the_key_is_there_beforehand() {
+    let mut group = json!({"perNode": true, "hostNetwork": true});
+    let plain = Sample::new(group.clone(), json!({})).inputs().template();
+    group["addresses"] = json!(["192.0.2.50"]);
+    let floating = Sample::new(group, json!({})).inputs().template();
+    assert_eq!(floating.version, plain.version);
+    let secret = &plain.body["spec"]["volumes"][0]["projected"]["sources"][1]["secret"];
+    assert_eq!(secret["name"], "group-shared-key");
+    let file = secret["items"][0]["path"].as_str().unwrap();
+    assert_eq!(format!("{CONFIG_FOLDER}/{file}"), names::KEY_FILE);
 }
 
 #[test]

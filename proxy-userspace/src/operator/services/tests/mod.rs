@@ -1,5 +1,6 @@
 //! The decisions of a reconcile, on virtual time.
 
+mod floating;
 mod sharing;
 
 use std::{
@@ -15,7 +16,8 @@ use super::{
     allocator::PortAllocator,
     desired::{DesiredConfig, LINGER},
     external_ports,
-    objects::{self, Route},
+    floating::Planner,
+    objects::{self, Endpoints, Route},
     ports,
     readiness::Readiness,
     reports::{Poll, Proxy, Report, ServiceReport},
@@ -40,6 +42,8 @@ struct Rig {
     snapshot: Snapshot,
     allocator: PortAllocator,
     configs: BTreeMap<String, DesiredConfig>,
+    planner: Planner,
+    withheld: HashMap<String, NotReady>,
 }
 
 /// A ready proxy of the group `one`.
@@ -83,6 +87,8 @@ impl Rig {
             snapshot,
             allocator: PortAllocator::default(),
             configs: BTreeMap::new(),
+            planner: Planner::default(),
+            withheld: HashMap::new(),
         };
         rig.group("one", json!({}));
         rig
@@ -151,6 +157,7 @@ impl Rig {
     /// Returns the reason against each resource, or "".
     fn reconcile(&mut self, later: Duration) -> Vec<&'static str> {
         self.snapshot.now += later;
+        self.withheld = self.planner.plan(&mut self.snapshot, &self.configs);
         let mut admissions = admission::admit(&self.snapshot);
         let requests = self.snapshot.declared.iter().map(|case| &*case.request);
         ports::update(&mut self.allocator, &self.snapshot, requests, &self.configs);
@@ -171,15 +178,21 @@ impl Rig {
 
     /// Brings the first resource's ClusterIP Service up to date.
     fn route(&mut self) {
+        let (is_narrow, health) = (false, "http");
+        self.route_to(&Endpoints::Pods { is_narrow, health });
+    }
+
+    fn route_to(&mut self, endpoints: &Endpoints) -> Value {
         let request = &self.snapshot.declared[0].request;
         let listen_ports = ports::listen_ports(&self.allocator, request).unwrap();
         let cluster_service =
-            objects::cluster_service(request, &listen_ports, false, "http", &Settings::default());
-        let route = Route::of(&serde_json::from_value(cluster_service).unwrap());
+            objects::cluster_service(request, &listen_ports, endpoints, &Settings::default());
+        let route = Route::of(&serde_json::from_value(cluster_service.clone()).unwrap());
         assert!(route.is_as_asked(request, &listen_ports));
         self.snapshot
             .routes
             .insert(request.cluster_service.clone(), route);
+        cluster_service
     }
 
     /// As a gateway reads it.
