@@ -35,7 +35,7 @@ impl Cluster {
         let site = SHARED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .get_or_insert_with(|| Arc::new(Site::start(Mode::Nftables)))
+            .get_or_insert_with(|| Arc::new(Site::start(Mode::Nftables, 2)))
             .clone();
         let number = LEASES.fetch_add(1, Ordering::Relaxed);
         let namespace = format!("egress-{number}");
@@ -44,13 +44,23 @@ impl Cluster {
 
     /// A fresh cluster for this scenario alone. Its namespace is `egress`.
     pub fn exclusive(mode: Mode) -> Self {
+        Self::with_nodes(mode, 2)
+    }
+
+    /// The same, with more than the usual two nodes.
+    pub fn with_nodes(mode: Mode, count: u8) -> Self {
         // Even at rest a cluster costs processor time, so the shared one goes while it is unused.
         let unused = SHARED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .take_if(|site| Arc::strong_count(site) == 1);
         drop(unused);
-        Self::new(Arc::new(Site::start(mode)), false, "egress".into(), 1)
+        Self::new(
+            Arc::new(Site::start(mode, count)),
+            false,
+            "egress".into(),
+            1,
+        )
     }
 
     fn new(site: Arc<Site>, is_shared: bool, namespace: String, number: u8) -> Self {

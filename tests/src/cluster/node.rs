@@ -261,7 +261,7 @@ impl Node {
             .find(|netns| netns.run(|| UdpSocket::bind((address, 0)).is_ok()))
     }
 
-    /// `n1` or `n2`.
+    /// As in `n1`.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -16,7 +16,7 @@ use crate::Netns;
 #[derive(Clone)]
 pub struct Pod {
     pub name: String,
-    /// `n1` or `n2`.
+    /// As in `n1`.
     pub node: String,
     /// The API's object.
     pub object: Value,

@@ -8,13 +8,8 @@ use std::{
 use serde_json::json;
 
 use super::{
-    BOX_IMAGE, Mode, Node, Pod,
-    control_plane::ControlPlane,
-    dist, images,
-    janitor::Janitor,
-    record::Record,
-    switch::{NODE_NUMBERS, Switch},
-    tools, until, until_some,
+    BOX_IMAGE, Mode, Node, Pod, control_plane::ControlPlane, dist, images, janitor::Janitor,
+    record::Record, switch::Switch, tools, until, until_some,
 };
 use crate::process::prepare_process;
 
@@ -25,7 +20,7 @@ static STARTING: Mutex<()> = Mutex::new(());
 pub(super) struct Site {
     pub clients: Vec<Pod>,
     pub record: Record,
-    pub nodes: [Node; 2],
+    pub nodes: Vec<Node>,
     pub control_plane: ControlPlane,
     pub switch: Switch,
     images: [PathBuf; 2],
@@ -34,7 +29,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub fn start(mode: Mode) -> Self {
+    pub fn start(mode: Mode, node_count: u8) -> Self {
         prepare_process();
         let _one_at_a_time = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
         let outfall = dist("outfall-image.tar");
@@ -43,7 +38,8 @@ impl Site {
         let directory = janitor.directory();
         let mut control_plane = ControlPlane::start(&switch.netns, directory);
         let images = [images::build_box(directory), outfall];
-        let mut nodes = NODE_NUMBERS.map(|number| Node::boot(&switch, number, directory, &images));
+        let boot = |number| Node::boot(&switch, number, directory, &images);
+        let mut nodes = Vec::from_iter((1..=node_count).map(boot));
         control_plane.complete();
         for node in &mut nodes {
             node.join(mode);
@@ -87,7 +83,7 @@ impl Site {
         until_some("the default namespace admits Pods", || {
             self.look_up("namespaces/default/serviceaccounts/default")
         });
-        let pods = self.nodes.each_ref().map(|node| {
+        let pods = self.nodes.iter().map(|node| {
             json!({
                 "apiVersion": "v1",
                 "kind": "Pod",
@@ -101,7 +97,7 @@ impl Site {
         });
         let mut create = tools::command(&self.switch.netns, self.directory(), "kubectl");
         create.args(["create", "--validate=false", "--filename=-"]);
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": pods});
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(pods)});
         tools::succeed(create, &list.to_string());
         let running = |node| {
             let path = format!("namespaces/default/pods/{}", name(node));

@@ -11,7 +11,8 @@ use crate::Netns;
 pub(super) const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 88, 0, 1);
 pub(super) const POD_RANGE: &str = "10.89.0.0/16";
 pub(super) const SERVICE_RANGE: &str = "10.90.0.0/16";
-pub(super) const NODE_NUMBERS: [u8; 2] = [1, 2];
+/// The nodes that every cluster has. They reach the Pods of any other through the switch.
+const NODE_NUMBERS: [u8; 2] = [1, 2];
 
 pub(super) fn node_address(number: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 88, 0, 10 + number)

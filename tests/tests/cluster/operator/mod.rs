@@ -2,10 +2,12 @@
 
 mod admission;
 mod commands;
+mod floating;
 mod groups;
 mod ingress;
 mod leadership;
 mod manual;
+mod postgres;
 mod services;
 
 use outfall_tests::{

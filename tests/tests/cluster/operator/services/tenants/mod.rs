@@ -1,7 +1,5 @@
 //! Two teams that share a group. The first has the namespace `default`, and the second `rival`.
 
-mod postgres;
-
 use std::net::{IpAddr, Ipv4Addr};
 
 use outfall_tests::{
@@ -10,8 +8,8 @@ use outfall_tests::{
     eventually,
 };
 
-use self::postgres::Bench;
 use super::*;
+use crate::operator::postgres::{self, Bench};
 
 const ORDERS: &str = "default/orders";
 const OWN: &str = "rival/own";
