@@ -34,8 +34,8 @@ enum Task {
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick (fewer rounds), --overload, --drain or --api (that benchmark instead),
-        /// --against BINARY (compare with another build), --json, --plot FILE
+        /// --quick (fewer rounds), --overload, --drain, --api or --failover [PART] (that benchmark
+        /// instead), --against BINARY (compare with another build), --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -95,6 +95,11 @@ fn main() -> Result<()> {
             setup::benchmark()?;
             if arguments.iter().any(|argument| argument == "--api") {
                 setup::everything()?;
+            }
+            let is_failover =
+                |argument: &OsString| argument.to_string_lossy().starts_with("--failover");
+            if arguments.iter().any(is_failover) {
+                setup::failover_peer()?;
             }
             profile.build_binaries()?;
             let mut bench = as_root(

@@ -65,6 +65,16 @@ impl Lane {
 
     /// Wired, with nothing in the middle yet.
     pub fn empty(lab: &Lab, contestant: Contestant) -> Self {
+        Self::wired(lab, contestant, 1)
+    }
+
+    /// As [`Lane::empty`], but no interface has the [`Lane::proxy_addresses`], so they can float.
+    pub fn floating(lab: &Lab) -> Self {
+        Self::wired(lab, Contestant::Outfall, 3)
+    }
+
+    /// The middle's own addresses end in `middle_host`.
+    fn wired(lab: &Lab, contestant: Contestant, middle_host: u8) -> Self {
         static NEXT: AtomicU8 = AtomicU8::new(1);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let lane = Self {
@@ -84,7 +94,8 @@ impl Lane {
             );
             for (family, bits) in [(Family::V4, 24), (Family::V6, 64)] {
                 let (proxy, own) = (lane.address(family, side, 1), lane.address(family, side, 2));
-                inside += &format!("\naddress add {proxy}/{bits} dev {name}");
+                let middle = lane.address(family, side, middle_host);
+                inside += &format!("\naddress add {middle}/{bits} dev {name}");
                 inside += &format!("\nneighbour add {own} lladdr {far} dev {name}");
                 let nodad = ["", " nodad"][family as usize];
                 outside += &format!("\naddress add {own} dev {outer} noprefixroute{nodad}");
@@ -127,6 +138,12 @@ impl Lane {
 
     pub fn proxy(&self, family: Family) -> IpAddr {
         self.address(family, 0, 1)
+    }
+
+    /// What the client dials and what the target sees, in both families.
+    pub fn proxy_addresses(&self) -> Vec<IpAddr> {
+        let of_side = |side| Family::BOTH.map(|family| self.address(family, side, 1));
+        [of_side(0), of_side(1)].concat()
     }
 
     pub fn target(&self, family: Family) -> SocketAddr {

@@ -14,6 +14,7 @@ pub mod builds;
 mod carried;
 mod contestants;
 pub mod drain;
+pub mod failover;
 mod gateway;
 mod lane;
 pub mod plot;

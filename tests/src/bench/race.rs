@@ -74,7 +74,7 @@ type Measures<'a> = &'a [(&'a str, &'static str)];
 /// The figures of one slice, by round.
 pub type Rounds = Vec<Vec<f64>>;
 
-type Workload = fn(&Lab, &Lane, Family) -> Slice;
+pub type Workload = fn(&Lab, &Lane, Family) -> Slice;
 
 pub const WORKLOADS: [(Measures, Workload); 4] = [
     (&[(PACKET, "ns")], workloads::datagrams),

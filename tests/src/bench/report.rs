@@ -129,14 +129,13 @@ fn table(title: &str, races: &[Race]) -> String {
     text
 }
 
-fn difference(Spread { median, low, high }: Spread) -> String {
-    format!(
-        "{}{} ({} to {})",
-        if median < 0.0 { "" } else { "+" },
-        number(median),
-        number(low),
-        number(high)
-    )
+fn difference(figure: Spread) -> String {
+    let sign = if figure.median < 0.0 { "" } else { "+" };
+    format!("{sign}{}", spread(figure))
+}
+
+pub(super) fn spread(Spread { median, low, high }: Spread) -> String {
+    format!("{} ({} to {})", number(median), number(low), number(high))
 }
 
 pub(super) fn number(value: f64) -> String {

@@ -2,7 +2,8 @@
 
 use std::{
     fs,
-    net::{SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
+    ops::Range,
     sync::Arc,
 };
 
@@ -47,15 +48,32 @@ pub(super) struct ManyFlows {
 
 impl ManyFlows {
     pub fn new(lab: &Lab, lane: &Lane, services: u16, flows: u32) -> Self {
-        let bind = |_| UdpSocket::bind((lane.client(V4), 0)).expect("bind");
+        let front = lane.front(V4);
+        let ports = front.port()..front.port() + services;
+        Self {
+            translated: lane.contestant.translates(),
+            ..Self::between(lab, lane.client(V4), front.ip(), ports, flows)
+        }
+    }
+
+    /// From one of the client's addresses to a Service at each of the `ports`.
+    pub fn between(
+        lab: &Lab,
+        client: IpAddr,
+        front: IpAddr,
+        ports: Range<u16>,
+        flows: u32,
+    ) -> Self {
+        let services = u32::from(ports.end - ports.start);
+        let bind = |_| UdpSocket::bind((client, 0)).expect("bind");
         let sockets = lab
             .client
-            .run(|| (0..flows.div_ceil(services.into())).map(bind).collect());
+            .run(|| (0..flows.div_ceil(services)).map(bind).collect());
         Self {
             sockets: Arc::new(sockets),
-            services: services.into(),
-            front: lane.front(V4),
-            translated: lane.contestant.translates(),
+            services,
+            front: (front, ports.start).into(),
+            translated: true,
         }
     }
 
@@ -101,14 +119,18 @@ impl ManyFlows {
 
 /// The target's ports. Nothing reads them, so all lanes' packets end alike, at a full buffer.
 pub(super) fn sinks(lab: &Lab) -> Vec<UdpSocket> {
+    sinks_at(lab, TARGET_PORT..TARGET_PORT + TARGET_PORTS as u16)
+}
+
+pub(super) fn sinks_at(lab: &Lab, ports: Range<u16>) -> Vec<UdpSocket> {
     let sink = |port| {
-        let socket = UdpSocket::bind(("0.0.0.0", TARGET_PORT + port as u16)).expect("bind");
+        let socket = UdpSocket::bind(("0.0.0.0", port)).expect("bind");
         socket2::SockRef::from(&socket)
             .set_recv_buffer_size(0)
             .expect("shrink a buffer");
         socket
     };
-    lab.target.run(|| (0..TARGET_PORTS).map(sink).collect())
+    lab.target.run(|| ports.map(sink).collect())
 }
 
 fn target_port(service: u16) -> u16 {

@@ -3,15 +3,18 @@
 
 use std::{
     io::{ErrorKind, Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
     time::{Duration, Instant},
 };
 
 use super::lane::{Family, Lane};
-use crate::{Lab, PATIENCE};
+use crate::{Lab, PATIENCE, when_free};
 
 const MESSAGE: usize = 64;
 const BULK_CHUNK: usize = 256 << 10;
+const TIMED_CONNECTIONS: u32 = 250;
+/// With those that [`each`] does not time.
+pub const CONNECTIONS_IN_A_SLICE: u32 = TIMED_CONNECTIONS + TIMED_CONNECTIONS / 10;
 
 /// Runs a slice of a few milliseconds, and gives a figure for each of the workload's measures.
 /// It must be called inside the client's namespace.
@@ -54,9 +57,13 @@ pub fn datagrams(lab: &Lab, lane: &Lane, family: Family) -> Slice {
 }
 
 pub fn listen(lab: &Lab, lane: &Lane, family: Family) -> TcpListener {
+    listen_at(lab, lane.target(family))
+}
+
+pub fn listen_at(lab: &Lab, address: SocketAddr) -> TcpListener {
     let listener = lab
         .target
-        .run(|| TcpListener::bind(lane.target(family)))
+        .run(|| when_free(|| TcpListener::bind(address)))
         .expect("listen");
     // Accepted sockets inherit both.
     let socket = socket2::SockRef::from(&listener);
@@ -125,7 +132,7 @@ pub fn bulk(lab: &Lab, lane: &Lane, family: Family) -> Slice {
 pub fn connections(lab: &Lab, lane: &Lane, family: Family) -> Slice {
     let (listener, front) = (listen(lab, lane, family), lane.front(family));
     Box::new(move || {
-        vec![each(250, || {
+        vec![each(TIMED_CONNECTIONS, || {
             let client = TcpStream::connect(front).expect("connect");
             let (mut target, _) = listener.accept().expect("accept");
             exchange(&client, &target);

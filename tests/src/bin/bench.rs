@@ -2,11 +2,13 @@
 
 use std::{fs, path::PathBuf};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use outfall_tests::bench::{
     self, Effort, api,
     builds::{self, Rows},
-    drain, plot, report, targets,
+    drain,
+    failover::{self, Part},
+    plot, report, targets,
 };
 
 #[derive(Parser)]
@@ -23,6 +25,10 @@ struct Options {
     /// Measure overload and traffic on 1,000 flows, and nothing else
     #[arg(long, conflicts_with_all = ["plot", "drain", "api"])]
     overload: bool,
+    /// Measure floating addresses, and nothing else: these parts, or all
+    #[arg(long, value_name = "PART", num_args = 0..)]
+    #[arg(conflicts_with_all = ["plot", "drain", "api", "overload", "against"])]
+    failover: Option<Vec<Part>>,
     /// Measure beside this other build of `outfall`, in place of the usual peers
     #[arg(long, value_name = "BINARY", value_parser = existing_file)]
     #[arg(conflicts_with_all = ["plot", "drain", "api"])]
@@ -54,6 +60,23 @@ fn main() {
         return match options.json {
             true => println!("{:#}", serde_json::json!(figures)),
             false => print!("{}", drain::markdown(&figures)),
+        };
+    }
+    if let Some(parts) = &options.failover {
+        let parts = match parts.is_empty() {
+            true => Part::value_variants(),
+            false => parts,
+        };
+        let effort = match options.quick {
+            true => failover::Effort::QUICK,
+            false => failover::Effort::FULL,
+        };
+        let results = failover::run(effort, parts);
+        let mut all = serde_json::json!(results);
+        all["targets"] = serde_json::json!(failover::check(&results));
+        return match options.json {
+            true => println!("{all:#}"),
+            false => print!("{}", failover::markdown(&results)),
         };
     }
     let effort = |quick| if options.quick { quick } else { Effort::FULL };

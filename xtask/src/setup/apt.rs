@@ -7,7 +7,14 @@ use anyhow::Result;
 use crate::shell::{Run, as_root};
 
 /// Packages that come with a service of their name. The labs start their own instances.
-const WITH_SERVICE: [&str; 4] = ["containerd", "haproxy", "postgresql", "prometheus"];
+const WITH_SERVICE: &[&str] = &[
+    "conntrackd",
+    "containerd",
+    "haproxy",
+    "keepalived",
+    "postgresql",
+    "prometheus",
+];
 
 /// Runs its arguments. A package asks `policy-rc.d` before it starts a service, and status 101
 /// forbids it. This policy binds only this script's children, and never replaces the machine's.
@@ -25,7 +32,7 @@ const WITHOUT_SERVICES: &str = r#"
 pub fn install(packages: &[&str]) -> Result<()> {
     eprintln!("Installing {} with apt.", packages.join(", "));
     let new_services: Vec<_> = WITH_SERVICE
-        .into_iter()
+        .iter()
         .filter(|name| packages.contains(name) && !is_installed(name))
         .collect();
     update()?;

@@ -81,6 +81,11 @@ pub fn benchmark() -> Result<()> {
     system_packages(&PEERS)
 }
 
+/// The peer of `bench --failover`, which no test needs.
+pub fn failover_peer() -> Result<()> {
+    system_packages(&[("keepalived", "keepalived"), ("conntrackd", "conntrackd")])
+}
+
 pub fn lab() -> Result<()> {
     system_packages(&LAB_PROGRAMS)
 }

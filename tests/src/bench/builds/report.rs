@@ -2,8 +2,7 @@
 
 use super::{Comparison, Row, Shortage, forwarding::MANY_FLOWS, refusals, throughput};
 use crate::bench::{
-    Spread,
-    report::{number, verdicts},
+    report::{number, spread, verdicts},
     targets::{Target, over, under},
 };
 
@@ -45,12 +44,10 @@ pub fn markdown(comparison: &Comparison) -> String {
         None => "\n| measure | this build |\n|---|---|\n".into(),
     };
     for row in &comparison.rows {
-        let spread = |&Spread { median, low, high }: &Spread| {
-            format!("{} ({} to {})", number(median), number(low), number(high))
-        };
         let cells: Vec<_> = row
             .figures
             .iter()
+            .copied()
             .map(spread)
             .chain(row.ratio().map(number))
             .collect();
