@@ -6,6 +6,7 @@ use outfall_tests::{
     bench::{
         self, Contestant, Effort,
         builds::{self, Rows},
+        failover::{self, Part},
         plot, report, targets,
     },
     proxy,
@@ -67,4 +68,24 @@ fn full_serial_a_tiny_comparison_of_two_builds_gives_every_figure() {
     }
     assert_eq!(builds::check(&comparison).len(), 5);
     assert!(builds::markdown(&comparison).contains("this ÷ the other"));
+}
+
+/// The stalls are left out, since only the benchmark installs keepalived.
+#[test]
+#[ignore = "a long run"]
+fn full_serial_a_tiny_failover_benchmark_gives_every_figure() {
+    let tiny = failover::Effort {
+        replication_rounds: 3,
+        copies: 2,
+        flows_to_copy: 20_000,
+        load: Duration::from_secs(1),
+        ..failover::Effort::QUICK
+    };
+    let results = failover::run(tiny, &[Part::Replication, Part::Copy, Part::Load]);
+    let targets = failover::check(&results);
+    assert_eq!(targets.len(), 10);
+    for target in targets {
+        assert!(target.figure.is_finite(), "{}", target.measure);
+    }
+    assert!(failover::markdown(&results).contains("20000 flows"));
 }

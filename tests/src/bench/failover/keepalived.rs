@@ -34,12 +34,12 @@ impl Contestant for Keepalived {
             let mut daemons = self.0.iter().flat_map(|member| &member.daemons);
             assert!(daemons.all(Process::is_running), "a daemon has exited");
             let [first, second] = [0, 1].map(|member| self.is_owner(group, member));
-            (first != second).then_some(second.into())
+            (first != second).then_some(usize::from(second))
         });
         for member in &self.0 {
             member.step_aside(false);
         }
-        let standby: &Host = &group.members[1 - owner];
+        let standby = &group.members[1 - owner];
         eventually("the standby has every flow", || {
             let count = standby.sysctl("netfilter/nf_conntrack_count");
             count.parse::<u64>().expect("a count") >= flows
