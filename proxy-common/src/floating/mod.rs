@@ -36,7 +36,8 @@ pub struct FloatingLink {
     pub pair: u32,
     /// That of `interface`.
     pub mac: [u16; 3],
-    pub zero: u16,
+    /// Non-zero while this member cannot serve all the addresses, and is about to give them up.
+    pub is_faulty: u16,
 }
 
 /// A record of `CHANGES`: a flow that has just opened, moved on or closed.

@@ -32,8 +32,9 @@ pub fn stopped(
     if packet.shape & Packet::FRAGMENT == Packet::MORE && !is_icmp {
         (scratch.fragments).disown(skb, packet, reason == Reason::NotOurs);
     }
+    let floating = maps::floating(&packet.tuple.destination);
     let answer = match reason {
-        Reason::NotOurs if maps::floating(&packet.tuple.destination).is_some() => {
+        Reason::NotOurs if floating.is_some() => {
             return match is_icmp {
                 true => sent(skb, settings, answer_icmp(skb, scratch)),
                 false => TC_ACT_SHOT,
@@ -43,6 +44,8 @@ pub fn stopped(
         Reason::Held => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,
+        // The next owner may have one.
+        Reason::NoRoute if floating.is_some_and(|link| link.is_faulty != 0) => None,
         // TCP gets a RST instead.
         Reason::NoFlow
         | Reason::FlowEnded

@@ -23,7 +23,7 @@ use super::{
 };
 
 /// The name of both ends.
-const DEVICE: &str = "outfall-route";
+pub(super) const DEVICE: &str = "outfall-route";
 /// The largest, so that nothing takes the device for the node's narrowest link.
 const MTU: u32 = 65_535;
 

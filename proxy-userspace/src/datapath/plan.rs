@@ -34,7 +34,7 @@ impl Options {
         } else if self.loopback && link.index == LOOPBACK {
             true
         } else if self.interfaces.is_empty() {
-            link.ordinary
+            link.ordinary && link.name != super::host_routes::DEVICE
         } else {
             self.interfaces.contains(&link.name)
         }

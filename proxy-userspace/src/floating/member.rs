@@ -199,6 +199,13 @@ impl Member {
             if status.announced && status.owner.is_some_and(has_moved) {
                 return Ok(status);
             }
+            // A request lapses when the owner announces itself anew.
+            shared.tell(|state| match &mut state.election {
+                Some(election) if election.status().owner == Some(former) => {
+                    election.request_move(to).map(drop)
+                }
+                _ => Ok(()),
+            })?;
             sleep(Duration::from_millis(10)).await;
         }
         Err(MoveError::TimedOut)

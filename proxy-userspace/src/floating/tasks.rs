@@ -2,7 +2,10 @@
 
 use std::{future::pending, io, sync::Arc, time::Duration};
 
-use proxy_common::flow::{Direction, Flow, Phase, State};
+use proxy_common::{
+    floating::Lease,
+    flow::{Direction, Flow, Phase, State},
+};
 use tokio::{runtime, task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
@@ -14,8 +17,9 @@ use super::{
     shared::{Orders, Part, Shared},
 };
 
-/// Before each round of probes. It lets busy flows show themselves, and then the answers come in.
-const BEFORE_PROBES: Duration = Duration::from_secs(1);
+/// The seconds before each round of probes, in which busy flows show themselves and answers come in.
+/// The later rounds are for a network that has yet to follow the move.
+const BEFORE_PROBES: [u64; 8] = [1, 1, 2, 2, 4, 4, 8, 8];
 const KEYS_EVERY: Duration = Duration::from_secs(1);
 
 /// Gives the thread's work.
@@ -38,13 +42,15 @@ async fn run(shared: &Arc<Shared>) {
             state.note(Part::Announcement, result.err());
         });
     };
+    let has_lease =
+        || (shared.replica.lease()).is_ok_and(|lease| lease.grants(Lease::OWNS, tick(clock())));
     let ping = async |(addresses, interval)| {
         let answered = || shared.state().facts.last_pong = Some(clock());
         occupancy::watch(addresses, interval, answered).await;
     };
     let mut orders = shared.orders.subscribe();
     tokio::select! {
-        () = announce::follow(shared.announcement.subscribe(), announced) => {}
+        () = announce::follow(shared.announcement.subscribe(), has_lease, announced) => {}
         () = while_ordered(shared, |orders| orders.pings.clone(), ping) => {}
         () = while_ordered(shared, |orders| orders.audit, async |what| audit(shared, what).await) => {}
         () = follow_keys(shared) => {}
@@ -81,14 +87,17 @@ async fn audit(shared: &Shared, Audit { since, is_full }: Audit) {
     let is_in_doubt = move |flow: &Flow| {
         is_full || flow.state.phase() == Phase::OPENING || flow.state.has_any(State::ANY_FIN)
     };
-    for towards in [Direction::ORIGINAL, Direction::REPLY] {
-        sleep(BEFORE_PROBES).await;
+    let ends = [Direction::ORIGINAL, Direction::REPLY].into_iter().cycle();
+    for (pause, towards) in BEFORE_PROBES.into_iter().zip(ends) {
+        sleep(Duration::from_secs(pause)).await;
         let replica = shared.replica.clone();
         let is_answered =
             move |flow: &Flow| flow.state.has_any(State::ANSWERED) && is_in_doubt(flow);
         let probed = spawn_blocking(move || replica.probe(towards, tick(since), is_answered));
-        if let Ok(Err(error)) = probed.await {
-            warn!("cannot probe the flows that may have closed: {error}");
+        match probed.await {
+            Ok(Ok(0)) => break,
+            Ok(Err(error)) => warn!("cannot probe the flows that may have closed: {error}"),
+            _ => {}
         }
     }
     shared.tell(|state| state.facts.audited = since);

@@ -12,7 +12,8 @@ use tempfile::TempDir;
 
 use super::{EchoServer, FLOATING};
 use crate::{
-    Config, LISTEN_PORT, Lab, Launch, PATIENCE, Proxy, Service, TARGET_PORT, wait::poll_for,
+    Config, LISTEN_PORT, Lab, Launch, PATIENCE, Proxy, Service, Signal, TARGET_PORT, eventually,
+    wait::poll_for,
 };
 
 /// Where the Service `echo6` listens. `echo`, at [`LISTEN_PORT`], has the target's IPv4 address.
@@ -214,6 +215,13 @@ impl Group {
             (statuses[owner]["flows"] == statuses[standby]["flows"]).then_some(())
         });
         Roles { owner, standby }
+    }
+
+    /// Stops a member's process, until it gets SIGCONT.
+    #[track_caller]
+    pub fn pause(&self, member: usize) {
+        self.members[member].signal(Signal::SIGSTOP);
+        eventually("it is paused", || !is_awake(&self.members[member]));
     }
 
     /// The live TCP connections that a member counts as its own.

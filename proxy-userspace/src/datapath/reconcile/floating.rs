@@ -61,7 +61,7 @@ impl FloatingMap {
                 interface: link.map_or(0, |link| link.interface),
                 mac: bytemuck::cast(link.map_or([0; 6], |link| link.mac)),
                 pair,
-                zero: 0,
+                is_faulty: self.found.fault.is_some().into(),
             };
             ((*address).into(), value)
         };

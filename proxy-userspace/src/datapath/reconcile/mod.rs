@@ -179,6 +179,8 @@ impl Reconciler {
         let locals = served.iter().map(|address| ((*address).into(), 1));
         self.maps.locals.sync(&locals.collect())?;
         served.extend(self.plan.floating_addresses());
+        // Before the routes, so that no client is refused for a link that the standby still has.
+        (self.floating).follow(&self.plan, &mut self.network, &self.options)?;
         let Network { netlink, links, .. } = &mut self.network;
         self.router.follow_network(netlink, links, &served)?;
         self.renew_lease()?;

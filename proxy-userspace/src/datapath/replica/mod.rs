@@ -104,13 +104,15 @@ impl Replica {
 
     /// Sends a keepalive to one end of each floating connection that has been silent `since` then,
     /// and that `pick` accepts. The answer shows where it stands, or is the RST that ends its flow.
+    /// Returns how many it has sent.
     pub fn probe(
         &self,
         towards: Direction,
         since: Tick,
         pick: impl Fn(&Flow) -> bool,
-    ) -> Result<(), Error> {
+    ) -> Result<u32, Error> {
         let (directory, mut sender) = (lock(&self.0.reconciler).directory(), Resets::default());
+        let mut total = 0;
         for part in 0.. {
             let (now, mut sent) = (kernel::now(), 0);
             let is_there = self.0.table.owns_floating()?
@@ -129,9 +131,10 @@ impl Replica {
             if !is_there {
                 break;
             }
+            total += sent;
             thread::sleep(PROBE_SPACING * sent);
         }
-        Ok(())
+        Ok(total)
     }
 }
 

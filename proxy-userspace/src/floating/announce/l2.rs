@@ -41,7 +41,12 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub async fn announce(&mut self, addresses: &[AddressLink], report: &impl Fn(Outcome)) {
+    pub async fn announce(
+        &mut self,
+        addresses: &[AddressLink],
+        has_lease: &impl Fn() -> bool,
+        report: &impl Fn(Outcome),
+    ) {
         while let Err(problem) = self.send(addresses).and(self.join_groups(addresses)) {
             report(Err(problem));
             sleep(RETRY_AFTER).await;
@@ -49,7 +54,10 @@ impl Segment {
         report(Ok(()));
         for pause in PAUSES {
             sleep(Duration::from_millis(pause)).await;
-            if let Err(problem) = self.send(addresses) {
+            // A process that was paused wakes up here before it hears of its successor.
+            if has_lease()
+                && let Err(problem) = self.send(addresses)
+            {
                 tracing::debug!("{problem}");
             }
         }

@@ -30,6 +30,7 @@ type Outcome = Result<(), String>;
 /// only by being dropped, which withdraws too.
 pub async fn follow(
     mut wanted: watch::Receiver<Option<Announcement>>,
+    has_lease: impl Fn() -> bool,
     report: impl Fn(u64, Outcome),
 ) {
     let mut announcer = Announcer::default();
@@ -39,7 +40,7 @@ pub async fn follow(
             announcer.withdraw_other_modes(current.as_ref().map(|current| &current.how));
             if let Some(current) = &current {
                 let report = |outcome| report(current.epoch, outcome);
-                announcer.announce(current, &report).await;
+                announcer.announce(current, &has_lease, &report).await;
             }
             pending().await
         };
@@ -74,10 +75,15 @@ impl Announcer {
         }
     }
 
-    async fn announce(&mut self, announcement: &Announcement, report: &impl Fn(Outcome)) {
+    async fn announce(
+        &mut self,
+        announcement: &Announcement,
+        has_lease: &impl Fn() -> bool,
+        report: &impl Fn(Outcome),
+    ) {
         let addresses = &announcement.addresses;
         match &announcement.how {
-            Announce::L2 => self.segment.announce(addresses, report).await,
+            Announce::L2 => self.segment.announce(addresses, has_lease, report).await,
             Announce::Route { table } => self.routes.announce(*table, addresses, report).await,
             Announce::Webhook { url } => webhook::announce(url, announcement, report).await,
         }

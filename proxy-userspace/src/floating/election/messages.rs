@@ -46,6 +46,8 @@ pub struct Advert {
     /// The owner that it hears, if that is another.
     pub owner: Option<IpAddr>,
     pub request: Option<MoveRequest>,
+    /// It has forwarded, and the owner has yet to confirm its flows.
+    pub has_news: bool,
 
     // The rest is for an owner.
     /// It has the flows, and takes over when the heartbeats stop.

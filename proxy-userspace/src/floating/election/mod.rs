@@ -191,6 +191,7 @@ impl Election {
             self.lead(now, facts);
         }
         self.choose_share();
+        self.own.has_news = self.served_until.is_some();
         let epoch = self.own.epoch;
         self.own.request.take_if(|request| request.epoch != epoch);
         self.own.interval_millis = self.interval.as_millis() as u32;
@@ -267,7 +268,7 @@ impl Election {
         let is_alone = owns
             && own.announced
             && self.leading.move_since.is_none()
-            && self.live().all(|(_, advert)| advert.state == State::Backup);
+            && (self.live()).all(|(_, advert)| advert.state == State::Backup && !advert.has_news);
         let before = self.duties.lease;
         let settled_at = if is_alone {
             before.settled_at

@@ -83,6 +83,10 @@ impl Election {
             facts.announced == self.own.epoch && self.leading.contested_at.is_none();
         let audit = self.duties.audit.filter(|audit| audit.is_full);
         self.own.has_doubts &= audit.is_none_or(|audit| facts.audited < audit.since);
+        // A former owner that returns brings flows which this one may have reset meanwhile.
+        let returns = |(_, advert): (_, &Advert)| advert.state == State::Backup && advert.has_news;
+        let has_returned = self.live().any(returns);
+        self.own.has_doubts |= has_returned;
         self.choose_standby(now, facts);
         self.plan_move(now, facts);
     }

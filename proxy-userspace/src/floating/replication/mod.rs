@@ -218,12 +218,11 @@ async fn serve(
     }
     // The member that dials closes a stream that it no longer needs, and says so itself if one fails.
     if has_dialled && hub.shared.orders.borrow().replication.follows == Some(peer) {
-        state.note(
-            Part::Stream,
-            Some(format!(
-                "the stream of flows from {peer} has ended: {error}"
-            )),
-        );
+        let problem = match error.kind() {
+            ErrorKind::UnexpectedEof => format!("{peer} has closed the stream of flows"),
+            _ => format!("the stream of flows from {peer} has ended: {error}"),
+        };
+        state.note(Part::Stream, Some(problem));
     } else {
         debug!("the stream with {peer} has ended: {error}");
     }

@@ -95,14 +95,18 @@ impl Contestant for Outfall {
 pub fn measure(effort: Effort, progress: &ProgressBar) -> Vec<Row> {
     let mut rows = Vec::new();
     for flows in [0, effort.flows_in_a_move] {
-if flows > 0 && std::env::var_os("FEW").is_some() { continue; } // TEMP
+        if flows > 0 && std::env::var_os("FEW").is_some() {
+            continue;
+        } // TEMP
         progress.set_message(format!("moves among {flows} flows"));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for number in 0..effort.moves {
             for is_ours in [number % 2 == 0, number % 2 == 1] {
                 match is_ours {
-                    true if std::env::var_os("PEER_ONLY").is_some() => ours.push(round::<Keepalived>(flows)), // TEMP
-true => ours.push(round::<Outfall>(flows)),
+                    true if std::env::var_os("PEER_ONLY").is_some() => {
+                        ours.push(round::<Keepalived>(flows))
+                    } // TEMP
+                    true => ours.push(round::<Outfall>(flows)),
                     false => theirs.push(round::<Keepalived>(flows)),
                 }
                 progress.tick();
@@ -130,7 +134,9 @@ fn round<C: Contestant>(flows: u32) -> [Outcome; 2] {
     let watch = |event: &dyn Fn(usize)| {
         let probe = Probe::open(group);
         let owner = contestant.settled(group, u64::from(flows) + probe::CONNECTIONS as u64);
-if std::env::var_os("CONTROL").is_some() { group.members[1 - owner].exec("conntrack -F"); } // TEMP
+        if std::env::var_os("CONTROL").is_some() {
+            group.members[1 - owner].exec("conntrack -F");
+        } // TEMP
         let outcome = probe.during(|| {
             thread::sleep(BEFORE);
             event(owner);

@@ -87,7 +87,7 @@ fn wrong_keys_strangers_replays_and_malformed_messages_are_counted_and_change_no
         // The first that it sent knows of no owner.
         let old = overhear(&taps[to], sender);
         let mut newer: Value = serde_json::from_slice(&old[TAG_BYTES..]).unwrap();
-        newer["version"] = 1000.into();
+        (newer["version"], newer["oldest"]) = (1000.into(), 1000.into());
         let (port, newer) = (receiver.at(HEARTBEAT_PORT), newer.to_string());
         let socket = sender.udp(port);
         for (datagram, reason) in [

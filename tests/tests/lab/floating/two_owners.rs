@@ -8,7 +8,7 @@ fn a_paused_owner_wakes_up_and_leaves_the_addresses_to_its_successor() {
     let crowd = small_crowd(&group);
     let Roles { owner, standby } = group.replicated();
 
-    group.members[owner].signal(Signal::SIGSTOP);
+    group.pause(owner);
     assert_eq!(group.successor_of(owner), standby);
     forget_neighbours(&group);
     let opened_meanwhile = small_crowd(&group);

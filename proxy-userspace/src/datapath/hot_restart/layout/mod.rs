@@ -139,7 +139,9 @@ pub fn ours() -> Layout {
     let host_connection = record!(HostConnection {
         "last_seen" => last_seen, "port" => port, "sent" => sent, "received" => received,
     });
-    let floating = record!(FloatingLink { "interface" => interface, "pair" => pair, "mac" => mac });
+    let floating = record!(FloatingLink {
+        "interface" => interface, "pair" => pair, "mac" => mac, "is_faulty" => is_faulty,
+    });
     let lease = record!(Lease {
         "flags" => flags, "until" => until, "settled_at" => settled_at,
         "took_over_at" => took_over_at, "share" => share, "epoch" => epoch,
