@@ -11,7 +11,7 @@ use std::{
 };
 
 use nix::{
-    poll::{PollFd, PollFlags, PollTimeout, poll},
+    poll::{PollFd, PollFlags, ppoll},
     sys::socket::{setsockopt, sockopt},
 };
 use ring::rand::{self, SystemRandom};
@@ -90,11 +90,8 @@ impl Driver {
         let socket = self.socket.iter().map(|(socket, _)| socket.as_fd());
         let descriptors = socket.chain([self.shared.bell.1.as_fd()]);
         let mut waits = Vec::from_iter(descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        let left = self.next_poll.saturating_sub(clock()) + Duration::from_micros(999);
-        let _ = poll(
-            &mut waits,
-            PollTimeout::try_from(left).unwrap_or(PollTimeout::ZERO),
-        );
+        let left = self.next_poll.saturating_sub(clock());
+        let _ = ppoll(&mut waits, Some(left.into()), None);
     }
 
     /// True if any heartbeat had news.

@@ -71,8 +71,7 @@ impl Peer {
     fn dead_at(&self) -> Duration {
         let interval = Duration::from_millis(self.advert.interval_millis.into());
         let interval = interval.clamp(*Floating::INTERVALS.start(), *Floating::INTERVALS.end());
-        // The eighth lets an owner's lease lapse first.
-        self.heard_at + MISSED * interval + interval / 8
+        self.heard_at + MISSED * interval
     }
 }
 
@@ -287,7 +286,8 @@ impl Election {
                 owns,
                 is_permanent: owns && own.standby.is_none(),
                 until: if forwards {
-                    beat_at + MISSED * self.interval
+                    // It lapses an eighth of an interval before the standby takes over.
+                    beat_at + MISSED * self.interval - self.interval / 8
                 } else {
                     self.fresh_at
                 },

@@ -3,11 +3,10 @@
 //! Each round gives each of them a new lab with two members. The address is moved to the standby,
 //! which then crashes. The two take turns at going first.
 
-use std::{io, os::fd::AsRawFd, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use indicatif::ProgressBar;
 use serde::Serialize;
-use socket2::{Domain, Socket, Type};
 
 use super::{
     Effort, config, fill, flows_of, group,
@@ -95,17 +94,11 @@ impl Contestant for Outfall {
 pub fn measure(effort: Effort, progress: &ProgressBar) -> Vec<Row> {
     let mut rows = Vec::new();
     for flows in [0, effort.flows_in_a_move] {
-        if flows > 0 && std::env::var_os("FEW").is_some() {
-            continue;
-        } // TEMP
         progress.set_message(format!("moves among {flows} flows"));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for number in 0..effort.moves {
             for is_ours in [number % 2 == 0, number % 2 == 1] {
                 match is_ours {
-                    true if std::env::var_os("PEER_ONLY").is_some() => {
-                        ours.push(round::<Keepalived>(flows))
-                    } // TEMP
                     true => ours.push(round::<Outfall>(flows)),
                     false => theirs.push(round::<Keepalived>(flows)),
                 }
@@ -134,9 +127,6 @@ fn round<C: Contestant>(flows: u32) -> [Outcome; 2] {
     let watch = |event: &dyn Fn(usize)| {
         let probe = Probe::open(group);
         let owner = contestant.settled(group, u64::from(flows) + probe::CONNECTIONS as u64);
-        if std::env::var_os("CONTROL").is_some() {
-            group.members[1 - owner].exec("conntrack -F");
-        } // TEMP
         let outcome = probe.during(|| {
             thread::sleep(BEFORE);
             event(owner);
@@ -156,29 +146,17 @@ fn round<C: Contestant>(flows: u32) -> [Outcome; 2] {
 }
 
 /// The standby counts from the last heartbeat, so the moment of a crash alone moves its stall by a
-/// whole interval. This is the worst moment. Starting `ip` would take too long to hit it.
+/// whole interval. This is the worst moment.
 fn cut_after_a_heartbeat(group: &Group, member: usize) {
-    let (router, port) = (group.lab.node(), group.members[member].name());
-    let socket = router.run(|| Socket::new(Domain::IPV4, Type::DGRAM, None));
-    let socket = socket.expect("open a socket");
-    let mut down = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 },
-    };
-    for (place, byte) in down.ifr_name.iter_mut().zip(port.bytes()) {
-        *place = byte as libc::c_char;
-    }
-
-    let tap = router.tap(port);
+    let host = &group.members[member];
+    let tap = group.lab.node().tap(host.name());
     tap.heard();
     let heartbeat = poll_for(PATIENCE, Duration::ZERO, || {
         Tap::await_any([&tap], PATIENCE);
         tap.heard().into_iter().find(is_heartbeat)
     });
     heartbeat.expect("the owner sends a heartbeat");
-    // SAFETY: this request reads one `ifreq`, which outlives the call.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &down) };
-    assert_eq!(result, 0, "cut {port}: {}", io::Error::last_os_error());
+    group.lab.cut(host);
 }
 
 /// Both contestants send theirs by IPv4, with no options.
