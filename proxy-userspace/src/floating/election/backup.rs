@@ -59,9 +59,7 @@ impl Election {
 
     fn follow_owner(&mut self, now: Duration, facts: &Facts, owner: IpAddr, advert: &Advert) {
         let (is_standby, stream) = (advert.standby == Some(self.me), facts.streams.get(&owner));
-        let confirmed = stream
-            .filter(|stream| stream.is_synced)
-            .map(|stream| stream.confirmed);
+        let confirmed = self.confirmed_by(owner, facts);
         self.following.vacant_since = None;
         self.following.standby_of = is_standby.then_some(owner);
         if confirmed.is_some() {
@@ -138,7 +136,8 @@ impl Election {
         let has_handed_over = self
             .live()
             .any(|(address, advert)| Some(address) == former && knows_of_owner(advert));
-        if former.is_some() && !has_handed_over {
+        // A standby drops its flows when its link goes down, and may be back before the owner knows.
+        if former.is_some() && !has_handed_over && self.own.flows_epoch != 0 {
             return self.take_over(now, facts, MoveReason::Failover, true);
         }
 

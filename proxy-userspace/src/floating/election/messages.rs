@@ -48,6 +48,8 @@ pub struct Advert {
     pub request: Option<MoveRequest>,
     /// It has forwarded, and the owner has yet to confirm its flows.
     pub has_news: bool,
+    /// It changes whenever the member may have drawn the traffic, so that the owner cannot miss that.
+    pub claim: u64,
 
     // The rest is for an owner.
     /// It has the flows, and takes over when the heartbeats stop.
@@ -60,6 +62,8 @@ pub struct Advert {
     pub announced: bool,
     /// Some of the flows may have closed unseen.
     pub has_doubts: bool,
+    /// The other members that forward, by their shares.
+    pub shares_in_use: BTreeMap<u16, IpAddr>,
 }
 
 /// Asks the owner of that epoch to hand over.

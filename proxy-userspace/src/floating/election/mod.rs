@@ -19,6 +19,8 @@ mod messages;
 mod owner;
 mod reports;
 mod shares;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -33,6 +35,8 @@ const MISSED: u32 = 3;
 const SETTLING: Duration = Duration::from_secs(2);
 /// Flows that were last known to be current longer ago may have had their ports given out again.
 const STALE: Duration = Duration::from_secs(10);
+/// A heartbeat that is heard this soon after a pause may have been waiting since before it.
+const BACKLOG: Duration = Duration::from_millis(10);
 
 pub struct Election {
     me: IpAddr,
@@ -54,6 +58,10 @@ pub struct Election {
     fresh_at: Duration,
     /// It has forwarded until then, and the owner has yet to confirm that it knows.
     served_until: Option<Duration>,
+    /// When it last found that its lease had lapsed. Its streams may be far behind by then.
+    woke_at: Duration,
+    /// At the last poll a link was down, which may be why it has heard nobody.
+    was_unfit: bool,
     leaving_since: Option<Duration>,
     /// Why it has taken the addresses, until the caller has taken note.
     pub takeover: Option<MoveReason>,
@@ -105,6 +113,7 @@ impl Election {
                 },
                 epoch: left.flows_epoch,
                 flows_epoch: left.flows_epoch,
+                claim: if left.owns { left.flows_epoch } else { 0 },
                 ..Advert::default()
             },
             sent: None,
@@ -119,6 +128,8 @@ impl Election {
             is_answering: still_owns && left.answers,
             fresh_at: left.until,
             served_until: left.owns.then_some(left.until),
+            woke_at: Duration::ZERO,
+            was_unfit: false,
             leaving_since: None,
             takeover: None,
         }
@@ -133,26 +144,38 @@ impl Election {
     }
 
     /// Those whose heartbeats count, and who get this member's. One that is no longer listed stays
-    /// for as long as it is heard, so that it can hand over.
+    /// for as long as it is heard, so that it can hand over, or for as long as the owner hears it forward.
     pub fn peers(&self) -> Vec<IpAddr> {
         let heard = self.live().map(|(address, _)| address);
-        let unlisted = heard.filter(|address| !self.members.contains(address));
-        let listed = self.members.iter().copied();
-        listed
-            .filter(|member| *member != self.me)
-            .chain(unlisted)
-            .collect()
+        let forwarding = self.other_owner().map(|(_, owner)| &owner.shares_in_use);
+        let forwarding = forwarding.into_iter().flat_map(BTreeMap::values).copied();
+        let mut peers = self.members.clone();
+        for address in heard.chain(forwarding) {
+            if !peers.contains(&address) {
+                peers.push(address);
+            }
+        }
+        peers.retain(|member| *member != self.me);
+        peers
     }
 
     /// Takes in an authentic heartbeat. True if it has news, and so calls for a poll.
     pub fn hear(&mut self, now: Duration, from: IpAddr, advert: Advert) -> bool {
         self.highest_epoch = self.highest_epoch.max(advert.epoch);
-        let before = self.peers.remove(&from).filter(|peer| peer.is_live);
+        let is_awaited = self.awaits_standby();
+        let before = self.peers.remove(&from);
+        let known_claim = before.as_ref().map_or(0, |peer| peer.advert.claim);
+        let has_claimed = advert.claim != 0 && advert.claim != known_claim;
+        if has_claimed && self.duties.announce.is_some() {
+            // It may have given way already, but the network still sends the traffic there.
+            self.leading.contested_at = Some(now);
+        }
+        let before = before.filter(|peer| peer.is_live);
         if before.is_none() {
             // It need not wait an interval to hear of this member.
             self.sent = None;
         }
-        let is_news = before.is_none_or(|peer| peer.advert != advert);
+        let is_news = is_awaited || before.is_none_or(|peer| peer.advert != advert);
         let peer = Peer {
             advert,
             heard_at: now,
@@ -166,7 +189,10 @@ impl Election {
     /// Decides, and gives the advert to send if one is due. Every heartbeat that came before `now`
     /// must have been heard first, and the [duties](Self::duties) be in force before it is sent.
     pub fn poll(&mut self, now: Duration, facts: &Facts) -> Option<Advert> {
-        self.note_silences(now);
+        let has_slept = now > self.polled_at + 2 * self.interval;
+        let is_fit_again = self.was_unfit && facts.priority > Priority::Unfit;
+        self.note_silences(now, has_slept || is_fit_again);
+        self.was_unfit = facts.priority == Priority::Unfit;
         let is_listed = self.members.contains(&self.me);
         self.own.priority = match self.own.state {
             _ if is_listed => facts.priority,
@@ -177,6 +203,9 @@ impl Election {
         self.leaving_since = is_leaving.then(|| self.leaving_since.unwrap_or(now));
         let lease = self.duties.lease;
         let lapsed_at = (!lease.is_permanent && now > lease.until).then_some(lease.until);
+        if lease.forwards && lapsed_at.is_some_and(|at| has_slept || self.woke_at <= at) {
+            self.woke_at = now;
+        }
 
         if self.own.state == State::Owner {
             self.step_down_if_due(now, lapsed_at);
@@ -224,12 +253,11 @@ impl Election {
         &self.own
     }
 
-    fn note_silences(&mut self, now: Duration) {
-        // What stopped this member, such as a paused virtual machine, may have stopped the others.
-        let has_slept = now > self.polled_at + 2 * self.interval;
+    /// What stopped this member, such as a paused virtual machine, may have stopped the others.
+    fn note_silences(&mut self, now: Duration, was_deaf: bool) {
         self.polled_at = now;
         for peer in self.peers.values_mut().filter(|peer| peer.is_live) {
-            if has_slept && peer.heard_at < now && !peer.was_excused {
+            if was_deaf && peer.heard_at < now && !peer.was_excused {
                 (peer.heard_at, peer.was_excused) = (now, true);
             }
             peer.is_live = now < peer.dead_at();
@@ -259,11 +287,29 @@ impl Election {
         owners.max_by_key(|(address, advert)| (advert.epoch, *address))
     }
 
+    /// How far the owner has confirmed its stream, if this member's copy of the flows is current.
+    fn confirmed_by(&self, owner: IpAddr, facts: &Facts) -> Option<Duration> {
+        let stream = facts.streams.get(&owner)?;
+        (stream.is_synced && stream.confirmed >= self.woke_at).then_some(stream.confirmed)
+    }
+
+    /// An owner whose lease has lapsed renews it only once it knows that the standby has not taken over.
+    fn awaits_standby(&self) -> bool {
+        let standby = self
+            .own
+            .standby
+            .and_then(|standby| self.peers.get(&standby));
+        self.duties.lease.until < self.woke_at
+            && standby.filter(|peer| peer.is_live).is_some_and(|peer| {
+                peer.heard_at < self.woke_at + BACKLOG || peer.advert.epoch > self.own.epoch
+            })
+    }
+
     fn write_duties(&mut self, now: Duration, facts: &Facts) {
         let (own, owns) = (&self.own, self.own.state == State::Owner);
         let follows = self.following.follows.filter(|_| !owns);
-        let stream = follows.and_then(|owner| facts.streams.get(&owner));
-        let forwards = own.state != State::Backup || stream.is_some_and(|stream| stream.is_synced);
+        let confirmed = follows.and_then(|owner| self.confirmed_by(owner, facts));
+        let forwards = own.state != State::Backup || confirmed.is_some();
         let is_alone = owns
             && own.announced
             && self.leading.move_since.is_none()
@@ -285,7 +331,9 @@ impl Election {
                 answers: self.is_answering,
                 owns,
                 is_permanent: owns && own.standby.is_none(),
-                until: if forwards {
+                until: if self.awaits_standby() {
+                    before.until
+                } else if forwards {
                     // It lapses an eighth of an interval before the standby takes over.
                     beat_at + MISSED * self.interval - self.interval / 8
                 } else {
@@ -308,7 +356,7 @@ impl Election {
                 serves: owns,
                 follows,
                 contributes: self.served_until.is_some(),
-                flush: (self.leading.move_since).unwrap_or(self.following.flush),
+                flush: (self.leading.move_since).unwrap_or(self.following.flush.max(self.woke_at)),
                 forget: self.following.forget,
             },
             audit: (is_alone && now > settled_at && facts.audited < settled_at).then_some(audit),

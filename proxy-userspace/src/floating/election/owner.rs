@@ -3,8 +3,8 @@
 
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
-use super::{Advert, Election, Facts, MoveRequest, Priority, State, backup::Following};
-use crate::model::floating::MoveReason;
+use super::{Advert, Election, Facts, MISSED, MoveRequest, Priority, State, backup::Following};
+use crate::model::floating::{Floating, MoveReason};
 
 /// How long a standby stays one while it copies the table again. Its flows are mostly right meanwhile.
 const RESYNC: Duration = Duration::from_secs(5);
@@ -21,7 +21,9 @@ pub(super) struct Leading {
     /// When the standby was last in sync.
     in_sync_at: Duration,
     /// When another member was last seen to have announced the addresses.
-    contested_at: Option<Duration>,
+    pub contested_at: Option<Duration>,
+    /// Since when a member has known of a higher epoch, and of no other owner.
+    outdated_since: Option<Duration>,
 }
 
 impl Election {
@@ -58,6 +60,8 @@ impl Election {
         if !is_outranked && !resigns {
             return;
         }
+        // It has been answering for the addresses beside the other.
+        let has_competed = is_outranked && lapsed_at.is_none() && self.own.hand_over.is_none();
         self.own = Advert {
             state: match lapsed_at {
                 None if !resigns => State::Yielding,
@@ -66,6 +70,7 @@ impl Election {
             priority: self.own.priority,
             share: self.own.share,
             flows_epoch: self.own.flows_epoch,
+            claim: self.own.claim.saturating_add(has_competed.into()),
             ..Advert::default()
         };
         self.fresh_at = lapsed_at.unwrap_or(now);
@@ -87,8 +92,30 @@ impl Election {
         let returns = |(_, advert): (_, &Advert)| advert.state == State::Backup && advert.has_news;
         let has_returned = self.live().any(returns);
         self.own.has_doubts |= has_returned;
-        self.choose_standby(now, facts);
-        self.plan_move(now, facts);
+        if !self.is_handing_over(facts) && !self.awaits_standby() {
+            self.choose_standby(now, facts);
+            self.plan_move(now, facts);
+        }
+        let forwarding = self.live().filter(|(address, advert)| {
+            advert.state != State::Backup || Some(*address) == self.own.standby
+        });
+        self.own.shares_in_use = forwarding
+            .map(|(address, advert)| (advert.share % Floating::PORT_SHARES, address))
+            .collect();
+        if self.own.hand_over.is_none() && self.duties.announce != Some(self.own.epoch) {
+            self.own.claim = self.own.claim.saturating_add(1).max(self.own.epoch);
+        }
+    }
+
+    /// A hand-over stands for as long as the successor is able, since it may have taken over already.
+    fn is_handing_over(&self, facts: &Facts) -> bool {
+        self.own.hand_over.is_some()
+            && self.live().any(|(address, advert)| {
+                Some(address) == self.own.standby
+                    && !self.is_rival(advert)
+                    && advert.priority > Priority::Leaving
+                    && is_synced(facts, address)
+            })
     }
 
     /// Whether a peer still says that it owns the addresses, and is not just handing them to this member.
@@ -104,13 +131,21 @@ impl Election {
         let is_outdated = self.live().any(|(_, advert)| {
             advert.epoch > self.own.epoch && advert.owner.is_none_or(|owner| owner == self.me)
         });
-        if has_rival || (is_outdated && self.leading.contested_at.is_none()) {
+        // News of a higher epoch may come by way of others, before its owner is heard.
+        let outdated_since = is_outdated.then(|| self.leading.outdated_since.unwrap_or(now));
+        self.leading.outdated_since = outdated_since;
+        let is_orphan = outdated_since.is_some_and(|since| now > since + MISSED * self.interval);
+        if has_rival || (is_orphan && self.leading.contested_at.is_none()) {
             self.leading.contested_at = Some(now);
         }
         let is_merged = self
             .live()
             .all(|(address, advert)| advert.state == State::Backup || is_synced(facts, address));
-        let is_over = |at: &mut Duration| !has_rival && (is_merged || now > *at + MERGE);
+        let may_be_outranked = self.live().any(|(_, advert)| {
+            advert.epoch > self.own.epoch && advert.owner.is_some_and(|owner| owner != self.me)
+        });
+        let is_over =
+            |at: &mut Duration| !has_rival && !may_be_outranked && (is_merged || now > *at + MERGE);
         if self.leading.contested_at.take_if(is_over).is_some() {
             self.own.has_doubts = true;
             self.raise_epoch(facts);
@@ -129,7 +164,7 @@ impl Election {
             let is = |other: Option<IpAddr>| other == Some(*address);
             let is_chosen = (is(standby), is(candidate));
             (
-                is(requested),
+                is(requested) && advert.priority > Priority::Leaving,
                 advert.priority,
                 is_chosen,
                 is_ready(choice),

@@ -29,7 +29,20 @@ impl Election {
                 loads[usize::from(peer.advert.share % Floating::PORT_SHARES)] += weight;
             }
         }
-        let load = |share: &u16| (loads[usize::from(*share)], *share != self.own.share);
+        // A member that is no longer listed may still forward, and this one may have yet to hear it.
+        let in_use = self.other_owner().map(|(_, owner)| &owner.shares_in_use);
+        for (share, address) in in_use.into_iter().flatten() {
+            let is_heard = self.peers.get(address).is_some_and(|peer| peer.is_live);
+            if *address != self.me && !is_heard {
+                loads[usize::from(share % Floating::PORT_SHARES)] += 1 << 16;
+            }
+        }
+        // If it must change, it takes a share that nobody has to give up.
+        let is_taken = |share| self.live().any(|(_, advert)| advert.share == share);
+        let load = |share: &u16| {
+            let is_change = *share != self.own.share;
+            (loads[usize::from(*share)], is_change, is_taken(*share))
+        };
         self.own.share = (0..Floating::PORT_SHARES).min_by_key(load).unwrap_or(0);
     }
 }
