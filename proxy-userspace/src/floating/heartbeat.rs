@@ -3,6 +3,9 @@
 //! A counter stops replays, but starts again with each process. So each process draws a session at
 //! random, and a new session is believed only once it echoes a recent heartbeat of the receiver's.
 
+#[cfg(test)]
+mod tests;
+
 use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +14,7 @@ use super::{election::Advert, keys::Keys, version::Version};
 use crate::model::floating::Rejection;
 
 const TAG_BYTES: usize = 32;
-/// Four times what this version sends.
+/// About twice the most that this version sends.
 pub const MAX_BYTES: usize = 2048;
 
 #[derive(Serialize, Deserialize)]

@@ -1,5 +1,8 @@
 //! A stream's bytes. Each frame has its length in four bytes, its kind in one, and then its body.
 
+#[cfg(test)]
+mod tests;
+
 use std::{io, time::Duration};
 
 use proxy_common::floating::Record;
