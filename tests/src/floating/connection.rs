@@ -8,7 +8,7 @@ use std::{
 };
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::{End, Fate, Kind};
 use crate::traffic::seeded_bytes;
@@ -52,6 +52,12 @@ impl Connection {
         let is_udp = kind == Kind::Udp;
         let transport = if is_udp { Type::DGRAM } else { Type::STREAM };
         let socket = Socket::new(Domain::for_address(to), transport.nonblocking(), None)?;
+        if kind == Kind::Short {
+            // One that a crash has cost is reset when it next sends, and it may only be waiting.
+            let second = Duration::from_secs(1);
+            let keepalive = TcpKeepalive::new().with_time(second).with_interval(second);
+            socket.set_tcp_keepalive(&keepalive.with_retries(100))?;
+        }
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}

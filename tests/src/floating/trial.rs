@@ -158,8 +158,8 @@ impl Trial {
             }
         }
         let failures = &mut verdict.failures;
-        if let Some(first) = unexcused.first() {
-            let count = unexcused.len();
+        if !unexcused.is_empty() {
+            let (count, first) = (unexcused.len(), Vec::from_iter(unexcused.iter().take(5)));
             failures.push(format!("{count} lost with no excuse, such as {first:?}"));
         }
         let sources = group.server.sources();

@@ -87,6 +87,9 @@ fn go_through(faults: &[Fault], hold_seconds: u32) {
     let mut group = Group::new(2);
     group.addresses = OFF_SEGMENT;
     let _birds = start_birds(&group, hold_seconds);
+    // With no route at all after a crash, the router would refuse new connections.
+    let blackholes = "route add blackhole 10.86.0.0/24\nroute add blackhole fd00:56::/64";
+    group.lab.node().ip(blackholes);
     let announce = json!({"mode": "Route", "table": TABLE});
     let config = group.config().set("floating.announce", announce);
     group.start_all(&config);
