@@ -2,6 +2,7 @@
 //!
 //! A release may add fields and messages under a new `version`, and older ones pass over them. It
 //! raises `oldest` only for a change that they would get wrong, one release after all can read it.
+//! A new value of an advert's enums is such a change.
 
 use serde::{Deserialize, Serialize};
 
