@@ -112,7 +112,8 @@ fn config(group: &Group, flows: u32) -> Config {
         .fold(group.config(), Config::service)
         .service(service(PROBE_PORT).tcp(PROBE_PORT, PROBE_PORT))
         .set("timeouts.udp", "1h")
-        .set("limits.flows", flows + 2 * SPARE_SLOTS)
+        // A Service with many flows cannot have the last slots.
+        .set("limits.flows", flows + flows / 100 + SPARE_SLOTS)
 }
 
 /// Opens so many UDP flows through the owner, with one datagram each.
