@@ -78,6 +78,13 @@ impl Sum {
         (once + (once >> 32)) as u32
     }
 
+    /// The same sum in 16 bits. All that is then worked out from it takes fewer steps.
+    #[inline(always)]
+    #[must_use]
+    pub const fn folded(self) -> Self {
+        Self(!self.field() as u64)
+    }
+
     /// The value of a checksum field over the summed words.
     #[inline(always)]
     pub const fn field(self) -> u16 {

@@ -103,7 +103,7 @@ impl Skb {
         })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn pull(self, len: u32) -> Step {
         // Pulling part of a UDP fraglist packet can crash kernels before 6.16.
         let len = if self.segment_size() == 0 {

@@ -39,7 +39,7 @@ pub fn is_from(skb: Skb, packet: &Packet, macs: &Macs) -> bool {
 }
 
 /// Reads the IP headers. `packet.l3` must be set.
-#[inline(never)]
+#[inline(always)]
 pub fn network(skb: Skb, packet: &mut Packet) -> Step {
     match skb.ethertype() as u16 {
         ETHERTYPE_V4 => ipv4(skb, packet)?,
@@ -54,7 +54,7 @@ pub fn network(skb: Skb, packet: &mut Packet) -> Step {
 }
 
 /// Reads the TCP or UDP header, which a later fragment lacks.
-#[inline(never)]
+#[inline(always)]
 pub fn transport(skb: Skb, packet: &mut Packet) -> Step {
     packet.options.are_read = 0;
     match packet.tuple.protocol {

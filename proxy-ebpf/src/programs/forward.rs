@@ -17,7 +17,7 @@ use super::scratch::Scratch;
 use crate::{
     classify, host,
     kernel::Skb,
-    maps::{self, FLOWS, Lookup},
+    maps::{self, FLOWS, Lookup, TRAFFIC},
     packet::{Packet, options, parse},
     send::{self, mtu, next_hop},
     table::{index, lease},
@@ -30,6 +30,10 @@ use crate::{
 pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     parse::transport(skb, &mut scratch.packet)?;
     let slot = find_flow(skb, settings, scratch)?;
+    // Early, so that the steps below run while this load waits for memory.
+    let traffic = TRAFFIC
+        .lookup(slot.flow.service.0.into())
+        .ok_or(Reason::Kernel)?;
 
     // Decide what the packet becomes and where it goes, and whether it may.
     next_hop::follow_client(skb, slot, &scratch.handle)?;
@@ -42,6 +46,13 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
         track::check_late(skb, &scratch.packet, state)?;
     }
     check_route(slot, scratch)?;
+    let changes_form = translate::needs_new_header(&scratch.packet, &scratch.rewrite);
+    let mut needs_new_header = false;
+    if changes_form || !mtu::surely_fits(&scratch.packet, &scratch.next.hop) {
+        check_size(skb, scratch)?;
+        needs_new_header = changes_form || scratch.will_fragment != 0;
+    }
+
     let Scratch {
         packet,
         handle,
@@ -49,19 +60,11 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
         next,
         ..
     } = scratch;
-    let will_fragment = mtu::check(skb, packet, rewrite.tuple.family, &next.hop)?;
-    scratch.will_fragment = will_fragment.into();
-    let needs_new_header = will_fragment || translate::needs_new_header(packet, rewrite);
-    if needs_new_header {
-        cold_path();
-        scratch.sums.check_header(skb, packet)?;
-    }
-
     if packet.is_tcp() && tcp::needs_options(&packet.segment, state) {
         cold_path();
         plan_options(skb, packet, slot, handle, rewrite)?;
     }
-    track::count(skb, packet, &mut slot.flow, handle.direction);
+    track::count(skb, packet, &mut slot.flow, traffic, handle.direction);
     track::update(packet, slot, handle)?;
 
     if needs_new_header {
@@ -156,6 +159,20 @@ fn check_route(slot: &mut Slot, scratch: &Scratch) -> Step {
     } else {
         Err(Reason::NoRoute)
     }
+}
+
+/// A new header would hide a bad checksum in the old one, so that is checked here too.
+#[inline(never)]
+fn check_size(skb: Skb, scratch: &mut Scratch) -> Step {
+    let Scratch {
+        packet, rewrite, ..
+    } = scratch;
+    let will_fragment = mtu::check(skb, packet, rewrite.tuple.family, &scratch.next.hop)?;
+    scratch.will_fragment = will_fragment.into();
+    if will_fragment || translate::needs_new_header(packet, rewrite) {
+        scratch.sums.check_header(skb, packet)?;
+    }
+    Ok(())
 }
 
 /// Translates and sends a packet that changes family, has IP options, or is or becomes a fragment.

@@ -10,7 +10,10 @@ use crate::{host, kernel::Skb, maps, packet::parse, send, track::fragments::REPL
 
 #[inline(always)]
 pub fn run(skb: Skb, link_len: u32) -> i32 {
-    let (Some(scratch), Some(settings)) = (scratch::get(link_len), maps::settings()) else {
+    let Some(settings) = maps::settings() else {
+        return TC_ACT_UNSPEC;
+    };
+    let Some(scratch) = scratch::get(link_len) else {
         return TC_ACT_UNSPEC;
     };
     let (packet, header) = (&mut scratch.packet, &mut scratch.header);
@@ -47,15 +50,11 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
         cold_path();
         return pause::verdict(skb, packet);
     }
-    let is_icmp = packet.is_icmp();
-    let step = if is_icmp {
+    if packet.is_icmp() {
         cold_path();
-        forward::icmp_error(skb, settings, scratch)
-    } else {
-        forward::forward(skb, settings, scratch)
-    };
-    match step {
-        Ok(()) => verdict::sent(skb, settings, step),
-        Err(reason) => verdict::stopped(skb, settings, scratch, reason, is_icmp),
+        let step = forward::icmp_error(skb, settings, scratch);
+        return verdict::of(skb, settings, scratch, step, true);
     }
+    let step = forward::forward(skb, settings, scratch);
+    verdict::of(skb, settings, scratch, step, false)
 }

@@ -18,8 +18,16 @@ use crate::{
     table::lease,
 };
 
+#[inline(always)]
+pub fn of(skb: Skb, settings: &Settings, scratch: &mut Scratch, step: Step, is_icmp: bool) -> i32 {
+    match step {
+        Ok(()) => sent(skb, settings, step),
+        Err(reason) => stopped(skb, settings, scratch, reason, is_icmp),
+    }
+}
+
 #[inline(never)]
-pub fn stopped(
+fn stopped(
     skb: Skb,
     settings: &Settings,
     scratch: &mut Scratch,
@@ -87,7 +95,7 @@ pub fn stopped(
 }
 
 /// For a frame that is no IP packet to this host's link address. It may ask for a floating address.
-#[inline(always)]
+#[inline(never)]
 pub fn unparsed(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> i32 {
     if !settings.has(Settings::FLOATING) || parse::is_for_another_host(skb) {
         return TC_ACT_UNSPEC;

@@ -13,18 +13,19 @@ use crate::{
     packet::{Packet, builder::header_len, headers::Tcp},
 };
 
-/// From IPv4 to IPv6 with a fragment header.
-const MOST_GROWTH: u32 = 28;
 const LONGEST_V4_PAYLOAD: u32 = 65_535 - 20;
+
+/// Whether a packet that keeps its headers needs no [`check`].
+#[inline(always)]
+pub fn surely_fits(packet: &Packet, hop: &Hop) -> bool {
+    packet.ttl > 1 && packet.len <= hop.mtu
+}
 
 /// For a packet that leaves in `family`. True if it must be cut into fragments.
 #[inline(always)]
 pub fn check(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Result<bool, Reason> {
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
-    }
-    if packet.len + MOST_GROWTH <= hop.mtu && !packet.is(Packet::LATER) {
-        return Ok(false);
     }
     let mut len = packet.transport_len();
     if packet.is(Packet::LATER) && family == Family::V4 && packet.offset + len > LONGEST_V4_PAYLOAD

@@ -17,7 +17,7 @@ use crate::{
 
 /// The packet's flow, with its handle in `found`. `None` also if the packet begins another flow on
 /// the same tuple, and `retry` then has what that one must know.
-#[inline(never)]
+#[inline(always)]
 pub fn find(
     packet: &Packet,
     settings: &Settings,

@@ -7,6 +7,7 @@ use proxy_common::{
         Direction, Ending, Flow, Handle, Phase, Slot, State,
         tcp::{self, SYN},
     },
+    maps::Traffic,
     reason::{Reason, Step},
     time::Tick,
 };
@@ -15,7 +16,7 @@ use super::reopen;
 use crate::{
     host::connections as host,
     kernel::{self, Skb},
-    maps::{self, Lookup, TRAFFIC},
+    maps,
     packet::{
         Packet,
         icmp::{Kind, Message},
@@ -49,16 +50,20 @@ pub fn check_late(skb: Skb, packet: &Packet, state: State) -> Step {
 
 /// Counts a GSO packet as the packets that it stands for.
 #[inline(always)]
-pub fn count(skb: Skb, packet: &Packet, flow: &mut Flow, direction: Direction) {
+pub fn count(
+    skb: Skb,
+    packet: &Packet,
+    flow: &mut Flow,
+    traffic: &mut Traffic,
+    direction: Direction,
+) {
     let packets = match skb.segment_size() {
         0 => 1,
         size => packet.segment.payload.div_ceil(size).max(1),
     };
     let bytes = u64::from(packet.segment.payload + packets * (packet.data - packet.l3));
-    if let Some(traffic) = TRAFFIC.lookup(flow.service.0.into()) {
-        traffic.packets[direction.index()] += u64::from(packets);
-        traffic.bytes[direction.index()] += bytes;
-    }
+    traffic.packets[direction.index()] += u64::from(packets);
+    traffic.bytes[direction.index()] += bytes;
     flow.bytes[direction.index()] += bytes;
     if flow.last_seen != packet.now && kernel::load(&flow.state).is_live() {
         flow.last_seen = packet.now;

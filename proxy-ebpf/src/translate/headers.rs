@@ -30,14 +30,15 @@ pub fn network(skb: Skb, packet: &Packet, to: &Tuple) -> Result<Sum, Reason> {
         let ip = skb.header::<Ipv4>(packet.l3).ok_or(Malformed)?;
         let change = Sum::ZERO
             .write(&mut ip.source, to.source.v4())
-            .write(&mut ip.destination, to.destination.v4());
+            .write(&mut ip.destination, to.destination.v4())
+            .folded();
         ip.ttl -= 1;
-        ip.checksum = change.minus(0x0100_u16.to_be().into()).apply(ip.checksum);
+        ip.checksum = change.plus((!0x0100_u16.to_be()).into()).apply(ip.checksum);
         return Ok(change);
     }
     let ip = skb.header::<Ipv6>(packet.l3).ok_or(Malformed)?;
     let change = write_address(&mut ip.source, &to.source, Sum::ZERO);
-    let change = write_address(&mut ip.destination, &to.destination, change);
+    let change = write_address(&mut ip.destination, &to.destination, change).folded();
     ip.hop_limit -= 1;
     // No header checksum offsets these changes.
     skb.note_change(change.minus(1_u16.to_be().into()));

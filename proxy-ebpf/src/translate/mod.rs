@@ -18,7 +18,7 @@ pub fn needs_new_header(packet: &Packet, rewrite: &Rewrite) -> bool {
 }
 
 /// For a packet whose headers keep their form.
-#[inline(never)]
+#[inline(always)]
 pub fn in_place(skb: Skb, packet: &Packet, rewrite: &Rewrite) -> Step {
     let addresses = headers::network(skb, packet, &rewrite.tuple)?;
     headers::transport(skb, packet, rewrite, addresses)
