@@ -15,6 +15,9 @@ use crate::datapath::{
     routing, services,
 };
 
+/// What the numbers of backends in records stand for.
+type Names = Vec<(u32, BackendName)>;
+
 /// It reads the maps themselves, so that it never waits for a reload.
 pub struct Exporter {
     names: RawMap,
@@ -34,10 +37,7 @@ impl Exporter {
     }
 
     /// The records, after the explanations that must go ahead of them.
-    pub fn export(
-        &mut self,
-        changes: &[Change],
-    ) -> Result<(Vec<(u32, BackendName)>, Vec<Record>), Error> {
+    pub fn export(&mut self, changes: &[Change]) -> Result<(Names, Vec<Record>), Error> {
         let (began, now) = (Instant::now(), kernel::now());
         let (mut news, mut records) = (Vec::new(), Vec::with_capacity(changes.len()));
         let mut checked = None;
