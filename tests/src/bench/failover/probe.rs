@@ -1,7 +1,7 @@
 //! Times the stall of a move.
 //!
 //! TCP waits 200 ms before it sends again, and then twice as long, so its stall says little of when
-//! the path came back. A UDP flow that asks every millisecond does. One thread plays both ends, and
+//! the path came back. A UDP flow that asks every 0.1 ms does. One thread plays both ends, and
 //! a veth delivers within the sender's system call, so a path that works answers within the tick.
 //! A stall runs from the first tick with no answer to the next with one. A pause of this thread
 //! therefore starts none.
@@ -20,7 +20,7 @@ use crate::{
     floating::Group,
 };
 
-pub const TICK: Duration = Duration::from_millis(1);
+pub const TICK: Duration = Duration::from_micros(100);
 /// There are as many idle ones. The busy ones take turns, one in each tick.
 const BUSY_CONNECTIONS: usize = 20;
 /// The UDP flow is one more.

@@ -91,10 +91,10 @@ fn title(row: &stalls::Row) -> String {
 fn stall_lines(row: &stalls::Row) -> String {
     let line = |contestant, figures: &stalls::Figures| {
         format!(
-            "| {} | {contestant} | {} | {} | {} | {} |\n",
+            "| {} | {contestant} | {:.1} | {:.1} | {} | {} |\n",
             title(row),
-            spread(figures.udp_stall_ms),
-            number(figures.worst_udp_stall_ms),
+            figures.udp_stall_ms.median,
+            figures.worst_udp_stall_ms,
             spread(figures.tcp_stall_ms),
             figures.lost
         )
