@@ -14,6 +14,9 @@ use crate::{
     shell::{Priority, Run, find},
 };
 
+/// Kernel parameters that spare the emulator work. With `norandmaps` it translates a program only once.
+const HASTE: &str = "mitigations=off cryptomgr.notests init_on_alloc=0 norandmaps";
+
 /// The files of a guest. Dropping it removes them.
 pub struct Guest {
     kernel: PathBuf,
@@ -109,7 +112,7 @@ impl Guest {
             .args(["-initrd", "initrd", "-kernel"])
             .arg(&self.kernel)
             .arg("-append")
-            .arg("console=ttyS0 loglevel=5 panic=-1 mitigations=off cryptomgr.notests")
+            .arg(format!("console=ttyS0 loglevel=5 panic=-1 {HASTE}"))
             .current_dir(&self.directory);
         command
     }
