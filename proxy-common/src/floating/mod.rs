@@ -9,7 +9,7 @@ mod record;
 
 use bytemuck::{Pod, Zeroable};
 pub use lease::Lease;
-pub use record::{Record, merge};
+pub use record::{Record, displaces, merge};
 
 use crate::{
     flow::{Flow, Slot},

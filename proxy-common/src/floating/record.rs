@@ -1,5 +1,7 @@
 //! A flow on its way to another member, and what that member makes of it.
 
+use core::time::Duration;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
@@ -9,6 +11,9 @@ use crate::{
     nat::SeqAdjust,
     time::{Span, Tick},
 };
+
+/// More than replication's delay, by which the times of two members differ.
+const CLEARLY_LATER: Span = Span::of(Duration::from_secs(1));
 
 /// Its bytes are the protocol's, little-endian like the programs. A later release may only append.
 #[repr(C)]
@@ -72,6 +77,18 @@ impl Record {
         flow.last_seen = now.before(self.since_seen);
         flow.created = now.before(self.since_created);
         true
+    }
+}
+
+/// Whether another member's flow takes a tuple from its `holder` here, which is in `state`. A tuple
+/// that a later connection has used proves the copy dead, also if that connection has closed.
+#[inline(always)]
+pub const fn displaces(copy: &Flow, holder: &Flow, state: State, now: Tick) -> bool {
+    let (copy_age, holder_age) = (now.since(copy.last_seen).0, now.since(holder.last_seen).0);
+    if state.is_live() {
+        holder_age.saturating_sub(copy_age) > CLEARLY_LATER.0
+    } else {
+        copy_age.saturating_sub(holder_age) <= CLEARLY_LATER.0
     }
 }
 
@@ -159,6 +176,15 @@ mod tests {
         assert_eq!(at(5).since(got.last_seen), at(1000).since(at(900)));
         assert_eq!((got.state, got.tuples), (OPEN, sent.tuples));
         assert!(!Record::default().fill(&mut got, ServiceId(3), at(5)));
+    }
+
+    #[test]
+    fn a_tuple_goes_to_the_flow_that_used_it_last_and_in_doubt_to_a_live_holder() {
+        let closed = OPEN.ended(Ending::FINISHED);
+        for (state, expected) in [(OPEN, [false, false, true]), (closed, [false, true, true])] {
+            let wins = |seen| displaces(&flow(OPEN, seen), &flow(state, 20), state, at(30));
+            assert_eq!([17, 20, 23].map(wins), expected);
+        }
     }
 
     #[test]

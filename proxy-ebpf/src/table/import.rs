@@ -1,12 +1,10 @@
 //! Takes another member's flows into the table. None of this is logged or replicated again.
 
-use core::time::Duration;
-
 use proxy_common::{
     floating,
     flow::{Direction, Handle, Slot, Tuple},
     reason::{Reason, Step},
-    time::{Span, Tick},
+    time::Tick,
 };
 
 use super::{index, lifecycle, slots};
@@ -15,11 +13,8 @@ use crate::{
     maps::{FLOWS, Lookup},
 };
 
-/// More than replication's delay, by which the times of two members differ.
-const CLEARLY_LATER: Span = Span::of(Duration::from_secs(1));
-
-/// Makes the table know what `copy` says. If another live flow has one of its tuples, the copy
-/// wins when it `overrides`, as the owner's do, or has clearly been in use since.
+/// Makes the table know what `copy` says. If another flow has one of its tuples, the copy wins
+/// when it `overrides`, as the owner's do, or else by [`floating::displaces`].
 #[inline(never)]
 pub fn import(copy: &Slot, overrides: bool, now: Tick) -> Step {
     let new = &copy.flow;
@@ -55,8 +50,8 @@ fn vacate(tuple: &Tuple, copy: &Slot, overrides: bool, now: Tick) -> bool {
     let Some((slot, holder)) = index::find(tuple) else {
         return true;
     };
-    let lead = (now.since(slot.flow.last_seen).0).saturating_sub(now.since(copy.flow.last_seen).0);
-    if kernel::load(&slot.flow.state).is_live() && !overrides && lead <= CLEARLY_LATER.0 {
+    let state = kernel::load(&slot.flow.state);
+    if !overrides && !floating::displaces(&copy.flow, &slot.flow, state, now) {
         return false;
     }
     lifecycle::forget(slot, holder, now);

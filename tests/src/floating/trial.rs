@@ -174,6 +174,11 @@ impl Trial {
         let is_zero = || (active() == 0).then_some(());
         if poll_for(PATIENCE, Duration::from_millis(100), is_zero).is_none() {
             failures.push(format!("the owner still counts {} connections", active()));
+            let flows = group.members[group.owner()].cli(&["flows"]).success();
+            let lines = flows
+                .lines()
+                .filter(|line| !line.to_lowercase().contains("udp"));
+            lines.for_each(|line| eprintln!("{line}"));
         }
         verdict.count_down_ms = closed.elapsed().as_millis();
         // A panic, unlike a verdict, would have shown the logs.
