@@ -1,8 +1,46 @@
 //! A connection on a reused source port has its sequence numbers adjusted, and still recovers from loss.
 
-use std::{net::SocketAddr, thread};
+use std::{
+    net::{SocketAddr, TcpStream},
+    thread,
+};
 
 use outfall_tests::{raw::sequence_numbers, *};
+
+/// Sends `length` bytes each way, while each of the `hosts` loses one segment in 97.
+pub fn transfer_both_ways(
+    hosts: [&Host; 2],
+    [near, far]: [&TcpStream; 2],
+    length: usize,
+    least_recoveries: u64,
+) {
+    for host in hosts {
+        host.nft(
+            "table inet lossy { chain input {
+                type filter hook input priority filter
+                meta l4proto tcp numgen inc mod 97 == 50 drop
+            }; }",
+        );
+    }
+    thread::scope(|scope| {
+        for (seed, sender, receiver) in [(1, near, far), (2, far, near)] {
+            scope.spawn(move || sender.send_seeded(seed, length).unwrap());
+            scope.spawn(move || receiver.expect_seeded(seed, length).unwrap());
+        }
+    });
+
+    for host in hosts {
+        let name = host.name();
+        // Blocks left in the other side's numbers would be discarded, and timers would recover
+        // in their place. Linux discards some even with no proxy, so that count proves nothing.
+        let recoveries = host.counter("TcpExtTCPSackRecovery");
+        assert!(
+            recoveries >= least_recoveries,
+            "{name}: {recoveries} by SACK"
+        );
+        assert_eq!(host.counter("TcpInCsumErrors"), 0, "{name}");
+    }
+}
 
 fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
     let lab = Lab::wired(Wiring {
@@ -42,30 +80,13 @@ fn transfer_under_loss(client_ipv6: bool, target_ipv6: bool, length: usize) {
     let (near, far, offset) = connect();
     assert_ne!(offset, 0);
 
-    for host in [&lab.client, &lab.target] {
-        host.nft(
-            "table inet lossy { chain input {
-                type filter hook input priority filter
-                meta l4proto tcp numgen inc mod 97 == 50 drop
-            }; }",
-        );
-    }
-    thread::scope(|scope| {
-        for (seed, sender, receiver) in [(1, &near, &far), (2, &far, &near)] {
-            scope.spawn(move || sender.send_seeded(seed, length).unwrap());
-            scope.spawn(move || receiver.expect_seeded(seed, length).unwrap());
-        }
-    });
-
-    for host in [&lab.client, &lab.target] {
-        let name = host.name();
-        // Blocks left in the other side's numbers would be discarded, and timers would recover
-        // in their place. Linux discards some even with no proxy, so that count proves nothing.
-        let recoveries = host.counter("TcpExtTCPSackRecovery");
-        let losses = length as u64 / 1500 / 97;
-        assert!(recoveries >= losses / 10, "{name}: {recoveries} by SACK");
-        assert_eq!(host.counter("TcpInCsumErrors"), 0, "{name}");
-    }
+    let losses = length as u64 / 1500 / 97;
+    transfer_both_ways(
+        [&lab.client, &lab.target],
+        [&near, &far],
+        length,
+        losses / 10,
+    );
     drop(far);
     near.finish().unwrap();
     eventually_eq("no connection is active", 0, || proxy.active("echo"));

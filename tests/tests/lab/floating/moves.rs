@@ -1,10 +1,9 @@
 //! Planned moves.
 
-use std::thread;
-
 use outfall_tests::raw::sequence_numbers;
 
 use super::*;
+use crate::seqadj::transfer_both_ways;
 
 #[test]
 fn a_move_and_then_a_drain_take_open_connections_along() {
@@ -85,26 +84,7 @@ fn a_connection_with_adjusted_sequence_numbers_recovers_from_loss_after_a_move()
 
     move_to(&group, owner, standby);
     group.lab.cut(&group.members[owner]);
-    for host in [client, target] {
-        host.nft(
-            "table inet lossy { chain input {
-                type filter hook input priority filter
-                meta l4proto tcp numgen inc mod 97 == 50 drop
-            }; }",
-        );
-    }
-    thread::scope(|scope| {
-        for (seed, sender, receiver) in [(1, &near, &far), (2, &far, &near)] {
-            scope.spawn(move || sender.send_seeded(seed, LENGTH).unwrap());
-            scope.spawn(move || receiver.expect_seeded(seed, LENGTH).unwrap());
-        }
-    });
-
-    for host in [client, target] {
-        // Blocks left in the other side's numbers would be discarded, and timers would recover.
-        assert!(host.counter("TcpExtTCPSackRecovery") > 0, "{}", host.name());
-        assert_eq!(host.counter("TcpInCsumErrors"), 0, "{}", host.name());
-    }
+    transfer_both_ways([client, target], [&near, &far], LENGTH, 1);
     drop(far);
     near.finish().unwrap();
     eventually_eq("no connection is active", 0, || group.active(standby));
