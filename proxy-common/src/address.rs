@@ -39,6 +39,11 @@ impl Address {
         }
     }
 
+    #[inline(always)]
+    pub const fn is_unspecified(&self) -> bool {
+        self.0[0] | self.0[1] | self.0[3] == 0 && (self.0[2] == 0 || self.0[2] == Self::MAPPED)
+    }
+
     pub fn with_port(self, port: Port) -> SocketAddr {
         SocketAddr::new(self.into(), port.get())
     }
@@ -105,7 +110,7 @@ impl Port {
 }
 
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Family(u8);
 
 impl Family {
@@ -126,6 +131,26 @@ impl Family {
         (self.0 as usize >> 1) & 1
     }
 
+    #[inline(always)]
+    pub const fn icmp(self) -> Protocol {
+        if self.index() == 0 {
+            Protocol::ICMP
+        } else {
+            Protocol::ICMP6
+        }
+    }
+
+    /// In network byte order.
+    #[inline(always)]
+    pub const fn ethertype(self) -> u16 {
+        if self.index() == 0 {
+            0x0800_u16
+        } else {
+            0x86dd
+        }
+        .to_be()
+    }
+
     /// The length of an IP header with no options.
     #[inline(always)]
     pub const fn header_len(self) -> u32 {
@@ -144,10 +169,11 @@ impl Protocol {
     pub const UDP: Self = Self(17);
     pub const ICMP6: Self = Self(58);
 
-    /// 0 for TCP and 1 for UDP.
+    /// 0 for TCP, and 1 for UDP and ping.
     #[inline(always)]
     pub const fn index(self) -> usize {
-        self.0 as usize & 1
+        // Bits 0 and 3 are clear only in TCP's number. The verifier can follow a mask.
+        (self.0 as usize | self.0 as usize >> 3) & 1
     }
 }
 

@@ -3,6 +3,7 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod address;
+pub mod capture;
 pub mod checksum;
 pub mod floating;
 pub mod flow;
@@ -17,6 +18,7 @@ pub mod next_hop;
 pub mod quota;
 pub mod reason;
 pub mod time;
+pub mod tunnel;
 
 /// The version of the maps' layout. Raise it whenever a map is added or removed, or the size
 /// or meaning of a field changes.

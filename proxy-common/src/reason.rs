@@ -57,6 +57,16 @@ reasons! {
     NotOwner = 18, "not_owner";
     /// It has no flow here, but may have one on the member that the addresses are moving from.
     Moving = 19, "moving";
+    /// A wrapped packet whose seal no agent made, or that repeats an old one from another source.
+    BadSeal = 20, "bad_seal";
+    /// A wrapped packet whose seal is too old, or from the future.
+    ClockSkew = 21, "clock_skew";
+    /// A wrapped packet for a policy or listen port that this proxy does not have, or not yet.
+    NoPolicy = 22, "no_policy";
+    /// A policy's flow to a destination outside the group's limits.
+    Forbidden = 23, "forbidden";
+    /// An agent's word that a flow is over, which has been acted on.
+    Closed = 24;
 }
 
 #[cfg(test)]

@@ -25,6 +25,7 @@ use proxy_common::{
     next_hop::{Hop, MAX_CLIENT_ROUTES, MAX_HOPS, MAX_NETWORKS, NetworkKey, Route, RouteKey},
     quota::{PortBitmap, PortPool},
     time::Tick,
+    tunnel::{Refusal, Tunnel},
 };
 
 const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
@@ -124,6 +125,14 @@ static LEASE: Array<Lease> = Array::with_max_entries(1, 0);
 pub static CHANGES: RingBuf = RingBuf::with_byte_size(1 << 21, 0);
 #[map]
 pub static IMPORTS: Array<Imports> = Array::with_max_entries(1, 0);
+
+// The tunnel from Pods.
+
+#[map]
+static TUNNEL: Array<Tunnel> = Array::with_max_entries(1, 0);
+/// The latest, for `outfall flows`.
+#[map]
+pub static REFUSALS: LruHashMap<Tuple, Refusal> = LruHashMap::with_max_entries(1024, 0);
 
 // Fragments.
 

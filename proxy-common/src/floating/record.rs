@@ -10,6 +10,7 @@ use crate::{
     maps::ServiceId,
     nat::SeqAdjust,
     time::{Span, Tick},
+    tunnel::{Peer, Stamp},
 };
 
 /// More than replication's delay, by which the times of two members differ.
@@ -31,10 +32,11 @@ pub struct Record {
     pub backend: u32,
     state: u16,
     floating: u16,
+    pub peer: Peer,
 }
 
 const _: () = assert!(
-    size_of::<Record>() == 152,
+    size_of::<Record>() == 176,
     "other releases read these bytes"
 );
 
@@ -51,6 +53,7 @@ impl Record {
             backend,
             state: flow.state.without(State::INDEXED).0 as u16,
             floating: flow.floating,
+            peer: flow.peer,
         }
     }
 
@@ -59,12 +62,13 @@ impl Record {
         let state = State(self.state.into()).without(State::INDEXED);
         let [original, reply] = &self.tuples;
         let is_sound = |tuple: &Tuple| {
-            matches!(tuple.protocol, Protocol::TCP | Protocol::UDP)
+            (matches!(tuple.protocol, Protocol::TCP | Protocol::UDP)
+                || (original.zone != 0 && tuple.protocol == tuple.family.icmp()))
                 && tuple.family == Family::of(tuple.source.into())
                 && tuple.family == Family::of(tuple.destination.into())
-                && tuple.zero == 0
         };
         if self.floating == 0
+            || reply.zone != 0
             || !(state.is_live() || state.phase() == Phase::CLOSED)
             || !(is_sound(original) && is_sound(reply) && original.protocol == reply.protocol)
         {
@@ -72,7 +76,7 @@ impl Record {
         }
         (flow.state, flow.service, flow.floating) = (state, service, self.floating);
         (flow.tuples, flow.bytes) = (self.tuples, self.bytes);
-        (flow.tcp, flow.seq_adjust) = (self.tcp, self.seq_adjust);
+        (flow.tcp, flow.seq_adjust, flow.peer) = (self.tcp, self.seq_adjust, self.peer);
         flow.last_payload = now.before(self.since_payload);
         flow.last_seen = now.before(self.since_seen);
         flow.created = now.before(self.since_created);
@@ -102,6 +106,9 @@ pub fn merge(own: &mut Flow, state: State, other: &Flow, now: Tick) -> State {
         (own.tcp.next, own.tcp.acked) = (other.tcp.next, other.tcp.acked);
         own.seq_adjust.last_stamp = other.seq_adjust.last_stamp;
         own.last_seen = other.last_seen;
+    }
+    if own.is_wrapped() && Stamp::is_later(other.peer.stamp, own.peer.stamp) {
+        own.peer = other.peer;
     }
     if is_later(other.last_payload, own.last_payload) {
         own.last_payload = other.last_payload;

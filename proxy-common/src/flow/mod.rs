@@ -8,7 +8,7 @@ mod tuple;
 use core::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-pub use slot::{Handle, Local, Slot};
+pub use slot::{Handle, Local, Notes, Slot};
 pub use state::{Ending, Phase, State};
 pub use tuple::{Direction, Tuple};
 
@@ -17,6 +17,7 @@ use crate::{
     maps::{ServiceId, Timeouts},
     nat::SeqAdjust,
     time::{Span, Tick},
+    tunnel::Peer,
 };
 
 /// How long a closed flow keeps its tuples when nothing needs them: Linux's TIME_WAIT and a margin.
@@ -51,6 +52,7 @@ pub struct Flow {
     /// Of a closed flow, when it closed.
     pub last_seen: Tick,
     pub created: Tick,
+    pub peer: Peer,
 }
 
 /// A record of the flow log: a flow that has just opened if it is live, and else just closed.
@@ -59,6 +61,9 @@ pub struct Flow {
 pub struct Event {
     /// By the monotonic clock.
     pub nanos: u64,
+    /// Unless it is zero, the number of the [`Reason`](crate::reason::Reason) for which a wrapped
+    /// flow was refused. Only its Service, original tuple and peer are set then.
+    pub refusal: u64,
     pub flow: Flow,
 }
 
@@ -85,6 +90,18 @@ impl Flow {
         self.floating != 0
     }
 
+    /// Whether the client's packets come through the [tunnel](crate::tunnel).
+    #[inline(always)]
+    pub const fn is_wrapped(&self) -> bool {
+        self.pod_mtu() != 0
+    }
+
+    /// The MTU of a wrapped flow's Pod. It doubles as the zone, which saves room in the slot.
+    #[inline(always)]
+    pub const fn pod_mtu(&self) -> u16 {
+        self.original().zone
+    }
+
     /// Whether a live flow has been silent for longer than its kind may be.
     #[inline(always)]
     pub fn has_expired(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
@@ -93,7 +110,7 @@ impl Flow {
 
     #[inline(always)]
     pub fn timeout(&self, state: State, timeouts: &Timeouts) -> Span {
-        if self.protocol() == Protocol::UDP {
+        if self.protocol() != Protocol::TCP {
             timeouts.udp
         } else if state.has_any(State::ANY_FIN) {
             timeouts.tcp_half_closed
@@ -116,7 +133,7 @@ impl Flow {
         let is_opening = state.phase() == Phase::OPENING;
         if self.has_expired(state, timeouts, now) {
             Some(Ending::EXPIRED)
-        } else if self.protocol() == Protocol::UDP {
+        } else if self.protocol() != Protocol::TCP {
             let is_stream = !is_opening && self.last_seen.since(self.created) > UDP_STREAM;
             (!is_stream && now.since(self.last_seen) > UDP_EXCHANGE).then_some(Ending::EXPIRED)
         } else {
@@ -129,7 +146,7 @@ impl Flow {
     /// TCP needs no such wait: a late segment fits no other connection's window.
     #[inline(always)]
     pub fn awaits_replies(&self, state: State, timeouts: &Timeouts, now: Tick) -> bool {
-        self.protocol() == Protocol::UDP
+        self.protocol() != Protocol::TCP
             && state.has_any(State::indexed(Direction::REPLY))
             && (state.ending() == Ending::CUT || state.ending() == Ending::FINISHED)
             && now.since(self.last_seen) <= UDP_EXCHANGE.min(timeouts.udp)

@@ -7,6 +7,8 @@ use crate::{
     health::BackendPort,
     maps::BackendId,
     next_hop::{CachedHop, RouteKey},
+    quota::PortBitmap,
+    tunnel::Tunnel,
 };
 
 /// An entry of `FLOWS`.
@@ -15,8 +17,6 @@ use crate::{
 pub struct Slot {
     pub flow: Flow,
     pub local: Local,
-    /// Fills the third cache line.
-    pub zero: [u32; 4],
 }
 
 /// What holds for a flow on this node only.
@@ -29,12 +29,40 @@ pub struct Local {
     pub next_hop: [CachedHop; 2],
     /// It has the route to the target.
     pub backend: BackendId,
-    /// The SNAT port's bit in a [`crate::quota::PortBitmap`].
-    pub port_group: u16,
-    /// Non-zero if the Service had other backends, so that this one's health is worth noting.
-    pub is_balanced: u32,
-    /// Non-zero for a floating flow that the owner's table has yet to confirm.
-    pub is_doubted: u32,
+    pub notes: Notes,
+}
+
+/// Two flags, and below them the SNAT port's bit in a [`PortBitmap`].
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Notes(u16);
+
+impl Notes {
+    /// The Service had other backends, so this one's health is worth noting.
+    pub const BALANCED: u16 = 1 << 15;
+    /// It is a floating flow that the owner's table has yet to confirm.
+    pub const DOUBTED: u16 = 1 << 14;
+    const GROUP: u16 = PortBitmap::GROUPS as u16 - 1;
+
+    #[inline(always)]
+    pub const fn has(self, flag: u16) -> bool {
+        self.0 & flag != 0
+    }
+
+    #[inline(always)]
+    pub const fn set(&mut self, flag: u16, is_on: bool) {
+        self.0 = self.0 & !flag | (is_on as u16 * flag);
+    }
+
+    #[inline(always)]
+    pub const fn port_group(self) -> u16 {
+        self.0 & Self::GROUP
+    }
+
+    #[inline(always)]
+    pub const fn set_port_group(&mut self, group: u16) {
+        self.0 = self.0 & !Self::GROUP | group & Self::GROUP;
+    }
 }
 
 impl Slot {
@@ -44,9 +72,24 @@ impl Slot {
         BackendPort::new(self.local.backend, reply.source_port, reply.protocol)
     }
 
+    /// The key of the route to the client. That of a wrapped flow leads to its peer, from the
+    /// address of `tunnel`.
     #[inline(always)]
-    pub const fn client_route(&self) -> RouteKey {
-        RouteKey::back_to(self.flow.original(), self.local.client_interface)
+    pub const fn client_route(&self, tunnel: &Tunnel) -> RouteKey {
+        let original = self.flow.original();
+        let mut key = RouteKey::back_to(original, self.local.client_interface);
+        if self.flow.is_wrapped() {
+            key.peer = self.flow.peer.address;
+            key.local = tunnel.addresses[original.family.index()];
+        }
+        key
+    }
+
+    /// The key of the route to the target, for a flow whose backend
+    /// [is open](crate::maps::Backend::is_open). It has no interface.
+    #[inline(always)]
+    pub const fn target_route(&self) -> RouteKey {
+        RouteKey::back_to(self.flow.reply(), 0)
     }
 }
 
@@ -77,4 +120,4 @@ impl Handle {
     }
 }
 
-const _: () = assert!(size_of::<Slot>().is_multiple_of(64));
+const _: () = assert!(size_of::<Slot>() == 3 * 64);

@@ -35,7 +35,7 @@ impl Direction {
     }
 }
 
-/// A packet's addresses, ports and protocol.
+/// A packet's addresses, ports and protocol. A ping's id counts as the port of the end that asks.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Tuple {
@@ -45,7 +45,8 @@ pub struct Tuple {
     pub destination_port: Port,
     pub protocol: Protocol,
     pub family: Family,
-    pub zero: u16,
+    /// As in conntrack, it keeps apart tuples that are otherwise equal. It is zero on the wire.
+    pub zone: u16,
 }
 
 impl Tuple {
@@ -57,7 +58,7 @@ impl Tuple {
             destination_port: Port::new(to.port()),
             protocol,
             family: Family::of(from.ip()),
-            zero: 0,
+            zone: 0,
         }
     }
 

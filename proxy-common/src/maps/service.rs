@@ -31,6 +31,8 @@ pub struct ServiceId(pub u16);
 impl ServiceId {
     /// No Service has it. In `ALLOWED` it lists the addresses that some Pod is known to have.
     pub const KNOWN: Self = Self(u16::MAX);
+    /// No Service has it. In `ALLOWED` it lists the destinations that no policy may reach.
+    pub const FORBIDDEN: Self = Self(u16::MAX - 1);
 }
 
 /// An entry of `NAMES`. Only the next process reads it.
@@ -45,6 +47,7 @@ pub struct Name {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct FrontendKey {
     pub port: Port,
+    /// Zero for a policy, whose number stands in `port`.
     pub protocol: Protocol,
     pub zero: u8,
 }
@@ -53,23 +56,35 @@ impl FrontendKey {
     /// Of the frontend that a packet with this tuple is sent to.
     #[inline(always)]
     pub const fn of(tuple: &Tuple) -> Self {
+        Self::listening(tuple.destination_port, tuple.protocol)
+    }
+
+    #[inline(always)]
+    pub const fn listening(port: Port, protocol: Protocol) -> Self {
         Self {
-            port: tuple.destination_port,
-            protocol: tuple.protocol,
+            port,
+            protocol,
             zero: 0,
         }
     }
+
+    /// Only a wrapped packet leads there, since no protocol that is forwarded has the number zero.
+    #[inline(always)]
+    pub const fn of_policy(number: u16) -> Self {
+        Self::listening(Port::new(number), Protocol(0))
+    }
 }
 
-/// A listen port. It has all that a new flow needs to know, in one entry so that an edit is atomic.
+/// A listen port or a policy. It has all that a new flow needs to know, in one entry so that an edit is atomic.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Frontend {
     pub service: ServiceId,
+    /// Zero for a policy, whose flows keep their destination.
     pub target_port: Port,
     /// Zero for no limit.
     pub max_connections: u32,
-    /// Non-zero if a client needs an entry in `ALLOWED`.
+    /// Non-zero if a client, or for a policy a destination, needs an entry in `ALLOWED`.
     pub restricted: u16,
     /// The backends that take new flows. It goes by the client's family, as the next two do.
     pub backend_count: [u8; 2],
@@ -126,6 +141,13 @@ pub struct Backend {
 }
 
 impl Backend {
+    /// Whether it is a policy's, with the unspecified address of its family for a target. Its flows
+    /// have their routes in `CLIENT_ROUTES`, under [`Slot::target_route`](crate::flow::Slot::target_route).
+    #[inline(always)]
+    pub const fn is_open(&self) -> bool {
+        self.target.is_unspecified()
+    }
+
     /// `None` if such a client may not use it. A reply to a floating address reaches only the
     /// owner, so it is no source for a client that dialled one member.
     #[inline(always)]

@@ -71,6 +71,8 @@ impl Settings {
     pub const HOLDING: u32 = 32;
     /// There are [floating addresses](crate::floating).
     pub const FLOATING: u32 = 64;
+    /// Wrapped packets are taken: see [`crate::tunnel`].
+    pub const TUNNEL: u32 = 128;
     /// A pause ends by itself after this long, in case the migrating process has died.
     pub const LONGEST_PAUSE: Span = Span::of(Duration::from_secs(2));
     /// With no heartbeat for this long, next hops are left to the kernel's neighbour table.

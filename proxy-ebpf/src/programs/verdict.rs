@@ -49,7 +49,7 @@ fn stopped(
             };
         }
         Reason::NotOurs => return TC_ACT_UNSPEC,
-        Reason::Held => return TC_ACT_SHOT,
+        Reason::Held | Reason::Closed => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,
         // The next owner may have one.
@@ -63,6 +63,7 @@ fn stopped(
         | Reason::IpsecPolicy
         | Reason::NotAllowed
         | Reason::MaxConnections
+        | Reason::Forbidden
         | Reason::Exiting => Some(Kind::PORT_UNREACHABLE),
         Reason::TtlExceeded => Some(Kind::TIME_EXCEEDED),
         Reason::TooBig => Some(Kind::TOO_BIG),
@@ -72,6 +73,9 @@ fn stopped(
         | Reason::Kernel
         | Reason::Deferred
         | Reason::NotOwner
+        | Reason::BadSeal
+        | Reason::ClockSkew
+        | Reason::NoPolicy
         | Reason::Moving => None,
     };
     if let Some(counters) = maps::counters(scratch.service) {

@@ -73,7 +73,7 @@ impl NextHop {
             return;
         };
         let generation = kernel::load(&settings.routing.generation);
-        self.route = slot.client_route();
+        self.route = slot.client_route(&Default::default());
         let routes = (
             CLIENT_ROUTES.lookup(&self.route),
             maps::backend(slot.local.backend),
@@ -129,7 +129,7 @@ impl NextHop {
         let route = if direction == Direction::ORIGINAL {
             maps::backend(slot.local.backend).map(|backend| &backend.route)
         } else {
-            self.route = slot.client_route();
+            self.route = slot.client_route(&Default::default());
             self.client_route()
         };
         let Some(route) = route else { return };

@@ -2,7 +2,7 @@
 
 use proxy_common::{
     floating,
-    flow::{Direction, Handle, Slot, Tuple},
+    flow::{Direction, Handle, Notes, Slot, Tuple},
     reason::{Reason, Step},
     time::Tick,
 };
@@ -36,7 +36,7 @@ fn update(slot: &mut Slot, handle: &Handle, copy: &Slot, now: Tick) -> Step {
     if !old.is_live() || old.generation() != handle.generation {
         return Ok(());
     }
-    slot.local.is_doubted = 0;
+    slot.local.notes.set(Notes::DOUBTED, false);
     let new = floating::merge(&mut slot.flow, old, &copy.flow, now);
     if !lifecycle::follow(slot, handle.slot, old, new, now) {
         return Err(Reason::Contention);
@@ -67,6 +67,7 @@ fn insert(copy: &Slot, now: Tick) -> Step {
     flow.tuples = new.tuples;
     flow.bytes = new.bytes;
     flow.tcp = new.tcp;
+    flow.peer = new.peer;
     flow.seq_adjust = new.seq_adjust;
     (flow.created, flow.last_seen) = (new.created, new.last_seen);
     flow.last_payload = new.last_payload;
@@ -92,7 +93,7 @@ fn claim(tuple: &Tuple, handle: &Handle) -> bool {
 #[inline(always)]
 pub fn doubt(number: u32) {
     if let Some(slot) = FLOWS.lookup(number).filter(|slot| slot.flow.is_floating()) {
-        slot.local.is_doubted = 1;
+        slot.local.notes.set(Notes::DOUBTED, true);
     }
 }
 
@@ -104,7 +105,7 @@ pub fn forget_if_doubted(number: u32, now: Tick) {
     };
     let state = kernel::load(&slot.flow.state);
     kernel::barrier();
-    if state.is_live() && slot.flow.is_floating() && slot.local.is_doubted != 0 {
+    if state.is_live() && slot.flow.is_floating() && slot.local.notes.has(Notes::DOUBTED) {
         lifecycle::forget(slot, Handle::of(number, state), now);
     }
 }

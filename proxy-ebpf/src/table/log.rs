@@ -20,7 +20,14 @@ pub fn record(flow: &Flow, state: State) {
 fn write(flow: &Flow, state: State) {
     let nanos = kernel::nanos();
     if let Some(mut entry) = maps::EVENTS.reserve::<Event>(0) {
-        entry.write(Event { nanos, flow: *flow }).flow.state = state;
+        entry
+            .write(Event {
+                nanos,
+                refusal: 0,
+                flow: *flow,
+            })
+            .flow
+            .state = state;
         entry.submit(BPF_RB_NO_WAKEUP.into());
     } else if let Some(globals) = maps::globals() {
         kernel::add(&mut globals.lost_events, 1);

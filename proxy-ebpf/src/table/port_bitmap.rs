@@ -78,6 +78,6 @@ pub fn review(bitmap: &mut PortBitmap, groups: u32, now: Tick) {
 #[inline(never)]
 pub fn note_closed(slot: &Slot) {
     if let Some(bitmap) = PORT_BITMAPS.lookup(&PortPool::of(slot.flow.reply())) {
-        mark_open(bitmap, slot.local.port_group.into());
+        mark_open(bitmap, slot.local.notes.port_group().into());
     }
 }

@@ -3,7 +3,7 @@
 
 use proxy_common::{
     address::Address,
-    flow::{Direction, Handle, Local, Slot, State, tcp},
+    flow::{Direction, Handle, Local, Notes, Slot, State, tcp},
     maps::{Backend, BackendId, Frontend},
     quota,
     reason::{Reason, Step},
@@ -34,9 +34,10 @@ pub fn create(
     slot.local = Local {
         client_interface: skb.interface(),
         backend: backend_id,
-        is_balanced: (frontend.backend_count[family] + frontend.ejected_count[family] > 1).into(),
         ..Local::default()
     };
+    let is_balanced = frontend.backend_count[family] + frontend.ejected_count[family] > 1;
+    slot.local.notes.set(Notes::BALANCED, is_balanced);
     let indexed = snat_port::claim(skb, slot, created, packet.now, ports).and_then(|()| {
         ports.adjust(&mut slot.flow, packet);
         index_original(slot, created)
@@ -49,7 +50,7 @@ pub fn create(
         *created = handle;
         return Ok(slot);
     }
-    if slot.local.is_balanced != 0 {
+    if slot.local.notes.has(Notes::BALANCED) {
         health::attempt(slot, packet.now);
     }
     let flags = (u32::from(ports.has_adjusted(packet)) * State::SEQ_ADJUSTED)

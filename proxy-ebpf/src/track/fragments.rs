@@ -99,7 +99,7 @@ impl Fragments {
         replay(skb, number)?;
         parse::network(skb, packet)?;
         self.current(packet).ok_or(Reason::Fragment)?;
-        self.key.zero = number as u16;
+        self.key.zone = number as u16;
         let piece = HELD_FRAGMENTS.lookup(&self.key).ok_or(Reason::Fragment)?;
         header.copy(packet);
         (header.offset, header.payload) = (piece.offset, piece.len);
@@ -164,9 +164,9 @@ extern "C" fn hold_piece(
     {
         return Round::Done;
     }
-    key.zero = number as u16;
+    key.zone = number as u16;
     let _ = HELD_FRAGMENTS.insert(&*key, &*piece, 0);
-    key.zero = 0;
+    key.zone = 0;
     Round::Again
 }
 

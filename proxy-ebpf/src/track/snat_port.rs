@@ -56,7 +56,7 @@ impl Retry {
         }
         Self {
             port: slot.flow.reply().destination_port,
-            group: slot.local.port_group,
+            group: slot.local.notes.port_group(),
         }
     }
 }
@@ -161,7 +161,7 @@ pub fn claim(
     if kernel::load(&search.is_found) == 0 {
         return Err(Reason::PortsExhausted);
     }
-    slot.local.port_group = search.group as u16;
+    slot.local.notes.set_port_group(search.group as u16);
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use core::hint::cold_path;
 
 use proxy_common::{
     flow::{
-        Direction, Ending, Flow, Handle, Phase, Slot, State,
+        Direction, Ending, Flow, Handle, Notes, Phase, Slot, State,
         tcp::{self, SYN},
     },
     maps::Traffic,
@@ -94,7 +94,7 @@ fn datagram(slot: &mut Slot, handle: &Handle, state: State, now: Tick) {
     slot.flow.last_payload = now;
     if state.phase() == Phase::OPENING && handle.direction == Direction::REPLY {
         cold_path();
-        if slot.local.is_balanced != 0 {
+        if slot.local.notes.has(Notes::BALANCED) {
             health::answered(slot, now);
         }
         lifecycle::advance(slot, handle.slot, state, state.in_phase(Phase::OPEN), now);
@@ -135,7 +135,7 @@ fn step(packet: &Packet, slot: &mut Slot, handle: &Handle) -> bool {
     if next == state {
         return true;
     }
-    if (next.0 ^ state.0) & State::ANSWERED != 0 && slot.local.is_balanced != 0 {
+    if (next.0 ^ state.0) & State::ANSWERED != 0 && slot.local.notes.has(Notes::BALANCED) {
         health::answered(slot, packet.now);
     }
     lifecycle::advance(slot, handle.slot, state, next, packet.now)

@@ -1,6 +1,7 @@
 //! Plain data that every layer shares.
 
 pub mod api_proxy;
+pub mod capture;
 pub mod container;
 pub mod drain;
 pub mod floating;

@@ -140,7 +140,11 @@ impl<'a> Copier<'a> {
             return Ok(false);
         };
         self.seen[origin as usize].copy = Some(number);
-        (self.clients).extend(state.is_live().then(|| slot.client_route()));
+        (self.clients).extend(
+            state
+                .is_live()
+                .then(|| slot.client_route(&Default::default())),
+        );
         // As if it had been live and not in the index, so that it gets there and, if closed, is queued.
         let before = state.in_phase(Phase::OPENING).without(State::INDEXED);
         self.write(number, before, slot).map(|()| true)

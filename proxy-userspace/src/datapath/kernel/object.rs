@@ -58,6 +58,8 @@ const STATE: &[&str] = &[
     "LEASE",
     "CHANGES",
     "IMPORTS",
+    "TUNNEL",
+    "REFUSALS",
     "DATAGRAMS",
     "HELD_FRAGMENTS",
     "HOPS",

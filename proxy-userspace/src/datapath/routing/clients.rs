@@ -48,7 +48,12 @@ impl AsFd for Misses {
 pub fn in_use(table: &FlowTable) -> Result<HashSet<RouteKey>, Error> {
     let mut keys = HashSet::new();
     table.scan(|_, slot| {
-        keys.extend(slot.flow.state.is_live().then(|| slot.client_route()));
+        keys.extend(
+            slot.flow
+                .state
+                .is_live()
+                .then(|| slot.client_route(&Default::default())),
+        );
     })?;
     Ok(keys)
 }

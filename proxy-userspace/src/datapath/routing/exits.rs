@@ -21,7 +21,7 @@ pub struct Exits {
 impl Exits {
     /// With no route, the interface that the client came by.
     pub fn towards_client(&mut self, slot: &Slot) -> u32 {
-        *(self.clients.entry(slot.client_route())).or_insert_with_key(|key| {
+        *(self.clients.entry(slot.client_route(&Default::default()))).or_insert_with_key(|key| {
             let way = open(&mut self.network).map(|(netlink, links)| way_back(netlink, links, key));
             match way {
                 Some(WayBack::Routed(hops)) if !hops.is_empty() => hops[0].interface,
