@@ -46,7 +46,10 @@ impl Found {
         match self.group.spec.r#type {
             GroupType::Egress => {
                 self.check_all(|service: &EgressService| {
-                    (&service.spec.proxy_group, service.status.as_ref())
+                    (
+                        &service.spec.proxy_group,
+                        service.status.as_ref().map(|status| &status.common),
+                    )
                 })
                 .await
             }

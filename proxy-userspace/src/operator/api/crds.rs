@@ -5,7 +5,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::{CustomResourceExt, ResourceExt};
 
-use super::{EgressService, IngressService, ProxyClass, ProxyGroup};
+use super::{
+    ClusterEgressPolicy, EgressPolicy, EgressService, IngressService, ProxyClass, ProxyGroup,
+};
 
 const HEADER: &str = "# Written by `outfall operator crds`. Edit the Rust types, not this file.\n";
 
@@ -41,6 +43,12 @@ const INGRESS: [Column; 4] = [
     ("Address", "string", ".status.entrances[0].address", false),
     ("Proxies", "integer", ".status.proxies", false),
 ];
+const POLICY: [Column; 3] = [
+    ("Group", "string", ".spec.proxyGroup", false),
+    ("Pods", "integer", ".status.pods", false),
+    ("Overlapped", "string", OVERLAPPED, true),
+];
+const OVERLAPPED: &str = r#".status.conditions[?(@.type=="Overlapped")].status"#;
 
 /// All definitions, as YAML documents.
 pub fn manifest() -> anyhow::Result<String> {
@@ -57,6 +65,8 @@ pub fn manifest() -> anyhow::Result<String> {
         complete::<ProxyClass>(&[&CLASS], None),
         complete::<EgressService>(&[&SERVICE, &READINESS], Some(service_name)),
         complete::<IngressService>(&[&INGRESS, &READINESS], Some(label)),
+        complete::<EgressPolicy>(&[&POLICY, &READINESS], None),
+        complete::<ClusterEgressPolicy>(&[&POLICY, &READINESS], None),
     ];
     let mut text = HEADER.to_owned();
     for definition in definitions {

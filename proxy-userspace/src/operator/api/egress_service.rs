@@ -1,18 +1,18 @@
 //! `EgressService`.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, values};
+use super::{Condition, Selector, values};
 use crate::model::Protocol;
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "outfall.dev", version = "v1alpha1", kind = "EgressService")]
 #[kube(doc = "A target outside the cluster, which workloads reach as NAME.NAMESPACE.svc.")]
-#[kube(namespaced, status = "CommonStatus", derive = "PartialEq")]
+#[kube(namespaced, status = "EgressServiceStatus", derive = "PartialEq")]
 #[kube(category = "outfall", shortname = "egress")]
 #[serde(rename_all = "camelCase")]
 pub struct EgressServiceSpec {
@@ -33,8 +33,9 @@ pub struct EgressServiceSpec {
     pub target: String,
     #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = values::distinct_ports()))]
     pub ports: Vec<ServicePort>,
-    /// Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. Absent
-    /// admits the Pods of this namespace, and empty admits nobody.
+    /// Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. In a group
+    /// with allowPolicies such an entry may have a podSelector. Absent admits the Pods of this
+    /// namespace, and empty admits nobody.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256))]
     pub allow_from: Option<Vec<Client>>,
@@ -67,7 +68,7 @@ pub struct ServicePort {
         "message": "the name health is taken by the proxies' own port",
     }]))]
     pub name: Option<String>,
-    #[serde(default = "default_protocol")]
+    #[serde(default = "values::default_protocol")]
     #[schemars(schema_with = "values::protocol")]
     pub protocol: Protocol,
     /// The port that clients dial.
@@ -79,8 +80,23 @@ pub struct ServicePort {
     pub target_port: Option<u16>,
 }
 
-fn default_protocol() -> Protocol {
-    Protocol::Tcp
+impl EgressService {
+    /// Whether `allowFrom` names a Pod by its namespace and labels. The proxies judge the CIDRs.
+    pub fn admits(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
+        let own = self.metadata.namespace.as_deref();
+        let names = |client: &Client| match client {
+            Client::Pods(pods) => {
+                let mut selector = pods.pod_selector.iter();
+                pods.namespace.as_deref().or(own) == Some(namespace)
+                    && selector.all(|selector| selector.matches(labels))
+            }
+            Client::Network(_) | Client::Other(_) => false,
+        };
+        match &self.spec.allow_from {
+            Some(clients) => clients.iter().any(names),
+            None => own == Some(namespace),
+        }
+    }
 }
 
 /// An entry of `allowFrom`.
@@ -89,11 +105,17 @@ fn default_protocol() -> Protocol {
 pub enum Client {
     /// A CIDR or an address, not yet checked.
     Network(String),
-    Namespace {
-        namespace: String,
-    },
+    Pods(ClientPods),
     /// A schema cannot say "text or object", so the API server also admits a number, say.
     Other(serde_json::Value),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct ClientPods {
+    /// The default is the resource's own.
+    pub namespace: Option<String>,
+    pub pod_selector: Option<Selector>,
 }
 
 impl JsonSchema for Client {
@@ -102,18 +124,39 @@ impl JsonSchema for Client {
     }
 
     /// With no `type`, each keyword applies to the values of its own kind.
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         json_schema!({
             "x-kubernetes-preserve-unknown-fields": true,
             "pattern": values::NETWORK,
             "maxLength": 49,
-            "required": ["namespace"],
-            "maxProperties": 1,
+            // Unknown keys are kept here, and a misspelt podSelector must not admit the namespace.
+            "anyOf": [
+                {"required": ["namespace"], "maxProperties": 1},
+                {"required": ["podSelector"], "maxProperties": 1},
+                {"required": ["namespace", "podSelector"], "maxProperties": 2},
+            ],
             "properties": {
                 "namespace": {"type": "string", "maxLength": 63, "pattern": values::LABEL},
+                "podSelector": Selector::json_schema(generator),
             },
         })
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressServiceStatus {
+    #[serde(flatten)]
+    pub common: CommonStatus,
+    /// The agents wrap its clients' packets, and tell the proxies which Pods allowFrom names.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wrapped: bool,
+    /// While it is wrapped, the group that carries it. In a move that is still the old one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy_group: Option<String>,
+    /// While it is wrapped, the addresses that its name resolves to.
+    #[serde(default, rename = "clusterIPs", skip_serializing_if = "Vec::is_empty")]
+    pub cluster_ips: Vec<String>,
 }
 
 // An IngressService has it too.

@@ -37,6 +37,10 @@ use crate::model::Protocol;
         "message": "addresses and announce need perNode: true and hostNetwork: true",
     },
     {
+        "rule": "!has(self.allowPolicies) || !self.allowPolicies || (has(self.addresses) && size(self.addresses) > 0)",
+        "message": "allowPolicies needs addresses, since the agents send to those",
+    },
+    {
         "rule": "!has(self.service) || self.type != 'egress'",
         "message": "service is for the types ingress and kube-apiserver",
     },
@@ -108,6 +112,10 @@ pub struct ProxyGroupSpec {
     /// How the owner draws the traffic of the addresses to its node. The default is mode L2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub announce: Option<Announce>,
+    /// Lets EgressPolicies and ClusterEgressPolicies use the group, and has the agents vouch for the
+    /// clients of its EgressServices. NetworkPolicies then see only UDP to its addresses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_policies: bool,
     /// The ProxyClass that shapes the Pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
@@ -163,7 +171,7 @@ pub struct Grant {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(regex(pattern = values::INTERFACE)))]
     pub via: Vec<String>,
-    /// The addresses that their EgressServices may name as sourceAddress.
+    /// The addresses that their EgressServices and EgressPolicies may name as sourceAddress.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "values::addresses")]
     pub source_addresses: Vec<String>,

@@ -7,18 +7,25 @@ mod api_server;
 mod class;
 mod condition;
 mod crds;
+mod egress_policy;
 mod egress_service;
 mod floating;
 mod group;
 mod ingress_service;
+mod selector;
 mod values;
 
 pub use api_server::{ApiMode, KubeApiServer};
 pub use class::{ClassMetrics, ProxyClass, ProxyClassSpec};
 pub use condition::{Condition, NotReady, Truth};
 pub use crds::manifest;
+pub use egress_policy::{
+    AnyPolicy, ClusterEgressPolicy, ClusterEgressPolicySpec, Destination, EgressPolicy,
+    EgressPolicySpec, PolicyStatus,
+};
 pub use egress_service::{
-    Client, CommonStatus, EgressService, EgressServiceSpec, ListenPort, ServicePort,
+    Client, ClientPods, CommonStatus, EgressService, EgressServiceSpec, EgressServiceStatus,
+    ListenPort, ServicePort,
 };
 pub use floating::{Announce, FloatingAddress};
 pub use group::{
@@ -26,6 +33,7 @@ pub use group::{
     ServiceType, TrafficPolicy,
 };
 pub use ingress_service::{ExternalPort, IngressService, IngressServiceSpec, IngressServiceStatus};
+pub use selector::Selector;
 pub use values::Raw;
 
 pub const API_GROUP: &str = "outfall.dev";

@@ -6,7 +6,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
-use crate::model::floating::Floating;
+use crate::model::{Protocol, floating::Floating};
 
 pub const LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 pub const DOMAIN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
@@ -14,6 +14,9 @@ pub const INTERFACE: &str = "^[-A-Za-z0-9_.]{1,15}$";
 /// An address, with or without a prefix length.
 pub const NETWORK: &str =
     r"^([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(/[0-9]{1,3})?$";
+/// A DNS name or a wildcard. The last label begins with a letter, so a mistyped address is none.
+const NAME: &str =
+    "^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$";
 
 /// A part of a Pod, as it was written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,6 +52,10 @@ pub fn distinct_ports() -> Value {
     ])
 }
 
+pub fn default_protocol() -> Protocol {
+    Protocol::Tcp
+}
+
 pub fn protocol(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "string", "enum": ["TCP", "UDP"]})
 }
@@ -77,8 +84,27 @@ pub fn networks(_: &mut SchemaGenerator) -> Schema {
     texts(49, &format!("isIP(self) || {IS_CIDR}"), message)
 }
 
-pub fn cidrs(_: &mut SchemaGenerator) -> Schema {
-    texts(49, IS_CIDR, "write a CIDR with no bits beyond its prefix")
+pub fn cidr(_: &mut SchemaGenerator) -> Schema {
+    text(49, IS_CIDR, "write a CIDR with no bits beyond its prefix")
+}
+
+pub fn cidrs(generator: &mut SchemaGenerator) -> Schema {
+    list(cidr(generator))
+}
+
+/// What follows a bad host in a message.
+pub const NO_HOST: &str =
+    " is no DNS name; write it as in api.example.com or *.example.com, and an address as a cidr";
+
+pub fn host(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "string",
+        "maxLength": 253,
+        "x-kubernetes-validations": [{
+            "rule": format!("self.lowerAscii().matches('{NAME}')"),
+            "messageExpression": format!("self + '{NO_HOST}'"),
+        }],
+    })
 }
 
 pub fn addresses(_: &mut SchemaGenerator) -> Schema {
@@ -92,24 +118,25 @@ pub fn floating_addresses(_: &mut SchemaGenerator) -> Schema {
     list
 }
 
-/// The last label of a name begins with a letter, so a mistyped address is not taken for one.
 pub fn targets(_: &mut SchemaGenerator) -> Schema {
-    let name =
-        "^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$";
     let message = "write an address, a CIDR with no bits beyond its prefix, or a name in lower \
                    case like db.example.com or *.example.com";
-    let rule = format!("isIP(self) || {IS_CIDR} || self.matches('{name}')");
+    let rule = format!("isIP(self) || {IS_CIDR} || self.matches('{NAME}')");
     texts(253, &rule, message)
 }
 
 fn texts(longest: usize, rule: &str, message: &str) -> Schema {
+    list(text(longest, rule, message))
+}
+
+fn list(items: Schema) -> Schema {
+    json_schema!({"type": "array", "maxItems": 256, "items": items})
+}
+
+fn text(longest: usize, rule: &str, message: &str) -> Schema {
     json_schema!({
-        "type": "array",
-        "maxItems": 256,
-        "items": {
-            "type": "string",
-            "maxLength": longest,
-            "x-kubernetes-validations": [{"rule": rule, "message": message}],
-        },
+        "type": "string",
+        "maxLength": longest,
+        "x-kubernetes-validations": [{"rule": rule, "message": message}],
     })
 }

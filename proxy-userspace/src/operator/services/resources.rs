@@ -21,8 +21,8 @@ use crate::{
     },
     operator::{
         api::{
-            Client, EgressService, GroupType, IngressService, NotReady, ProxyClass, ProxyGroup,
-            ServicePort, ServiceType,
+            Client, ClientPods, EgressService, GroupType, IngressService, NotReady, ProxyClass,
+            ProxyGroup, ServicePort, ServiceType,
         },
         external,
     },
@@ -35,14 +35,16 @@ const REFUSE_AFTER: Duration = Duration::from_secs(60);
 pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
     let spec = &resource.spec;
     let mut request = blank(resource, '/', &spec.proxy_group, &spec.ports)?;
-    let own = [Client::Namespace {
-        namespace: request.namespace.clone(),
-    }];
+    let own = [Client::Pods(ClientPods::default())];
     let (mut clients, mut networks) = (Vec::new(), Vec::new());
     for client in spec.allow_from.as_deref().unwrap_or(&own) {
         match client {
-            Client::Namespace { namespace } if clients.contains(namespace) => {}
-            Client::Namespace { namespace } => clients.push(namespace.clone()),
+            Client::Pods(pods) => {
+                let namespace = pods.namespace.as_ref().unwrap_or(&request.namespace);
+                if pods.pod_selector.is_none() && !clients.contains(namespace) {
+                    clients.push(namespace.clone());
+                }
+            }
             other => networks.push(other),
         }
     }
@@ -230,6 +232,7 @@ pub fn group(
                 services: Vec::new(),
                 drain: before.drain.clone(),
                 floating: None,
+                policies: None,
                 tenancy: None,
                 ..*before
             })

@@ -68,7 +68,7 @@ impl Resource {
 
     pub fn status(&self) -> Option<&CommonStatus> {
         match self {
-            Self::Egress(egress) => egress.status.as_ref(),
+            Self::Egress(egress) => Some(&egress.status.as_ref()?.common),
             Self::Ingress(ingress) => Some(&ingress.status.as_ref()?.common),
         }
     }

@@ -12,7 +12,10 @@ use crate::{
     model::Port,
     operator::{
         Context,
-        api::{CommonStatus, Condition, ExternalPort, IngressServiceStatus, ListenPort, NotReady},
+        api::{
+            CommonStatus, Condition, EgressServiceStatus, ExternalPort, IngressServiceStatus,
+            ListenPort, NotReady,
+        },
     },
 };
 
@@ -49,7 +52,11 @@ pub fn write(
     let (context, name) = (context.clone(), format!("the status of {}", request.key));
     match declared.resource.clone() {
         Resource::Egress(resource) => (before != Some(&common)).then(|| {
-            let work = async move { context.egress_services.set_status(&resource, &common).await };
+            let status = EgressServiceStatus {
+                common,
+                ..Default::default()
+            };
+            let work = async move { context.egress_services.set_status(&resource, &status).await };
             Write::new(name, None, (), work)
         }),
         Resource::Ingress(resource) => {
