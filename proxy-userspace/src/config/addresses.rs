@@ -15,7 +15,7 @@ use serde::{
 use super::{
     Fault,
     error::quoted,
-    key::{Key, Text},
+    key::{Key, List, Text},
     values,
 };
 use crate::model::{Target, settings::check_target, witness::DEFAULT_PORT};
@@ -95,7 +95,7 @@ impl<'de> Visitor<'de> for Sources {
     }
 }
 
-pub(super) fn sources(key: &Key<Sources>, target: &Target) -> Result<Vec<IpAddr>, Fault> {
+pub(super) fn sources(key: &Key<Sources>, target: Option<&Target>) -> Result<Vec<IpAddr>, Fault> {
     let Some(value) = key.restriction("write one of the proxy's addresses")? else {
         return Ok(Vec::new());
     };
@@ -105,7 +105,7 @@ pub(super) fn sources(key: &Key<Sources>, target: &Target) -> Result<Vec<IpAddr>
     };
     sources.sort();
     match (&sources[..], target) {
-        ([only], Target::Address(target)) if only.is_ipv4() != target.is_ipv4() => Err(value
+        ([only], Some(Target::Address(target))) if only.is_ipv4() != target.is_ipv4() => Err(value
             .fault(
                 format!("{only} is not of the family of the target {target}"),
                 "write an address of the target's family",
@@ -139,6 +139,12 @@ fn unicast(text: &str, cure: &str) -> Result<IpAddr, Fault> {
     let address = address(text).ok_or_else(|| refuse("not an IP address"))?;
     check_target(address).map_err(|why| refuse(&why.to_string()))?;
     Ok(address)
+}
+
+/// A list that restricts traffic. `None` if the key is left out.
+pub(super) fn networks(key: &List, cure: &str) -> Result<Option<Vec<IpNet>>, Fault> {
+    let parse = |list: &List| list.parse_each(network);
+    key.restriction(cure)?.map(parse).transpose()
 }
 
 /// A network in CIDR form, or one address.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{MAX_BYTES, tenancy, version::V1};
-use crate::model::settings::{Config, Service};
+use crate::model::settings::{Config, Policy, Service};
 
 const TEXT_KEYS: &str = "every key is a text, so the config can be written as JSON";
 
@@ -22,22 +22,28 @@ pub fn to_json(config: &Config) -> String {
     }
 }
 
-/// YAML that loads again as the same config, with a line for each key and each Service. It is
+/// YAML that loads again as the same config, with a line for each key, Service and policy. It is
 /// hardly larger than the compact JSON, and can still be read.
 pub fn to_lines(config: &Config) -> String {
     let frame = Config {
         services: Vec::new(),
         drain: config.drain.clone(),
         floating: config.floating.clone(),
+        policies: None,
         tenancy: config.tenancy.clone(),
         ..*config
     };
     let services = config.services.iter().map(service_to_json).collect();
+    let indent = if config.tenancy.is_some() { "  " } else { "" };
+    let mut section = lines(v1(&frame), indent, ("services", services));
+    if let Some(policies) = &config.policies {
+        let policies = policies.iter().map(policy_to_json).collect();
+        section += &lines((), indent, ("policies", policies));
+    }
     if config.tenancy.is_none() {
-        return lines(v1(&frame), "", ("services", services));
+        return section;
     }
     let clients = config.services.iter().filter_map(clients_to_json).collect();
-    let section = lines(v1(&frame), "  ", ("services", services));
     let mut text = lines(root(&frame), "", ("clients", clients));
     let targets = target_services(config);
     if !targets.is_empty() {
@@ -66,6 +72,11 @@ fn lines(mapping: impl Serialize, indent: &str, (list, items): (&str, Vec<String
 /// One item of `services`, on one line.
 pub fn service_to_json(service: &Service) -> String {
     compact(service)
+}
+
+/// One item of `policies`, on one line.
+pub fn policy_to_json(policy: &Policy) -> String {
+    compact(policy)
 }
 
 /// One item of `clients`, on one line.

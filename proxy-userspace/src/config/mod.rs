@@ -1,8 +1,8 @@
 //! Reads the config file, and follows it as it changes.
 //!
 //! `yaml` reads the file into structs of [`key::Key`]s, by the `version` that it names. `schema`,
-//! `drain`, `floating`, `tenancy` and `api_proxy` list the keys and make the settings of them, with
-//! the parsers in `values` and `addresses`. `canonical` writes the settings back, and hashes them.
+//! `drain`, `floating`, `policies`, `tenancy` and `api_proxy` list the keys and make the settings of
+//! them, with the parsers in `values` and `addresses`. `canonical` writes them back, and hashes them.
 
 mod addresses;
 mod api_proxy;
@@ -13,6 +13,7 @@ mod floating;
 mod follow;
 mod key;
 mod outline;
+mod policies;
 mod schema;
 mod tags;
 mod tenancy;
@@ -25,7 +26,9 @@ mod yaml;
 use std::{fs::File, io::Read, path::Path};
 
 pub use api_proxy::api_to_json;
-pub use canonical::{clients_to_json, hash, service_to_json, to_json, to_lines, v1_hash};
+pub use canonical::{
+    clients_to_json, hash, policy_to_json, service_to_json, to_json, to_lines, v1_hash,
+};
 pub use error::Error;
 use error::Fault;
 pub use follow::follow;

@@ -4,16 +4,16 @@
 
 use std::collections::HashMap;
 
-use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::{
     Fault,
-    addresses::{self, Sources},
+    addresses::{self, Sources, networks},
     drain::{self, DrainKeys},
     error::quoted,
     floating::{self, FloatingKeys},
     key::{Key, List, Text},
+    policies::{self, PolicyKeys, TUNNEL_PORT},
     values::{self, positive_duration},
     version,
 };
@@ -32,6 +32,7 @@ pub(super) struct ConfigKeys {
     limits: Key<LimitKeys>,
     timeouts: Key<TimeoutKeys>,
     floating: Key<FloatingKeys>,
+    policies: List<PolicyKeys>,
 }
 
 pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
@@ -54,12 +55,25 @@ pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
             check_can_float(keys, service, floating)?;
         }
     }
+    let policies = keys.policies.given().map(|list| {
+        policies::settings(list, floating.as_ref(), |key| {
+            name(key, "policy", &mut taken)
+        })
+    });
+    let policies = policies.transpose()?;
+    if policies.is_some() {
+        for (keys, service) in keys.services.iter().zip(&services) {
+            check_spares_tunnel(keys, service)?;
+        }
+    }
+    let is_listen_port = |port| taken.has_port(port) || (policies.is_some() && port == TUNNEL_PORT);
     Ok(Config {
         services,
         drain,
-        limits: limits(&keys.limits, &taken, floating.is_some())?,
+        limits: limits(&keys.limits, is_listen_port, floating.is_some())?,
         timeouts: timeouts(&keys.timeouts)?,
         floating,
+        policies,
         tenancy: None,
     })
 }
@@ -67,8 +81,15 @@ pub(super) fn config(keys: &ConfigKeys) -> Result<Config, Fault> {
 /// The names and listen ports seen so far, each with its line.
 #[derive(Default)]
 struct Taken {
-    names: HashMap<ServiceName, u64>,
+    names: HashMap<ServiceName, (&'static str, u64)>,
     ports: HashMap<(Protocol, Port), (ServiceName, u64)>,
+}
+
+impl Taken {
+    fn has_port(&self, port: Port) -> bool {
+        let is_taken = |protocol| self.ports.contains_key(&(protocol, port));
+        is_taken(Protocol::Tcp) || is_taken(Protocol::Udp)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -92,7 +113,11 @@ fn service(
     drain: &DrainSettings,
     taken: &mut Taken,
 ) -> Result<Service, Fault> {
-    let name = name(keys.require("name", &keys.name, "orders-db")?, taken)?;
+    let name = name(
+        keys.require("name", &keys.name, "orders-db")?,
+        "Service",
+        taken,
+    )?;
     let target = keys.require("target", &keys.target, "192.0.2.10")?;
     let target = target.parse(addresses::target)?;
     let example = "[{listenPort: 10001, targetPort: 5432}]";
@@ -114,7 +139,7 @@ fn service(
         refuse_after: keys.refuse_after.read(positive_duration)?,
         allowed_targets: networks(&keys.allowed_targets, "list networks, or write [] for none")?,
         via: via.map(|via| via.parse(values::interface)).transpose()?,
-        source_addresses: addresses::sources(&keys.source_address, &target)?,
+        source_addresses: addresses::sources(&keys.source_address, Some(&target))?,
         max_connections: keys.max_connections.read(values::flow_count)?,
         close_idle_after: keys.close_idle_after.read_or(close_idle_after, None)?,
         name,
@@ -143,21 +168,32 @@ fn check_can_float(
     Ok(())
 }
 
-fn name(key: &Text, taken: &mut Taken) -> Result<ServiceName, Fault> {
-    let name = ServiceName::new(key)
-        .map_err(|why| key.fault(why.to_string(), "write a short name on one line"))?;
-    match taken.names.insert(name.clone(), key.line()) {
-        None => Ok(name),
-        Some(line) => Err(key.fault(
-            format!("the Service on line {line} is also named {}", quoted(key)),
-            "rename one, or list all the ports under one Service",
-        )),
+fn check_spares_tunnel(keys: &Key<ServiceKeys>, service: &Service) -> Result<(), Fault> {
+    for (keys, mapping) in keys.ports.iter().zip(&service.ports) {
+        if (mapping.protocol, mapping.listen_port) == (Protocol::Udp, TUNNEL_PORT) {
+            return Err(keys.listen_port.fault(
+                format!("with `policies`, UDP port {TUNNEL_PORT} is the tunnel's"),
+                "choose another listenPort; targetPort can stay the same",
+            ));
+        }
     }
+    Ok(())
 }
 
-fn networks(key: &List, cure: &str) -> Result<Option<Vec<IpNet>>, Fault> {
-    let parse = |list: &List| list.parse_each(addresses::network);
-    key.restriction(cure)?.map(parse).transpose()
+/// Services and policies share their names. `kind` says which of them this is.
+fn name(key: &Text, kind: &'static str, taken: &mut Taken) -> Result<ServiceName, Fault> {
+    let name = ServiceName::new(key)
+        .map_err(|why| key.fault(why.to_string(), "write a short name on one line"))?;
+    match taken.names.insert(name.clone(), (kind, key.line())) {
+        None => Ok(name),
+        Some((other, line)) => Err(key.fault(
+            format!("the {other} on line {line} is also named {}", quoted(key)),
+            match kind {
+                "Service" => "rename one, or list all the ports under one Service",
+                _ => "rename one",
+            },
+        )),
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -212,11 +248,11 @@ struct LimitKeys {
     source_ports: Text,
 }
 
-fn limits(keys: &LimitKeys, taken: &Taken, is_floating: bool) -> Result<Limits, Fault> {
-    let is_listen_port = |port| {
-        let is_taken = |protocol| taken.ports.contains_key(&(protocol, port));
-        is_taken(Protocol::Tcp) || is_taken(Protocol::Udp)
-    };
+fn limits(
+    keys: &LimitKeys,
+    is_listen_port: impl Fn(Port) -> bool + Copy,
+    is_floating: bool,
+) -> Result<Limits, Fault> {
     let source_ports = |text: &str| {
         let range = values::port_range(text)?;
         let mut ports = (range.first.get()..=range.last.get()).filter_map(Port::new);

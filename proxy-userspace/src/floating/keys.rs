@@ -1,8 +1,8 @@
 //! Lets members recognise each other by a shared secret, which can be replaced while they run.
 //!
 //! The key file has one or two secrets. A member proves itself with the first, and accepts both.
-//! HKDF makes two keys of each: one for the heartbeats' HMAC, and an Ed25519 key for mutual TLS 1.3.
-//! All who have a secret thus derive the same key pair, and trust its self-signed certificate.
+//! HKDF makes three keys of each: for the heartbeats' HMAC, for the tunnel's seals, and an Ed25519 key
+//! for mutual TLS 1.3. All who have a secret thus derive the same pair, and trust its certificate.
 
 use std::{
     fmt,
@@ -65,6 +65,7 @@ pub struct Keys {
 struct Key {
     hmac: [u8; 32],
     ed25519_seed: [u8; 32],
+    tunnel: [u8; 16],
 }
 
 impl Keys {
@@ -117,6 +118,12 @@ impl Keys {
 
     pub fn verify(&self, message: &[u8], tag: &[u8]) -> bool {
         (self.all()).any(|key| hmac::verify(&key.hmac(), message, tag).is_ok())
+    }
+
+    /// Agents seal with the first. With one secret in the file, both are the same.
+    pub fn tunnel_keys(&self) -> [[u8; 16]; 2] {
+        let second = self.second.as_ref().unwrap_or(&self.first);
+        [self.first.tunnel, second.tunnel]
     }
 
     /// In TLS 1.3 the client is done first, so a server's refusal shows only at the first read.
@@ -184,6 +191,7 @@ impl Key {
         Self {
             hmac: expand(b"heartbeat"),
             ed25519_seed: expand(b"replication"),
+            tunnel: bytemuck::cast::<_, [[u8; 16]; 2]>(expand(b"tunnel"))[0],
         }
     }
 
@@ -267,6 +275,16 @@ mod tests {
             "08957e970f3d35c07b0dd725597b737a5b12b87839b92d2d17388d936029ee5e"
         );
         assert!(!keys.verify(b"hellO", &tag) && !keys.verify(message, &tag[..31]));
+    }
+
+    /// The value is from Python's `hmac` too.
+    #[test]
+    fn the_tunnel_keys_are_the_same_in_every_release_and_follow_the_lines() {
+        let old = 0x165475fd095f190ef6b298fbd0580094_u128.to_be_bytes();
+        let [new, _] = keys(&[NEW]).tunnel_keys();
+        assert_ne!(new, old);
+        assert_eq!(keys(&[OLD]).tunnel_keys(), [old, old]);
+        assert_eq!(keys(&[NEW, OLD]).tunnel_keys(), [new, old]);
     }
 
     #[tokio::test]

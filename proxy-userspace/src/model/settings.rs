@@ -1,6 +1,12 @@
 //! A config as understood: validated, with every default filled in.
 
-use std::{net::IpAddr, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    num::{NonZeroU16, NonZeroU32},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
 use hyper::Uri;
 use ipnet::IpNet;
@@ -25,6 +31,9 @@ pub struct Config {
     pub timeouts: Timeouts,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub floating: Option<Floating>,
+    /// With it, even if it is empty, the floating addresses take wrapped packets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policies: Option<Vec<Policy>>,
     /// Only the gateways of a group have it.
     #[serde(skip)]
     pub tenancy: Option<Tenancy>,
@@ -32,11 +41,17 @@ pub struct Config {
 
 impl Config {
     pub const MAX_SERVICES: usize = 4096;
+    pub const MAX_POLICIES: usize = 4096;
     /// Over all Services.
     pub const MAX_PORTS: usize = 16_384;
     /// Of consecutive listen ports, on the host's network. Every route lookup on the node walks
     /// past a rule for each.
     pub const MAX_RUNS: usize = 128;
+
+    /// Empty also without the tunnel.
+    pub fn policies(&self) -> &[Policy] {
+        self.policies.as_deref().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -96,6 +111,24 @@ impl Service {
         let mut sources = self.source_addresses.iter().copied();
         sources.find(|source| source.is_ipv4() == target.is_ipv4())
     }
+}
+
+/// Lets wrapped flows go on to the destination that their Pod dialled. It is counted and shown like
+/// a Service.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Policy {
+    /// No Service has the same.
+    pub name: ServiceName,
+    /// What the wrapper calls it.
+    pub number: NonZeroU16,
+    /// `None` allows any destination, and an empty list none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_targets: Option<Vec<IpNet>>,
+    /// Floating addresses, at most one of each family, IPv4 first. A family with none here has its
+    /// first floating address.
+    #[serde(rename = "sourceAddress", skip_serializing_if = "Vec::is_empty")]
+    pub source_addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -3,6 +3,7 @@ mod floating;
 mod following;
 mod limits;
 mod mistakes;
+mod policies;
 mod properties;
 mod spellings;
 

@@ -89,6 +89,7 @@ prop_compose! {
                 source_ports: first.map(|first| PortRange { first, last: Port::MAX }),
             },
             floating: None,
+policies: None,
             tenancy: None,
             timeouts: Timeouts {
                 tcp_established: times[3],

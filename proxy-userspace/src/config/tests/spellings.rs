@@ -65,6 +65,7 @@ timeouts: {tcpEstablished: 11s, tcpHandshake: 12s, tcpHalfClosed: 14s, udp: 13s}
             }),
         },
         floating: None,
+        policies: None,
         tenancy: None,
         timeouts: Timeouts {
             tcp_established: seconds(11),
