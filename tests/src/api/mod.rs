@@ -10,4 +10,5 @@ pub use load::{Requests, RunningRequests};
 pub use pki::{Authority, Credential};
 pub use proxy::ApiProxy;
 pub use recorder::{HOLD, Recorder};
+pub(crate) use wire::provider;
 pub use wire::{Caller, Head, Wire};

@@ -38,7 +38,12 @@ impl Authority {
 
     /// For a server at 127.0.0.1.
     pub fn server(&self) -> Credential {
-        self.issue(CertificateParams::new(["127.0.0.1".into()]).expect("an address"))
+        self.server_named(&["127.0.0.1"])
+    }
+
+    pub fn server_named(&self, names: &[&str]) -> Credential {
+        let names = Vec::from_iter(names.iter().map(ToString::to_string));
+        self.issue(CertificateParams::new(names).expect("names or addresses"))
     }
 
     /// With at most two groups.
@@ -90,7 +95,7 @@ impl Credential {
         }
     }
 
-    pub(super) fn der(&self) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+    pub(crate) fn der(&self) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes());
         (certificates(&self.certificate), key.expect("a key"))
     }

@@ -35,7 +35,7 @@ pub struct Caller {
 }
 
 #[expect(deprecated, reason = "ring is what the product links")]
-pub(super) fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 

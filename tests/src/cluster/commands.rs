@@ -1,6 +1,11 @@
 //! Programs on the switch, and reads of the API.
 
-use std::{ffi::OsStr, net::SocketAddr, process::Command};
+use std::{
+    ffi::OsStr,
+    io::{Read, Write},
+    net::SocketAddr,
+    process::Command,
+};
 
 use serde_json::Value;
 
@@ -68,6 +73,32 @@ impl Cluster {
         self.site.control_plane.get(path)
     }
 
+    /// Makes a request that must succeed, with no process whose start would count in its time.
+    /// The body of a `PATCH` is a merge patch.
+    #[track_caller]
+    pub fn write(&self, method: &str, path: &str, body: &Value) {
+        let kind = if method == "PATCH" {
+            "merge-patch+json"
+        } else {
+            "json"
+        };
+        let (body, mut answer) = (body.to_string(), String::new());
+        let request = format!(
+            "{method} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{kind}\r\n\
+             Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        let mut stream = self.switch().connect(self.api_access().plain);
+        stream
+            .write_all(request.as_bytes())
+            .expect("send a request");
+        stream.read_to_string(&mut answer).expect("read the answer");
+        assert!(
+            answer.starts_with("HTTP/1.0 2"),
+            "{method} {path}: {answer}"
+        );
+    }
+
     pub fn api_access(&self) -> ApiAccess {
         self.site.control_plane.access()
     }
@@ -120,11 +151,13 @@ impl Cluster {
         tools::succeed(node.expect("the Pod's node").command(&line), "");
     }
 
-    /// Waits until a Pod is ready.
+    /// Waits until a Pod is ready. One of another namespace is named `NAMESPACE/NAME`.
     #[track_caller]
     pub fn pod(&self, name: &str) -> Pod {
+        let (namespace, name) = name.split_once('/').unwrap_or((self.namespace(), name));
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
         until_some(&format!("the Pod {name} is ready"), || {
-            Pod::find(self.get(&format!("pods/{name}"))?, &self.site.nodes).filter(Pod::is_ready)
+            Pod::find(self.api(&path)?, &self.site.nodes).filter(Pod::is_ready)
         })
     }
 }

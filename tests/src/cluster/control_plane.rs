@@ -10,8 +10,10 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
+    Layout,
     janitor::Janitor,
-    switch::{ADDRESS, SERVICE_RANGE, Switch},
+    partner,
+    switch::{ADDRESS, SERVICE_RANGES, Switch},
     tools::{self, Daemon},
     until,
 };
@@ -23,6 +25,8 @@ const PLAIN_API: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHO
 const CERTIFICATE: &str = "pki/apiserver.crt";
 /// It guards nothing: only the lab's namespaces can reach the API server.
 const TOKEN: &str = "lab-admin";
+/// The ClusterIP of `kube-dns`, in a cluster that has that Service.
+pub(super) const DNS_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 90, 0, 10);
 
 /// The ways to the API server, from the switch.
 pub struct ApiAccess {
@@ -44,7 +48,7 @@ pub struct ApiServer {
 impl ApiServer {
     pub fn start() -> Self {
         let _janitor = Janitor::spawn();
-        let mut plane = ControlPlane::start(&Switch::new().netns, _janitor.directory());
+        let mut plane = ControlPlane::start(&Switch::new(Layout::default()), _janitor.directory());
         plane.open();
         Self { plane, _janitor }
     }
@@ -60,6 +64,7 @@ impl ApiServer {
 
 pub(super) struct ControlPlane {
     switch: Netns,
+    layout: Layout,
     directory: PathBuf,
     daemons: Vec<Daemon>,
     /// `None` during an outage.
@@ -68,9 +73,11 @@ pub(super) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts the API server, and does not wait for it.
-    pub fn start(switch: &Netns, directory: &Path) -> Self {
+    pub fn start(switch: &Switch, directory: &Path) -> Self {
+        let (layout, switch) = (switch.layout, &switch.netns);
         let mut plane = Self {
             switch: switch.clone(),
+            layout,
             directory: directory.to_owned(),
             daemons: Vec::new(),
             api_server: Mutex::default(),
@@ -87,11 +94,12 @@ impl ControlPlane {
     }
 
     pub fn start_api_server(&self) {
+        let services = self.layout.in_use(SERVICE_RANGES).join(",");
         let daemon = self.spawn(
             "kube-apiserver",
             &format!(
                 "--etcd-servers=http://127.0.0.1:2379 --cert-dir=pki --advertise-address={ADDRESS}
-                 --service-cluster-ip-range={SERVICE_RANGE} --allow-privileged
+                 --service-cluster-ip-range={services} --allow-privileged
                  --token-auth-file=users.csv --authorization-mode=RBAC
                  --service-account-issuer=https://kubernetes.default.svc
                  --service-account-key-file=accounts.key
@@ -140,7 +148,13 @@ impl ControlPlane {
             ),
         );
         self.launch("kube-scheduler", common);
-        let zones = "cluster.local {\n kubernetes {\n  kubeconfig kubeconfig lab\n }\n}\n";
+        let mut zones =
+            "cluster.local {\n kubernetes {\n  kubeconfig kubeconfig lab\n }\n}\n".to_owned();
+        if self.layout.furnished {
+            let zone = partner::zone(self.layout.dual_stack);
+            tools::write(&self.directory.join("example.zone"), zone);
+            zones += "example {\n file example.zone\n}\n";
+        }
         tools::write(&self.directory.join("Corefile"), zones);
         self.launch("coredns", "-conf Corefile");
     }

@@ -1,4 +1,4 @@
-//! The lab's own image.
+//! The lab's own images.
 
 use std::{
     env, fs,
@@ -13,18 +13,39 @@ use super::tools;
 
 /// busybox with all its commands, on both nodes. By default it sleeps until SIGTERM.
 pub const BOX_IMAGE: &str = "localhost/box:1";
+/// The same, with the machine's own `curl`, `psql`, `ping` and `socat`.
+pub const TOOLS_IMAGE: &str = "localhost/tools:1";
 
-/// Builds [`BOX_IMAGE`], in the format of `docker save`.
+/// Copies the programs, and each library to the path at which they look for it. Debian's `psql` on
+/// `PATH` is only a script that picks a version.
+const ADD_TOOLS: &str = r#"
+    PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -1):$PATH
+    for name in curl psql ping socat; do
+        program=$(command -v $name) || { echo "$name is not installed" >&2; exit 1; }
+        cp --remove-destination "$program" root/bin/$name
+        ldd "$program" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory=root
+    done
+"#;
+
 pub(super) fn build_box(site: &Path) -> PathBuf {
-    let directory = site.join("box");
+    build(&site.join("box"), BOX_IMAGE, "")
+}
+
+pub(super) fn build_tools(site: &Path) -> PathBuf {
+    build(&site.join("tools"), TOOLS_IMAGE, ADD_TOOLS)
+}
+
+/// Builds an image of busybox and what a script adds to `root`, in the format of `docker save`.
+fn build(directory: &Path, tag: &str, script: &str) -> PathBuf {
     for part in ["root/bin", "root/tmp"] {
         fs::create_dir_all(directory.join(part)).expect("make the image's directories");
     }
-    let run = |program: &str, arguments: &str| {
+    let feed = |program: &str, arguments: &str, input: &str| {
         let mut command = Command::new(tools::find(program));
-        command.current_dir(&directory).args(arguments.split(' '));
-        tools::succeed(command, "")
+        command.current_dir(directory).args(arguments.split(' '));
+        tools::succeed(command, input)
     };
+    let run = |program: &str, arguments: &str| feed(program, arguments, "");
     let bin = directory.join("root/bin");
     fs::copy(tools::find("busybox"), bin.join("busybox")).expect("copy busybox");
     for name in run("busybox", "--list").lines() {
@@ -32,7 +53,8 @@ pub(super) fn build_box(site: &Path) -> PathBuf {
             symlink("busybox", bin.join(name)).expect("link a command");
         }
     }
-    run("tar", "--create --file=layer.tar --directory=root bin tmp");
+    feed("sh", "-e", script);
+    run("tar", "--create --file=layer.tar --directory=root .");
     let digest = format!("sha256:{}", &run("sha256sum", "layer.tar")[..64]);
     let config = json!({
         "os": "linux",
@@ -44,7 +66,7 @@ pub(super) fn build_box(site: &Path) -> PathBuf {
         "rootfs": {"type": "layers", "diff_ids": [digest]},
     });
     tools::write(&directory.join("config.json"), config);
-    let entry = json!({"RepoTags": [BOX_IMAGE], "Config": "config.json", "Layers": ["layer.tar"]});
+    let entry = json!({"RepoTags": [tag], "Config": "config.json", "Layers": ["layer.tar"]});
     tools::write(&directory.join("manifest.json"), json!([entry]));
     run(
         "tar",

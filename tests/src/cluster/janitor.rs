@@ -13,7 +13,7 @@ const SCRIPT: &str = r#"
     read -r _
     for round in $(seq 100); do
         sleep 0.2
-        cat "$1"/n*/containerd.log | grep -oE '[0-9a-f]{64}' | sort -u >"$1/containers"
+        cat "$1"/n*/containerd.log* | grep -oE '[0-9a-f]{64}' | sort -u >"$1/containers"
         left=$(find /sys/fs/cgroup -depth -type d | grep -Ff "$1/containers") || break
         echo "$left" | xargs -d '\n' rmdir
     done

@@ -11,7 +11,7 @@ use std::{
     thread,
 };
 
-use super::{Mode, Node, Outside, Pod, site::Site, until};
+use super::{Layout, Mode, Node, Outside, Pod, site::Site, until};
 use crate::{Netns, Process};
 
 static SHARED: Mutex<Option<Arc<Site>>> = Mutex::new(None);
@@ -35,7 +35,7 @@ impl Cluster {
         let site = SHARED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .get_or_insert_with(|| Arc::new(Site::start(Mode::Nftables, 2)))
+            .get_or_insert_with(|| Arc::new(Site::start(Layout::default())))
             .clone();
         let number = LEASES.fetch_add(1, Ordering::Relaxed);
         let namespace = format!("egress-{number}");
@@ -48,19 +48,23 @@ impl Cluster {
     }
 
     /// The same, with more than the usual two nodes.
-    pub fn with_nodes(mode: Mode, count: u8) -> Self {
+    pub fn with_nodes(mode: Mode, nodes: u8) -> Self {
+        Self::laid_out(Layout {
+            mode,
+            nodes,
+            ..Layout::default()
+        })
+    }
+
+    /// The same, in any shape.
+    pub fn laid_out(layout: Layout) -> Self {
         // Even at rest a cluster costs processor time, so the shared one goes while it is unused.
         let unused = SHARED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .take_if(|site| Arc::strong_count(site) == 1);
         drop(unused);
-        Self::new(
-            Arc::new(Site::start(mode, count)),
-            false,
-            "egress".into(),
-            1,
-        )
+        Self::new(Arc::new(Site::start(layout)), false, "egress".into(), 1)
     }
 
     fn new(site: Arc<Site>, is_shared: bool, namespace: String, number: u8) -> Self {
@@ -69,7 +73,7 @@ impl Cluster {
         site.control_plane
             .write_kubeconfig(&directory.join("kubeconfig"), &namespace);
         let cluster = Self {
-            target: site.switch.outside(Ipv4Addr::new(198, 51, 100, number)),
+            target: site.switch.outside(&[Ipv4Addr::new(198, 51, 100, number)]),
             namespace,
             directory,
             site,
@@ -87,6 +91,10 @@ impl Cluster {
         &self.namespace
     }
 
+    pub fn layout(&self) -> Layout {
+        self.site.switch.layout
+    }
+
     /// Scratch space. It is the home and the working directory of its commands.
     pub fn directory(&self) -> &Path {
         &self.directory
@@ -99,7 +107,7 @@ impl Cluster {
 
     /// One more host outside the cluster, at an address such as 192.0.2.10.
     pub fn outside(&self, address: Ipv4Addr) -> Outside {
-        self.site.switch.outside(address)
+        self.site.switch.outside(&[address])
     }
 
     /// A Pod on node 0 (`n1`) or 1 (`n2`) to send traffic from. It is named `client-n1` or
@@ -125,6 +133,18 @@ impl Cluster {
     #[track_caller]
     pub fn add_third_node(&self) -> Node {
         self.own_site().add_node(3)
+    }
+
+    /// Cuts a node's power, and boots it again. It keeps its CNI directories and
+    /// `/var/lib/outfall`. From then on its Pods cannot be looked up.
+    #[track_caller]
+    #[must_use = "dropping a node switches it off"]
+    pub fn restart_node(&self, index: usize) -> Node {
+        let (old, number) = (self.node(index), index as u8 + 1);
+        old.switch_off();
+        old.set_logs_aside();
+        self.site.switch.unplug(number);
+        self.site.add_node(number)
     }
 
     /// Kills the API server, runs `meanwhile`, and waits until a new one is ready.
@@ -159,7 +179,7 @@ impl Cluster {
     }
 
     fn print_evidence(&self) {
-        for line in ["get pods --output=wide", "events"] {
+        for line in ["get pods --all-namespaces --output=wide", "events"] {
             let mut kubectl = self.command("kubectl");
             kubectl.args(line.split(' ')).arg("--request-timeout=10s");
             let process = Process::spawn(kubectl);

@@ -8,6 +8,7 @@
 //!
 //! Each of these is a network namespace, and none has a way out. A node also has mount, process
 //! and host-name namespaces of its own. All of it goes with the test process, however that ends.
+//! A [`Layout`] gives a cluster more nodes, IPv6 or another Pod network.
 //!
 //! ```no_run
 //! # use outfall_tests::{Load, TARGET_PORT, cluster::Cluster};
@@ -21,14 +22,18 @@
 //! assert_eq!(load.stop().lost, 0);
 //! ```
 
+mod cni;
 mod commands;
 mod control_plane;
 mod images;
 mod janitor;
+mod layout;
 mod lease;
 mod node;
 mod operator;
+mod partner;
 mod pod;
+mod postgres;
 mod record;
 mod release;
 mod site;
@@ -38,15 +43,19 @@ mod workload;
 
 use std::time::Duration;
 
+pub use cni::{CNI_BIN_DIR, CNI_CONF_DIR};
 pub use control_plane::{ApiAccess, ApiServer};
-pub use images::BOX_IMAGE;
+pub use images::{BOX_IMAGE, TOOLS_IMAGE};
+pub use layout::{Layout, Mode, Plugin};
 pub use lease::Cluster;
-pub use node::{Mode, Node};
-pub use operator::{OPERATOR_SELECTOR, Operator, resource};
+pub use node::Node;
+pub use operator::{OPERATOR_SELECTOR, Operator, Roles, resource};
+pub use partner::Partner;
 pub use pod::Pod;
+pub use postgres::serve_postgres;
 pub use record::Exit;
 pub use release::{PROXY_SELECTOR, RELEASE, SERVICE, WITNESS_SELECTOR};
-pub use switch::Outside;
+pub use switch::{Outside, lan_addresses};
 pub use tools::{chart, dist};
 pub use workload::{Carried, RunningWorkload, Workload};
 

@@ -11,8 +11,9 @@ use std::{
 use serde_json::json;
 
 use super::{
-    BOX_IMAGE,
-    switch::{self, POD_RANGE, Switch},
+    BOX_IMAGE, CNI_BIN_DIR, CNI_CONF_DIR, Layout, cni,
+    control_plane::DNS_SERVICE,
+    switch::{self, POD_RANGES, Switch},
     tools::{self, Daemon},
     until,
 };
@@ -28,16 +29,18 @@ const KERNEL_SETTINGS: [(&str, u32); 6] = [
     ("vm/panic_on_oom", 0),
 ];
 
-/// How kube-proxy programs a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Iptables,
-    Nftables,
-}
+/// What outlasts a node's restart: each folder in its directory, and where the node sees that.
+const DISK: [(&str, &str); 4] = [
+    ("log", "/var/log"),
+    ("cni-bin", CNI_BIN_DIR),
+    ("cni", CNI_CONF_DIR),
+    ("state", "/var/lib/outfall"),
+];
 
 pub struct Node {
     name: String,
     number: u8,
+    layout: Layout,
     directory: PathBuf,
     netns: Netns,
     /// containerd, and then kubelet.
@@ -52,8 +55,12 @@ impl Node {
     pub(super) fn boot(switch: &Switch, number: u8, site: &Path, images: &[PathBuf]) -> Self {
         let name = format!("n{number}");
         let directory = site.join(&name);
-        for part in ["log", "cni", "manifests"] {
-            fs::create_dir_all(directory.join(part)).expect("make a node's directory");
+        if !directory.exists() {
+            for part in DISK.map(|(part, _)| part).into_iter().chain(["manifests"]) {
+                fs::create_dir_all(directory.join(part)).expect("make a node's directory");
+            }
+            let (bin, conf) = (directory.join("cni-bin"), directory.join("cni"));
+            cni::install(&switch.layout, number, &bin, &conf);
         }
         let netns = switch.plug_in(number);
         let mut unshare = tools::command(&netns, &directory, "unshare");
@@ -70,6 +77,7 @@ impl Node {
         let node = Self {
             name,
             number,
+            layout: switch.layout,
             directory,
             netns,
             daemons: Mutex::default(),
@@ -95,11 +103,13 @@ impl Node {
     fn make_files_private(&self) {
         let mut script = format!(
             "echo {} >/proc/sys/kernel/hostname
-             mount --bind log /var/log
              mount -t tmpfs run /run
              mount -t tmpfs lib /var/lib\n",
             self.name
         );
+        for (part, place) in DISK {
+            script += &format!("mkdir -p {place}\nmount --bind {part} {place}\n");
+        }
         for (index, (key, value)) in KERNEL_SETTINGS.iter().enumerate() {
             let copy = format!("/run/setting{index}");
             script += &format!("echo {value} >{copy}\nmount --bind {copy} /proc/sys/{key}\n");
@@ -110,16 +120,6 @@ impl Node {
     }
 
     fn start_containerd(&self) {
-        let network = json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [{
-            "type": "ptp",
-            "ipam": {
-                "type": "host-local",
-                "subnet": switch::pod_range(self.number),
-                "routes": [{"dst": "0.0.0.0/0"}],
-            },
-        }]});
-        let networks = self.directory.join("cni");
-        tools::write(&networks.join("lab.conflist"), network);
         let config = format!(
             r#"version = 2
             disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -129,8 +129,8 @@ impl Node {
             disable_cgroup = true
             restrict_oom_score_adj = true
             [plugins."io.containerd.grpc.v1.cri".cni]
-            bin_dir = "/usr/lib/cni"
-            conf_dir = {networks:?}"#
+            bin_dir = "{CNI_BIN_DIR}"
+            conf_dir = "{CNI_CONF_DIR}""#
         );
         tools::write(&self.directory.join("containerd.toml"), config);
         let containerd = self.launch("containerd", "--config=containerd.toml", "containerd.log");
@@ -142,15 +142,22 @@ impl Node {
     }
 
     /// Starts kubelet and kube-proxy.
-    pub(super) fn join(&mut self, mode: Mode) {
+    pub(super) fn join(&mut self) {
+        let layout = self.layout;
+        let dns = if layout.furnished {
+            DNS_SERVICE
+        } else {
+            switch::ADDRESS
+        };
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
             "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
             "authorization": {"mode": "AlwaysAllow"},
-            "clusterDNS": [switch::ADDRESS],
+            "clusterDNS": [dns],
             "clusterDomain": "cluster.local",
             "resolvConf": "",
+            "maxPods": 300,
             "staticPodPath": self.directory.join("manifests"),
             // The machine is not kubelet's to manage.
             "protectKernelDefaults": true,
@@ -170,11 +177,12 @@ impl Node {
 
         // It needs only the node's network. As a child of this process it is easy to signal.
         let mut kube_proxy = tools::command(&self.netns, &self.directory, "kube-proxy");
-        let mode = format!("{mode:?}").to_lowercase();
+        let mode = format!("{:?}", layout.mode).to_lowercase();
         let flags = format!(
-            "{} --proxy-mode={mode} --cluster-cidr={POD_RANGE} --bind-address={}
+            "{} --proxy-mode={mode} --cluster-cidr={} --bind-address={}
              --conntrack-max-per-core=0 --oom-score-adj=0",
             self.identity(),
+            layout.in_use(POD_RANGES).join(","),
             self.address()
         );
         kube_proxy.args(flags.split_whitespace());
@@ -190,8 +198,9 @@ impl Node {
     }
 
     fn start_kubelet(&self, log: &str) -> Daemon {
-        let (identity, address) = (self.identity(), self.address());
-        let flags = format!("{identity} --config=kubelet.json --node-ip={address}");
+        let addresses = Vec::from_iter(self.addresses().iter().map(IpAddr::to_string));
+        let (identity, addresses) = (self.identity(), addresses.join(","));
+        let flags = format!("{identity} --config=kubelet.json --node-ip={addresses}");
         self.launch("kubelet", &flags, log)
     }
 
@@ -234,7 +243,8 @@ impl Node {
     }
 
     /// A path of the node's, as seen from outside.
-    fn file(&self, path: &str) -> PathBuf {
+    pub fn file(&self, path: &str) -> PathBuf {
+        let path = path.trim_start_matches('/');
         format!("/proc/{}/root/{path}", self.power.id()).into()
     }
 
@@ -267,7 +277,12 @@ impl Node {
     }
 
     pub fn address(&self) -> IpAddr {
-        switch::node_address(self.number).into()
+        self.addresses()[0]
+    }
+
+    /// One for each of the cluster's families.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        self.layout.in_use(switch::node_addresses(self.number))
     }
 
     pub fn netns(&self) -> &Netns {
@@ -293,5 +308,16 @@ impl Node {
         self.netns.ip("link set eth0 down");
         self.power.signal(Signal::SIGKILL);
         self.signal_kube_proxy(Signal::SIGKILL);
+    }
+
+    /// Clears the way for its next boot.
+    pub(super) fn set_logs_aside(&self) {
+        until("the node's processes are gone", || {
+            !(self.daemons().iter()).any(|daemon| daemon.process.is_running())
+        });
+        for program in ["containerd", "kubelet", "kube-proxy"] {
+            let log = self.directory.join(format!("{program}.log"));
+            fs::rename(&log, log.with_extension("log.old")).expect("set a log aside");
+        }
     }
 }

@@ -4,8 +4,8 @@ use std::{net::SocketAddr, thread, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Cluster, Exit, Pod, until, until_some};
-use crate::{TARGET_PORT, proxy::Metrics, throughout};
+use super::{Cluster, Exit, Node, Pod, until, until_some};
+use crate::{HTTP_PORT, TARGET_PORT, http::Call, proxy::Metrics, throughout};
 
 pub const OPERATOR_SELECTOR: &str = "app.kubernetes.io/component=operator";
 const OPERATOR_PORT: u16 = 9004;
@@ -14,6 +14,12 @@ const API_VERSION: &str = "outfall.dev/v1alpha1";
 /// An installed operator. CRDs belong to the whole cluster, so it needs [`Cluster::exclusive`].
 pub struct Operator<'a> {
     cluster: &'a Cluster,
+}
+
+/// The indexes of two nodes.
+pub struct Roles {
+    pub owner: usize,
+    pub standby: usize,
 }
 
 impl<'a> Operator<'a> {
@@ -57,7 +63,8 @@ impl<'a> Operator<'a> {
     /// Reads a resource. It is cheap enough to poll.
     #[track_caller]
     pub fn get(&self, kind: &str, name: &str) -> Option<Value> {
-        let plural = format!("{}s", kind.to_lowercase()).replace("classs", "classes");
+        let plural = format!("{}s", kind.to_lowercase());
+        let plural = plural.replace("classs", "classes").replace("cys", "cies");
         self.cluster.api(&match name.split_once('/') {
             Some((space, name)) => {
                 format!("/apis/{API_VERSION}/namespaces/{space}/{plural}/{name}")
@@ -112,6 +119,32 @@ impl<'a> Operator<'a> {
         pods.retain(|pod| !pod.is_terminating());
         pods.sort_by(|a, b| a.name.cmp(&b.name));
         pods
+    }
+
+    /// Where a group's floating addresses are. It asks the proxies, so it needs no API server. Only
+    /// one of them may claim to be the owner.
+    #[track_caller]
+    pub fn await_in_sync(&self) -> Roles {
+        let nodes = &self.cluster.site.nodes;
+        let index = |member: &Value| {
+            nodes
+                .iter()
+                .position(|node| *member == json!(node.address()))
+        };
+        let ask = |node: &Node| {
+            let call = node
+                .netns()
+                .call("GET", ([127, 0, 0, 1], HTTP_PORT).into(), "/status");
+            Some(call.and_then(Call::try_response).ok()?.json()["floating"].take())
+        };
+        until_some("one owner has a standby in sync", || {
+            let said = nodes.iter().filter_map(ask);
+            let owners = Vec::from_iter(said.filter(|said| said["role"] == "owner"));
+            let [said] = &owners[..] else { return None };
+            let (owner, standby) = (index(&said["owner"])?, index(&said["standby"])?);
+            (said["inSync"] == true && said["announced"] == true)
+                .then_some(Roles { owner, standby })
+        })
     }
 
     /// The Pod that holds the lease. Its container is named `operator`.

@@ -47,6 +47,13 @@ impl Pod {
         self.address
     }
 
+    /// One for each of the cluster's families.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let entries = self.object["status"]["podIPs"].as_array().into_iter();
+        let parse = |entry: &Value| entry["ip"].as_str()?.parse().ok();
+        entries.flatten().filter_map(parse).collect()
+    }
+
     /// A port at its address.
     pub fn at(&self, port: u16) -> SocketAddr {
         (self.address, port).into()

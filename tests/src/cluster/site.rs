@@ -5,11 +5,16 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
-    BOX_IMAGE, Mode, Node, Pod, control_plane::ControlPlane, dist, images, janitor::Janitor,
-    record::Record, switch::Switch, tools, until, until_some,
+    BOX_IMAGE, Layout, Node, Pod,
+    control_plane::{ControlPlane, DNS_SERVICE},
+    dist, images,
+    janitor::Janitor,
+    record::Record,
+    switch::{self, Switch},
+    tools, until, until_some,
 };
 use crate::process::prepare_process;
 
@@ -23,26 +28,26 @@ pub(super) struct Site {
     pub nodes: Vec<Node>,
     pub control_plane: ControlPlane,
     pub switch: Switch,
-    images: [PathBuf; 2],
-    mode: Mode,
+    images: Vec<PathBuf>,
     janitor: Janitor,
 }
 
 impl Site {
-    pub fn start(mode: Mode, node_count: u8) -> Self {
+    pub fn start(layout: Layout) -> Self {
         prepare_process();
         let _one_at_a_time = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
         let outfall = dist("outfall-image.tar");
-        let switch = Switch::new();
+        let switch = Switch::new(layout);
         let janitor = Janitor::spawn();
         let directory = janitor.directory();
-        let mut control_plane = ControlPlane::start(&switch.netns, directory);
-        let images = [images::build_box(directory), outfall];
+        let mut control_plane = ControlPlane::start(&switch, directory);
+        let mut images = vec![images::build_box(directory), outfall];
+        images.extend(layout.furnished.then(|| images::build_tools(directory)));
         let boot = |number| Node::boot(&switch, number, directory, &images);
-        let mut nodes = Vec::from_iter((1..=node_count).map(boot));
+        let mut nodes = Vec::from_iter((1..=layout.nodes).map(boot));
         control_plane.complete();
         for node in &mut nodes {
-            node.join(mode);
+            node.join();
         }
         let logs = nodes.iter().map(Node::pod_logs).collect();
         let mut site = Self {
@@ -52,11 +57,14 @@ impl Site {
             control_plane,
             switch,
             images,
-            mode,
             janitor,
         };
         site.clients = site.start_clients();
         site.await_schedulable_nodes();
+        if layout.furnished {
+            site.add_dns_service();
+            site.publish_pod_ranges();
+        }
         site
     }
 
@@ -66,16 +74,57 @@ impl Site {
 
     pub fn add_node(&self, number: u8) -> Node {
         let mut node = Node::boot(&self.switch, number, self.directory(), &self.images);
-        node.join(self.mode);
+        node.join();
         node
     }
 
     /// Reads the API while the cluster starts, when any part of it may yet fail.
-    fn look_up(&self, path: &str) -> Option<serde_json::Value> {
+    fn look_up(&self, path: &str) -> Option<Value> {
         self.control_plane.assert_running();
         self.nodes.iter().for_each(Node::revive_kubelet);
         self.nodes.iter().for_each(Node::assert_running);
         self.control_plane.get(&format!("/api/v1/{path}"))
+    }
+
+    fn kubectl(&self, line: &str, input: &str) {
+        let mut kubectl = tools::command(&self.switch.netns, self.directory(), "kubectl");
+        kubectl.args(line.split(' '));
+        tools::succeed(kubectl, input);
+    }
+
+    fn create(&self, objects: Vec<Value>) {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.kubectl("create --validate=false --filename=-", &list.to_string());
+    }
+
+    /// It leads to CoreDNS on the switch.
+    fn add_dns_service(&self) {
+        let ports = [("dns", "UDP"), ("dns-tcp", "TCP")]
+            .map(|(name, protocol)| json!({"name": name, "protocol": protocol, "port": 53}));
+        let metadata = json!({
+            "namespace": "kube-system",
+            "name": "kube-dns",
+            "labels": {"kubernetes.io/service-name": "kube-dns"},
+        });
+        self.create(vec![
+            json!({
+                "apiVersion": "v1", "kind": "Service", "metadata": metadata,
+                "spec": {"clusterIP": DNS_SERVICE, "ports": ports},
+            }),
+            json!({
+                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
+                "addressType": "IPv4", "ports": ports,
+                "endpoints": [{"addresses": [switch::ADDRESS]}],
+            }),
+        ]);
+    }
+
+    fn publish_pod_ranges(&self) {
+        for (node, number) in self.nodes.iter().zip(1..) {
+            let ranges = self.switch.layout.in_use(switch::pod_ranges(number));
+            let patch = json!({"spec": {"podCIDR": ranges[0], "podCIDRs": ranges}});
+            self.kubectl(&format!("patch node {} --patch={patch}", node.name()), "");
+        }
     }
 
     fn start_clients(&self) -> Vec<Pod> {
@@ -95,10 +144,7 @@ impl Site {
                 },
             })
         });
-        let mut create = tools::command(&self.switch.netns, self.directory(), "kubectl");
-        create.args(["create", "--validate=false", "--filename=-"]);
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(pods)});
-        tools::succeed(create, &list.to_string());
+        self.create(pods.collect());
         let running = |node| {
             let path = format!("namespaces/default/pods/{}", name(node));
             until_some("a client Pod runs", || {

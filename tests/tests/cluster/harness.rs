@@ -8,7 +8,7 @@ use std::{
 
 use outfall_tests::{
     Conversation, Process, Signal, TARGET_PORT,
-    cluster::{BOX_IMAGE, Cluster, until_some},
+    cluster::{BOX_IMAGE, Cluster, Layout, Partner, Plugin, TOOLS_IMAGE, until_some},
     eventually, eventually_eq,
 };
 
@@ -53,6 +53,46 @@ fn a_pods_exit_code_message_and_log_outlive_it() {
     let exit = cluster.await_exit(&pod, "brief");
     assert_eq!((exit.code, exit.message.as_str()), (7, "bye"));
     assert_eq!(cluster.log(&pod, "brief"), "here\npoked\nleaving\n");
+}
+
+#[test]
+#[ignore = "starts a cluster of its own"]
+fn full_with_no_policy_the_partner_sees_a_pods_node_in_both_families() {
+    let cluster = Cluster::laid_out(Layout {
+        dual_stack: true,
+        plugin: Plugin::Bridge,
+        ip_masq: true,
+        overlay: true,
+        furnished: true,
+        ..Layout::default()
+    });
+    let partner = Partner::start(&cluster);
+    let _database = partner.serve_postgres();
+    let overrides = r#"{"spec":{"nodeName":"n1"}}"#;
+    cluster.kubectl(&format!(
+        "run tools --image={TOOLS_IMAGE} --overrides={overrides}"
+    ));
+    let pod = cluster.pod("tools");
+    let script = format!(
+        "echo '{}' >/tmp/ca
+         for family in 4 6; do curl -sS$family --cacert /tmp/ca https://alias.partner.example; done
+         psql 'host=db.partner.example user=postgres sslmode=verify-full sslrootcert=/tmp/ca' -Atc 'select 1'
+         ping -c1 spare.partner.example >/dev/null",
+        partner.ca()
+    );
+    let said = cluster.feed("kubectl", "exec --stdin tools -- sh -e", &script);
+
+    let node = cluster.node(0).addresses();
+    assert_eq!(said, format!("{}\n{}\n1\n", node[0], node[1]));
+    assert_eq!(Vec::from_iter(partner.sources_at("edge.cdn")), node);
+    assert_eq!(partner.sources_at("spare.partner").len(), 1);
+    assert!(partner.sources_at("api.partner").is_empty());
+    let _neighbour = cluster.client(1).echo(TARGET_PORT);
+    for address in cluster.client(1).addresses() {
+        let stream = pod.connect((address, TARGET_PORT).into());
+        stream.echo(1, 1 << 20).unwrap();
+    }
+    assert!(pod.ip("link show eth0").contains("mtu 1450"));
 }
 
 fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {

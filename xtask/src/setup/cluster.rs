@@ -12,8 +12,10 @@ use super::apt;
 use crate::shell::{Run, find};
 
 /// Each program with its Debian package.
-pub const SYSTEM_PROGRAMS: [(&str, &str); 11] = [
+pub const SYSTEM_PROGRAMS: [(&str, &str); 13] = [
     ("socat", "socat"),
+    ("curl", "curl"),
+    ("ping", "iputils-ping"),
     ("containerd", "containerd"),
     ("ctr", "containerd"),
     ("runc", "runc"),

@@ -13,34 +13,13 @@ use std::{
 
 use outfall_tests::{
     Netns, Process, Signal,
-    cluster::{CLUSTER_PATIENCE, Outside, until},
+    cluster::{CLUSTER_PATIENCE, Outside, serve_postgres},
 };
 
 pub const PORT: u16 = 5432;
 
-/// Its files, processes and shared memory are in namespaces that end with it.
-const SERVE: &str = r#"
-    set -e
-    mount -t tmpfs tmpfs /tmp
-    mount -t tmpfs tmpfs /dev/shm
-    cd /tmp
-    PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -1):$PATH
-    as_nobody="setpriv --reuid=65534 --regid=65534 --clear-groups"
-    $as_nobody initdb --no-sync --no-locale --auth=trust --username=postgres data
-    echo "host all all 0.0.0.0/0 trust" >>data/pg_hba.conf
-    $as_nobody postgres -D data -h 0.0.0.0 -k /tmp -F
-"#;
-
 pub fn serve(host: &Outside) -> Process {
-    let mut command = host.command("unshare");
-    command.args(["--pid", "--ipc", "--mount-proc", "--kill-child"]);
-    command.args(["sh", "-c", SERVE]);
-    let server = Process::spawn(command);
-    until("PostgreSQL listens", || {
-        assert!(server.is_running(), "{}", server.stderr());
-        server.stderr().contains("ready to accept connections")
-    });
-    server
+    serve_postgres(host, None)
 }
 
 fn start_pgbench(client: &Netns, at: SocketAddr, arguments: &str) -> Process {

@@ -8,8 +8,7 @@ use std::{
 
 use outfall_tests::{
     Conversation, HTTP_PORT, Load, Server, TARGET_PORT,
-    cluster::{BOX_IMAGE, Cluster, Exit, Operator, Pod, until, until_some},
-    http::Call,
+    cluster::{BOX_IMAGE, Cluster, Exit, Operator, Pod, Roles, until, until_some},
     traffic::RunningLoad,
 };
 use serde_json::{Value, json};
@@ -36,12 +35,6 @@ pub struct Scene<'a> {
     pub echo: SocketAddr,
     pub database: SocketAddr,
     probed: Server,
-}
-
-/// The indexes of two nodes.
-pub struct Roles {
-    pub owner: usize,
-    pub standby: usize,
 }
 
 impl<'a> Scene<'a> {
@@ -199,26 +192,8 @@ impl<'a> Scene<'a> {
             .collect()
     }
 
-    /// Asks the proxies, so it needs no API server. Only one of them may claim to be the owner.
     pub fn await_in_sync(&self) -> Roles {
-        let nodes = self.nodes();
-        let index = |member: &Value| nodes.iter().position(|node| *member == json!(node));
-        let ask = |node| {
-            let call = self
-                .cluster
-                .node(node)
-                .netns()
-                .call("GET", LOOPBACK, "/status");
-            Some(call.and_then(Call::try_response).ok()?.json()["floating"].take())
-        };
-        until_some("one owner has a standby in sync", || {
-            let said = (0..NODES).filter_map(ask);
-            let owners = Vec::from_iter(said.filter(|said| said["role"] == "owner"));
-            let [said] = &owners[..] else { return None };
-            let (owner, standby) = (index(&said["owner"])?, index(&said["standby"])?);
-            (said["inSync"] == true && said["announced"] == true)
-                .then_some(Roles { owner, standby })
-        })
+        self.operator.await_in_sync()
     }
 
     /// Waits until all proxies are ready, and the group's status says where the address is.
