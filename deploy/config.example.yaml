@@ -42,3 +42,9 @@ timeouts:
 #   port: 9005
 #   interval: 100ms
 #   announce: {mode: L2} # or {mode: Route, table: 100}, or {mode: Webhook, url: URL}
+# With floating, Pods can send flows through a tunnel, and on to the address that they dialled.
+# policies:
+#   - name: partner
+#     number: 7 # what the wrapper calls it
+#     allowedTargets: [203.0.113.0/24]
+#     sourceAddress: 198.51.100.7

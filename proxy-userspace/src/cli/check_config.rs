@@ -58,8 +58,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         print(&config::to_json(&config))?;
     } else {
         let ports = config.services.iter().map(|s| s.ports.len()).sum();
+        let policies = match config.policies.as_ref().map(Vec::len) {
+            None => String::new(),
+            Some(1) => ", 1 policy".to_owned(),
+            Some(number) => format!(", {number} policies"),
+        };
         print(&format!(
-            "{} is valid: {}, {}, hash {}",
+            "{} is valid: {}, {}{policies}, hash {}",
             args.file.display(),
             count(config.services.len(), "Service"),
             count(ports, "port"),

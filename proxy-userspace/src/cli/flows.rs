@@ -12,7 +12,7 @@ use super::{
 };
 use crate::model::{
     ServiceName,
-    status::{FlowQuery, FlowStatus, Flows},
+    status::{FlowQuery, FlowStatus, Flows, RefusalStatus, Refusals},
     traffic::FlowState,
 };
 
@@ -21,7 +21,7 @@ use crate::model::{
 pub struct Args {
     #[command(flatten)]
     gateway: Gateway,
-    /// Only the flows of this Service
+    /// Only the flows of this Service or policy
     #[arg(long, group = "pick", value_name = "NAME", value_parser = ServiceName::new)]
     service: Option<ServiceName>,
     /// Only the flows from this address or network
@@ -33,6 +33,9 @@ pub struct Args {
     /// Pick every flow
     #[arg(long, group = "pick", conflicts_with_all = ["service", "client"])]
     all: bool,
+    /// List the flows that Pods asked for through the tunnel and did not get, of the last 10 minutes
+    #[arg(long, conflicts_with = "close")]
+    refused: bool,
     /// How many flows to list; --close resets the unlisted ones too
     #[arg(long, default_value_t = FlowQuery::DEFAULT_LIMIT, value_parser = FlowQuery::parse_limit)]
     limit: usize,
@@ -42,6 +45,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.refused {
+        let query = FlowQuery {
+            service: args.service.clone(),
+            client: args.client,
+            limit: args.limit,
+        };
+        let refusals = block_on(args.gateway.call(Method::GET, &query.refused_path()))?;
+        print_as(args.json, &refusals, refusals_text)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let picked = block_on(pick(&args))?;
     print_as(args.json, &picked, |picked| flows_text(picked, args.close))?;
     Ok(ExitCode::SUCCESS)
@@ -79,15 +92,53 @@ async fn pick(args: &Args) -> anyhow::Result<Flows> {
     Ok(picked)
 }
 
-fn flows_text(picked: &Flows, closed: bool) -> String {
-    let (listed, total) = (picked.flows.len(), picked.total as usize);
-    let mut summary = count(total, "flow") + if closed { " closed" } else { "" };
-    if listed < total {
-        summary += &format!(", {listed} listed");
+/// `verb` is empty, or starts with a space.
+fn summary(listed: usize, total: u64, verb: &str) -> String {
+    let summary = count(total as usize, "flow") + verb;
+    match listed < total as usize {
+        true => format!("{summary}, {listed} listed"),
+        false => summary,
     }
-    if listed == 0 {
+}
+
+fn refusals_text(Refusals { refused, total }: &Refusals) -> String {
+    let summary = summary(refused.len(), *total, " refused");
+    if refused.is_empty() {
         return summary;
     }
+    let head = [
+        "SERVICE",
+        "PROTOCOL",
+        "POD",
+        "CLIENT",
+        "DESTINATION",
+        "REASON",
+        "AGE",
+    ];
+    let row = |RefusalStatus {
+                   refusal,
+                   age_seconds,
+               }: &RefusalStatus| {
+        [
+            list(&refusal.service),
+            refusal.protocol.to_string(),
+            refusal.pod.to_string(),
+            refusal.client.to_string(),
+            refusal.destination.to_string(),
+            refusal.reason.clone(),
+            seconds(*age_seconds),
+        ]
+    };
+    format!("{}\n{summary}", table(head, refused.iter().map(row)))
+}
+
+fn flows_text(Flows { flows, total }: &Flows, closed: bool) -> String {
+    let summary = summary(flows.len(), *total, if closed { " closed" } else { "" });
+    if flows.is_empty() {
+        return summary;
+    }
+    // The last column is blank without them, and a blank at the end of a line is not printed.
+    let has_pods = flows.iter().any(|flow| flow.pod.is_some());
     let head = [
         "SERVICE",
         "PROTOCOL",
@@ -99,11 +150,13 @@ fn flows_text(picked: &Flows, closed: bool) -> String {
         "IDLE",
         "TO TARGET",
         "TO CLIENT",
+        if has_pods { "POD" } else { "" },
     ];
-    format!("{}\n{summary}", table(head, picked.flows.iter().map(row)))
+    let rows = flows.iter().map(|flow| row(flow, has_pods));
+    format!("{}\n{summary}", table(head, rows))
 }
 
-fn row(flow: &FlowStatus) -> [String; 10] {
+fn row(flow: &FlowStatus, has_pods: bool) -> [String; 11] {
     let state = match flow.state {
         FlowState::Opening => "opening",
         FlowState::Established => "established",
@@ -120,5 +173,10 @@ fn row(flow: &FlowStatus) -> [String; 10] {
         seconds(flow.idle_seconds),
         bytes(flow.bytes.to_target),
         bytes(flow.bytes.to_client),
+        if has_pods {
+            list(&flow.pod)
+        } else {
+            String::new()
+        },
     ]
 }

@@ -210,7 +210,10 @@ fn row(service: &ServiceStatus) -> [String; 11] {
         service.name.to_string(),
         service.state.as_str().to_owned(),
         list(ports.chain((more > 0).then(|| format!("{more} more")))),
-        list(&service.target),
+        (service.policy).map_or_else(
+            || list(&service.target),
+            |number| format!("policy {number}"),
+        ),
         service.active.tcp.to_string(),
         service.active.udp.to_string(),
         service

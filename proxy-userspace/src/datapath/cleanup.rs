@@ -14,9 +14,11 @@ pub fn cleanup() -> Result<Vec<String>, Error> {
     let found = OldDatapath::find(&mut netlink);
     let mut names = hooks::detach_all(&mut netlink)?;
     // The table stands still from here on, and the kernel answers a peer's packet with a RST.
-    let mut resets = Resets::default();
     let reset = found.and_then(|old| match old {
-        Some(old) => old.each_live_flow(|slot, backend| resets.send(slot, Some(backend))),
+        Some(old) => {
+            let mut resets = Resets::new(old.tunnel()?);
+            old.each_live_flow(|slot, backend| resets.send(slot, Some(backend)))
+        }
         None => Ok(()),
     });
     // This command is also the way out for maps that this release cannot read.

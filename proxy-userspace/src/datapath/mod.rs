@@ -30,6 +30,7 @@ mod services;
 mod socket_lb;
 mod source_ports;
 mod teardown;
+mod tunnel;
 
 use std::{
     net::IpAddr,
@@ -50,7 +51,7 @@ use maintenance::Maintenance;
 pub use network::assigned_addresses;
 use network::{Changes, Netlink};
 pub use owner::Ownership;
-pub use plan::{Options, Plan, PlannedService};
+pub use plan::{Options, Plan, PlannedService, PlannedTunnel};
 pub use privileges::require as check_privilege;
 use proxy_common::{
     flow::{Slot, Tuple},
@@ -59,10 +60,13 @@ use proxy_common::{
 pub use reconcile::FloatingLinks;
 use reconcile::{Attachment, Reconciler};
 pub use replica::{BackendName, ChangeRing, Exporter, Importer, Replica};
-use resets::Resets;
 use scan::{Directory, Usage};
 
-use crate::model::traffic::{Census, Flow, ServiceReading};
+use crate::model::{
+    pods::PodDirectory,
+    status::RefusalStatus,
+    traffic::{Census, Flow, ServiceReading},
+};
 
 /// Long enough for a peer's delayed ACK to arrive and be answered with an exact RST.
 const RESET_LINGER: Duration = Duration::from_millis(300);
@@ -80,6 +84,7 @@ struct Shared {
     /// Apart from the reconciler, so that a health check never waits for a reload.
     attachment: Mutex<Attachment>,
     table: FlowTable,
+    pods: PodDirectory,
     /// When the last GC began.
     last_gc: Mutex<Tick>,
 }
@@ -114,18 +119,29 @@ impl Shared {
         self.change(|reconciler| reconciler.release_unused(usage, began))
     }
 
+    fn directory(&self) -> Directory {
+        lock(&self.reconciler).directory(self.pods.clone())
+    }
+
     /// Tells both ends of flows that have ended.
     fn reset(&self, slots: &[Slot]) {
         if !slots.is_empty() {
-            let (directory, mut resets) = (lock(&self.reconciler).directory(), Resets::default());
+            let directory = self.directory();
+            let mut resets = directory.resets();
             (slots.iter()).for_each(|slot| resets.send(slot, directory.backend(slot)));
         }
     }
 }
 
 impl Datapath {
-    /// Adopts the state that the previous process left here, or makes it, and attaches.
-    pub fn start(ownership: Ownership, options: Options, plan: Plan) -> Result<Self, Error> {
+    /// Adopts the state that the previous process left here, or makes it, and attaches. `pods`
+    /// names the clients of wrapped flows.
+    pub fn start(
+        ownership: Ownership,
+        options: Options,
+        plan: Plan,
+        pods: PodDirectory,
+    ) -> Result<Self, Error> {
         privileges::require()?;
         if options.host_network {
             local_clients::check(&local_clients::listen_ports(&plan))?;
@@ -138,6 +154,7 @@ impl Datapath {
             attachment: Mutex::new(reconciler.attachment()),
             reconciler: Mutex::new(reconciler),
             table,
+            pods,
             last_gc: Mutex::new(kernel::now()),
         });
         let flow_log = match output {
@@ -163,20 +180,26 @@ impl Datapath {
         }
         let mut before = lock(&self.shared.reconciler).floating_addresses();
         before.retain(|address| !plan.floating_addresses().contains(address));
+        let loses_tunnel = lock(&self.shared.reconciler).has_tunnel() && plan.tunnel.is_none();
         self.shared.change(|reconciler| reconciler.apply(plan))?;
-        if !before.is_empty() {
+        if !before.is_empty() || loses_tunnel {
             self.close_unlisted_floating()?;
         }
         Ok(())
     }
 
-    /// Resets the flows of the floating addresses that the plan no longer has.
+    /// Resets the flows of the floating addresses, or of the tunnel, that the plan no longer has.
     fn close_unlisted_floating(&self) -> Result<(), Error> {
         if self.shared.table.globals()?.floating > 0 {
             let listed = lock(&self.shared.reconciler).floating_addresses();
+            let has_tunnel = lock(&self.shared.reconciler).has_tunnel();
             let is_listed = |tuple: &Tuple| listed.contains(&tuple.destination.into());
             let is_unlisted = |Slot { flow, .. }: &Slot, _: &Flow| {
-                flow.is_floating() && !flow.tuples.iter().all(is_listed)
+                let is_served = match flow.is_wrapped() {
+                    true => has_tunnel,
+                    false => is_listed(flow.original()),
+                };
+                flow.is_floating() && !(is_served && is_listed(flow.reply()))
             };
             self.close_slots(is_unlisted, false)?;
         }
@@ -231,7 +254,7 @@ impl Datapath {
 
     /// The live flows that `pick` accepts, at most `limit`.
     pub fn flows(&self, pick: impl Fn(&Flow) -> bool, limit: usize) -> Result<Vec<Flow>, Error> {
-        let (directory, now) = (self.directory(), kernel::now());
+        let (directory, now) = (self.shared.directory(), kernel::now());
         let mut flows = Vec::new();
         self.shared.table.scan_own(|_, slot| {
             if flows.len() < limit {
@@ -239,6 +262,11 @@ impl Datapath {
             }
         })?;
         Ok(flows)
+    }
+
+    /// The wrapped flows that were refused of late, the latest first.
+    pub fn refusals(&self) -> Result<Vec<RefusalStatus>, Error> {
+        tunnel::recent_refusals(self.shared.table.maps(), &self.shared.directory())
     }
 
     /// Ends the flows that `pick` accepts, and returns them. Both ends of a TCP flow get a RST.
@@ -256,7 +284,7 @@ impl Datapath {
         pick: impl Fn(&Slot, &Flow) -> bool,
         spare_busy: bool,
     ) -> Result<Vec<Flow>, Error> {
-        let (directory, now, table) = (self.directory(), kernel::now(), &self.shared.table);
+        let (directory, now, table) = (self.shared.directory(), kernel::now(), &self.shared.table);
         let mut picked = Vec::new();
         table.scan_own(|index, slot| {
             if let Some(flow) = (directory.describe_live(slot, now)).filter(|flow| pick(slot, flow))
@@ -269,7 +297,7 @@ impl Datapath {
                 ));
             }
         })?;
-        let mut resets = Resets::default();
+        let mut resets = directory.resets();
         let mut closed = Vec::new();
         for (index, generation, last_payload, flow) in picked {
             if let Some(slot) = table.cut(index, generation, spare_busy.then_some(last_payload))? {
@@ -283,7 +311,7 @@ impl Datapath {
     /// Refuses new flows, and resets every live TCP flow. Returns how many it reset.
     pub fn reset_all(&self) -> Result<usize, Error> {
         let refused = self.shared.change(Reconciler::refuse_new_flows);
-        let reset_live = || teardown::reset_all(&self.shared.table, &self.directory());
+        let reset_live = || teardown::reset_all(&self.shared.table, &self.shared.directory());
         let first = reset_live();
         if !matches!(first, Ok(0)) {
             thread::sleep(RESET_LINGER);
@@ -319,9 +347,5 @@ impl Datapath {
         if let Some(lost @ 1..) = self.flow_log_losses() {
             tracing::warn!(lost, "the flow log has gaps");
         }
-    }
-
-    fn directory(&self) -> Directory {
-        lock(&self.shared.reconciler).directory()
     }
 }

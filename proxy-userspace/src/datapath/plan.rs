@@ -8,7 +8,7 @@ use super::{FlowLogOutput, local_clients::End, network::Link};
 use crate::model::{
     Port, ServiceName,
     floating::Floating,
-    settings::{Limits, Service, Timeouts},
+    settings::{Limits, Policy, Service, Timeouts},
     tenancy::Networks,
 };
 
@@ -53,6 +53,8 @@ pub struct Plan {
     pub limits: Limits,
     pub timeouts: Timeouts,
     pub floating: Option<Floating>,
+    /// With it, the floating addresses take wrapped packets.
+    pub tunnel: Option<PlannedTunnel>,
     /// Ports of the gateway's own, never used as source ports.
     pub reserved_ports: Vec<Port>,
 }
@@ -63,6 +65,23 @@ impl Plan {
             .as_ref()
             .map_or(&[], |floating| &floating.addresses)
     }
+
+    pub(super) fn policies(&self) -> &[Policy] {
+        self.tunnel.as_ref().map_or(&[], |tunnel| &tunnel.policies)
+    }
+
+    /// Of the Services, and then of the policies.
+    pub(super) fn names(&self) -> impl Iterator<Item = &ServiceName> {
+        let services = self.services.iter().map(|planned| &planned.service.name);
+        services.chain(self.policies().iter().map(|policy| &policy.name))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlannedTunnel {
+    pub policies: Vec<Policy>,
+    /// The destinations that no policy may reach.
+    pub forbidden: Networks,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,19 +7,23 @@ use std::{
 
 use proxy_common::{
     address,
-    flow::{self, Phase, Slot, State},
+    flow::{self, Phase, Slot, State, Tuple},
     maps::{Backend, BackendId, MAX_SERVICES, ServiceId},
     quota::PortPool,
+    reason::Reason,
     time::{Span, Tick},
+    tunnel::{PodId, Tunnel},
 };
 
 use super::{
     error::Error,
     kernel::{self, FlowTable},
+    resets::Resets,
 };
 use crate::model::{
     Protocol, ServiceName,
-    traffic::{ByDirection, Flow, FlowState, Work},
+    pods::PodDirectory,
+    traffic::{ByDirection, Flow, FlowProtocol, FlowState, Refusal, Work},
 };
 
 /// The live TCP flows and busy UDP flows, by Service id.
@@ -55,8 +59,11 @@ impl Usage {
         let (mut usage, mut live) = (Self::default(), HashMap::new());
         table.scan(|_, slot @ Slot { flow, local, .. }| {
             visit(slot);
-            let listen_port = (protocol(flow), flow.original().destination_port.get());
-            usage.listen_ports.insert(listen_port);
+            // A wrapped flow came to the tunnel's port, whatever its own is.
+            if !flow.is_wrapped() {
+                let listen_port = (protocol(flow), flow.original().destination_port.get());
+                usage.listen_ports.insert(listen_port);
+            }
             let key = (flow.service, local.backend, PortPool::of(flow.reply()));
             *live.entry(key).or_insert(0) += u32::from(flow.state.is_live());
         })?;
@@ -78,25 +85,33 @@ impl Usage {
 pub struct Directory {
     pub names: HashMap<ServiceId, ServiceName>,
     pub backends: HashMap<BackendId, Backend>,
+    pub pods: PodDirectory,
+    pub tunnel: Tunnel,
 }
 
 impl Directory {
+    pub fn resets(&self) -> Resets {
+        Resets::new(self.tunnel)
+    }
+
     pub fn backend(&self, slot: &Slot) -> Option<&Backend> {
         self.backends.get(&slot.local.backend)
     }
 
     /// `None` if its Service is no longer known.
     pub fn describe(&self, flow: &flow::Flow, now: Tick) -> Option<Flow> {
-        let seconds = |since: Tick| now.since(since).duration().as_millis() as f64 / 1000.0;
+        let seconds = |since: Tick| seconds(now.since(since));
+        let client = flow.original().sender();
         Some(Flow {
             service: self.names.get(&flow.service)?.clone(),
-            protocol: protocol(flow),
+            protocol: shown_protocol(flow.original()),
             state: match flow.state.phase() {
                 Phase::OPENING => FlowState::Opening,
                 _ if flow.state.has_any(State::ANY_FIN) => FlowState::HalfClosed,
                 _ => FlowState::Established,
             },
-            client: flow.original().sender(),
+            client,
+            pod: (flow.is_wrapped()).then(|| self.pods.identify(flow.peer.pod, client.ip())),
             listen: flow.original().receiver(),
             source: flow.reply().receiver(),
             target: flow.reply().sender(),
@@ -110,8 +125,40 @@ impl Directory {
     pub fn describe_live(&self, slot: &Slot, now: Tick) -> Option<Flow> {
         (slot.flow.state.is_live()).then(|| self.describe(&slot.flow, now))?
     }
+
+    /// `reason` is the number of a [`Reason`].
+    pub fn describe_refusal(
+        &self,
+        tuple: &Tuple,
+        pod: PodId,
+        service: ServiceId,
+        reason: u64,
+    ) -> Refusal {
+        let label = (Reason::LABELS.iter()).find(|(known, _)| *known as u64 == reason);
+        Refusal {
+            service: self.names.get(&service).cloned(),
+            protocol: shown_protocol(tuple),
+            client: tuple.sender(),
+            pod: self.pods.identify(pod, tuple.source.into()),
+            destination: tuple.receiver(),
+            reason: label.map_or("unknown", |(_, label)| label).to_owned(),
+        }
+    }
 }
 
+pub fn seconds(span: Span) -> f64 {
+    span.duration().as_millis() as f64 / 1000.0
+}
+
+fn shown_protocol(tuple: &Tuple) -> FlowProtocol {
+    match tuple.protocol {
+        address::Protocol::TCP => FlowProtocol::Tcp,
+        address::Protocol::UDP => FlowProtocol::Udp,
+        _ => FlowProtocol::Icmp,
+    }
+}
+
+/// A ping counts with UDP.
 fn protocol(flow: &flow::Flow) -> Protocol {
     if flow.protocol() == address::Protocol::TCP {
         Protocol::Tcp

@@ -20,6 +20,7 @@ use super::{
     ids::Ids,
     kernel::{AllowRule, Maps},
     outliers::Outliers,
+    tunnel,
 };
 use crate::model::{
     Port, Protocol, ServiceName,
@@ -30,11 +31,12 @@ use crate::model::{
 pub const TOO_MANY_REMOVED: &str =
     "the removed Services that still have flows are over the limit of 4,096";
 
-/// Where a Service of the plan stands.
+/// Where a Service or a policy of the plan stands.
 pub struct Placement {
     /// `None` if no id is free.
     pub id: Option<ServiceId>,
     pub condition: Condition,
+    /// A policy has its SNAT addresses here.
     pub targets: Vec<(IpAddr, BackendId)>,
     /// The addresses that cannot be used, and why.
     pub unusable: Vec<DownAddress>,
@@ -86,16 +88,21 @@ impl Services {
         Ok(self.ids.assign(name, prepare)?.map(ServiceId))
     }
 
-    /// Makes these the only Services that take new flows. True if a frontend has changed.
+    /// Makes these the only Services and policies that take new flows. True if a frontend has changed.
     pub fn publish<'a>(
         &mut self,
         maps: &mut Maps,
         placed: impl Iterator<Item = (&'a Service, &'a Placement)> + Clone,
+        policies: tunnel::Entries,
         known_clients: &[IpNet],
         outliers: &Outliers,
     ) -> Result<bool, Error> {
-        let contention = Contention::among(placed.clone());
-        let (mut frontends, mut rules) = (HashMap::new(), HashSet::new());
+        let tunnel::Entries {
+            mut frontends,
+            mut rules,
+        } = policies;
+        let mut contention = Contention::among(placed.clone());
+        contention.services += frontends.len();
         for (service, placement) in placed {
             let Some(id) = placement.id else { continue };
             frontends.extend(self::frontends(

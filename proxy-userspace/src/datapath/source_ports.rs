@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fs, ops::RangeInclusive, sync::Mutex};
 
-use proxy_common::floating::PORT_SHARES;
+use proxy_common::{floating::PORT_SHARES, tunnel};
 
 use super::{Plan, lock};
 use crate::model::floating::Floating;
@@ -66,6 +66,7 @@ fn usable(plan: &Plan, is_ephemeral: impl Fn(&u16) -> bool) -> Vec<u16> {
     let taken: HashSet<u16> = listen
         .chain(plan.reserved_ports.iter().copied())
         .map(u16::from)
+        .chain(plan.tunnel.as_ref().map(|_| tunnel::PORT.get()))
         .collect();
     let free = |port: &u16| !taken.contains(port);
     if let Some(range) = plan.limits.source_ports {
@@ -106,7 +107,7 @@ pub fn arrange(current: &[u16], wanted: &[u16]) -> Vec<u16> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Port;
+    use crate::{datapath::PlannedTunnel, model::Port};
 
     #[test]
     fn the_default_leaves_out_ephemeral_node_tunnel_and_reserved_ports() {
@@ -121,6 +122,17 @@ mod tests {
                 .iter()
                 .all(|port| !ports.contains(port))
         );
+    }
+
+    #[test]
+    fn the_tunnel_keeps_its_port() {
+        let mut plan = Plan::default();
+        assert!(choose(&plan, &USUAL_EPHEMERAL).contains(&9008));
+        plan.tunnel = Some(PlannedTunnel {
+            policies: Vec::new(),
+            forbidden: Default::default(),
+        });
+        assert!(!choose(&plan, &USUAL_EPHEMERAL).contains(&9008));
     }
 
     #[test]

@@ -15,7 +15,6 @@ use proxy_common::{address::Protocol, flow::Slot, time::Span};
 use super::{
     error::Error,
     kernel::{self, FlowTable},
-    resets::Resets,
     scan::Directory,
 };
 
@@ -37,7 +36,7 @@ pub fn reset_all(table: &FlowTable, directory: &Directory) -> Result<usize, Erro
     let connections = longest_silent_first(table)?;
     let (next, ended) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let work = || {
-        let (mut resets, mut result) = (Resets::default(), Ok(()));
+        let (mut resets, mut result) = (directory.resets(), Ok(()));
         while let Some(batch) = connections.chunks(BATCH).nth(next.fetch_add(1, Relaxed)) {
             for connection in batch {
                 match table.cut(connection.slot, connection.generation, None) {

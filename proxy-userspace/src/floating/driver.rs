@@ -228,6 +228,8 @@ impl Driver {
             replication: duties.replication,
             pings: (duties.pings).then(|| (floating.addresses.clone(), floating.interval)),
             audit: duties.audit,
+            tunnel: (state.settings.has_tunnel && duties.lease.owns)
+                .then_some(state.facts.announced),
             is_over: false,
         };
         publish(&self.shared.orders, orders);

@@ -35,6 +35,7 @@ pub struct Settings {
     pub(super) floating: Floating,
     pub(super) key_path: PathBuf,
     pub(super) keys: Keys,
+    pub(super) has_tunnel: bool,
     /// How often the ages of flows are replicated.
     pub(super) ages_every: Duration,
 }
@@ -50,6 +51,7 @@ impl Settings {
         let shortest = (timeouts.udp.min(timeouts.tcp_established)).min(timeouts.tcp_half_closed);
         Ok(Some(Self {
             keys: Keys::load(&key_path)?,
+            has_tunnel: config.policies.is_some(),
             ages_every: (shortest / 4).clamp(*AGES_EVERY.start(), *AGES_EVERY.end()),
             floating,
             key_path,
@@ -89,12 +91,14 @@ impl Member {
         }
     }
 
-    /// Call it once the datapath has the same config. With `None`, it may block.
+    /// Call it once the datapath has the same config. It may block.
     pub fn configure(&self, settings: Option<Settings>) -> io::Result<()> {
         let Some(settings) = settings else {
             self.leave();
             return self.clear().map_err(io::Error::other);
         };
+        let keys = Some(settings.keys.tunnel_keys());
+        (self.replica.set_tunnel_keys(keys)).map_err(io::Error::other)?;
         let mut running = self.running();
         if let Some(Running { shared, .. }) = &*running {
             shared.tell(|state| state.settings = settings);
@@ -122,6 +126,7 @@ impl Member {
     /// Drops what an earlier config left in the kernel.
     fn clear(&self) -> Result<(), datapath::Error> {
         self.replica.set_lease(&Lease::default())?;
+        self.replica.set_tunnel_keys(None)?;
         if self.replica.globals()?.floating > 0 {
             self.replica.doubt()?;
             self.replica.forget_doubted()?;

@@ -6,7 +6,8 @@
 //! 2. `driver`: the thread that feeds it `heartbeat`s, and writes its lease into the kernel.
 //! 3. `replication/`: the streams of flows between members.
 //! 4. `tasks`: what else the election asks for. It has `announce/` draw the traffic here,
-//!    `occupancy` ping the addresses, and the datapath probe flows that may have closed.
+//!    `occupancy` ping the addresses, `tunnel` look after wrapped flows, and the datapath probe
+//!    flows that may have closed.
 //!
 //! The rest of the proxy sees only a [`Member`]. What eBPF does is in `proxy_common::floating`.
 
@@ -21,6 +22,7 @@ mod occupancy;
 mod replication;
 mod shared;
 mod tasks;
+mod tunnel;
 mod version;
 
 pub use election::Priority;

@@ -80,6 +80,9 @@ pub struct Orders {
     /// The addresses to ping, and how often.
     pub pings: Option<(Vec<IpAddr>, Duration)>,
     pub audit: Option<Audit>,
+    /// While this member owns the flows of a tunnel, the last epoch that it has announced. Its
+    /// first keepalives may be lost until the network has followed.
+    pub tunnel: Option<u64>,
     pub is_over: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The thread for the election's other duties: announcements, pings, audits, and the key file.
+//! The thread for the election's other duties: announcements, pings, audits, keepalives and the key file.
 
 use std::{future::pending, io, sync::Arc, time::Duration};
 
@@ -15,6 +15,7 @@ use super::{
     lease::{clock, tick},
     occupancy,
     shared::{Orders, Part, Shared},
+    tunnel,
 };
 
 /// The seconds before each round of probes, in which busy flows show themselves and answers come in.
@@ -48,12 +49,15 @@ async fn run(shared: &Arc<Shared>) {
         let answered = || shared.state().facts.last_pong = Some(clock());
         occupancy::watch(addresses, interval, answered).await;
     };
+    let look_after = async |_| tunnel::look_after(&shared.replica).await;
     let mut orders = shared.orders.subscribe();
     tokio::select! {
         () = announce::follow(shared.announcement.subscribe(), has_lease, announced) => {}
         () = while_ordered(shared, |orders| orders.pings.clone(), ping) => {}
         () = while_ordered(shared, |orders| orders.audit, async |what| audit(shared, what).await) => {}
+        () = while_ordered(shared, |orders| orders.tunnel, look_after) => {}
         () = follow_keys(shared) => {}
+
         _ = orders.wait_for(|orders| orders.is_over) => {}
     }
 }
@@ -106,22 +110,34 @@ async fn audit(shared: &Shared, Audit { since, is_full }: Audit) {
 async fn follow_keys(shared: &Shared) {
     loop {
         sleep(KEYS_EVERY).await;
-        let path = shared.state().settings.key_path.clone();
-        let Ok((loaded, path)) = spawn_blocking(move || (Keys::load(&path), path)).await else {
-            continue;
-        };
-        let state = &mut *shared.state();
-        let problem = loaded.as_ref().err();
-        state.note(
-            Part::Keys,
-            problem.map(|error| format!("keeping the last keys: {error}")),
+        read_keys(shared).await;
+        // Each time, since an edit of the config may have crossed the last change.
+        let (replica, keys) = (
+            shared.replica.clone(),
+            shared.state().settings.keys.tunnel_keys(),
         );
-        if let Ok(keys) = loaded
-            && keys != state.settings.keys
-            && path == state.settings.key_path
-        {
-            info!("the key file has changed");
-            state.settings.keys = keys;
+        if let Ok(Err(error)) = spawn_blocking(move || replica.set_tunnel_keys(Some(keys))).await {
+            warn!("cannot give the tunnel its keys: {error}");
         }
+    }
+}
+
+async fn read_keys(shared: &Shared) {
+    let path = shared.state().settings.key_path.clone();
+    let Ok((loaded, path)) = spawn_blocking(move || (Keys::load(&path), path)).await else {
+        return;
+    };
+    let state = &mut *shared.state();
+    let problem = loaded.as_ref().err();
+    state.note(
+        Part::Keys,
+        problem.map(|error| format!("keeping the last keys: {error}")),
+    );
+    if let Ok(keys) = loaded
+        && keys != state.settings.keys
+        && path == state.settings.key_path
+    {
+        info!("the key file has changed");
+        state.settings.keys = keys;
     }
 }

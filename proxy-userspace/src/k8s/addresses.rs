@@ -2,12 +2,13 @@
 //!
 //! Kubernetes gives a deleted object's address to the next one, in any namespace. So a proxy cannot
 //! rely on the addresses in its config, which stand still while no operator runs, and watches them
-//! itself. Nothing else of an object is kept.
+//! itself. The same watch tells which Pod a wrapped flow comes from.
 
 use std::{
     collections::{HashMap, HashSet},
     net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
 };
 
 use k8s_openapi::{
@@ -23,7 +24,10 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use super::informer::{self, Watched};
-use crate::model::tenancy::{Networks, PodNetworks};
+use crate::model::{
+    pods::{PodDirectory, Sighting},
+    tenancy::{Networks, PodNetworks},
+};
 
 /// A page is read whole, and a proxy has little memory to spare.
 const PAGE: u32 = 250;
@@ -54,21 +58,35 @@ struct State {
 impl AddressWatch {
     /// The watch runs until the process ends, and calls `failed` for each of its failures.
     pub fn start<K: Addressed>(client: Client, failed: impl Fn() + Send + 'static) -> Arc<Self> {
+        Self::start_with::<K>(client, failed, |_| {})
+    }
+
+    fn start_with<K: Addressed>(
+        client: Client,
+        failed: impl Fn() + Send + 'static,
+        also: impl Fn(&Event<K>) + Send + 'static,
+    ) -> Arc<Self> {
         let addresses = Arc::<Self>::default();
         let (watch, mut listing) = (addresses.clone(), Table::new());
-        let observe = move |event| watch.observe::<K>(event, &mut listing);
+        let observe = move |event| {
+            also(&event);
+            watch.observe::<K>(event, &mut listing);
+        };
         let config = watcher::Config::default().page_size(PAGE);
         tokio::spawn(informer::run(Api::all(client), config, failed, observe));
         addresses
     }
 
     /// The same, with the Pod's service account. `None`, with a warning, if there is none.
-    pub fn in_cluster<K: Addressed>() -> Option<Arc<Self>> {
+    /// `also` sees each event first.
+    pub fn in_cluster<K: Addressed>(
+        also: impl Fn(&Event<K>) + Send + 'static,
+    ) -> Option<Arc<Self>> {
         let connect = || anyhow::Ok(Client::try_from(kube::Config::incluster()?)?);
         let client = connect().inspect_err(|cause| {
             warn!("cannot watch the addresses of {}: {cause}", K::plural(&()));
         });
-        Some(Self::start::<K>(client.ok()?, || {}))
+        Some(Self::start_with(client.ok()?, || {}, also))
     }
 
     /// Whether this object has the address. `None` until the first list.
@@ -183,12 +201,14 @@ fn identity<'de, D: Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Err
     struct Identity {
         namespace: Option<String>,
         name: Option<String>,
+        uid: Option<String>,
         resource_version: Option<String>,
     }
     let identity = Identity::deserialize(metadata)?;
     Ok(ObjectMeta {
         namespace: identity.namespace,
         name: identity.name,
+        uid: identity.uid,
         resource_version: identity.resource_version,
         ..ObjectMeta::default()
     })
@@ -213,14 +233,50 @@ struct PodIp {
     ip: String,
 }
 
+impl PodIps {
+    /// Keeps the directory in step with a watch.
+    pub fn record(event: &Event<Self>, directory: &PodDirectory) {
+        let (pod, is_deleted) = match event {
+            Event::Apply(pod) | Event::InitApply(pod) => (pod, false),
+            Event::Delete(pod) => (pod, true),
+            Event::Init => return directory.begin_list(),
+            Event::InitDone => return directory.end_list(Instant::now()),
+        };
+        let Some(uid) = pod
+            .metadata
+            .uid
+            .as_deref()
+            .filter(|_| !pod.spec.host_network)
+        else {
+            return;
+        };
+        let sighting = Sighting {
+            uid,
+            namespace: pod.metadata.namespace.as_deref().unwrap_or_default(),
+            name: pod.metadata.name.as_deref().unwrap_or_default(),
+            addresses: pod.shown_addresses(),
+            has_ended: is_deleted || pod.has_finished(),
+        };
+        directory.note(sighting, Instant::now());
+    }
+
+    fn has_finished(&self) -> bool {
+        matches!(&*self.status.phase, "Succeeded" | "Failed")
+    }
+
+    fn shown_addresses(&self) -> Vec<IpAddr> {
+        parse(self.status.pod_ips.iter().map(|entry| &entry.ip)).collect()
+    }
+}
+
 impl Addressed for PodIps {
     /// An ended Pod still shows an address that may be another's by now, and a node's address is
     /// shared with whatever else runs there.
     fn addresses(&self) -> Vec<IpAddr> {
-        if self.spec.host_network || matches!(&*self.status.phase, "Succeeded" | "Failed") {
+        if self.spec.host_network || self.has_finished() {
             return Vec::new();
         }
-        parse(self.status.pod_ips.iter().map(|entry| &entry.ip)).collect()
+        self.shown_addresses()
     }
 }
 
@@ -253,6 +309,7 @@ pub fn parse<'a>(texts: impl IntoIterator<Item = &'a String>) -> impl Iterator<I
 
 #[cfg(test)]
 mod tests {
+    use proxy_common::tunnel::PodId;
     use serde_json::json;
 
     use super::*;
@@ -268,5 +325,18 @@ mod tests {
         assert_eq!(addresses("Pending", false).len(), 2);
         assert_eq!(addresses("Running", true).len(), 0);
         assert_eq!(addresses("Succeeded", false).len(), 0);
+    }
+
+    #[test]
+    fn a_pod_has_ended_once_it_has_finished_or_is_gone_and_not_while_it_terminates() {
+        let has_ended = |phase: &str, event: fn(PodIps) -> Event<PodIps>| {
+            let metadata = json!({"uid": "u", "deletionTimestamp": "2030-01-01T00:00:00Z"});
+            let pod = json!({"metadata": metadata, "status": {"phase": phase}});
+            let directory = PodDirectory::default();
+            PodIps::record(&event(serde_json::from_value(pod).unwrap()), &directory);
+            directory.has_ended(PodId::of("u"), [10, 0, 0, 1].into())
+        };
+        assert!(!has_ended("Running", Event::Apply));
+        assert!(has_ended("Running", Event::Delete) && has_ended("Failed", Event::InitApply));
     }
 }

@@ -125,10 +125,26 @@ pub struct Policy {
     /// `None` allows any destination, and an empty list none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_targets: Option<Vec<IpNet>>,
-    /// Floating addresses, at most one of each family, IPv4 first. A family with none here has its
+    /// Floating addresses, at most one of each family, IPv4 first. With none, each family has its
     /// first floating address.
     #[serde(rename = "sourceAddress", skip_serializing_if = "Vec::is_empty")]
     pub source_addresses: Vec<IpAddr>,
+}
+
+impl Policy {
+    /// The SNAT address of each family that it carries.
+    pub fn sources(&self, floating: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
+        first_of_each_family(match self.source_addresses.as_slice() {
+            [] => floating,
+            chosen => chosen,
+        })
+    }
+}
+
+/// IPv4 comes first.
+pub fn first_of_each_family(addresses: &[IpAddr]) -> impl Iterator<Item = IpAddr> + use<> {
+    let first = |is_ipv4| (addresses.iter().copied()).find(|address| address.is_ipv4() == is_ipv4);
+    [true, false].map(first).into_iter().flatten()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -4,7 +4,10 @@
 //! To show a wait as it goes, hold `POST /drain?wait` or `GET /preshutdown` open and poll
 //! `GET /drain` beside it. The held request is answered even if the gateway exits straight after.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU16,
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -13,7 +16,9 @@ use super::{
     Port, Protocol, ServiceName,
     drain::{Progress, Report},
     floating::FloatingStatus,
-    traffic::{ByDirection, ByProtocol, DownAddress, Flow, FlowState},
+    traffic::{
+        ByDirection, ByProtocol, ClientPod, DownAddress, Flow, FlowProtocol, FlowState, Refusal,
+    },
 };
 
 /// The header in which every answer gives the address that the request came from.
@@ -114,6 +119,9 @@ impl ServiceState {
 #[serde(rename_all = "camelCase")]
 pub struct ServiceStatus {
     pub name: ServiceName,
+    /// Its number, if it is a policy. It then has no target and no ports.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<NonZeroU16>,
     pub state: ServiceState,
     /// Why it is not up. Loopback only.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -173,16 +181,37 @@ pub struct Flows {
     pub total: u64,
 }
 
+/// The answer of `GET /flows/refused`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusals {
+    /// The latest first, at most [`FlowQuery::limit`].
+    pub refused: Vec<RefusalStatus>,
+    /// How many the query picked.
+    pub total: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RefusalStatus {
+    #[serde(flatten)]
+    pub refusal: Refusal,
+    /// The time since the client last tried.
+    pub age_seconds: f64,
+}
+
 /// A [`Flow`] as a caller may see it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FlowStatus {
     pub service: ServiceName,
-    pub protocol: Protocol,
+    pub protocol: FlowProtocol,
     pub state: FlowState,
     /// Loopback only.
     #[serde(flatten)]
     pub path: Option<FlowPath>,
+    /// Loopback only.
+    #[serde(flatten)]
+    pub pod: Option<ClientPod>,
     pub age_seconds: f64,
     pub silent_seconds: f64,
     pub idle_seconds: f64,
@@ -206,6 +235,7 @@ impl FlowStatus {
                 source: flow.source,
                 target: flow.target,
             }),
+            pod: flow.pod.filter(|_| with_addresses),
             service: flow.service,
             protocol: flow.protocol,
             state: flow.state,
@@ -293,11 +323,20 @@ impl FlowQuery {
 
     /// The path and query to request.
     pub fn path(&self) -> String {
+        self.path_under("/flows")
+    }
+
+    /// The same, for the refused flows.
+    pub fn refused_path(&self) -> String {
+        self.path_under("/flows/refused")
+    }
+
+    fn path_under(&self, route: &str) -> String {
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(self.service.iter().map(|name| ("service", name.as_str())));
         query.extend_pairs(self.client.iter().map(|net| ("client", net.to_string())));
         query.append_pair("limit", &self.limit.to_string());
-        format!("/flows?{}", query.finish())
+        format!("{route}?{}", query.finish())
     }
 
     pub fn has_filter(&self) -> bool {
@@ -305,11 +344,16 @@ impl FlowQuery {
     }
 
     pub fn picks(&self, flow: &Flow) -> bool {
-        let client = flow.client.ip();
-        self.service
-            .as_ref()
-            .is_none_or(|name| *name == flow.service)
-            && self.client.is_none_or(|net| net.contains(&client))
+        self.matches(Some(&flow.service), flow.client)
+    }
+
+    pub fn picks_refusal(&self, refusal: &Refusal) -> bool {
+        self.matches(refusal.service.as_ref(), refusal.client)
+    }
+
+    fn matches(&self, service: Option<&ServiceName>, client: SocketAddr) -> bool {
+        (self.service.is_none() || self.service.as_ref() == service)
+            && self.client.is_none_or(|net| net.contains(&client.ip()))
     }
 }
 
@@ -360,6 +404,29 @@ mod tests {
         };
         let uri: hyper::Uri = query.path().parse().unwrap();
         assert_eq!(FlowQuery::parse(uri.query().unwrap()), Ok(query));
+    }
+
+    #[test]
+    fn a_flows_pod_is_shown_only_with_its_addresses_and_is_read_back() {
+        for pod in [
+            r#""namespace": "shop", "pod": "a","#,
+            r#""podId": "0000002a","#,
+            "",
+        ] {
+            let text = format!(
+                r#"{{{pod} "service": "p", "protocol": "ICMP", "state": "opening",
+                "client": "10.0.0.1:7", "listen": "192.0.2.1:0", "source": "192.0.2.50:8",
+                "target": "192.0.2.1:0", "ageSeconds": 1.0, "silentSeconds": 1.0,
+                "idleSeconds": 1.0, "bytes": {{"toTarget": 1, "toClient": 0}}}}"#
+            );
+            let flow: Flow = serde_json::from_str(&text).unwrap();
+            assert_eq!(flow.pod.is_none(), pod.is_empty());
+            assert_eq!(FlowStatus::new(flow.clone(), false).pod, None);
+            let shown = FlowStatus::new(flow, true);
+            let json = serde_json::to_value(&shown).unwrap();
+            assert_eq!(json, text.parse::<serde_json::Value>().unwrap());
+            assert_eq!(serde_json::from_value::<FlowStatus>(json).unwrap(), shown);
+        }
     }
 
     #[test]

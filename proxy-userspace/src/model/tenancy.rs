@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use super::{Target, settings::Service};
 
 /// Where clouds hand out a machine's credentials. The link-local ones can be no target at all.
-const METADATA: [IpAddr; 9] = [
+pub(super) const METADATA: [IpAddr; 9] = [
     // Alibaba Cloud, Azure and Oracle.
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
     IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
@@ -170,9 +170,28 @@ impl Networks {
         after > 0 && self.0[after - 1].contains(&address)
     }
 
+    pub fn covers(&self, network: &IpNet) -> bool {
+        let after = (self.0).partition_point(|own| own.network() <= network.network());
+        after > 0 && self.0[after - 1].contains(network)
+    }
+
     pub fn overlaps(&self, network: &IpNet) -> bool {
         let after = (self.0).partition_point(|own| own.network() <= network.broadcast());
         after > 0 && self.0[after - 1].broadcast() >= network.network()
+    }
+
+    /// The addresses that are not in `holes`.
+    pub fn without(&self, holes: &Self) -> Self {
+        let (mut left, mut kept) = (self.0.clone(), Vec::new());
+        while let Some(network) = left.pop() {
+            if !holes.overlaps(&network) {
+                kept.push(network);
+            } else if !holes.0.iter().any(|hole| hole.contains(&network)) {
+                let halves = network.subnets(network.prefix_len() + 1);
+                left.extend(halves.into_iter().flatten());
+            }
+        }
+        kept.into_iter().collect()
     }
 
     /// In ascending order.
@@ -267,6 +286,8 @@ mod tests {
             let contains = list.iter().any(|network| network.contains(&other.addr()));
             let overlaps = contains || list.iter().any(|network| other.contains(network));
             assert_eq!(set.contains(other.addr()), contains, "{list:?} {other}");
+            let covers = set.as_slice().iter().any(|own| own.contains(&other));
+            assert_eq!(set.covers(&other), covers, "{list:?} {other}");
             assert_eq!(set.overlaps(&other), overlaps, "{list:?} {other}");
         }
     }

@@ -2,13 +2,15 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     net::{IpAddr, SocketAddr},
+    num::NonZeroU16,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{Protocol, ServiceName};
+use super::ServiceName;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ByProtocol {
@@ -43,10 +45,12 @@ pub struct DownAddress {
     pub reason: String,
 }
 
-/// One Service's state and counters. Totals outlive the process.
+/// One Service's or policy's state and counters. Totals outlive the process.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceReading {
     pub name: ServiceName,
+    /// Its number, if it is a policy of the config.
+    pub policy: Option<NonZeroU16>,
     pub condition: Condition,
     /// The addresses that new flows go to.
     pub targets: Vec<IpAddr>,
@@ -91,15 +95,76 @@ pub enum FlowState {
     HalfClosed,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum FlowProtocol {
+    Tcp,
+    Udp,
+    /// A ping of either family. Its id stands for the client's port.
+    Icmp,
+}
+
+impl fmt::Display for FlowProtocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Icmp => "ICMP",
+        })
+    }
+}
+
+/// The Pod that a wrapped flow comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+pub enum ClientPod {
+    Named {
+        namespace: String,
+        pod: String,
+    },
+    /// The id in the wrapper, in hex.
+    Unknown {
+        pod_id: String,
+    },
+}
+
+impl fmt::Display for ClientPod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named { namespace, pod } => write!(f, "{namespace}/{pod}"),
+            Self::Unknown { pod_id } => f.write_str(pod_id),
+        }
+    }
+}
+
+/// A flow that a Pod asked for through the tunnel, and did not get.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// `None` if the proxy has no such policy or listen port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
+    pub protocol: FlowProtocol,
+    pub client: SocketAddr,
+    #[serde(flatten)]
+    pub pod: ClientPod,
+    /// What the client dialled.
+    pub destination: SocketAddr,
+    /// A label of `outfall_drops_total`.
+    pub reason: String,
+}
+
 /// One live flow.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Flow {
     pub service: ServiceName,
-    pub protocol: Protocol,
+    pub protocol: FlowProtocol,
     pub state: FlowState,
     pub client: SocketAddr,
-    /// The proxy's address and port that the client reached.
+    /// Only a wrapped flow has one.
+    #[serde(flatten)]
+    pub pod: Option<ClientPod>,
+    /// What the client dialled. Unless the flow is wrapped, that is an address of the proxy.
     pub listen: SocketAddr,
     /// The address and port that the target sees.
     pub source: SocketAddr,

@@ -186,10 +186,12 @@ async fn start(options: &Options, signals: &Signals) -> Result<Started, Error> {
     }
 
     let tenants = Tenants::new(options.datapath.host_network && cluster.is_in_pod());
+    let pods = tenants.directory.clone();
     let targets = Targets::new(Resolver::system(), tenants);
     targets.prepare(&config).await;
     let resolved = targets.resolve(&config, &pod);
-    let datapath = Datapath::start(ownership, options.datapath.clone(), resolved.plan.clone())?;
+    let plan = resolved.plan.clone();
+    let datapath = Datapath::start(ownership, options.datapath.clone(), plan, pods)?;
     let datapath = Arc::new(datapath);
     let member = Arc::new(Member::new(
         datapath.replica(),

@@ -31,6 +31,8 @@ const REFUSALS: [&str; 5] = [
     "ports_exhausted",
     "table_full",
 ];
+/// Likewise, for a policy.
+const POLICY_REFUSALS: [&str; 3] = ["bad_seal", "clock_skew", "forbidden"];
 
 /// What a scrape shows.
 #[derive(Debug, Default)]
@@ -199,7 +201,7 @@ fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> 
     )?;
     let help = "Packets dropped or refused.";
     table.counter("outfall_drops", help, "reason", |service| {
-        drops(&service.drops)
+        drops(&service.drops, service.policy.is_some())
     })?;
     let help = "Connections that the target did not accept.";
     table.counter("outfall_connect_failures", help, "reason", |service| {
@@ -219,7 +221,7 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
     let mut family = gauges(out, "outfall_target_addresses", help)?;
     for reading in readings
         .iter()
-        .filter(|reading| reading.condition != Condition::Removed)
+        .filter(|reading| reading.condition != Condition::Removed && reading.policy.is_none())
     {
         let (up, down) = (reading.targets.len(), reading.down_addresses.len());
         for (state, count) in [("up", up), ("down", down)] {
@@ -326,8 +328,11 @@ impl<'a> PerService<'a, '_> {
     }
 }
 
-fn drops(occurred: &[(&'static str, u64)]) -> BTreeMap<&'static str, u64> {
+fn drops(occurred: &[(&'static str, u64)], is_policy: bool) -> BTreeMap<&'static str, u64> {
     let mut drops = BTreeMap::from(REFUSALS.map(|reason| (reason, 0)));
+    if is_policy {
+        drops.extend(POLICY_REFUSALS.map(|reason| (reason, 0)));
+    }
     drops.extend(occurred.iter().copied());
     drops
 }

@@ -4,7 +4,7 @@
 //! beyond [`FIRST_ANSWERS`].
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
     time::Duration,
 };
@@ -13,7 +13,7 @@ use tokio::time::{self, Instant};
 
 use super::{Pod, tenants::Tenants};
 use crate::{
-    datapath::{Plan, PlannedService},
+    datapath::{Plan, PlannedService, PlannedTunnel},
     model::{
         Port, ServiceName, Target,
         settings::{Config, check_target},
@@ -118,20 +118,34 @@ impl Targets {
                 addresses,
             }
         });
+        let denied = denied_names(config).flat_map(|name| self.names.get(name));
+        let denied: HashSet<_> = denied
+            .flatten()
+            .map(|address| address.to_canonical())
+            .collect();
+        let tunnel = config.policies.clone().map(|policies| {
+            // Any member may come to be the owner.
+            let members = config
+                .floating
+                .iter()
+                .flat_map(|floating| &floating.members);
+            let others = own.iter().chain(members).chain(&denied).copied();
+            let forbidden = self.tenants.forbidden(config.tenancy.as_ref(), others);
+            PlannedTunnel {
+                policies,
+                forbidden,
+            }
+        });
         let mut plan = Plan {
             services: services.collect(),
             known_clients: Default::default(),
             limits: config.limits,
             timeouts: config.timeouts,
             floating: config.floating.clone(),
+            tunnel,
             unanswered,
             reserved_ports,
         };
-        let denied = denied_names(config).flat_map(|name| self.names.get(name));
-        let denied = denied
-            .flatten()
-            .map(|address| address.to_canonical())
-            .collect();
         (self.tenants).restrict(&mut plan, config.tenancy.as_ref(), &denied);
         Resolved {
             plan,
@@ -203,6 +217,27 @@ mod tests {
         let services: Vec<_> = targets.iter().enumerate().map(service).collect();
         let text = format!("{{version: v1, services: [{}]}}", services.join(", "));
         crate::config::parse("test", text.as_bytes()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn no_policy_reaches_the_proxies_themselves_or_a_metadata_address() {
+        let floating = "{addresses: [192.0.2.50], members: [192.0.2.12], keyFile: key}";
+        let text = format!("{{version: v1, floating: {floating}, policies: []}}");
+        let config = crate::config::parse("test", text.as_bytes()).unwrap();
+        let etc = tempfile::tempdir().unwrap();
+        let targets = Targets::new(Resolver::with_files_in(etc.path()), Tenants::default());
+        let plan = (targets.resolve_beside(&config, &[[192, 0, 2, 1].into()], Vec::new())).plan;
+        let forbidden = plan.tunnel.unwrap().forbidden;
+        for address in [
+            "192.0.2.1",
+            "192.0.2.12",
+            "192.0.2.50",
+            "169.254.169.254",
+            "fd00:ec2::254",
+        ] {
+            assert!(forbidden.contains(address.parse().unwrap()), "{address}");
+        }
+        assert!(!forbidden.contains([192, 0, 2, 2].into()));
     }
 
     #[tokio::test]

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use kube::runtime::watcher::Event;
 use tokio::time::timeout;
 use tracing::warn;
 
@@ -17,8 +18,10 @@ use crate::{
     datapath::Plan,
     k8s::addresses::{AddressWatch, Addressed, ClusterIps, PodIps},
     model::{
+        forbidden,
+        pods::PodDirectory,
         settings::{Config, Service},
-        tenancy::{PodNetworks, Tenancy, Veto},
+        tenancy::{Networks, PodNetworks, Tenancy, Veto},
     },
 };
 
@@ -29,6 +32,8 @@ const FIRST_LIST: Duration = Duration::from_secs(5);
 pub struct Tenants {
     pods: LazyWatch,
     services: LazyWatch,
+    /// The watch of the Pods fills it.
+    pub directory: PodDirectory,
     /// Packets leave from a node's own network, past the rules that translate ClusterIPs.
     on_a_node: bool,
 }
@@ -42,9 +47,9 @@ impl LazyWatch {
         self.0.get()?.as_deref()
     }
 
-    async fn start<K: Addressed>(&self) {
+    async fn start<K: Addressed>(&self, also: impl Fn(&Event<K>) + Send + 'static) {
         if self.0.get().is_none()
-            && let Some(watch) = self.0.get_or_init(AddressWatch::in_cluster::<K>)
+            && let Some(watch) = self.0.get_or_init(|| AddressWatch::in_cluster(also))
             && timeout(FIRST_LIST, watch.listed()).await.is_err()
         {
             let kind = K::plural(&());
@@ -64,13 +69,16 @@ impl Tenants {
     pub async fn prepare(&self, config: &Config) {
         let is_ingress = |service: &Service| service.target_service.is_some();
         if config.services.iter().any(is_ingress) {
-            self.services.start::<ClusterIps>().await;
+            self.services.start::<ClusterIps>(|_| {}).await;
         } else if config.tenancy.is_none() && self.on_a_node {
             // A group's config lists the ClusterIPs. Nothing waits here, since they carry nothing.
-            (self.services.0).get_or_init(AddressWatch::in_cluster::<ClusterIps>);
+            (self.services.0).get_or_init(|| AddressWatch::in_cluster::<ClusterIps>(|_| {}));
         }
-        if config.tenancy.is_some() && !config.services.iter().all(is_ingress) {
-            self.pods.start::<PodIps>().await;
+        let is_egress = config.policies.is_some() || !config.services.iter().all(is_ingress);
+        if config.tenancy.is_some() && is_egress {
+            let directory = self.directory.clone();
+            let record = move |event: &_| PodIps::record(event, &directory);
+            self.pods.start(record).await;
         }
     }
 
@@ -80,6 +88,29 @@ impl Tenants {
         watches.map(AddressWatch::changes).sum()
     }
 
+    /// The destinations that no policy may reach, `others` among them.
+    pub fn forbidden(
+        &self,
+        tenancy: Option<&Tenancy>,
+        others: impl Iterator<Item = IpAddr>,
+    ) -> Networks {
+        let pods = self.pods.get().and_then(AddressWatch::networks);
+        let mut tenancy = tenancy.cloned().unwrap_or_default();
+        let untranslated = [&tenancy.untranslated_networks, &self.untranslated().all]
+            .map(Networks::as_slice)
+            .concat();
+        tenancy.untranslated_networks = untranslated.into_iter().collect();
+        forbidden::destinations(&tenancy, &pods.unwrap_or_default(), others)
+    }
+
+    /// The ClusterIPs, if no packet of the proxy can reach them.
+    fn untranslated(&self) -> Arc<PodNetworks> {
+        let services = self.services.get().filter(|_| self.on_a_node);
+        services
+            .and_then(AddressWatch::networks)
+            .unwrap_or_default()
+    }
+
     /// `denied` has the addresses of the names in `deniedTargets`.
     pub fn restrict(&self, plan: &mut Plan, tenancy: Option<&Tenancy>, denied: &HashSet<IpAddr>) {
         let pods = self.pods.get().and_then(AddressWatch::networks);
@@ -87,11 +118,7 @@ impl Tenants {
             admit_pods(plan, pods);
         }
         let pods = pods.unwrap_or_default();
-        let services = self.services.get();
-        let cluster_ips = services
-            .filter(|_| self.on_a_node)
-            .and_then(AddressWatch::networks);
-        let cluster_ips = cluster_ips.unwrap_or_default();
+        let (services, cluster_ips) = (self.services.get(), self.untranslated());
         for planned in &mut plan.services {
             let (service, namespace) = (&planned.service, planned.service.namespace());
             let refusal = |&address: &IpAddr| {
@@ -138,7 +165,6 @@ fn admit_pods(plan: &mut Plan, pods: &PodNetworks) {
 
 #[cfg(test)]
 mod tests {
-    use kube::runtime::watcher::Event;
     use serde_json::json;
 
     use super::*;

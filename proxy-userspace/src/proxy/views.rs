@@ -12,8 +12,8 @@ use crate::{
     model::{
         settings::Service,
         status::{
-            ConfigStatus, DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, ServiceState,
-            ServiceStatus, Status,
+            ConfigStatus, DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, Refusals,
+            ServiceState, ServiceStatus, Status,
         },
         tenancy::Veto,
         traffic::{Condition, Flow, ServiceReading},
@@ -107,6 +107,7 @@ fn service(
     let sum = |counts: &[(&str, u64)]| counts.iter().map(|(_, count)| count).sum();
     ServiceStatus {
         name: reading.name,
+        policy: reading.policy,
         state,
         detail: match detail {
             // Whoever set the limit must learn of it, and this much names no address.
@@ -147,6 +148,14 @@ pub fn flows(
     };
     let flows = gateway.datapath.flows(pick, usize::MAX)?;
     Ok(listing(flows, total.get(), audience))
+}
+
+pub fn refusals(gateway: &Gateway, query: &FlowQuery) -> Result<Refusals, datapath::Error> {
+    let mut refused = gateway.datapath.refusals()?;
+    refused.retain(|entry| query.picks_refusal(&entry.refusal));
+    let total = refused.len() as u64;
+    refused.truncate(query.limit);
+    Ok(Refusals { refused, total })
 }
 
 /// Ends the picked flows, and shows which.

@@ -43,6 +43,15 @@ fn a_policy_is_read_and_loads_again_from_each_canonical_form() {
 }
 
 #[test]
+fn a_chosen_source_leaves_the_other_family_without_one() {
+    let config = accepted(FILE.replace("192.0.2.51]", "192.0.2.51, '2001:db8::50']"));
+    let floating = &config.floating.as_ref().unwrap().addresses;
+    let sources = |at: usize| Vec::from_iter(config.policies()[at].sources(floating));
+    assert_eq!(sources(0), [floating[0], floating[2]]);
+    assert_eq!(sources(1), [floating[1]]);
+}
+
+#[test]
 fn an_empty_list_differs_from_no_key_which_leaves_no_trace() {
     let with = |key: &str| accepted(format!("version: v1\n{FLOATING}\n{key}"));
     assert!(!to_json(&with("")).contains("policies"));

@@ -131,7 +131,7 @@ fn pass_on(shared: &Shared, ring: &mut Ring, lines: &SyncSender<Line>, counts: &
         return 0;
     }
     counts.taken.fetch_add(events.len() as u64, Relaxed);
-    let (directory, boot) = (lock(&shared.reconciler).directory(), boot());
+    let (directory, boot) = (shared.directory(), boot());
     for event in &events {
         let line = event
             .as_ref()

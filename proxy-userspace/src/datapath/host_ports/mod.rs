@@ -50,7 +50,9 @@ impl HostPorts {
     /// connection would get that connection reset.
     pub fn watch(&mut self, backends: &Backends, plan: &Plan) -> Result<(), Error> {
         let pair = |&Backend { target, source, .. }: &Backend| AddressPair { target, source };
-        let pairs: HashSet<_> = backends.all().values().map(pair).collect();
+        // An open backend's source is a floating address, which no connection of the node has.
+        let closed = backends.all().values().filter(|backend| !backend.is_open());
+        let pairs: HashSet<_> = closed.map(pair).collect();
         // First, so that whatever opens during the dump is seen by eBPF.
         (self.watched).sync(&pairs.iter().map(|pair| (*pair, 1)).collect())?;
         let ports = plan

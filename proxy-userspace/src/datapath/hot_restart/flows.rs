@@ -13,6 +13,7 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 use proxy_common::{
     flow::{Direction, Ending, Handle, Phase, Slot, State},
     next_hop::RouteKey,
+    tunnel::Tunnel,
 };
 
 use super::{
@@ -22,6 +23,7 @@ use super::{
 use crate::datapath::{
     error::{Doing, Error},
     kernel::{MapIds, RawMap},
+    routing,
 };
 
 /// What has become of an old slot.
@@ -36,6 +38,7 @@ struct Seen {
 pub struct Copier<'a> {
     old: &'a OldDatapath,
     reader: SlotReader,
+    tunnel: Tunnel,
     hasher: RandomState,
     /// By old slot.
     seen: Vec<Seen>,
@@ -55,6 +58,7 @@ impl<'a> Copier<'a> {
         Ok(Self {
             old,
             reader: SlotReader::new(old)?,
+            tunnel: old.tunnel()?,
             hasher: RandomState::new(),
             seen: Vec::new(),
             origins: Vec::new(),
@@ -140,11 +144,7 @@ impl<'a> Copier<'a> {
             return Ok(false);
         };
         self.seen[origin as usize].copy = Some(number);
-        (self.clients).extend(
-            state
-                .is_live()
-                .then(|| slot.client_route(&Default::default())),
-        );
+        self.clients.extend(routing::routes_of(slot, &self.tunnel));
         // As if it had been live and not in the index, so that it gets there and, if closed, is queued.
         let before = state.in_phase(Phase::OPENING).without(State::INDEXED);
         self.write(number, before, slot).map(|()| true)

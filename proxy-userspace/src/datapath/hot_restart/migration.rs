@@ -31,7 +31,7 @@ use crate::datapath::{
 };
 
 /// Only a gateway writes these, so one copy is enough.
-const CONFIG: [&str; 8] = [
+const CONFIG: [&str; 9] = [
     "SOURCE_PORTS",
     "BACKENDS",
     "FRONTENDS",
@@ -40,6 +40,7 @@ const CONFIG: [&str; 8] = [
     "NAMES",
     "FLOATING",
     "LEASE",
+    "TUNNEL",
 ];
 /// By Service id.
 const COUNTERS: [&str; 2] = ["COUNTERS", "TRAFFIC"];

@@ -9,6 +9,7 @@ use proxy_common::{
     floating::Lease,
     flow::{Slot, State},
     maps::{Backend, BackendId, Globals, Settings},
+    tunnel::Tunnel,
 };
 
 use super::{
@@ -111,6 +112,14 @@ impl OldDatapath {
     /// The value of a map that has only one.
     pub fn single<T: Pod>(&self, name: &str) -> Result<T, Error> {
         Ok(self.conversion(name)?.read(&self.map(name)?.at(0)?))
+    }
+
+    /// Blank in a layout that has none.
+    pub fn tunnel(&self) -> Result<Tunnel, Error> {
+        match self.layout.maps.contains_key("TUNNEL") {
+            true => self.single("TUNNEL"),
+            false => Ok(Tunnel::default()),
+        }
     }
 
     pub fn capacity(&self) -> Result<u32, Error> {

@@ -94,13 +94,19 @@ impl RawMap {
     }
 
     pub fn keys(&self) -> Result<Vec<Vec<u8>>, Error> {
+        self.first_keys(usize::MAX)
+    }
+
+    pub fn first_keys(&self, most: usize) -> Result<Vec<Vec<u8>>, Error> {
         let mut keys: Vec<Vec<u8>> = Vec::new();
         let mut next = vec![0; self.key_size];
-        while self.call(
-            bpf_cmd::BPF_MAP_GET_NEXT_KEY,
-            keys.last().map(Vec::as_slice),
-            &mut next,
-        )? {
+        while keys.len() < most
+            && self.call(
+                bpf_cmd::BPF_MAP_GET_NEXT_KEY,
+                keys.last().map(Vec::as_slice),
+                &mut next,
+            )?
+        {
             keys.push(next.clone());
         }
         Ok(keys)

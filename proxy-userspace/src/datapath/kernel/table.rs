@@ -8,6 +8,7 @@ use proxy_common::{
     flow::{Slot, State, Tuple, tcp::Segment},
     maps::{Globals, Request},
     time::Tick,
+    tunnel::Tunnel,
 };
 
 use super::{Control, MapIds, Object, Raw, RawMap, Window, maps::Array};
@@ -25,6 +26,7 @@ pub struct FlowTable {
     slots: Array<Slot>,
     globals: Array<Globals>,
     lease: RawMap,
+    tunnel: Array<Tunnel>,
     imports: RawMap,
     maps: MapIds,
     control: Control,
@@ -40,6 +42,7 @@ impl FlowTable {
             slots,
             globals: Array(object.typed("GLOBALS")?),
             lease: RawMap::open(object.maps(), "LEASE")?,
+            tunnel: object.array("TUNNEL")?,
             imports: RawMap::open(object.maps(), "IMPORTS")?,
             maps: object.maps().clone(),
             control: Control::load(object)?,
@@ -66,6 +69,10 @@ impl FlowTable {
 
     pub fn globals(&self) -> Result<Globals, Error> {
         self.globals.get(0_u32)
+    }
+
+    pub fn tunnel(&self) -> Result<Tunnel, Error> {
+        self.tunnel.get(0_u32)
     }
 
     pub fn lease(&self) -> Result<Lease, Error> {

@@ -140,9 +140,13 @@ impl Reconciler {
         };
         let Network { netlink, links, .. } = &mut self.network;
         let backends = &mut self.router.backends;
-        let route = backends.route(netlink, links, &to).as_ref();
-        let source = route.map_or(name.source, |route| route.source);
-        let backend = backends.assign(&to, source, Some(name.source), name.service.namespace());
+        let backend = if name.target.is_unspecified() {
+            backends.assign_open(name.source, name.service.namespace())
+        } else {
+            let route = backends.route(netlink, links, &to).as_ref();
+            let source = route.map_or(name.source, |route| route.source);
+            backends.assign(&to, source, Some(name.source), name.service.namespace())
+        };
         self.router.route_backends(netlink, links)?;
         Ok((
             service.ok_or(Error::Limit(TOO_MANY_REMOVED))?,

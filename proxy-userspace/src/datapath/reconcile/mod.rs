@@ -4,7 +4,7 @@
 //! - `network`: what the kernel says of links and addresses
 //! - `attachments`: the programs at the interfaces' hooks
 //! - `settings`: limits, timeouts, SNAT ports and the lease
-//! - `place`: a Service's id and backends
+//! - `place`: the backends of a Service or a policy
 //! - `host_network`: what a node's own network needs besides
 //! - `floating`: the links of floating addresses, and the ids for another member's flows
 //! - `readings`: the counters, by Service
@@ -28,6 +28,7 @@ pub use floating::FloatingLinks;
 use proxy_common::{
     maps::{ServiceId, Timeouts},
     next_hop::RouteKey,
+    tunnel::Key,
 };
 
 use self::{
@@ -47,6 +48,7 @@ use super::{
     scan::Usage,
     services::{self, Placement, Services},
     socket_lb::SocketLb,
+    tunnel::{self, TunnelMap},
 };
 
 /// A packet that read a frontend just before its removal has opened its flow within this time.
@@ -55,7 +57,7 @@ pub const GRACE: Duration = Duration::from_secs(1);
 pub struct Reconciler {
     options: Options,
     plan: Plan,
-    /// In the order of `plan.services`.
+    /// In the order of [`Plan::names`].
     placements: Vec<Placement>,
     /// The addresses that the previous process left to Services that still await the resolver.
     inherited: HashMap<ServiceId, Vec<IpAddr>>,
@@ -69,6 +71,7 @@ pub struct Reconciler {
     outliers: Outliers,
     attachments: Attachments,
     floating: FloatingMap,
+    tunnel: TunnelMap,
     /// Only on a node's own network.
     host: Option<HostNetwork>,
     /// Only in a Pod's own network.
@@ -96,6 +99,7 @@ impl Reconciler {
             services: Services::open(&maps)?,
             outliers: Outliers::open(object)?,
             floating: FloatingMap::open(object)?,
+            tunnel: TunnelMap::open(object)?,
             attachments: Attachments::new(hooks),
             host: host.transpose()?,
             socket_lb: (!options.host_network).then(SocketLb::start).flatten(),
@@ -122,6 +126,18 @@ impl Reconciler {
         self.plan.floating_addresses().to_vec()
     }
 
+    pub fn has_tunnel(&self) -> bool {
+        self.plan.tunnel.is_some()
+    }
+
+    pub fn set_tunnel_keys(&mut self, keys: Option<[Key; 2]>) -> Result<(), Error> {
+        if std::mem::replace(&mut self.tunnel.keys, keys) == keys {
+            return Ok(());
+        }
+        self.write_tunnel()?;
+        self.settings.write(self.router.routing())
+    }
+
     pub fn timeouts(&self) -> Timeouts {
         self.settings.timeouts()
     }
@@ -131,8 +147,7 @@ impl Reconciler {
     }
 
     pub fn has_ids_for(&self, plan: &Plan) -> bool {
-        let names = plan.services.iter().map(|planned| &planned.service.name);
-        self.services.have_room_for(names)
+        self.services.have_room_for(plan.names())
     }
 
     /// On an error, the last plan stays in force.
@@ -221,8 +236,9 @@ impl Reconciler {
         self.settings.write(self.router.routing())
     }
 
-    /// Says that the next-hop cache is still being kept up to date.
+    /// Says that the next-hop cache is still being kept up to date, and follows the wall clock.
     pub fn renew_lease(&mut self) -> Result<(), Error> {
+        self.write_tunnel()?;
         self.settings.renew_lease();
         self.settings.write(self.router.routing())
     }
@@ -266,6 +282,13 @@ impl Reconciler {
         Ok(())
     }
 
+    /// The map goes in before the flag, which is in force when the settings are next written.
+    fn write_tunnel(&mut self) -> Result<(), Error> {
+        let is_on = self.tunnel.follow(&self.plan)?;
+        self.settings.set_tunnel(is_on);
+        Ok(())
+    }
+
     fn write_limits(&mut self) -> Result<(), Error> {
         self.settings.set_limits(&self.plan)?;
         self.renew_lease()
@@ -292,7 +315,9 @@ impl Reconciler {
             services.zip(&placements),
             self.plan.known_clients.as_slice(),
         );
-        let published = (self.services).publish(&mut self.maps, placed, known, &self.outliers);
+        let policies = tunnel::Entries::of(&self.plan, &placements[self.plan.services.len()..]);
+        let published =
+            (self.services).publish(&mut self.maps, placed, policies, known, &self.outliers);
         // That also has each UDP flow see whether its backend is still the Service's.
         if !matches!(published, Ok(false)) {
             self.router.invalidate();
@@ -338,6 +363,10 @@ impl Reconciler {
             }
             let inherited = id.and_then(|id| self.inherited.get(&id));
             placements.push(placer.place(planned, id, inherited.map_or(&[], Vec::as_slice)));
+        }
+        for policy in self.plan.policies() {
+            let id = self.services.assign(&mut self.maps, &policy.name)?;
+            placements.push(placer.place_policy(policy, id, self.plan.floating_addresses()));
         }
         Ok(placements)
     }

@@ -1,4 +1,5 @@
 //! Gives a Service a backend for each of its target's addresses that can be reached, or says why not.
+//! A policy gets an open backend for each of its sources.
 
 use std::{
     collections::BTreeSet,
@@ -19,7 +20,7 @@ use crate::{
     model::{
         Family, Protocol,
         floating::AddressLink,
-        settings::Service,
+        settings::{Policy, Service},
         tenancy::Veto,
         traffic::{Condition, DownAddress},
     },
@@ -129,6 +130,33 @@ impl Placer<'_> {
         placement
     }
 
+    /// `addresses` are the floating ones.
+    pub fn place_policy(
+        &mut self,
+        policy: &Policy,
+        id: Option<ServiceId>,
+        addresses: &[IpAddr],
+    ) -> Placement {
+        let mut placement = Placement {
+            id,
+            condition: Condition::Up,
+            targets: Vec::new(),
+            unusable: Vec::new(),
+            yielded: Vec::new(),
+        };
+        if id.is_none() {
+            placement.condition = Condition::Down(TOO_MANY_REMOVED.into());
+            return placement;
+        }
+        for source in policy.sources(addresses) {
+            match (self.router.backends).assign_open(source, policy.name.namespace()) {
+                Some(backend) => placement.targets.push((source, backend)),
+                None => placement.condition = out_of_backends(),
+            }
+        }
+        placement
+    }
+
     /// Whether IPsec forbids every port of the Service on this backend.
     fn is_protected(&self, service: &Service, backend: BackendId) -> bool {
         let backend = &self.router.backends.all()[&backend];
@@ -186,12 +214,14 @@ impl Placer<'_> {
             source = floating.unwrap_or(source);
         }
         let backend = (self.router.backends).assign(&to, source, floating, service.namespace());
-        backend.ok_or_else(|| {
-            let cause =
-                format!("its namespace's flows and Services hold their share of the {MAX_BACKENDS} target addresses");
-            Condition::Down(cause)
-        })
+        backend.ok_or_else(out_of_backends)
     }
+}
+
+fn out_of_backends() -> Condition {
+    Condition::Down(format!(
+        "its namespace's flows and Services hold their share of the {MAX_BACKENDS} target addresses"
+    ))
 }
 
 /// The floating address from which a Service reaches a target: its `sourceAddress`, else one on the

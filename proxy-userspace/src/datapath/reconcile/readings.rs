@@ -17,13 +17,14 @@ use crate::{
     },
     model::{
         ServiceName,
+        pods::PodDirectory,
         settings::Service,
         traffic::{ByProtocol, Census, Condition, DownAddress, ServiceReading, Work},
     },
 };
 
 impl Reconciler {
-    /// The plan's Services in its order, and then the removed ones that still have flows.
+    /// The plan's Services and policies in its order, and then the removed ones that still have flows.
     pub fn readings(&self, owns_floating: bool) -> Result<Vec<ServiceReading>, Error> {
         let mut readings = Vec::with_capacity(self.placements.len());
         for (planned, placement) in self.plan.services.iter().zip(&self.placements) {
@@ -32,6 +33,14 @@ impl Reconciler {
             (reading.targets, reading.down_addresses) =
                 self.addresses_of(&planned.service, placement);
             readings.push(reading);
+        }
+        let of_policies = self.placements.iter().skip(self.plan.services.len());
+        for (policy, placement) in self.plan.policies().iter().zip(of_policies) {
+            readings.push(ServiceReading {
+                policy: Some(policy.number),
+                condition: placement.condition.clone(),
+                ..self.reading(&policy.name, placement.id, owns_floating)?
+            });
         }
         let placed: HashSet<ServiceId> = self
             .placements
@@ -102,6 +111,7 @@ impl Reconciler {
         });
         Ok(ServiceReading {
             name: name.clone(),
+            policy: None,
             condition: Condition::Removed,
             targets: Vec::new(),
             down_addresses: Vec::new(),
@@ -126,9 +136,8 @@ impl Reconciler {
     pub fn census(&self, counts: &[Work], owns_floating: bool) -> Result<Census, Error> {
         let mut census: Census = self
             .plan
-            .services
-            .iter()
-            .map(|planned| (planned.service.name.clone(), Work::default()))
+            .names()
+            .map(|name| (name.clone(), Work::default()))
             .collect();
         for (name, id) in self.services.all() {
             let since_arrival = since_arrival(&self.maps.counters.get(id.0)?, owns_floating);
@@ -143,8 +152,10 @@ impl Reconciler {
         Ok(census)
     }
 
-    pub fn directory(&self) -> Directory {
+    pub fn directory(&self, pods: PodDirectory) -> Directory {
         Directory {
+            pods,
+            tunnel: self.tunnel.written,
             names: self
                 .services
                 .all()

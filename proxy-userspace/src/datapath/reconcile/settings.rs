@@ -78,6 +78,11 @@ impl SettingsMap {
         Ok(())
     }
 
+    pub fn set_tunnel(&mut self, is_on: bool) {
+        self.settings.flags &= !Settings::TUNNEL;
+        self.settings.flags |= u32::from(is_on) * Settings::TUNNEL;
+    }
+
     pub fn renew_lease(&mut self) {
         self.settings.heartbeat = kernel::now();
     }

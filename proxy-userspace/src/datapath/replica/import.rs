@@ -1,7 +1,7 @@
 //! Gives another member's records what is local to this node, and has eBPF take them in.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
     time::{Duration, Instant},
 };
@@ -11,12 +11,13 @@ use proxy_common::{
     floating::{Change, Record},
     flow::Slot,
     maps::{BackendId, ServiceId},
+    next_hop::RouteKey,
 };
 
 use super::{BackendName, IDS_LAST, Replica};
 use crate::datapath::{
     error::{Doing, Error},
-    kernel,
+    kernel, routing,
 };
 
 /// A client's own packets correct its way in, so this matters only to a target that speaks first.
@@ -29,9 +30,11 @@ pub struct Importer {
     replica: Replica,
     /// By the other member's number, with the ids that it has here and when it got them.
     backends: BTreeMap<u32, (BackendName, Option<(Ids, Instant)>)>,
-    /// By a client's address and the one that it dialled.
+    /// By a client's address and the one that it dialled, or by those of the wrapper.
     ways_in: HashMap<[Address; 2], u32>,
     ways_in_since: Instant,
+    /// The routes to the destinations of policies that have been cached since then.
+    routed: HashSet<RouteKey>,
 }
 
 impl Importer {
@@ -41,6 +44,7 @@ impl Importer {
             backends: BTreeMap::new(),
             ways_in: HashMap::new(),
             ways_in_since: Instant::now(),
+            routed: HashSet::new(),
         }
     }
 
@@ -54,7 +58,9 @@ impl Importer {
         let (began, now) = (Instant::now(), kernel::now());
         if began - self.ways_in_since > WAYS_IN_LAST {
             (self.ways_in, self.ways_in_since) = (HashMap::new(), began);
+            self.routed = HashSet::new();
         }
+        let (tunnel, mut unrouted) = (self.replica.0.table.tunnel()?, HashSet::new());
         let mut slots = vec![Slot::default(); records.len()];
         let (mut last_backend, mut last_client) = (None, None);
         for (record, slot) in records.iter().zip(&mut slots) {
@@ -66,13 +72,20 @@ impl Importer {
             if !record.fill(&mut slot.flow, service, now) {
                 return Err(io::Error::other("it is malformed")).doing("read a flow's record");
             }
-            let client = [record.tuples[0].source, record.tuples[0].destination];
+            let onward = routing::destination_route(slot).filter(|_| slot.flow.state.is_live());
+            unrouted.extend(onward.filter(|key| !self.routed.contains(key)));
+            let way_back = slot.client_route(&tunnel);
+            let client = [way_back.peer, way_back.local];
             let interface = match last_client {
                 Some((last, interface)) if last == client => interface,
                 _ => self.way_in(client)?,
             };
             last_client = Some((client, interface));
             (slot.local.backend, slot.local.client_interface) = (backend, interface);
+        }
+        if !unrouted.is_empty() {
+            (self.replica.0).change(|reconciler| reconciler.add_client_routes(&unrouted))?;
+            self.routed.extend(unrouted);
         }
         self.replica.0.table.import(&slots, overrides)?;
         let change = |slot: &Slot| Change {

@@ -23,10 +23,11 @@ use proxy_common::{
     flow::{Direction, Flow},
     maps::{Globals, Request},
     time::Tick,
+    tunnel::Key,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Error, FloatingLinks, Shared, kernel, lock, reconcile::GRACE, resets::Resets};
+use super::{Error, FloatingLinks, Shared, kernel, lock, reconcile::GRACE};
 use crate::model::ServiceName;
 
 /// How long the ids of a Service and a backend are trusted before they are asked for again.
@@ -38,13 +39,14 @@ const PROBE_SPACING: Duration = Duration::from_micros(50);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendName {
     pub service: ServiceName,
+    /// Unspecified for a policy.
     pub target: IpAddr,
     /// The floating address that the target sees.
     pub source: IpAddr,
     pub via: Option<String>,
 }
 
-/// Calls block, but only an [`Importer`] and probes can wait for a reload.
+/// Calls block, but only an [`Importer`], probes and the work for the tunnel can wait for a reload.
 #[derive(Clone)]
 pub struct Replica(pub(super) Arc<Shared>);
 
@@ -62,6 +64,12 @@ impl Replica {
 
     pub fn set_lease(&self, lease: &Lease) -> Result<(), Error> {
         self.0.table.set_lease(lease)
+    }
+
+    /// The keys that a seal may be made with. Without any, no wrapped packet is taken.
+    pub fn set_tunnel_keys(&self, keys: Option<[[u8; 16]; 2]>) -> Result<(), Error> {
+        let keys = keys.map(|keys| keys.map(Key::from));
+        lock(&self.0.reconciler).set_tunnel_keys(keys)
     }
 
     pub fn globals(&self) -> Result<Globals, Error> {
@@ -111,8 +119,8 @@ impl Replica {
         since: Tick,
         pick: impl Fn(&Flow) -> bool,
     ) -> Result<u32, Error> {
-        let (directory, mut sender) = (lock(&self.0.reconciler).directory(), Resets::default());
-        let mut total = 0;
+        let directory = self.0.directory();
+        let (mut sender, mut total) = (directory.resets(), 0);
         for part in 0.. {
             let (now, mut sent) = (kernel::now(), 0);
             let is_there = self.0.table.owns_floating()?

@@ -1,8 +1,9 @@
 //! The backends: the addresses of the targets, each with its SNAT address and its route.
+//! A policy's backend is *open*: it has only a SNAT address.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     time::Instant,
 };
 
@@ -31,6 +32,8 @@ pub struct Backends {
     /// The backends whose route is yet to be written.
     unrouted: HashSet<BackendId>,
     routes: HashMap<Destination, Result<Route, NoRoute>>,
+    /// The SNAT addresses of the open backends.
+    open_sources: BTreeSet<IpAddr>,
 }
 
 impl Backends {
@@ -41,7 +44,9 @@ impl Backends {
         let keys = written
             .iter()
             .map(|(id, backend)| ((destination(backend), backend.floating), *id));
+        let open = written.iter().filter(|(_, backend)| backend.is_open());
         Ok(Self {
+            open_sources: open.map(|(_, backend)| backend.floating.into()).collect(),
             map: object.array("BACKENDS")?,
             ids: Ids::new(MAX_BACKENDS, keys),
             shares: Shares::default(),
@@ -59,12 +64,17 @@ impl Backends {
         &self.written
     }
 
+    pub(super) fn open_sources(&self) -> &BTreeSet<IpAddr> {
+        &self.open_sources
+    }
+
     /// The addresses that each Service's frontends lead to now.
     pub fn targets(&self, maps: &Maps) -> HashMap<ServiceId, Vec<IpAddr>> {
         let targets = |frontend: &Frontend| {
             let ids = (0..2).flat_map(|family| frontend.all_backends(family));
             let addresses: BTreeSet<IpAddr> = ids
                 .filter_map(|id| self.written.get(id))
+                .filter(|backend| !backend.is_open())
                 .map(|backend| backend.target.into())
                 .collect();
             (frontend.service, addresses.into_iter().collect())
@@ -136,6 +146,21 @@ impl Backends {
         Some(id)
     }
 
+    /// The open backend of a floating address. It too is written by [`Self::refresh`].
+    pub fn assign_open(&mut self, source: IpAddr, namespace: &str) -> Option<BackendId> {
+        let to = Destination {
+            target: match source {
+                IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+                IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+            },
+            via: None,
+            from: None,
+        };
+        let id = self.assign(&to, source, Some(source), namespace)?;
+        self.open_sources.insert(source);
+        Some(id)
+    }
+
     /// Writes the routes that are due, also of backends that only old flows use. True if one has changed.
     pub(super) fn refresh(
         &mut self,
@@ -146,6 +171,11 @@ impl Backends {
         let mut has_changed = false;
         for id in self.unrouted.clone() {
             let backend = self.written[&id];
+            if backend.is_open() {
+                self.map.set(id.0, &backend)?;
+                self.unrouted.remove(&id);
+                continue;
+            }
             let is_pinned = self.pinned.contains(&id);
             let mut look_up = |from| {
                 let to = Destination {
@@ -185,7 +215,13 @@ impl Backends {
         let freed = self.ids.collect(cutoff, |id| used.contains(&BackendId(id)));
         for id in &freed {
             self.map.set(*id, &Backend::default())?;
-            self.written.remove(&BackendId(*id));
+            if let Some(open) = self
+                .written
+                .remove(&BackendId(*id))
+                .filter(Backend::is_open)
+            {
+                self.open_sources.remove(&open.floating.into());
+            }
             self.shares.release(BackendId(*id));
             self.pinned.remove(&BackendId(*id));
             self.unrouted.remove(&BackendId(*id));

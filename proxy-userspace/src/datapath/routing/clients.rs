@@ -1,4 +1,5 @@
-//! The routes back to clients. They are looked up when the programs first miss them.
+//! The routes back to clients, and on to the destinations of policies. They are looked up when the
+//! programs first miss them.
 
 use std::{
     collections::HashSet,
@@ -9,7 +10,11 @@ use std::{
 
 use aya::maps::{MapData, RingBuf};
 use ipnet::IpNet;
-use proxy_common::next_hop::{MAX_CLIENT_ROUTES, Route, RouteKey};
+use proxy_common::{
+    flow::Slot,
+    next_hop::{MAX_CLIENT_ROUTES, Route, RouteKey},
+    tunnel::Tunnel,
+};
 
 use super::hops::{Hops, is_way_back};
 use crate::datapath::{
@@ -46,16 +51,22 @@ impl AsFd for Misses {
 
 /// The routes that live flows need.
 pub fn in_use(table: &FlowTable) -> Result<HashSet<RouteKey>, Error> {
-    let mut keys = HashSet::new();
-    table.scan(|_, slot| {
-        keys.extend(
-            slot.flow
-                .state
-                .is_live()
-                .then(|| slot.client_route(&Default::default())),
-        );
-    })?;
+    let (tunnel, mut keys) = (table.tunnel()?, HashSet::new());
+    table.scan(|_, slot| keys.extend(routes_of(slot, &tunnel)))?;
     Ok(keys)
+}
+
+/// Those that a flow needs. A closed one needs none.
+pub fn routes_of(slot: &Slot, tunnel: &Tunnel) -> impl Iterator<Item = RouteKey> {
+    let keys = [Some(slot.client_route(tunnel)), destination_route(slot)];
+    (keys.into_iter().flatten()).filter(|_| slot.flow.state.is_live())
+}
+
+/// Only a policy's flow has one. It is known by keeping its destination, since it may outlast the
+/// policy.
+pub fn destination_route(slot @ Slot { flow, .. }: &Slot) -> Option<RouteKey> {
+    let is_kept = flow.is_wrapped() && flow.original().destination == flow.reply().source;
+    is_kept.then(|| slot.target_route())
 }
 
 pub struct Clients {

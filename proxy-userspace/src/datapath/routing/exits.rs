@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use proxy_common::{
     flow::{Slot, Tuple},
     next_hop::RouteKey,
+    tunnel::Tunnel,
 };
 
 use super::clients::{WayBack, way_back};
@@ -20,8 +21,8 @@ pub struct Exits {
 
 impl Exits {
     /// With no route, the interface that the client came by.
-    pub fn towards_client(&mut self, slot: &Slot) -> u32 {
-        *(self.clients.entry(slot.client_route(&Default::default()))).or_insert_with_key(|key| {
+    pub fn towards_client(&mut self, slot: &Slot, tunnel: &Tunnel) -> u32 {
+        *(self.clients.entry(slot.client_route(tunnel))).or_insert_with_key(|key| {
             let way = open(&mut self.network).map(|(netlink, links)| way_back(netlink, links, key));
             match way {
                 Some(WayBack::Routed(hops)) if !hops.is_empty() => hops[0].interface,

@@ -2,7 +2,7 @@
 //!
 //! - `backends`: the routes to targets, which are known ahead of any packet
 //! - `shares`: how many of those each namespace may have
-//! - `clients`: the routes back to clients, which the programs ask for
+//! - `clients`: the routes back to clients and on to the destinations of policies, which the programs ask for
 //! - `networks`: the links to whole networks, for the clients that are not cached yet
 //! - `hops`: the links and neighbours that those routes share
 //! - `exits`: the same answers for the RSTs that the gateway sends itself
@@ -19,7 +19,7 @@ mod shares;
 use std::{collections::HashSet, net::IpAddr, time::Instant};
 
 pub use backends::{Backends, via};
-pub use clients::{Misses, in_use as clients_in_use};
+pub use clients::{Misses, destination_route, in_use as clients_in_use, routes_of};
 pub use exits::Exits;
 use ipnet::IpNet;
 use proxy_common::{
@@ -90,10 +90,17 @@ impl Router {
         let has_changed = self.policies.follow()?;
         self.invalidate_if(has_changed);
         self.backends.forget_routes();
-        self.route_backends(netlink, links)?;
+        self.refresh_backends(netlink, links)?;
         self.route_clients(netlink, links, None)?;
-        self.networks
-            .follow_network(&self.hops, netlink, links, served)
+        self.networks.served = served.to_vec();
+        self.route_networks(netlink, links)
+    }
+
+    fn route_networks(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+        self.networks.open_sources = self.backends.open_sources().clone();
+        // After a failure the sources count as new again.
+        (self.networks.follow_network(&self.hops, netlink, links))
+            .inspect_err(|_| self.networks.open_sources.clear())
     }
 
     /// Asks again for the clients that the routes to these networks can matter to.
@@ -114,6 +121,14 @@ impl Router {
 
     /// Writes the routes of new backends, and of those whose route was forgotten.
     pub fn route_backends(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
+        self.refresh_backends(netlink, links)?;
+        if *self.backends.open_sources() != self.networks.open_sources {
+            self.route_networks(netlink, links)?;
+        }
+        Ok(())
+    }
+
+    fn refresh_backends(&mut self, netlink: &mut Netlink, links: &[Link]) -> Result<(), Error> {
         let routed = self.backends.refresh(&mut self.hops, netlink, links);
         self.invalidate_if(!matches!(routed, Ok(false)));
         routed.map(drop)

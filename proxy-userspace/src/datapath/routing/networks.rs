@@ -2,6 +2,7 @@
 //! before its own route is cached, and all of them do while no gateway runs.
 //!
 //! It matters only where the way back is not the way in, and so is empty with a single link.
+//! But a policy's destination has no way in, so the SNAT addresses of policies always have entries.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -29,6 +30,9 @@ pub struct Networks {
     map: LpmTrie<MapData, Raw<NetworkKey>, Raw<Hop>>,
     /// The addresses that replies come from, which rules may go by.
     locals: Vec<IpAddr>,
+    /// The addresses that clients dial, and the SNAT addresses of policies, as last given.
+    pub served: Vec<IpAddr>,
+    pub open_sources: BTreeSet<IpAddr>,
     /// It may hold some whose route has gone. The kernel's answer for those is as true as any.
     routed: BTreeSet<IpNet>,
     written: HashMap<(u32, NetworkKey), Hop>,
@@ -44,6 +48,8 @@ impl Networks {
             written: entries.collect::<Result<_, _>>().doing("read a map")?,
             map,
             locals: Vec::new(),
+            served: Vec::new(),
+            open_sources: BTreeSet::new(),
             routed: BTreeSet::new(),
         })
     }
@@ -54,16 +60,17 @@ impl Networks {
         hops: &Hops,
         netlink: &mut Netlink,
         links: &[Link],
-        locals: &[IpAddr],
     ) -> Result<(), Error> {
         let running = links
             .iter()
             .filter(|link| link.running && link.index != LOOPBACK);
-        self.locals = Vec::from_iter(locals.iter().copied().filter(|local| is_global(*local)));
+        self.locals = Vec::from_iter(self.open_sources.iter().copied());
+        if running.count() > 1 {
+            let others = (self.served.iter()).filter(|local| !self.open_sources.contains(local));
+            (self.locals).extend(others.filter(|local| is_global(**local)));
+        }
         self.routed.clear();
-        if running.count() < 2 {
-            self.locals.clear();
-        } else if !self.locals.is_empty() {
+        if !self.locals.is_empty() {
             self.routed.extend(netlink.routed_networks()?);
         }
         let everywhere = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
@@ -87,10 +94,19 @@ impl Networks {
             self.routed.extend(changed);
         }
         if self.routed.len() * self.locals.len() > MAX_NETWORKS as usize {
-            self.locals.clear();
+            self.locals
+                .retain(|local| self.open_sources.contains(local));
         }
+        // If that is still too many, the widest networks lead to the most destinations.
+        let mut widest = Vec::from_iter(&self.routed);
+        widest.sort_by_key(|network| network.prefix_len());
+        widest.truncate(
+            (MAX_NETWORKS as usize)
+                .checked_div(self.locals.len())
+                .unwrap_or(0),
+        );
         let mut wanted = HashMap::new();
-        for (network, local) in self.routed.iter().flat_map(|network| {
+        for (network, local) in widest.into_iter().flat_map(|network| {
             let locals = self
                 .locals
                 .iter()

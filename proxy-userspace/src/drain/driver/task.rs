@@ -14,7 +14,10 @@ use crate::{
         decision::{Action, Event, TICK},
         evidence::ask_for_marker,
     },
-    model::{Protocol, ServiceName, traffic::Flow},
+    model::{
+        ServiceName,
+        traffic::{Flow, FlowProtocol},
+    },
 };
 
 /// How often a run looks for health URLs that have resolved, or gained a family.
@@ -86,7 +89,7 @@ pub(super) async fn drive(shared: Arc<Shared>, generation: u64) {
 fn close_idle(table: &dyn FlowTable, limits: &BTreeMap<ServiceName, Duration>) -> usize {
     let pick = |flow: &Flow| {
         let limit = limits.get(&flow.service);
-        flow.protocol == Protocol::Tcp
+        flow.protocol == FlowProtocol::Tcp
             && limit.is_some_and(|limit| flow.idle_seconds >= limit.as_secs_f64())
     };
     match table.close_idle(&pick) {

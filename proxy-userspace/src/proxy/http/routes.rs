@@ -114,13 +114,16 @@ impl Routes {
             }
             ("/flows", &Method::GET) => self.flows(call).await,
             ("/flows", &Method::DELETE) => self.close_flows(call).await,
+            ("/flows/refused", &Method::GET) => self.refused_flows(call).await,
             ("/preshutdown", &Method::GET) => self.preshutdown(call).await,
             ("/drain", &Method::GET) => self.show(call, |gateway| Ok(gateway.drain_status())).await,
             ("/drain", &Method::POST) => self.begin_drain(call).await,
             ("/drain", &Method::DELETE) => self.cancel_drain(call),
             ("/move", &Method::POST) => self.move_addresses(call).await,
             ("/move", _) => Err(Refusal::wrong_method("POST")),
-            ("/metrics" | "/status" | "/preshutdown", _) => Err(Refusal::wrong_method("GET")),
+            ("/metrics" | "/status" | "/preshutdown" | "/flows/refused", _) => {
+                Err(Refusal::wrong_method("GET"))
+            }
             ("/flows", _) => Err(Refusal::wrong_method("GET, DELETE")),
             ("/drain", _) => Err(Refusal::wrong_method("GET, POST, DELETE")),
             _ => health::route(call.method, path, call.query, |probe| {
@@ -150,6 +153,15 @@ impl Routes {
         let audience = call.audience;
         let view = move |gateway: &_| {
             views::flows(gateway, &query, audience).map_err(|cause| unreadable(audience, cause))
+        };
+        self.show(call, view).await
+    }
+
+    async fn refused_flows(&self, call: &Call<'_>) -> Result<Answer, Refusal> {
+        call.require_loopback("GET /flows/refused")?;
+        let query = FlowQuery::parse(call.query).map_err(Refusal::bad_request)?;
+        let view = move |gateway: &_| {
+            views::refusals(gateway, &query).map_err(|cause| unreadable(Audience::Loopback, cause))
         };
         self.show(call, view).await
     }

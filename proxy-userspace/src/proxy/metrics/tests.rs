@@ -54,7 +54,7 @@ fn flows_that_cannot_be_counted_are_absent_and_not_zero() {
 
 #[test]
 fn refusals_are_shown_from_zero_and_other_drops_once_they_occur() {
-    let shown = drops(&[("table_full", 3), ("too_big", 1)]);
+    let shown = drops(&[("table_full", 3), ("too_big", 1)], false);
     let expected = [
         ("max_connections", 0),
         ("no_route", 0),
@@ -65,7 +65,9 @@ fn refusals_are_shown_from_zero_and_other_drops_once_they_occur() {
     ];
     assert_eq!(shown, expected.into());
     let labels = Vec::from_iter(Dropped::LABELS.iter().map(|(_, label)| *label));
-    assert!(REFUSALS.iter().all(|reason| labels.contains(reason)));
+    let of_policy = drops(&[], true);
+    assert_eq!(of_policy.get("forbidden"), Some(&0));
+    assert!(of_policy.keys().all(|reason| labels.contains(reason)));
 }
 
 #[test]

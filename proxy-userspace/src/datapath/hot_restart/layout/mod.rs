@@ -14,6 +14,7 @@ use proxy_common::{
         AllowKey, Backend, Counters, Description, Frontend, FrontendKey, Globals, Name, PortBlock,
         ServiceId, Settings, Traffic,
     },
+    tunnel::Tunnel,
 };
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +75,7 @@ pub fn ours() -> Layout {
         "original.destination_port" => flow.tuples[0].destination_port,
         "original.protocol" => flow.tuples[0].protocol,
         "original.family" => flow.tuples[0].family,
+        "original.zone" => flow.tuples[0].zone,
         "reply.source" => flow.tuples[1].source,
         "reply.destination" => flow.tuples[1].destination,
         "reply.source_port" => flow.tuples[1].source_port,
@@ -91,6 +93,10 @@ pub fn ours() -> Layout {
         "last_payload" => flow.last_payload,
         "last_seen" => flow.last_seen,
         "created" => flow.created,
+        "peer.address" => flow.peer.address,
+        "peer.port" => flow.peer.port,
+        "peer.stamp" => flow.peer.stamp,
+        "peer.pod" => flow.peer.pod,
         "client_interface" => local.client_interface,
         "backend" => local.backend,
     });
@@ -146,6 +152,9 @@ pub fn ours() -> Layout {
         "flags" => flags, "until" => until, "settled_at" => settled_at,
         "took_over_at" => took_over_at, "share" => share, "epoch" => epoch,
     });
+    let tunnel = record!(Tunnel {
+        "addresses" => addresses, "keys" => keys, "clock_offset" => clock_offset,
+    });
     let maps = [
         ("FLOWS", index(), slot),
         ("GLOBALS", index(), globals),
@@ -157,6 +166,7 @@ pub fn ours() -> Layout {
         ("LOCALS", plain::<Address>(), plain::<u8>()),
         ("FLOATING", plain::<Address>(), floating),
         ("LEASE", index(), lease),
+        ("TUNNEL", index(), tunnel),
         ("NAMES", plain::<ServiceId>(), name),
         ("COUNTERS", index(), counters),
         ("TRAFFIC", index(), traffic),

@@ -74,12 +74,13 @@ fn no_field_is_missing_from_the_description() {
     let layout = ours();
     // With the bytes of each that are always zero, or start afresh.
     for (map, size, left_out) in [
-        ("FLOWS", size_of::<Slot>(), 40),
+        ("FLOWS", size_of::<Slot>(), 14),
         ("GLOBALS", size_of::<Globals>(), 24),
         ("SETTINGS", size_of::<Settings>(), 8),
         ("FRONTENDS", size_of::<Frontend>(), 0),
         ("BACKENDS", size_of::<Backend>(), 23),
         ("LEASE", size_of::<Lease>(), 4),
+        ("TUNNEL", size_of::<Tunnel>(), 0),
         ("COUNTERS", size_of::<Counters>(), 0),
         ("TRAFFIC", size_of::<Traffic>(), 0),
         ("HOST_CONNS", size_of::<HostConnection>(), 0),

@@ -15,10 +15,10 @@ use crate::{
     drain::{Drainer, FlowTable, Run},
     k8s::Cluster,
     model::{
-        Protocol, ServiceName, Target,
+        ServiceName, Target,
         drain::{Reason, Report},
         settings::{Config, DrainSettings, Service},
-        traffic::{ByDirection, Census, Flow, FlowState, Work},
+        traffic::{ByDirection, Census, Flow, FlowProtocol, FlowState, Work},
     },
 };
 
@@ -54,9 +54,10 @@ impl FlowTable for Table {
         let any = SocketAddr::from(([192, 0, 2, 9], 9));
         let flow = |idle_seconds| Flow {
             service: service(),
-            protocol: Protocol::Tcp,
+            protocol: FlowProtocol::Tcp,
             state: FlowState::Established,
             client: any,
+            pod: None,
             listen: any,
             source: any,
             target: any,

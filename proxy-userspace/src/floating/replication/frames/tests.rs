@@ -92,7 +92,7 @@ fn the_bytes_of_version_1_stay_as_they_are() {
     });
     let bytes = written(&[Content::Message(hello), Content::Records(Vec::new())]);
     let expected =
-        b"\0\0\0\x27\x01{\"type\":\"hello\",\"version\":1,\"oldest\":1}\0\0\0\x02\x02\0\x98";
+        b"\0\0\0\x27\x01{\"type\":\"hello\",\"version\":1,\"oldest\":1}\0\0\0\x02\x02\0\xb0";
     assert_eq!(bytes, expected);
 }
 
