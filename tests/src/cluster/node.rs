@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{IpAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, UdpSocket},
     path::{Path, PathBuf},
     process::Command,
     sync::{Mutex, MutexGuard, PoisonError},
@@ -287,6 +287,19 @@ impl Node {
 
     pub fn netns(&self) -> &Netns {
         &self.netns
+    }
+
+    /// Has its `host-local` plugin, which goes round its range, give this address next.
+    #[track_caller]
+    pub fn give_next(&self, address: IpAddr) {
+        let IpAddr::V4(address) = address else {
+            panic!("{address} is not of the cluster's first family")
+        };
+        let last = Ipv4Addr::from_bits(address.to_bits() - 1);
+        tools::write(
+            &self.file("/var/lib/cni/networks/lab/last_reserved_ip.0"),
+            last,
+        );
     }
 
     /// Freezes the node's Service rules as they are.

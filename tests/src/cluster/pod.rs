@@ -72,15 +72,20 @@ impl Pod {
     /// The id of the one process of this name in its network namespace.
     #[track_caller]
     pub fn process(&self, name: &str) -> i32 {
+        *self.processes(name).first().expect("the Pod's process")
+    }
+
+    /// On the host's network there may be several.
+    pub fn processes(&self, name: &str) -> Vec<i32> {
         let netns = self.run(|| fs::read_link("/proc/thread-self/ns/net").expect("its namespace"));
         let entries = fs::read_dir("/proc").expect("list the processes").flatten();
-        let mut ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let is_it = |id: &i32| {
             fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|link| link == netns)
                 && fs::read_to_string(format!("/proc/{id}/comm"))
                     .is_ok_and(|comm| comm.trim_end() == name)
         };
-        ids.find(is_it).expect("the Pod's process")
+        ids.filter(is_it).collect()
     }
 
     /// Whether a connection from it is accepted at the first try.

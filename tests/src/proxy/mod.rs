@@ -18,6 +18,7 @@ pub use launch::{Launch, binary, next_binary, released_binary};
 pub use metrics::Metrics;
 use serde_json::Value;
 use tempfile::TempDir;
+pub use usage::Footprint;
 
 use crate::{
     Finished, HTTP_PORT, Host, Process, Signal, eventually,

@@ -23,34 +23,64 @@ impl Proxy {
 
     /// A size in `/proc/PID/status`, such as `VmRSS`.
     pub(crate) fn status_bytes(&self, name: &str) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process().id()))
-            .expect("the proxy's status");
-        field(&status, name).expect("a size") as f64 * 1024.0
+        status_bytes(self.process().id(), name)
     }
 
     /// The `fdinfo` of each open descriptor.
     pub(crate) fn descriptors(&self) -> Vec<String> {
-        fs::read_dir(format!("/proc/{}/fdinfo", self.process().id()))
-            .expect("the proxy's descriptors")
-            .filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
-            .collect()
+        descriptors(self.process().id())
     }
 
     /// The eBPF maps that it holds open.
     pub(crate) fn maps(&self) -> Vec<Map> {
-        let map = |info: &String| {
-            let read = |name| field(info, name);
-            let map = Map {
-                id: read("map_id")?,
-                kind: read("map_type")?,
-                entries: read("max_entries")?,
-                bytes: read("memlock")? as f64,
-            };
-            Some((map.id, map))
-        };
-        let by_id: BTreeMap<u64, Map> = self.descriptors().iter().filter_map(map).collect();
-        by_id.into_values().collect()
+        maps(self.process().id())
     }
+}
+
+/// The memory of any process, in bytes.
+pub struct Footprint {
+    pub heap: f64,
+    /// The resident pages of its files.
+    pub code: f64,
+    /// Of the eBPF maps that it holds open.
+    pub maps: f64,
+}
+
+impl Footprint {
+    pub fn of(id: u32) -> Self {
+        Self {
+            heap: status_bytes(id, "RssAnon"),
+            code: status_bytes(id, "RssFile"),
+            maps: maps(id).iter().map(|map| map.bytes).sum(),
+        }
+    }
+}
+
+fn status_bytes(id: u32, name: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{id}/status")).expect("a process's status");
+    field(&status, name).expect("a size") as f64 * 1024.0
+}
+
+fn descriptors(id: u32) -> Vec<String> {
+    fs::read_dir(format!("/proc/{id}/fdinfo"))
+        .expect("a process's descriptors")
+        .filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
+        .collect()
+}
+
+fn maps(id: u32) -> Vec<Map> {
+    let map = |info: &String| {
+        let read = |name| field(info, name);
+        let map = Map {
+            id: read("map_id")?,
+            kind: read("map_type")?,
+            entries: read("max_entries")?,
+            bytes: read("memlock")? as f64,
+        };
+        Some((map.id, map))
+    };
+    let by_id: BTreeMap<u64, Map> = descriptors(id).iter().filter_map(map).collect();
+    by_id.into_values().collect()
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {

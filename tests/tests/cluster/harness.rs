@@ -93,6 +93,13 @@ fn full_with_no_policy_the_partner_sees_a_pods_node_in_both_families() {
         stream.echo(1, 1 << 20).unwrap();
     }
     assert!(pod.ip("link show eth0").contains("mtu 1450"));
+
+    let _node = cluster.restart_node(0);
+    let again = "kubectl exec tools -- curl -sSk4 -m 5 https://api.partner.example";
+    let said = until_some("the Pod runs after its node's restart", || {
+        Some(cluster.sh(again).stdout).filter(|said| !said.is_empty())
+    });
+    assert_eq!(said.trim(), node[0].to_string());
 }
 
 fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {

@@ -11,6 +11,7 @@ mod host_network;
 mod hot_restart;
 mod monitoring;
 mod operator;
+mod policies;
 mod release;
 mod rolling;
 mod sidecars;

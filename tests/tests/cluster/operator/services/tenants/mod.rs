@@ -244,19 +244,6 @@ fn full_a_second_team_cannot_harm_the_first_whose_pgbench_sees_no_error_through_
     operator.await_reason(KIND, "rival/tunnel", "InterfaceDown");
 }
 
-/// Has the first node's `host-local` plugin, which goes round its range, give this address next.
-fn give_next(cluster: &Cluster, address: IpAddr) {
-    let IpAddr::V4(address) = address else {
-        panic!("the lab's Pods have IPv4 addresses")
-    };
-    let last = Ipv4Addr::from_bits(address.to_bits() - 1);
-    let mut shell = cluster.node(0).command("sh -c");
-    shell.arg(format!(
-        "cd /var/lib/cni/networks/* && printf {last} >last_reserved_ip.0"
-    ));
-    cluster.run(shell).success();
-}
-
 #[test]
 #[ignore = "a long run"]
 fn full_with_no_operator_a_new_pod_is_admitted_and_a_reused_address_is_not() {
@@ -272,7 +259,7 @@ fn full_with_no_operator_a_new_pod_is_admitted_and_a_reused_address_is_not() {
 
     operator.stop();
     cluster.kubectl("--namespace=default delete pod old");
-    give_next(&cluster, address);
+    cluster.node(0).give_next(address);
     assert_eq!(rival.start_pod("rival/next", json!({})), address);
     eventually("the address is refused", || {
         rival.run("rival/next", &dial).contains("refused")
