@@ -60,8 +60,44 @@ operator:
   podAnnotations: {}
   extraEnv: []
 
+# A privileged Pod on every node, which carries out EgressPolicies. It needs the operator, adds a
+# chained plugin to the node's CNI config, and tolerates every taint. Turning it off cleans the nodes.
+agent:
+  enabled: false
+  # Where the container runtime looks for CNI plugins, and for their config.
+  cni:
+    binDir: /opt/cni/bin
+    confDir: /etc/cni/net.d
+    # Keeps a chained copy of the network plugin's config that sorts first, and does not edit that file.
+    ownFile: false
+  # Only the answers of these count for a policy's hosts.
+  dns:
+    service: kube-system/kube-dns
+    # Further addresses that Pods ask, such as that of a node-local cache.
+    servers: []
+  # On the node's disk, since it must outlast a restart.
+  stateDir: /var/lib/outfall
+  # For the socket at which the plugin asks the agent.
+  runDir: /run/outfall
+  # For health checks and metrics, on the host's network.
+  port: 9009
+  # Of a roll. While a node has no agent, its new Pods in namespaces with policies wait.
+  maxUnavailable: 10%
+  # The kernel charges the maps to the container.
+  resources:
+    requests: {cpu: 20m, memory: 100Mi}
+    limits: {memory: 512Mi}
+  # No policy holds on the nodes that this leaves out.
+  nodeSelector:
+    kubernetes.io/os: linux
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+
 # Networks of the cluster that its API does not show, such as a Pod range that the network plugin
-# manages. The operator's egress groups refuse targets in them, as they do the cluster's other addresses.
+# manages. The operator's egress groups refuse targets in them, as they do the cluster's other addresses,
+# and no policy captures them.
 clusterCIDRs: []
 
 # A small unprivileged Pod on every node, which tells a draining proxy when that node has let go of

@@ -75,6 +75,11 @@ spec:
                     rule: isIP(self) && ip(self).isGlobalUnicast()
                 maxItems: 64
                 type: array
+              allowPolicies:
+                description: |-
+                  Lets EgressPolicies and ClusterEgressPolicies use the group, and has the agents vouch for the
+                  clients of its EgressServices. NetworkPolicies then see only UDP to its addresses.
+                type: boolean
               allowedNamespaces:
                 description: |-
                   The namespaces that may use the group. Type ingress requires it. Otherwise absent allows
@@ -215,7 +220,9 @@ spec:
                       minItems: 1
                       type: array
                     sourceAddresses:
-                      description: The addresses that their EgressServices may name as sourceAddress.
+                      description: >-
+                        The addresses that their EgressServices and EgressPolicies may name as
+                        sourceAddress.
                       items:
                         maxLength: 45
                         type: string
@@ -423,6 +430,8 @@ spec:
               rule: "!self.hostNetwork || self.type == 'egress'"
             - message: "addresses and announce need perNode: true and hostNetwork: true"
               rule: self.hostNetwork || !(has(self.addresses) || has(self.announce))
+            - message: allowPolicies needs addresses, since the agents send to those
+              rule: "!has(self.allowPolicies) || !self.allowPolicies || (has(self.addresses) && size(self.addresses) > 0)"
             - message: service is for the types ingress and kube-apiserver
               rule: "!has(self.service) || self.type != 'egress'"
             - message: type ingress needs a service.type of LoadBalancer or NodePort
@@ -792,19 +801,64 @@ spec:
             properties:
               allowFrom:
                 description: |-
-                  Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. Absent
-                  admits the Pods of this namespace, and empty admits nobody.
+                  Who may connect: CIDRs, and entries like {namespace: NAME} for a namespace's Pods. In a group
+                  with allowPolicies such an entry may have a podSelector. Absent admits the Pods of this
+                  namespace, and empty admits nobody.
                 items:
+                  anyOf:
+                  - maxProperties: 1
+                    required:
+                    - namespace
+                  - maxProperties: 1
+                    required:
+                    - podSelector
+                  - maxProperties: 2
+                    required:
+                    - namespace
+                    - podSelector
                   maxLength: 49
-                  maxProperties: 1
                   pattern: ^([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(/[0-9]{1,3})?$
                   properties:
                     namespace:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
-                  required:
-                  - namespace
+                    podSelector:
+                      properties:
+                        matchExpressions:
+                          items:
+                            properties:
+                              key:
+                                maxLength: 317
+                                minLength: 1
+                                type: string
+                              operator:
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                description: In and NotIn need some, and the other operators take none.
+                                items:
+                                  maxLength: 63
+                                  type: string
+                                maxItems: 64
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          maxItems: 32
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            maxLength: 63
+                            type: string
+                          maxProperties: 32
+                          type: object
+                      type: object
                   x-kubernetes-preserve-unknown-fields: true
                 maxItems: 256
                 nullable: true
@@ -896,6 +950,11 @@ spec:
           status:
             nullable: true
             properties:
+              clusterIPs:
+                description: While it is wrapped, the addresses that its name resolves to.
+                items:
+                  type: string
+                type: array
               conditions:
                 items:
                   properties:
@@ -961,6 +1020,17 @@ spec:
                 description: How many proxies serve it.
                 format: int32
                 type: integer
+              proxyGroup:
+                description: >-
+                  While it is wrapped, the group that carries it. In a move that is still the old
+                  one.
+                nullable: true
+                type: string
+              wrapped:
+                description: >-
+                  The agents wrap its clients' packets, and tell the proxies which Pods allowFrom
+                  names.
+                type: boolean
             type: object
         required:
         - spec
@@ -1211,6 +1281,498 @@ spec:
         x-kubernetes-validations:
         - message: the name becomes a label, so it has at most 63 characters and no dot
           rule: self.metadata.name.matches('^[a-z0-9][-a-z0-9]{0,62}$')
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: egresspolicies.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: EgressPolicy
+    plural: egresspolicies
+    singular: egresspolicy
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.proxyGroup
+      name: Group
+      type: string
+    - jsonPath: .status.pods
+      name: Pods
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Overlapped")].status
+      name: Overlapped
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Sends what some Pods of this namespace send to some destinations through a
+          group.
+        properties:
+          spec:
+            properties:
+              podSelector:
+                description: The Pods whose connections it takes. {} selects all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: In and NotIn need some, and the other operators take none.
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 64
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 32
+                    type: object
+                type: object
+              proxyGroup:
+                description: The ProxyGroup that carries the traffic. It needs addresses and allowPolicies.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              sourceAddress:
+                description: >-
+                  The one of the group's addresses that targets see. The default is the first of
+                  the family.
+                maxLength: 45
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: write one IP address
+                  rule: isIP(self)
+              to:
+                description: The destinations that they reach through the group.
+                items:
+                  properties:
+                    cidr:
+                      description: A network, as in 203.0.113.0/24.
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a CIDR with no bits beyond its prefix
+                        rule: (isCIDR(self) && cidr(self) == cidr(self).masked())
+                    except:
+                      description: The parts of cidr that are left out.
+                      items:
+                        maxLength: 49
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a CIDR with no bits beyond its prefix
+                          rule: (isCIDR(self) && cidr(self) == cidr(self).masked())
+                      maxItems: 32
+                      type: array
+                    host:
+                      description: A DNS name, or *.DOMAIN for every name under a domain but not the domain itself.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - messageExpression: >-
+                          self + ' is no DNS name; write it as in api.example.com or *.example.com, and
+                          an address as a cidr'
+                        rule: >-
+                          self.lowerAscii().matches('^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$')
+                    ports:
+                      description: The default is every port of TCP and UDP, and ping.
+                      items:
+                        properties:
+                          port:
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            type: integer
+                          protocol:
+                            default: TCP
+                            enum:
+                            - TCP
+                            - UDP
+                            type: string
+                        required:
+                        - port
+                        type: object
+                      maxItems: 32
+                      type: array
+                  type: object
+                  x-kubernetes-validations:
+                  - message: write either cidr or host
+                    rule: has(self.cidr) != has(self.host)
+                  - message: each entry of except must be a smaller part of cidr
+                    rule: "!has(self.except) || (has(self.cidr) && self.except.all(e, !isCIDR(e) || !isCIDR(self.cidr) || (e != self.cidr && cidr(self.cidr).containsCIDR(e))))"
+                maxItems: 256
+                minItems: 1
+                type: array
+            required:
+            - podSelector
+            - proxyGroup
+            - to
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              number:
+                description: >-
+                  What the agents call it towards the group's proxies. A policy that is refused
+                  has none.
+                format: int32
+                maximum: 65535.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              pods:
+                default: 0
+                description: How many Pods it selects. It may be some seconds behind.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EgressPolicy
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: clusteregresspolicies.outfall.dev
+spec:
+  group: outfall.dev
+  names:
+    categories:
+    - outfall
+    kind: ClusterEgressPolicy
+    plural: clusteregresspolicies
+    singular: clusteregresspolicy
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.proxyGroup
+      name: Group
+      type: string
+    - jsonPath: .status.pods
+      name: Pods
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Overlapped")].status
+      name: Overlapped
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: An EgressPolicy for the Pods of several namespaces, which wins over their own.
+        properties:
+          spec:
+            properties:
+              namespaceSelector:
+                description: The namespaces whose Pods it selects from. {} selects all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: In and NotIn need some, and the other operators take none.
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 64
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 32
+                    type: object
+                type: object
+              podSelector:
+                description: The Pods whose connections it takes. {} selects all.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: In and NotIn need some, and the other operators take none.
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 64
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 32
+                    type: object
+                type: object
+              proxyGroup:
+                description: The ProxyGroup that carries the traffic. It needs addresses and allowPolicies.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              sourceAddress:
+                description: >-
+                  The one of the group's addresses that targets see. The default is the first of
+                  the family.
+                maxLength: 45
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: write one IP address
+                  rule: isIP(self)
+              to:
+                description: The destinations that they reach through the group.
+                items:
+                  properties:
+                    cidr:
+                      description: A network, as in 203.0.113.0/24.
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a CIDR with no bits beyond its prefix
+                        rule: (isCIDR(self) && cidr(self) == cidr(self).masked())
+                    except:
+                      description: The parts of cidr that are left out.
+                      items:
+                        maxLength: 49
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a CIDR with no bits beyond its prefix
+                          rule: (isCIDR(self) && cidr(self) == cidr(self).masked())
+                      maxItems: 32
+                      type: array
+                    host:
+                      description: A DNS name, or *.DOMAIN for every name under a domain but not the domain itself.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - messageExpression: >-
+                          self + ' is no DNS name; write it as in api.example.com or *.example.com, and
+                          an address as a cidr'
+                        rule: >-
+                          self.lowerAscii().matches('^([*][.])?([a-z0-9_]([-a-z0-9_]{0,61}[a-z0-9_])?[.])*[a-z]([-a-z0-9]{0,61}[a-z0-9])?[.]?$')
+                    ports:
+                      description: The default is every port of TCP and UDP, and ping.
+                      items:
+                        properties:
+                          port:
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            type: integer
+                          protocol:
+                            default: TCP
+                            enum:
+                            - TCP
+                            - UDP
+                            type: string
+                        required:
+                        - port
+                        type: object
+                      maxItems: 32
+                      type: array
+                  type: object
+                  x-kubernetes-validations:
+                  - message: write either cidr or host
+                    rule: has(self.cidr) != has(self.host)
+                  - message: each entry of except must be a smaller part of cidr
+                    rule: "!has(self.except) || (has(self.cidr) && self.except.all(e, !isCIDR(e) || !isCIDR(self.cidr) || (e != self.cidr && cidr(self.cidr).containsCIDR(e))))"
+                maxItems: 256
+                minItems: 1
+                type: array
+            required:
+            - namespaceSelector
+            - podSelector
+            - proxyGroup
+            - to
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              number:
+                description: >-
+                  What the agents call it towards the group's proxies. A policy that is refused
+                  has none.
+                format: int32
+                maximum: 65535.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              pods:
+                default: 0
+                description: How many Pods it selects. It may be some seconds behind.
+                format: int32
+                type: integer
+            type: object
+        required:
+        - spec
+        title: ClusterEgressPolicy
+        type: object
     served: true
     storage: true
     subresources:

@@ -28,6 +28,21 @@ RBAC cannot limit a write to certain objects or fields, so these policies do. Ea
 {{- include "outfall.policy" (merge (dict "rule" $rule "checks" (list $check)) .) -}}
 {{- end -}}
 
+{{/* A Pod of the accounts may lift the agents' taint from its own node, and change nothing else. */}}
+{{- define "outfall.taintPolicy" -}}
+{{- $taint := "outfall.dev/agent-not-ready" -}}
+{{- $rule := dict "apiGroups" (list "") "resources" (list "nodes") "operations" (list "UPDATE") -}}
+{{- $terms := list
+  "object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])"
+  (printf "object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(taint, taint.key != '%s')" $taint)
+  "dyn(object.metadata).?ownerReferences == dyn(oldObject.metadata).?ownerReferences" -}}
+{{- range list "metadata.?labels" "metadata.?annotations" "metadata.?finalizers" "spec.?unschedulable" "spec.?podCIDRs" "spec.?providerID" -}}
+  {{- $terms = append $terms (printf "object.%s == oldObject.%s" . .) -}}
+{{- end -}}
+{{- $check := dict "expression" (join " && " $terms) "message" (printf "an agent may only lift the taint %s from its own node" $taint) -}}
+{{- include "outfall.policy" (merge (dict "rule" $rule "checks" (list $check)) .) -}}
+{{- end -}}
+
 {{/* Also takes the `rule` that matches requests, and the `checks` that they must pass. */}}
 {{- define "outfall.policy" -}}
 {{- $namespace := .root.Release.Namespace -}}

@@ -31,15 +31,14 @@
 {{- end -}}
 
 {{/*
-Takes the root, a name and annotations. It makes an account of that name, and binds it to the Role
+Takes the root, a name and metadata. It makes an account of that name, and binds it to the Role
 and the ClusterRole of that name.
 */}}
 {{- define "outfall.boundAccount" -}}
 {{- $root := first . -}}
 {{- $name := index . 1 -}}
 {{- $namespace := $root.Release.Namespace -}}
-{{- $shared := dict "labels" (include "outfall.operatorLabels" $root | fromYaml) -}}
-{{- with last . }}{{ $_ := set $shared "annotations" . }}{{ end -}}
+{{- $shared := merge dict (last .) (dict "labels" (include "outfall.operatorLabels" $root | fromYaml)) -}}
 {{- $local := merge (dict "name" $name "namespace" $namespace) $shared -}}
 {{- $global := merge (dict "name" (printf "%s:%s" $name $namespace)) $shared -}}
 apiVersion: v1

@@ -13,6 +13,8 @@
   {{- /* The range of listen ports, and the port of an API proxy. */}}
   {{- $ports := list
     (dict "protocol" "TCP" "port" 10000 "endPort" 29999) (dict "protocol" "UDP" "port" 10000 "endPort" 29999) (dict "protocol" "TCP" "port" 8443) }}
+  {{- /* Where the agents send wrapped packets. */}}
+  {{- if (.Values.agent).enabled }}{{ $ports = append $ports (dict "protocol" "UDP" "port" 9008) }}{{ end }}
   {{- $pods := dict "matchLabels" (dict "app.kubernetes.io/component" "proxy" "app.kubernetes.io/managed-by" "outfall-operator") }}
   {{- $operator := dict "matchLabels" (include "outfall.operatorSelector" . | fromYaml) }}
   {{- $metadata := dict "name" (include "outfall.groupsName" .) "namespace" .Release.Namespace "labels" (include "outfall.operatorLabels" . | fromYaml) }}

@@ -59,6 +59,10 @@ pub struct Args {
     #[arg(requires = "witness_daemon_set")]
     marker_service: Option<String>,
 
+    /// Agents run on the nodes, so groups with allowPolicies may carry policies
+    #[arg(long, env = "OUTFALL_AGENTS")]
+    agents: bool,
+
     /// The cluster's DNS domain [default: by the search list, else cluster.local]
     #[arg(long, env = "OUTFALL_CLUSTER_DOMAIN", value_name = "DOMAIN", value_parser = Text::new())]
     cluster_domain: Option<String>,
@@ -123,6 +127,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
         namespace: (args.namespace).unwrap_or_else(|| config.default_namespace.clone()),
         cluster_domain: domain.trim_end_matches('.').to_owned(),
         cluster_cidrs: args.cluster_cidrs,
+        has_agents: args.agents,
         image: args.image.context("--image is missing")?,
         image_pull_policy: args.image_pull_policy,
         image_pull_secrets: args.image_pull_secret,

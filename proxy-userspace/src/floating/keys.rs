@@ -76,17 +76,19 @@ impl Keys {
         if let Err(cause) = read {
             return Err(KeyError::Unreadable { path, cause });
         }
-        // It follows a byte order mark, also to UTF-16.
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-        let keys = if is_malformed || bytes.len() > MAX_FILE_BYTES || text.contains('\0') {
-            Err(KeyError::NotText)
-        } else {
-            Self::from_lines(&text)
-        };
-        keys.map_err(|cause| KeyError::InFile {
+        Self::from_bytes(&bytes).map_err(|cause| KeyError::InFile {
             path,
             cause: cause.into(),
         })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, KeyError> {
+        // It follows a byte order mark, also to UTF-16.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        if is_malformed || bytes.len() > MAX_FILE_BYTES || text.contains('\0') {
+            return Err(KeyError::NotText);
+        }
+        Self::from_lines(&text)
     }
 
     pub fn from_lines(text: &str) -> Result<Self, KeyError> {

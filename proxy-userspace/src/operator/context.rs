@@ -17,7 +17,10 @@ use serde::Deserialize;
 use tokio::sync::watch;
 
 use super::{
-    api::{EgressService, IngressService, NotReady, ProxyClass, ProxyGroup},
+    api::{
+        ClusterEgressPolicy, EgressPolicy, EgressService, IngressService, NotReady, ProxyClass,
+        ProxyGroup,
+    },
     cache::{ApiClient, Cache},
     metrics::Metrics,
     names::SLICE_MANAGER,
@@ -37,6 +40,8 @@ pub struct Settings {
     pub cluster_domain: String,
     /// The cluster's networks that the API does not show.
     pub cluster_cidrs: Vec<IpNet>,
+    /// Agents run on the nodes.
+    pub has_agents: bool,
     /// The proxies' image, unless their class has one. So too the next two.
     pub image: String,
     pub image_pull_policy: String,
@@ -72,6 +77,8 @@ pub struct Context {
     pub classes: Cache<ProxyClass>,
     pub egress_services: Cache<EgressService>,
     pub ingress_services: Cache<IngressService>,
+    pub policies: Cache<EgressPolicy>,
+    pub cluster_policies: Cache<ClusterEgressPolicy>,
     /// Of every namespace, and not only ours. The rest are of the operator's namespace.
     pub services: Cache<Service>,
     pub config_maps: Cache<ConfigMap>,
@@ -100,6 +107,8 @@ impl Context {
             Cache::everywhere(&kube),
             Cache::everywhere(&kube),
         );
+        let (policies, cluster_policies) =
+            tokio::join!(Cache::everywhere(&kube), Cache::everywhere(&kube));
         let not_helms = watcher::Config::default().fields("type!=helm.sh/release.v1");
         let (secrets, config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
             Cache::start(
@@ -128,6 +137,8 @@ impl Context {
             classes,
             egress_services,
             ingress_services,
+            policies,
+            cluster_policies,
             services,
             config_maps,
             secrets,

@@ -4,7 +4,9 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{
-    api::{CommonStatus, EgressService, GroupType, IngressService, ProxyGroup},
+    api::{
+        ClusterEgressPolicy, EgressPolicy, EgressService, GroupType, IngressService, ProxyGroup,
+    },
     names,
     proxies::Summary,
 };
@@ -36,28 +38,48 @@ impl Found {
         })
     }
 
-    /// Fails while the group or one of its Services has an edit that the config cannot yet hold.
+    /// Fails while the group or one of its Services or policies has an edit that the config cannot yet hold.
     pub async fn check_seen(&self) -> Result<(), Error> {
         let name = self.group.name_any();
         let status = self.group.status.as_ref();
         if status.and_then(|status| status.observed_generation) != self.group.metadata.generation {
             return Err(unseen(&format!("ProxyGroup {name}")));
         }
+        if self.group.spec.allow_policies {
+            self.check_all(|policy: &EgressPolicy| {
+                let status = policy.status.as_ref();
+                (
+                    &policy.spec.proxy_group,
+                    status.and_then(|status| status.observed_generation),
+                )
+            })
+            .await?;
+            self.check_all(|policy: &ClusterEgressPolicy| {
+                let status = policy.status.as_ref();
+                (
+                    &policy.spec.common.proxy_group,
+                    status.and_then(|status| status.observed_generation),
+                )
+            })
+            .await?;
+        }
         match self.group.spec.r#type {
             GroupType::Egress => {
                 self.check_all(|service: &EgressService| {
+                    let status = service.status.as_ref();
                     (
                         &service.spec.proxy_group,
-                        service.status.as_ref().map(|status| &status.common),
+                        status.and_then(|status| status.common.observed_generation),
                     )
                 })
                 .await
             }
             GroupType::Ingress => {
                 self.check_all(|service: &IngressService| {
+                    let status = service.status.as_ref();
                     (
                         &service.spec.proxy_group,
-                        service.status.as_ref().map(|status| &status.common),
+                        status.and_then(|status| status.common.observed_generation),
                     )
                 })
                 .await
@@ -68,23 +90,24 @@ impl Found {
 
     async fn check_all<K: Watched>(
         &self,
-        group_and_status: fn(&K) -> (&String, Option<&CommonStatus>),
+        group_and_observed: fn(&K) -> (&String, Option<i64>),
     ) -> Result<(), Error> {
-        let is_unseen = |service: &K| {
-            let (group, status) = group_and_status(service);
-            *group == self.group.name_any()
-                && status.and_then(|status| status.observed_generation) != service.meta().generation
+        let is_unseen = |resource: &K| {
+            let (group, observed) = group_and_observed(resource);
+            *group == self.group.name_any() && observed != resource.meta().generation
         };
-        let services = Api::all(self.client.clone());
-        let services = services.list(&ListParams::default()).await?;
-        services
-            .into_iter()
-            .find(is_unseen)
-            .map_or(Ok(()), |service| {
-                let (namespace, name) =
-                    (service.namespace().unwrap_or_default(), service.name_any());
-                Err(unseen(&format!("{} {namespace}/{name}", K::kind(&()))))
-            })
+        let resources = Api::all(self.client.clone());
+        let resources = resources.list(&ListParams::default()).await?;
+        let Some(resource) = resources.into_iter().find(is_unseen) else {
+            return Ok(());
+        };
+        let name = Vec::from_iter(
+            resource
+                .namespace()
+                .into_iter()
+                .chain([resource.name_any()]),
+        );
+        Err(unseen(&format!("{} {}", K::kind(&()), name.join("/"))))
     }
 
     /// The hash that a gateway reports once it has applied the group's ConfigMap.

@@ -1,6 +1,6 @@
-//! The operator. `groups` runs each ProxyGroup's Pods, and `services` gives them their config and
-//! each EgressService and IngressService its Services. Both read the resources of `api` from the caches of one
-//! [`Context`], and run only while this process is the `leader`.
+//! The operator. `groups` runs each ProxyGroup's Pods, and `services` gives them their config, each
+//! EgressService and IngressService its Services, and each policy its number. Both read the resources of
+//! `api` from the caches of one [`Context`], and run only while this process is the `leader`.
 
 pub mod api;
 pub mod cache;

@@ -13,6 +13,7 @@ pub type Labels = BTreeMap<String, String>;
 /// The field manager, and the value of [`MANAGED_BY`].
 pub const MANAGER: &str = "outfall-operator";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// The labels of an EndpointSlice that name who writes it, and its Service.
 pub const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
 pub const SLICE_SERVICE: &str = "kubernetes.io/service-name";
@@ -22,6 +23,10 @@ pub const GROUP: &str = "outfall.dev/group";
 pub const GROUP_GENERATION: &str = "outfall.dev/group-generation";
 /// The key of the config in a group's ConfigMap.
 pub const CONFIG_KEY: &str = "config.yaml";
+/// The suffix of the Secret with a group's key, its one entry, and the name of the file.
+pub const KEY: &str = "key";
+/// The Secret from which the agents read each group's tunnel key.
+pub const AGENT_KEYS: &str = "outfall-agent-keys";
 /// Where a proxy has the key that the members of its group share.
 pub const KEY_FILE: &str = "/etc/outfall/key";
 /// The proxy's container, and the name of its HTTP port.
@@ -52,7 +57,7 @@ pub fn suffixed(group: &str, suffix: &str) -> String {
 
 /// The labels that select a group's Pods.
 pub fn selector(group: &str) -> Labels {
-    [("app.kubernetes.io/component", "proxy"), (GROUP, group)]
+    [(COMPONENT, "proxy"), (GROUP, group)]
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .into()
 }
@@ -89,7 +94,7 @@ pub fn suffixed_metadata(group: &ProxyGroup, namespace: &str, suffix: &str) -> O
     let mut metadata = metadata(group, namespace);
     metadata.name = Some(suffixed(&group.name_any(), suffix));
     let labels = metadata.labels.get_or_insert_default();
-    labels.insert("app.kubernetes.io/component".into(), suffix.into());
+    labels.insert(COMPONENT.into(), suffix.into());
     metadata
 }
 

@@ -60,6 +60,9 @@ spec:
             - {{ printf "--witness-daemon-set=%s" (include "outfall.witnessName" .) | quote }}
             - {{ printf "--marker-service=%s" (include "outfall.markerName" .) | quote }}
             {{- end }}
+            {{- if (.Values.agent).enabled }}
+            - --agents
+            {{- end }}
             {{- with .Values.clusterDomain }}
             - {{ printf "--cluster-domain=%s" . | quote }}
             {{- end }}

@@ -2,7 +2,7 @@
 {{- if (.Values.operator).enabled }}
 {{- $name := include "outfall.groupsName" . }}
 {{- $keep := dict "helm.sh/resource-policy" "keep" }}
-{{ include "outfall.boundAccount" (list . $name $keep) }}
+{{ include "outfall.boundAccount" (list . $name (dict "annotations" $keep)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -9,10 +9,10 @@ metadata:
   labels: {{- include "outfall.operatorLabels" . | nindent 4 }}
 rules:
   - apiGroups: [outfall.dev]
-    resources: [proxygroups, proxyclasses, egressservices, ingressservices]
+    resources: [proxygroups, proxyclasses, egressservices, ingressservices, egresspolicies, clusteregresspolicies]
     verbs: [get, list, watch]
   - apiGroups: [outfall.dev]
-    resources: [proxygroups/status, egressservices/status, ingressservices/status]
+    resources: [proxygroups/status, egressservices/status, ingressservices/status, egresspolicies/status, clusteregresspolicies/status]
     verbs: [patch]
   # Owner references, where the API server checks the right to set them.
   - apiGroups: [outfall.dev]
@@ -27,9 +27,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch, delete]
-  # The addresses behind allowFrom's namespaces.
+  # The addresses behind allowFrom's namespaces, and the labels that policies select by.
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, namespaces]
     verbs: [list, watch]
   # The cluster's own addresses, which egress groups refuse as targets.
   - apiGroups: [""]
@@ -60,7 +60,7 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
-  # The certificates of API proxies, and the keys of groups on the host's network.
+  # The certificates of API proxies, the keys of groups on the host's network, and the agents' keys.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch]

@@ -54,6 +54,16 @@ impl Condition {
         }
     }
 
+    pub fn not_ready(why: &NotReady) -> Self {
+        Self::new(Self::READY, false, why.reason, &why.message)
+    }
+
+    /// `Ready`, for what a group carries.
+    pub fn serving(group: &str) -> Self {
+        let how = format!("ProxyGroup {group} carries its traffic");
+        Self::new(Self::READY, true, "Serving", how)
+    }
+
     /// One whose status is as `before` keeps its time, so that an unchanged list compares equal.
     pub fn stamped(
         conditions: impl IntoIterator<Item = Self>,

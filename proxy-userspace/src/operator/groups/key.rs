@@ -12,11 +12,8 @@ use serde_json::{Value, json};
 use crate::operator::{
     Context,
     api::{NotReady, ProxyGroup},
-    names,
+    names::{self, KEY},
 };
-
-/// The suffix of the Secret's name, its one entry, and the name of the file.
-const KEY: &str = "key";
 
 /// The sources of the config's folder.
 pub fn files(group: &ProxyGroup) -> Value {

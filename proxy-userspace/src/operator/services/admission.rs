@@ -6,9 +6,13 @@ use hyper::Uri;
 
 use super::{
     allocator::PortAllocator,
-    desired::{DesiredConfig, Draft},
+    desired::{DesiredConfig, Draft, PolicyDraft},
     external_ports::{self, PortOwners},
-    floating, objects, ports,
+    floating,
+    identity::Identity,
+    objects,
+    policies::Verdict,
+    ports,
     request::{Group, Request},
     runs::PLACEHOLDER,
     snapshot::{Declared, Snapshot},
@@ -83,9 +87,9 @@ pub fn admit(snapshot: &Snapshot) -> Vec<Admission> {
 pub fn compose(
     configs: &mut BTreeMap<String, DesiredConfig>,
     snapshot: &Snapshot,
-    admissions: &mut [Admission],
-    allocator: &PortAllocator,
-    portless: &NotReady,
+    (admissions, verdicts): (&mut [Admission], &mut [Verdict]),
+    (allocator, portless): (&PortAllocator, &NotReady),
+    identity: &Identity,
 ) {
     let mut drafts: HashMap<&str, Vec<Draft>> = HashMap::new();
     for (Declared { request, .. }, admission) in snapshot.declared.iter().zip(&mut *admissions) {
@@ -121,6 +125,22 @@ pub fn compose(
         }
     }
 
+    let mut policies: HashMap<&str, Vec<PolicyDraft>> = HashMap::new();
+    let mut policy_index = HashMap::new();
+    for (n, (declared, verdict)) in snapshot.policies.iter().zip(&*verdicts).enumerate() {
+        if let Ok(policy) = verdict {
+            let (request, group) = (
+                &declared.request,
+                &declared.resource.view().spec.proxy_group,
+            );
+            policy_index.insert(&request.key, n);
+            policies
+                .entry(group)
+                .or_default()
+                .push((policy.clone(), request.revision.clone()));
+        }
+    }
+
     let cases = snapshot.declared.iter().enumerate();
     let index: HashMap<&ServiceName, usize> = cases
         .map(|(n, declared)| (&declared.request.key, n))
@@ -148,12 +168,26 @@ pub fn compose(
                 linger(old, declared, group, desired, snapshot).map(|service| (service, None)),
             );
         }
+        for (service, _) in &mut drafts {
+            let request = index
+                .get(&service.name)
+                .map(|&n| &snapshot.declared[n].request);
+            if request.is_some_and(|one| !identity.needs_addresses(one, (group, desired), snapshot))
+            {
+                service.clients = None;
+            }
+        }
         let with_flows = snapshot
             .reports(name)
             .flat_map(|report| report.with_flows.values());
         desired.has_flows(with_flows, snapshot.now);
-        for (name, not_ready) in desired.compose(group, drafts, &snapshot.pods, snapshot.now) {
-            if let Some(&n) = index
+        let policies = policies.remove(name.as_str()).unwrap_or_default();
+        for (name, not_ready) in
+            desired.compose(group, drafts, policies, &snapshot.pods, snapshot.now)
+        {
+            if let Some(&n) = policy_index.get(&name) {
+                verdicts[n] = Err(not_ready);
+            } else if let Some(&n) = index
                 .get(&name)
                 .filter(|&&n| snapshot.declared[n].request.group == group.name)
             {

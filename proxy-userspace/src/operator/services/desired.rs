@@ -4,20 +4,20 @@
 //! still send. So the config is what is wanted now, and what was wanted until [`LINGER`] ago.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     time::{Duration, Instant},
 };
 
 use super::{
     allocator::QUARANTINE_SECONDS,
-    quota::{self, Entry},
+    quota::{self, Contents, Entry, PolicyEntry},
     request::{Group, Revision},
 };
 use crate::{
     config,
     model::{
         Port, ServiceName,
-        settings::{Config, Service},
+        settings::{Config, Policy, Service},
         tenancy::PodNetworks,
     },
     operator::api::NotReady,
@@ -32,7 +32,7 @@ const HISTORY: usize = 256;
 
 #[derive(Default)]
 pub struct DesiredConfig {
-    entries: BTreeMap<ServiceName, Entry>,
+    contents: Contents,
     /// When each listen port was last wanted or routed to.
     needed: HashMap<Port, Instant>,
     /// When each Service was last in the config, or had flows in a proxy.
@@ -42,18 +42,27 @@ pub struct DesiredConfig {
     text: String,
     /// Counts the texts.
     version: u64,
+    /// The first version from which all have had `policies`.
+    tunnel_since: Option<u64>,
     /// The hashes of the latest versions, newest first: of the whole, and of its `v1` section.
     hashes: VecDeque<[String; 2]>,
 }
 
 /// An entry for the next version. One that only lingers has no revision.
 pub type Draft = (Service, Option<Revision>);
+pub type PolicyDraft = (Policy, Revision);
 
 impl DesiredConfig {
     /// Takes up a predecessor's entries. They linger unless they turn out to be wanted.
     pub fn resume(mut config: Config, now: Instant) -> Self {
         let services = std::mem::take(&mut config.services);
+        let entry = |policy: &Policy| (policy.name.clone(), PolicyEntry::new(policy.clone()));
+        let contents = Contents {
+            policies: config.policies().iter().map(entry).collect(),
+            ..Contents::default()
+        };
         let mut desired = Self {
+            contents,
             config,
             ..Self::default()
         };
@@ -63,7 +72,8 @@ impl DesiredConfig {
             }
             desired.keep(service.ports.iter().map(|port| port.listen_port), now);
             desired
-                .entries
+                .contents
+                .services
                 .insert(service.name.clone(), Entry::new(service));
         }
         desired
@@ -84,22 +94,31 @@ impl DesiredConfig {
 
     /// Without the addresses of the Pods that they admit.
     pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.entries.values().map(|entry| &entry.service)
+        self.contents.services.values().map(|entry| &entry.service)
     }
 
     pub fn service(&self, name: &ServiceName) -> Option<&Service> {
-        Some(&self.entries.get(name)?.service)
+        Some(&self.contents.services.get(name)?.service)
     }
 
-    /// Whether the config with this hash shows the latest revision of a Service.
+    /// Whether the config with this hash shows the latest revision of a Service or policy.
     pub fn is_current(&self, name: &ServiceName, hash: &str) -> bool {
+        let source = match self.contents.services.get(name) {
+            Some(entry) => entry.source.as_ref(),
+            None => (self.contents.policies.get(name)).and_then(|entry| entry.source.as_ref()),
+        };
+        source.is_some_and(|(_, since)| self.is_from(*since, hash))
+    }
+
+    /// Whether the config with this hash takes wrapped packets.
+    pub fn has_tunnel(&self, hash: &str) -> bool {
+        (self.tunnel_since).is_some_and(|since| self.is_from(since, hash))
+    }
+
+    /// Whether the config with this hash is of this version or a later one.
+    fn is_from(&self, version: u64, hash: &str) -> bool {
         let age = (self.hashes.iter()).position(|both| both.iter().any(|known| known == hash));
-        let source = self
-            .entries
-            .get(name)
-            .and_then(|entry| entry.source.as_ref());
-        age.zip(source)
-            .is_some_and(|(age, (_, since))| self.version - age as u64 >= *since)
+        age.is_some_and(|age| self.version - age as u64 >= version)
     }
 
     /// Notes that something led to these ports at `time`.
@@ -121,6 +140,7 @@ impl DesiredConfig {
         &mut self,
         group: &Group,
         drafts: Vec<Draft>,
+        policies: Vec<PolicyDraft>,
         pods: &PodNetworks,
         now: Instant,
     ) -> Vec<(ServiceName, NotReady)> {
@@ -130,22 +150,40 @@ impl DesiredConfig {
             .filter_map(|draft| self.entry(draft, now));
         let wanted = wanted.collect();
         self.in_use.retain(|_, last| now < *last + ID_HELD);
-        self.in_use
-            .extend(self.entries.keys().map(|name| (name.clone(), now)));
-        let (entries, left_out) = quota::fit(group, &self.entries, self.in_use.keys(), wanted);
-        self.entries = entries;
+        let held = self
+            .contents
+            .services
+            .keys()
+            .chain(self.contents.policies.keys());
+        self.in_use.extend(held.map(|name| (name.clone(), now)));
+        let policies = policies.into_iter().map(|draft| self.policy_entry(draft));
+        let (contents, left_out) = quota::fit(
+            group,
+            &self.contents,
+            self.in_use.keys(),
+            wanted,
+            policies.collect(),
+        );
+        self.contents = contents;
+        let policies = self
+            .contents
+            .policies
+            .values()
+            .map(|entry| entry.policy.clone());
         let config = Config {
-            services: quota::with_pods(group, &self.entries, pods),
+            services: quota::with_pods(group, &self.contents, pods),
+            policies: group.has_tunnel().then(|| policies.collect()),
             ..group.base.clone()
         };
         if self.version == 0 || self.config != config {
             self.publish(config);
         }
-        for (_, since) in self
-            .entries
-            .values_mut()
-            .flat_map(|entry| &mut entry.source)
-        {
+        self.tunnel_since =
+            (self.tunnel_since.or(Some(self.version))).filter(|_| group.has_tunnel());
+        let Contents { services, policies } = &mut self.contents;
+        let sources = services.values_mut().map(|entry| &mut entry.source);
+        let sources = sources.chain(policies.values_mut().map(|entry| &mut entry.source));
+        for (_, since) in sources.flatten() {
             *since = self.version.min(*since);
         }
         left_out
@@ -153,7 +191,7 @@ impl DesiredConfig {
 
     fn entry(&mut self, (mut service, revision): Draft, now: Instant) -> Option<Entry> {
         self.keep(service.ports.iter().map(|port| port.listen_port), now);
-        let old = self.entries.get(&service.name);
+        let old = self.contents.services.get(&service.name);
         for port in old.iter().flat_map(|entry| &entry.service.ports) {
             let is_wanted =
                 (service.ports.iter()).any(|wanted| wanted.listen_port == port.listen_port);
@@ -166,16 +204,29 @@ impl DesiredConfig {
         }
         service.ports.sort_by_key(|port| port.listen_port);
         let known = old.and_then(|entry| entry.source.clone());
-        let source = revision.map(|new| {
-            known
-                .filter(|known| known.0 == new)
-                .unwrap_or((new, u64::MAX))
-        });
+        let source = revision.map(|new| source(known, new));
         let entry = match old {
             Some(old) if old.service == service => old.clone(),
             _ => Entry::new(service),
         };
         Some(Entry { source, ..entry })
+    }
+
+    fn policy_entry(&self, (policy, revision): PolicyDraft) -> PolicyEntry {
+        let old = self.contents.policies.get(&policy.name);
+        let source = Some(source(old.and_then(|entry| entry.source.clone()), revision));
+        let bytes = old.filter(|old| old.policy == policy).map(|old| old.bytes);
+        match bytes {
+            Some(bytes) => PolicyEntry {
+                policy,
+                bytes,
+                source,
+            },
+            None => PolicyEntry {
+                source,
+                ..PolicyEntry::new(policy)
+            },
+        }
     }
 
     fn publish(&mut self, config: Config) {
@@ -185,4 +236,10 @@ impl DesiredConfig {
         self.config = config;
         self.version += 1;
     }
+}
+
+/// A new revision has no version until the next is made.
+fn source(known: Option<(Revision, u64)>, revision: Revision) -> (Revision, u64) {
+    let kept = known.filter(|known| known.0 == revision);
+    kept.unwrap_or((revision, u64::MAX))
 }

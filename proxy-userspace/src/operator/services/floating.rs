@@ -255,6 +255,12 @@ impl Ownership {
         }
     }
 
+    pub fn fault(&self, group: &str) -> Option<NotReady> {
+        let why =
+            || format!("no proxy owns the addresses of ProxyGroup {group}; its status says why");
+        (!self.is_announced).then(|| NotReady::new("NoOwner", why()))
+    }
+
     /// The addresses that a Service with this route should lead to now, or none for the Pods.
     /// `None` if it has to wait before it leads to this group at all.
     pub fn endpoints<'a>(

@@ -4,7 +4,10 @@
 
 use std::net::IpAddr;
 
-use super::{request::Request, snapshot::Snapshot};
+use super::{
+    request::{Group, Request},
+    snapshot::Snapshot,
+};
 use crate::{datapath, operator::api::NotReady};
 
 /// The address that a proxy says it has seen, if that is not the operator's own.
@@ -14,14 +17,16 @@ pub fn foreign(seen: IpAddr) -> Option<IpAddr> {
     (!seen.is_loopback() && !own.contains(&seen)).then_some(seen)
 }
 
-/// Whether the Service is meant for Pods, and admits none that comes from a node's address.
+/// Whether the Service is meant for Pods, and admits none that comes from a node's address. A
+/// wrapper carries the Pod's identity and address through any masquerade.
 pub fn needs_pod_addresses(request: &Request, snapshot: &Snapshot) -> bool {
+    let is_wrapped = (snapshot.groups.get(&request.group)).is_some_and(Group::has_tunnel);
     request.settings.as_ref().is_ok_and(|service| {
         let networks = || service.allow_from.iter().flatten();
         let names_pods = service.clients.is_some()
             || networks().any(|network| snapshot.pods.all.overlaps(network));
         let names_nodes = networks().any(|network| snapshot.topology.nodes.overlaps(network));
-        !request.is_ingress() && names_pods && !names_nodes
+        !request.is_ingress() && !is_wrapped && names_pods && !names_nodes
     })
 }
 
@@ -30,7 +35,8 @@ pub fn not_ready(seen: IpAddr, group: &str) -> NotReady {
     let why = format!(
         "Pods are masqueraded on their way to the proxies of ProxyGroup {group}, which see {seen} \
          and cannot tell them apart; add the nodes' CIDR to spec.allowFrom, which admits every \
-         Pod, or use a group without hostNetwork in a cluster that does not masquerade Services"
+         Pod, or use a group with allowPolicies, or one without hostNetwork in a cluster that does \
+         not masquerade Services"
     );
     NotReady::new("ClientsMasqueraded", why)
 }

@@ -13,11 +13,12 @@ use serde_json::{Value, json};
 
 use super::{
     admission::Admission,
+    agents,
     allocator::PortAllocator,
     desired::DesiredConfig,
     external_ports,
     floating::{self, Ownership},
-    health_port, masquerade,
+    health_port, identity, masquerade,
     objects::{self, Endpoints},
     ports,
     readiness::Readiness,
@@ -31,7 +32,7 @@ use super::{
     writes::{Write, Writes},
 };
 use crate::{
-    model::{Port, ServiceName, tenancy::MAX_POD_RULES},
+    model::{Port, ServiceName, settings, tenancy::MAX_POD_RULES},
     operator::{
         Context, Settings,
         api::{ExternalPort, GroupType, NotReady},
@@ -62,6 +63,8 @@ struct GroupView<'a> {
     balancer_error: Option<String>,
     settings: &'a Group,
     ownership: Ownership,
+    /// The agents may begin to wrap for it.
+    is_open: bool,
 }
 
 /// An admitted request, with all that its Services and its status depend on.
@@ -99,6 +102,8 @@ impl<'a> Publisher<'a> {
             }
             let listen_ports = ports::listen_ports(self.allocator, request).unwrap_or_default();
             let external = self.external_ports(request, &listen_ports);
+            let is_open = |group: &Group| groups.get(&group.name).is_some_and(|view| view.is_open);
+            let gateway = identity::gateway(declared, self.snapshot, is_open);
             let outcome = match admission {
                 Admission::Waiting(why) | Admission::Refused(why) => (0, Some(why.clone())),
                 Admission::Admitted(_) => {
@@ -106,6 +111,9 @@ impl<'a> Publisher<'a> {
                     let one = self.admitted(declared, group, &listen_ports, external.as_deref());
                     writes.extend(self.services(&one));
                     let fault = self.fault(&one);
+                    // Its clients would be refused until the agents wrap them.
+                    let is_unwrapped = gateway.is_none() && self.needs_wrapper(&one);
+                    let fault = fault.or_else(|| is_unwrapped.then(|| self.pending(request)));
                     if one.is_in_place() && fault.is_none() {
                         in_place.insert(&request.key);
                     }
@@ -120,7 +128,15 @@ impl<'a> Publisher<'a> {
                     (serving, fault.or_else(|| self.check_route(&one, checks)))
                 }
             };
-            let write = status::write(self.context, declared, &listen_ports, external, outcome);
+            let wrapped = gateway.zip(self.snapshot.routes.get(&request.cluster_service));
+            let write = status::write(
+                self.context,
+                declared,
+                &listen_ports,
+                external,
+                wrapped,
+                outcome,
+            );
             statuses.extend(write);
         }
         checks.keep_only(|name| in_place.contains(name));
@@ -136,6 +152,7 @@ impl<'a> Publisher<'a> {
         GroupView {
             settings,
             ownership: Ownership::of(settings, self.snapshot),
+            is_open: identity::is_open(settings, &self.configs[group], self.snapshot),
             pods: self.context.pods_of(group),
             ready: self.snapshot.ready(group),
             masquerade: masquerade::seen_by(group, self.snapshot),
@@ -170,7 +187,7 @@ impl<'a> Publisher<'a> {
         }
         Admitted {
             readiness: Readiness::count(
-                request,
+                &request.key,
                 listen_ports,
                 &self.configs[&request.group],
                 &ready,
@@ -217,6 +234,16 @@ impl<'a> Publisher<'a> {
         cluster_service.into_iter().chain(alias)
     }
 
+    /// Whether its group knows some of its clients only by the agents' word.
+    fn needs_wrapper(&self, one: &Admitted<'_>) -> bool {
+        let request = &one.declared.request;
+        let lists_pods = |service: &settings::Service| service.clients.is_some();
+        let entry = self.configs[&request.group].service(&request.key);
+        let is_unlisted =
+            request.settings.as_ref().is_ok_and(lists_pods) && !entry.is_some_and(lists_pods);
+        request.selects_pods || is_unlisted
+    }
+
     /// How messages name the request's ClusterIP Service, and the one that clients come by.
     fn titles(&self, request: &Request) -> [String; 2] {
         let home = &self.context.settings.namespace;
@@ -232,12 +259,12 @@ impl<'a> Publisher<'a> {
         let (request, snapshot) = (&one.declared.request, self.snapshot);
         let group = &request.group;
         let needs_owner = !matches!(one.floating, Some([])) && !one.ready.is_empty();
-        if needs_owner && !one.group.ownership.is_announced {
-            let why =
-                format!("no proxy owns the addresses of ProxyGroup {group}; its status says why");
-            return Some(NotReady::new("NoOwner", why));
-        }
-        if let Some(fault) = one.readiness.fault(group) {
+        let no_owner = one.group.ownership.fault(group).filter(|_| needs_owner);
+        let no_identity = identity::fault(request, one.group.settings, snapshot);
+        if let Some(fault) = no_identity
+            .or(no_owner)
+            .or_else(|| one.readiness.fault(group))
+        {
             return Some(fault);
         }
         if let Some(seen) = one.group.masquerade
@@ -317,7 +344,8 @@ impl<'a> Publisher<'a> {
             ))
         };
         let slices = slices::FAMILIES.map(|family| slices::title(&request.cluster_service, family));
-        let titles = [self.titles(request), slices].concat();
+        let mut titles = [self.titles(request), slices].concat();
+        titles.extend(self.snapshot.groups[group].has_tunnel().then(agents::title));
         let unwritten = self.unwritten.get(group).cloned();
         if let Some(why) = unwritten.or_else(|| titles.iter().map(String::as_str).find_map(failure))
         {

@@ -16,7 +16,7 @@ use crate::{
     config,
     model::{
         ServiceName,
-        settings::{Config, Service},
+        settings::{Config, Policy, Service},
         tenancy::PodNetworks,
     },
     operator::api::NotReady,
@@ -29,7 +29,22 @@ const SPARE_BYTES: usize = 64 << 10;
 /// The indentation, dash and line end around an item.
 const ITEM_BYTES: usize = "  - \n".len();
 
-pub type Entries = BTreeMap<ServiceName, Entry>;
+#[derive(Default)]
+pub struct Contents {
+    pub services: BTreeMap<ServiceName, Entry>,
+    pub policies: BTreeMap<ServiceName, PolicyEntry>,
+}
+
+impl Contents {
+    fn loads(&self) -> impl Iterator<Item = (&ServiceName, Load)> {
+        let services = self.services.iter().map(|(name, one)| (name, one.load()));
+        services.chain(self.policies.iter().map(|(name, one)| (name, one.load())))
+    }
+
+    fn bytes(&self) -> usize {
+        self.loads().map(|(_, [bytes, ..])| bytes).sum()
+    }
+}
 
 #[derive(Clone)]
 pub struct Entry {
@@ -60,17 +75,41 @@ impl Entry {
     }
 
     fn load(&self) -> Load {
-        [self.bytes, 1, self.service.ports.len(), 1]
+        [self.bytes, 1, self.service.ports.len(), 0, 1]
     }
 }
 
-/// Bytes, Services, ports, and the ids that a proxy has for Services.
-type Load = [usize; 4];
-const LIMITS: [&str; 4] = [
+#[derive(Clone)]
+pub struct PolicyEntry {
+    pub policy: Policy,
+    pub bytes: usize,
+    pub source: Option<(Revision, u64)>,
+}
+
+impl PolicyEntry {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            bytes: config::policy_to_json(&policy).len() + ITEM_BYTES,
+            policy,
+            source: None,
+        }
+    }
+
+    fn load(&self) -> Load {
+        [self.bytes, 0, 0, 1, 1]
+    }
+}
+
+/// Bytes, Services, ports, policies, and the ids that a proxy has for Services and policies.
+type Load = [usize; 5];
+const NONE: Load = [0; 5];
+const ONE_ID: Load = [0, 0, 0, 0, 1];
+const LIMITS: [&str; 5] = [
     "the 1 MiB of config that a ConfigMap holds",
     "4,096 Services",
     "16,384 ports",
-    "8,192 Services, with those that were removed and may still have flows",
+    "4,096 policies",
+    "8,192 Services and policies, with those that were removed and may still have flows",
 ];
 
 /// A namespace may hold three times what it leaves free. So the first takes at most three
@@ -85,83 +124,73 @@ struct Usage<'a> {
     capacity: Load,
     total: Load,
     by_namespace: HashMap<String, Load>,
-    /// On the host's network, the listen ports of this version and of the last.
-    runs: Option<Runs>,
 }
 
 impl Usage<'_> {
-    fn replace(&mut self, old: Option<&Entry>, new: &Entry) {
-        let own = self.by_namespace.entry(new.service.namespace().into());
+    fn replace(&mut self, name: &ServiceName, old: Load, new: Load) {
+        let own = self.by_namespace.entry(name.namespace().into());
         for load in [own.or_default(), &mut self.total] {
             *load = after(*load, old, new);
         }
     }
 
-    /// Enters the change, or names the limit that it would pass.
-    fn try_replace(&mut self, old: Option<&Entry>, new: &Entry) -> Result<(), String> {
-        let own = self.by_namespace.get(new.service.namespace());
+    fn is_shared(&self) -> bool {
+        (self.group.allowed_namespaces.as_ref()).is_none_or(|allowed| allowed.len() > 1)
+    }
+
+    /// Names the limit that a change would pass.
+    fn check(&self, name: &ServiceName, old: Load, new: Load) -> Result<(), String> {
+        let own = self.by_namespace.get(name.namespace());
         let own = after(own.copied().unwrap_or_default(), old, new);
         let total = after(self.total, old, new);
-        let is_shared =
-            (self.group.allowed_namespaces.as_ref()).is_none_or(|allowed| allowed.len() > 1);
         for (n, limit) in LIMITS.iter().enumerate() {
             if total[n] <= self.total[n] {
                 continue;
             }
             let free = self.capacity[n].checked_sub(total[n]).ok_or(*limit)?;
-            if is_shared && !is_within_share(own[n], free) {
+            if self.is_shared() && !is_within_share(own[n], free) {
                 return Err(format!("this namespace's share of {limit}"));
             }
         }
-        if (self.runs.as_mut()).is_some_and(|runs| !runs.try_add(&new.service, is_shared)) {
-            return Err(runs::LIMIT.into());
-        }
-        self.replace(old, new);
         Ok(())
     }
 }
 
-fn after(load: Load, old: Option<&Entry>, new: &Entry) -> Load {
-    let (old, new) = (old.map(Entry::load).unwrap_or_default(), new.load());
+fn after(load: Load, old: Load, new: Load) -> Load {
     std::array::from_fn(|n| load[n] + new[n] - old[n])
 }
 
-/// The next entries, and those of the `wanted` that there is no room for. These stay as they were
-/// `before`. The earlier of two wanted entries is served first. The Services `in_use` have an id in
-/// the proxies, also after their removal.
+/// The next contents, and those of the wanted that there is no room for. Such a Service stays as it
+/// was `before`. Such a policy goes, since the agents already capture by its edit. The earlier of two
+/// wanted entries is served first. Those `in_use` have an id in the proxies, also after their removal.
 pub fn fit<'a>(
     group: &Group,
-    before: &Entries,
+    before: &Contents,
     in_use: impl Iterator<Item = &'a ServiceName>,
-    wanted: Vec<Entry>,
-) -> (Entries, Vec<(ServiceName, NotReady)>) {
+    services: Vec<Entry>,
+    policies: Vec<PolicyEntry>,
+) -> (Contents, Vec<(ServiceName, NotReady)>) {
     let max_bytes = max_bytes(group);
-    let services = || before.values().map(|entry| &entry.service);
     let mut usage = Usage {
         group,
         capacity: [
             max_bytes.saturating_sub(SPARE_BYTES),
             Config::MAX_SERVICES - usize::from(group.host_network),
             Config::MAX_PORTS,
+            Config::MAX_POLICIES,
             2 * Config::MAX_SERVICES,
         ],
-        total: Load::default(),
+        total: NONE,
         by_namespace: HashMap::new(),
-        runs: group.host_network.then(|| Runs::of(services())),
     };
-    let mut entries = Entries::new();
-    for old in wanted
-        .iter()
-        .filter_map(|entry| before.get(&entry.service.name))
-        .filter(|old| group.check_floating(&old.service).is_ok())
-    {
-        usage.replace(None, old);
-        entries.insert(old.service.name.clone(), old.clone());
-    }
-    for removed in in_use.filter(|name| !entries.contains_key(*name)) {
-        let own = usage.by_namespace.entry(removed.namespace().into());
-        for [.., ids] in [own.or_default(), &mut usage.total] {
-            *ids += 1;
+    // On the host's network, the listen ports of this version and of the last.
+    let last = before.services.values().map(|entry| &entry.service);
+    let mut runs = group.host_network.then(|| Runs::of(last));
+    let mut next = kept(group, before, &services, &policies);
+    (next.loads()).for_each(|(name, load)| usage.replace(name, NONE, load));
+    for name in in_use {
+        if !next.services.contains_key(name) && !next.policies.contains_key(name) {
+            usage.replace(name, NONE, ONE_ID);
         }
     }
     let mut left_out = Vec::new();
@@ -170,45 +199,90 @@ pub fn fit<'a>(
         let why = format!("it would take ProxyGroup {group} past {limit}; use another group");
         left_out.push((name.clone(), NotReady::new("GroupFull", why)));
     };
-    for new in wanted {
+    for new in services {
         let name = new.service.name.clone();
-        match usage.try_replace(entries.get(&name), &new) {
-            Ok(()) => drop(entries.insert(name, new)),
-            Err(limit) => refuse(&name, &limit),
+        let old = next.services.get(&name).map_or(NONE, Entry::load);
+        if let Err(limit) = usage.check(&name, old, new.load()) {
+            refuse(&name, &limit);
+        } else if (runs.as_mut()).is_some_and(|runs| !runs.try_add(&new.service, usage.is_shared()))
+        {
+            refuse(&name, runs::LIMIT);
+        } else {
+            usage.replace(&name, old, new.load());
+            next.services.insert(name, new);
+        }
+    }
+    for new in policies {
+        let name = new.policy.name.clone();
+        let old = next.policies.remove(&name).map_or(NONE, |old| old.load());
+        if let Err(limit) = usage.check(&name, old, new.load()) {
+            refuse(&name, &limit);
+        } else {
+            usage.replace(&name, old, new.load());
+            next.policies.insert(name, new);
         }
     }
 
     // Only the cluster's own growth, or a config that was edited by hand, makes this drop any.
     loop {
-        let services = entries.values().map(|entry| &entry.service);
-        let placeholder = (usage.runs.as_ref()).map_or(Ok(None), |runs| {
+        let services = next.services.values().map(|entry| &entry.service);
+        let placeholder = (runs.as_ref()).map_or(Ok(None), |runs| {
             runs.placeholder(services, group.configured_addresses())
         });
         let limit = match placeholder.map(|service| service.map(Entry::new)) {
-            Ok(placeholder) if bytes(entries.values().chain(&placeholder)) <= max_bytes => {
-                entries.extend(placeholder.map(|entry| (entry.service.name.clone(), entry)));
+            Ok(spare) if next.bytes() + spare.as_ref().map_or(0, |one| one.bytes) <= max_bytes => {
+                (next.services).extend(spare.map(|entry| (entry.service.name.clone(), entry)));
                 break;
             }
             Ok(_) => LIMITS[0],
             Err(limit) => limit,
         };
-        let weight = |entry: &&Entry| (usage.by_namespace[entry.service.namespace()], entry.bytes);
-        let Some(name) =
-            (entries.values().max_by_key(weight)).map(|entry| entry.service.name.clone())
-        else {
+        let can_help = |(name, _): &(&ServiceName, Load)| {
+            limit == LIMITS[0] || next.services.contains_key(name)
+        };
+        let weight =
+            |(name, load): &(&ServiceName, Load)| (usage.by_namespace[name.namespace()], *load);
+        let heaviest = next.loads().filter(can_help).max_by_key(weight);
+        let Some(name) = heaviest.map(|(name, _)| name.clone()) else {
             break;
         };
-        entries.remove(&name);
+        next.services.remove(&name);
+        next.policies.remove(&name);
         refuse(&name, limit);
     }
-    (entries, left_out)
+    (next, left_out)
+}
+
+/// The wanted entries as they were before, which have the first claim to the room.
+fn kept(
+    group: &Group,
+    before: &Contents,
+    services: &[Entry],
+    policies: &[PolicyEntry],
+) -> Contents {
+    let services = services.iter().map(|new| &new.service.name);
+    let services =
+        services.filter_map(|name| Some((name.clone(), before.services.get(name)?.clone())));
+    let policies = policies.iter().map(|new| &new.policy.name);
+    let policies =
+        policies.filter_map(|name| Some((name.clone(), before.policies.get(name)?.clone())));
+    Contents {
+        services: (services.filter(|(_, old)| group.check_floating(&old.service).is_ok()))
+            .collect(),
+        policies: policies.collect(),
+    }
 }
 
 /// The Services as they are written. Each also lists the Pods that it admits, for a proxy that has
 /// not listed them itself, unless that takes more room than the shorter lists have left.
-pub fn with_pods(group: &Group, entries: &Entries, pods: &PodNetworks) -> Vec<Service> {
-    let mut free = max_bytes(group).saturating_sub(bytes(entries.values()));
-    let mut services = Vec::from_iter(entries.values().map(|entry| entry.service.clone()));
+pub fn with_pods(group: &Group, contents: &Contents, pods: &PodNetworks) -> Vec<Service> {
+    let mut free = max_bytes(group).saturating_sub(contents.bytes());
+    let mut services = Vec::from_iter(
+        contents
+            .services
+            .values()
+            .map(|entry| entry.service.clone()),
+    );
     let mut in_turn = Vec::from_iter(
         services
             .iter_mut()
@@ -229,11 +303,7 @@ pub fn with_pods(group: &Group, entries: &Entries, pods: &PodNetworks) -> Vec<Se
     services
 }
 
-/// The bytes that the rest of the config leaves to the Services.
+/// The bytes that the rest of the config leaves to the Services and policies.
 fn max_bytes(group: &Group) -> usize {
     MAX_BYTES.saturating_sub(config::to_lines(&group.base).len())
-}
-
-fn bytes<'a>(entries: impl Iterator<Item = &'a Entry>) -> usize {
-    entries.map(|entry| entry.bytes).sum()
 }

@@ -3,12 +3,11 @@
 
 use super::{
     desired::DesiredConfig,
-    policy,
+    limits,
     reports::{Poll, Proxy},
-    request::Request,
 };
 use crate::{
-    model::{Port, status::ServiceState, tenancy::Veto},
+    model::{Port, ServiceName, status::ServiceState, tenancy::Veto},
     operator::api::NotReady,
 };
 
@@ -31,7 +30,7 @@ pub struct Readiness {
 
 impl Readiness {
     pub fn count(
-        request: &Request,
+        name: &ServiceName,
         listen_ports: &[Port],
         desired: &DesiredConfig,
         ready: &[&(Proxy, Poll)],
@@ -45,7 +44,7 @@ impl Readiness {
             let Some(report) = poll.report() else {
                 continue;
             };
-            let Some(reported) = report.services.get(&request.key) else {
+            let Some(reported) = report.services.get(name) else {
                 continue;
             };
             let has_ports = listen_ports
@@ -62,8 +61,7 @@ impl Readiness {
             let is_up = reported.state == ServiceState::Up;
             readiness.programmed += 1;
             readiness.serving += usize::from(is_up);
-            readiness.current +=
-                usize::from(is_up && desired.is_current(&request.key, &report.hash));
+            readiness.current += usize::from(is_up && desired.is_current(name, &report.hash));
             readiness.veto = readiness.veto.or(reported.veto);
             readiness.awaiting_interface +=
                 usize::from(reported.state == ServiceState::AwaitingInterface);
@@ -94,7 +92,7 @@ impl Readiness {
                 format!("ProxyGroup {group} has no ready proxy"),
             )
         } else if let Some(veto) = self.veto {
-            return Some(policy::refusal("an address of the target", veto, group));
+            return Some(limits::refusal("an address of the target", veto, group));
         } else if self.awaiting_interface > 0 {
             (
                 "InterfaceDown",

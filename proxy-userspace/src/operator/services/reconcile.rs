@@ -7,7 +7,7 @@ use std::{
     time::{Instant, UNIX_EPOCH},
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -15,13 +15,16 @@ use tracing::warn;
 
 use super::{
     admission::{self, Admission},
+    agents::{self, Agents},
     allocator::PortAllocator,
     desired::DesiredConfig,
     floating::Planner,
+    identity::Identity,
+    policies::{self, census::Findings, status::Reporter},
     ports,
     publish::Publisher,
     reports::Reports,
-    request::{Group, Request},
+    request::{Group, Request, Revision},
     resources,
     route_check::RouteChecks,
     snapshot::{self, Snapshot},
@@ -52,8 +55,10 @@ pub struct Controller {
     reports: Reports,
     checks: RouteChecks,
     planner: Planner,
+    identity: Identity,
     /// By the uid of their resource.
     requests: HashMap<String, Arc<Request>>,
+    policies: HashMap<Revision, Arc<policies::request::Request>>,
     /// As it was last written. `None` before the first reconcile.
     allocator: Option<PortAllocator>,
     /// By group.
@@ -78,7 +83,9 @@ impl Controller {
             reports: Reports::new(changed.clone()),
             checks: RouteChecks::new(slices, changed),
             planner: Planner::default(),
+            identity: Identity::default(),
             requests: HashMap::new(),
+            policies: HashMap::new(),
             allocator: None,
             configs: BTreeMap::new(),
             stored: HashMap::new(),
@@ -87,7 +94,7 @@ impl Controller {
     }
 
     /// Says whether the allocator and every config were written.
-    pub async fn reconcile(&mut self) -> bool {
+    pub async fn reconcile(&mut self, findings: &Findings) -> bool {
         let home = self.context.settings.namespace.clone();
         let mut groups = self.context.groups.all();
         groups.retain(|group| group.metadata.deletion_timestamp.is_none());
@@ -96,7 +103,9 @@ impl Controller {
         self.track_groups(&snapshot, &mut allocator);
         let withheld = self.planner.plan(&mut snapshot, &self.configs);
         self.context.withheld.send_replace(withheld);
+        self.identity.plan(&mut snapshot);
         let mut admissions = admission::admit(&snapshot);
+        let mut verdicts = policies::admit(&snapshot, &self.configs);
 
         // No config names a port before the record has it.
         let admitted = snapshot.declared.iter().zip(&admissions);
@@ -118,8 +127,13 @@ impl Controller {
             Err(why) => NotReady::new("WriteFailed", why),
         };
 
-        let configs = &mut self.configs;
-        admission::compose(configs, &snapshot, &mut admissions, &allocator, &portless);
+        admission::compose(
+            &mut self.configs,
+            &snapshot,
+            (&mut admissions, &mut verdicts),
+            (&allocator, &portless),
+            &self.identity,
+        );
         let mut unwritten = HashMap::new();
         for group in &groups {
             let Some(desired) = self.configs.get(&group.name_any()) else {
@@ -140,7 +154,20 @@ impl Controller {
             unwritten: &unwritten,
             past: &self.writes,
         };
-        let writes = publisher.writes(&admissions, &mut self.checks);
+        let reporter = Reporter {
+            snapshot: &snapshot,
+            configs: &self.configs,
+            unwritten: &unwritten,
+            keys_failure: self.writes.failure(&agents::title()),
+            findings,
+        };
+        let changes = reporter.changes(&verdicts, Timestamp::now()).into_iter();
+        let (urgent, others): (Vec<_>, _) = changes.partition(policies::status::is_urgent);
+        let write = |change| policies::status::write(&self.context, change);
+        let mut writes = Vec::from_iter(agents::write(&self.context, &snapshot));
+        writes.extend(urgent.into_iter().map(write));
+        writes.extend(publisher.writes(&admissions, &mut self.checks));
+        writes.extend(others.into_iter().map(write));
         self.writes.plan(writes);
         self.allocator = Some(allocator);
         recorded.is_ok() && unwritten.is_empty()
@@ -148,6 +175,7 @@ impl Controller {
 
     fn snapshot(&mut self, groups: &[Arc<ProxyGroup>]) -> Snapshot {
         let declared = snapshot::declared(&self.context, &mut self.requests);
+        let policies = policies::request::Resource::all(&self.context);
         let topology = self.sources.read(&self.context);
         let group = |group: &Arc<ProxyGroup>| (group.name_any(), self.group(group, &topology));
         let groups = BTreeMap::from_iter(groups.iter().map(group));
@@ -166,6 +194,8 @@ impl Controller {
             own_node: snapshot::own_node(&self.context),
             routes: snapshot::routes(&self.context, &declared),
             proxies: self.reports.poll_all(gateways),
+            agents: Agents::read(&self.context),
+            policies: policies::request::declared(policies, &mut self.policies),
             topology,
             declared,
             groups,

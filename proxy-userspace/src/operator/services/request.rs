@@ -28,6 +28,8 @@ pub struct Request {
     pub cluster_service: String,
     pub group: String,
     pub ports: Vec<RequestedPort>,
+    /// Its `allowFrom` has a `podSelector`, which only the agents can judge.
+    pub selects_pods: bool,
     /// Its entry in a config, as yet without ports, or why it can have none.
     pub settings: Result<Service, NotReady>,
 }
@@ -48,7 +50,7 @@ pub struct Group {
     pub name: String,
     pub kind: GroupType,
     pub host_network: bool,
-    /// Its config, as yet without Services.
+    /// Its config, as yet without Services and policies.
     pub base: Config,
     pub allowed_namespaces: Option<Vec<String>>,
     pub allowed_targets: Option<Vec<TargetRule>>,
@@ -65,6 +67,7 @@ pub struct Group {
     /// Those that its Services should lead to. Its config may lack them yet, or still have others.
     pub floating_addresses: Vec<IpAddr>,
     pub announce: Option<Announce>,
+    pub allows_policies: bool,
 }
 
 /// The type of group that a key is for.

@@ -8,7 +8,7 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{
-    policy,
+    limits,
     request::{Group, Request, RequestedPort, cluster_service_name},
     topology::Topology,
 };
@@ -37,12 +37,21 @@ pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
     let mut request = blank(resource, '/', &spec.proxy_group, &spec.ports)?;
     let own = [Client::Pods(ClientPods::default())];
     let (mut clients, mut networks) = (Vec::new(), Vec::new());
-    for client in spec.allow_from.as_deref().unwrap_or(&own) {
+    let mut selectors = Vec::new();
+    for (n, client) in spec
+        .allow_from
+        .as_deref()
+        .unwrap_or(&own)
+        .iter()
+        .enumerate()
+    {
         match client {
             Client::Pods(pods) => {
                 let namespace = pods.namespace.as_ref().unwrap_or(&request.namespace);
-                if pods.pod_selector.is_none() && !clients.contains(namespace) {
-                    clients.push(namespace.clone());
+                match &pods.pod_selector {
+                    Some(selector) => selectors.push((n, selector)),
+                    None if clients.contains(namespace) => {}
+                    None => clients.push(namespace.clone()),
                 }
             }
             other => networks.push(other),
@@ -55,12 +64,17 @@ pub fn egress(resource: &EgressService, home: &str) -> Option<Request> {
         "via": spec.via,
         "sourceAddress": spec.source_address,
     });
-    request.settings = settings(&request, home, entry);
+    let checked = selectors.iter().try_for_each(|(n, selector)| {
+        let invalid = |why| NotReady::new("Invalid", format!("allowFrom[{n}].podSelector.{why}"));
+        selector.check().map_err(invalid)
+    });
+    request.selects_pods = !selectors.is_empty();
+    request.settings = checked.and_then(|()| settings(&request, home, entry));
     if let Ok(service) = &mut request.settings
-        && !clients.is_empty()
+        && (request.selects_pods || !clients.is_empty())
     {
         service.refuse_after = Some(REFUSE_AFTER);
-        service.clients = Some(Clients {
+        service.clients = (!clients.is_empty()).then(|| Clients {
             namespaces: clients,
             networks: service.allow_from.clone().unwrap_or_default(),
         });
@@ -150,6 +164,7 @@ fn blank(
         generation: resource.meta().generation.unwrap_or_default(),
         group: group.to_owned(),
         ports: ports.iter().map(port).collect::<Option<_>>()?,
+        selects_pods: false,
         settings: Err(NotReady::new("Invalid", "")),
     })
 }
@@ -210,7 +225,7 @@ pub fn group(
     };
     let allowed_targets = spec.allowed_targets.as_ref().map(rules);
     let mut internal_targets = allowed_targets.clone().unwrap_or_default();
-    internal_targets.retain(|rule| policy::names_the_inside(rule, cluster_domain));
+    internal_targets.retain(|rule| limits::names_the_inside(rule, cluster_domain));
     let egress_rules = (spec.r#type == GroupType::Egress).then(|| Tenancy {
         denied_targets: rules(&spec.denied_targets),
         cluster_networks: topology.all.clone(),
@@ -250,5 +265,6 @@ pub fn group(
         addresses: ips.filter_map(|entry| entry.ip.parse().ok()).collect(),
         floating_addresses: spec.floating_addresses(),
         announce: spec.announce.clone(),
+        allows_policies: spec.allow_policies,
     }
 }

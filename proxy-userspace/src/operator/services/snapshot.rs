@@ -11,7 +11,9 @@ use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::Obj
 use kube::ResourceExt;
 
 use super::{
+    agents::Agents,
     objects::{self, Route},
+    policies,
     reports::{Poll, Proxy, Report},
     request::{Group, Request},
     resources,
@@ -33,12 +35,14 @@ pub struct Snapshot {
     pub time: u64,
     /// The oldest come first.
     pub declared: Vec<Declared>,
+    pub policies: Vec<policies::request::Declared>,
     pub groups: BTreeMap<String, Group>,
     /// Where each ClusterIP Service leads, by its name. Some may have lost their resource.
     pub routes: HashMap<String, Route>,
     pub proxies: Vec<(Proxy, Poll)>,
     pub pods: Arc<PodNetworks>,
     pub topology: Topology,
+    pub agents: Agents,
     /// The address of the node that the operator runs on.
     pub own_node: Option<IpAddr>,
 }

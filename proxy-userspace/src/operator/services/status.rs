@@ -5,6 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
+    objects::Route,
     snapshot::{Declared, Resource},
     writes::Write,
 };
@@ -19,21 +20,19 @@ use crate::{
     },
 };
 
-/// `None` if the status already is so.
+/// `None` if the status already is so. `wrapped` has the group that the agents should wrap it for.
 pub fn write(
     context: &Arc<Context>,
     declared: &Declared,
     listen_ports: &[Port],
     entrances: Option<Vec<ExternalPort>>,
+    wrapped: Option<(&str, &Route)>,
     (serving, not_ready): (usize, Option<NotReady>),
 ) -> Option<Write> {
     let (request, before) = (&declared.request, declared.resource.status());
     let ready = match &not_ready {
-        None => {
-            let how = format!("ProxyGroup {} carries its traffic", request.group);
-            Condition::new(Condition::READY, true, "Serving", how)
-        }
-        Some(why) => Condition::new(Condition::READY, false, why.reason, &why.message),
+        None => Condition::serving(&request.group),
+        Some(why) => Condition::not_ready(why),
     };
     let ports = request.ports.iter().zip(listen_ports);
     let ports = ports.map(|(asked, listen)| ListenPort {
@@ -51,14 +50,14 @@ pub fn write(
     };
     let (context, name) = (context.clone(), format!("the status of {}", request.key));
     match declared.resource.clone() {
-        Resource::Egress(resource) => (before != Some(&common)).then(|| {
-            let status = EgressServiceStatus {
-                common,
-                ..Default::default()
-            };
-            let work = async move { context.egress_services.set_status(&resource, &status).await };
-            Write::new(name, None, (), work)
-        }),
+        Resource::Egress(resource) => {
+            let status = egress(declared, common, wrapped);
+            (resource.status.as_ref() != Some(&status)).then(|| {
+                let work =
+                    async move { context.egress_services.set_status(&resource, &status).await };
+                Write::new(name, None, (), work)
+            })
+        }
         Resource::Ingress(resource) => {
             // While they are closed, their node ports are kept here to be asked for again.
             let closed = |entrance: &ExternalPort| ExternalPort {
@@ -78,5 +77,33 @@ pub fn write(
                 Write::new(name, None, (), work)
             })
         }
+    }
+}
+
+/// The agents wrap by this, so a wrapped Service shows its ports as its ClusterIP has them.
+pub fn egress(
+    declared: &Declared,
+    mut common: CommonStatus,
+    wrapped: Option<(&str, &Route)>,
+) -> EgressServiceStatus {
+    let Some((group, route)) = wrapped else {
+        return EgressServiceStatus {
+            common,
+            ..Default::default()
+        };
+    };
+    let ports = route.ports.iter().map(|(claim, listen)| ListenPort {
+        protocol: claim.protocol,
+        port: claim.port,
+        listen_port: listen.get(),
+    });
+    common.ports = ports.collect();
+    let live = declared.cluster_service.as_ref();
+    let cluster_ips = live.and_then(|service| service.spec.as_ref()?.cluster_ips.clone());
+    EgressServiceStatus {
+        common,
+        wrapped: true,
+        proxy_group: Some(group.to_owned()),
+        cluster_ips: cluster_ips.unwrap_or_default(),
     }
 }

@@ -33,7 +33,12 @@ fn says(floating: Value) -> Poll {
 
 impl Rig {
     /// Makes or edits a group on the host's network, with a dual-stack Pod on each of these nodes.
-    fn floating(&mut self, name: &str, mut spec: Value, nodes: impl IntoIterator<Item = u8>) {
+    pub(super) fn floating(
+        &mut self,
+        name: &str,
+        mut spec: Value,
+        nodes: impl IntoIterator<Item = u8>,
+    ) {
         spec["hostNetwork"] = true.into();
         self.group(name, spec);
         (self.snapshot.proxies).retain(|(proxy, _)| proxy.group != name);

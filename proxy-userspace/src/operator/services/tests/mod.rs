@@ -1,6 +1,8 @@
 //! The decisions of a reconcile, on virtual time.
 
 mod floating;
+mod identity;
+mod policies;
 mod sharing;
 
 use std::{
@@ -17,7 +19,9 @@ use super::{
     desired::{DesiredConfig, LINGER},
     external_ports,
     floating::Planner,
+    identity::Identity,
     objects::{self, Endpoints, Route},
+    policies::{Verdict, admit as admit_policies},
     ports,
     readiness::Readiness,
     reports::{Poll, Proxy, Report, ServiceReport},
@@ -43,7 +47,10 @@ struct Rig {
     allocator: PortAllocator,
     configs: BTreeMap<String, DesiredConfig>,
     planner: Planner,
+    identity: Identity,
     withheld: HashMap<String, NotReady>,
+    /// One for each policy, from the last reconcile.
+    verdicts: Vec<Verdict>,
 }
 
 /// A ready proxy of the group `one`.
@@ -82,13 +89,17 @@ impl Rig {
                 all: networks(&["10.88.0.11/32", "10.96.0.0/16"]),
             },
             own_node: None,
+            policies: Vec::new(),
+            agents: Default::default(),
         };
         let mut rig = Self {
             snapshot,
             allocator: PortAllocator::default(),
             configs: BTreeMap::new(),
             planner: Planner::default(),
+            identity: Identity::default(),
             withheld: HashMap::new(),
+            verdicts: Vec::new(),
         };
         rig.group("one", json!({}));
         rig
@@ -158,16 +169,18 @@ impl Rig {
     fn reconcile(&mut self, later: Duration) -> Vec<&'static str> {
         self.snapshot.now += later;
         self.withheld = self.planner.plan(&mut self.snapshot, &self.configs);
+        self.identity.plan(&mut self.snapshot);
         let mut admissions = admission::admit(&self.snapshot);
+        self.verdicts = admit_policies(&self.snapshot, &self.configs);
         let requests = self.snapshot.declared.iter().map(|case| &*case.request);
         ports::update(&mut self.allocator, &self.snapshot, requests, &self.configs);
         let portless = NotReady::new("NoFreePort", "");
         admission::compose(
             &mut self.configs,
             &self.snapshot,
-            &mut admissions,
-            &self.allocator,
-            &portless,
+            (&mut admissions, &mut self.verdicts),
+            (&self.allocator, &portless),
+            &self.identity,
         );
         let reason = |admission: &Admission| match admission {
             Admission::Admitted(_) => "",
@@ -357,7 +370,7 @@ fn a_service_is_routed_when_every_ready_proxy_has_the_ports_and_for_a_move_when_
         (Poll::Unanswered, [false, false]),
     ] {
         let readiness = Readiness::count(
-            request,
+            &request.key,
             &listen_ports,
             desired,
             &[&good, &(proxy.clone(), other)],
@@ -368,7 +381,7 @@ fn a_service_is_routed_when_every_ready_proxy_has_the_ports_and_for_a_move_when_
             "{readiness:?}"
         );
     }
-    assert!(!Readiness::count(request, &listen_ports, desired, &[]).may_route(false));
+    assert!(!Readiness::count(&request.key, &listen_ports, desired, &[]).may_route(false));
 }
 
 #[test]

@@ -52,7 +52,11 @@ impl Group {
     pub fn admit(&self, mut service: Service, pods: &PodNetworks) -> Result<Service, NotReady> {
         self.check_fit(&service)?;
         self.check_namespace(service.namespace())?;
-        self.check_grants(&service)?;
+        self.check_grants(
+            service.namespace(),
+            service.via.as_ref(),
+            &service.source_addresses,
+        )?;
         self.check_floating(&service)?;
         service.allowed_targets = self.allowed_networks(&service.target);
         let target = &service.target;
@@ -85,7 +89,7 @@ impl Group {
         Err(NotReady::new("GroupUnfit", why))
     }
 
-    fn check_namespace(&self, namespace: &str) -> Result<(), NotReady> {
+    pub fn check_namespace(&self, namespace: &str) -> Result<(), NotReady> {
         let group = &self.name;
         let why = match &self.allowed_namespaces {
             Some(allowed) if !allowed.iter().any(|name| name == namespace) => format!(
@@ -99,8 +103,12 @@ impl Group {
         Err(NotReady::new("NamespaceNotAllowed", why))
     }
 
-    fn check_grants(&self, service: &Service) -> Result<(), NotReady> {
-        let namespace = service.namespace();
+    pub fn check_grants(
+        &self,
+        namespace: &str,
+        via: Option<&String>,
+        sources: &[IpAddr],
+    ) -> Result<(), NotReady> {
         let is_ours = |grant: &&Grant| grant.namespaces.iter().any(|name| name == namespace);
         let grants = || self.grants.iter().filter(is_ours);
         let has_via = |via: &&String| grants().any(|grant| grant.via.contains(via));
@@ -108,11 +116,8 @@ impl Group {
             let mut given = grants().flat_map(|grant| &grant.source_addresses);
             given.any(|text| text.parse() == Ok(**source))
         };
-        let via = service.via.iter().find(|via| !has_via(via));
-        let source = service
-            .source_addresses
-            .iter()
-            .find(|source| !has_source(source));
+        let via = via.filter(|via| !has_via(via));
+        let source = sources.iter().find(|source| !has_source(source));
         let (what, field) = match (via, source) {
             (Some(via), _) => (format!("via {via}"), "via"),
             (None, Some(source)) => (format!("sourceAddress {source}"), "sourceAddresses"),
@@ -131,20 +136,37 @@ impl Group {
         (self.base.floating.as_ref()).map_or(&[], |block| &block.addresses)
     }
 
+    /// Whether its config takes wrapped packets.
+    pub fn has_tunnel(&self) -> bool {
+        self.base.policies.is_some()
+    }
+
+    /// The floating addresses that flows may leave from.
+    fn usable_addresses(&self) -> &[IpAddr] {
+        match &self.floating_addresses[..] {
+            [] => self.configured_addresses(),
+            wanted => wanted,
+        }
+    }
+
+    /// For a group with floating addresses.
+    pub fn check_sources(&self, sources: &[IpAddr]) -> Result<(), NotReady> {
+        let (group, floating) = (&self.name, self.usable_addresses());
+        let Some(source) = sources.iter().find(|source| !floating.contains(source)) else {
+            return Ok(());
+        };
+        let why = format!("sourceAddress {source} is not in spec.addresses of ProxyGroup {group}");
+        Err(NotReady::new("GroupUnfit", why))
+    }
+
     /// For each of these faults, a gateway with floating addresses would refuse the whole config.
     pub fn check_floating(&self, service: &Service) -> Result<(), NotReady> {
         let (group, configured) = (&self.name, self.configured_addresses());
-        let floating = match (&self.floating_addresses[..], configured) {
-            ([], []) => return Ok(()),
-            ([], lingering) => lingering,
-            (wanted, _) => wanted,
-        };
-        let mut sources = service.source_addresses.iter();
-        if let Some(source) = sources.find(|source| !floating.contains(source)) {
-            let why =
-                format!("sourceAddress {source} is not in spec.addresses of ProxyGroup {group}");
-            return Err(NotReady::new("GroupUnfit", why));
+        let floating = self.usable_addresses();
+        if floating.is_empty() {
+            return Ok(());
         }
+        self.check_sources(&service.source_addresses)?;
         let Target::Address(target) = service.target else {
             return Ok(());
         };
