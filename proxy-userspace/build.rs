@@ -45,10 +45,9 @@ fn build() -> Result<(), Box<dyn std::error::Error>> {
     if !status.success() {
         return Err(format!("cargo ended with {status}").into());
     }
-    fs::copy(
-        target_dir.join(bpf_target::TARGET).join("ebpf/proxy-ebpf"),
-        out.join("outfall.bpf.o"),
-    )?;
+    let built = target_dir.join(bpf_target::TARGET).join("ebpf");
+    fs::copy(built.join("proxy-ebpf"), out.join("outfall.bpf.o"))?;
+    fs::copy(built.join("pod-ebpf"), out.join("pod.bpf.o"))?;
     Ok(())
 }
 

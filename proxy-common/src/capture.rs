@@ -28,6 +28,7 @@ pub const MAX_ESTABLISHED: u32 = 1 << 18;
 pub const OUTER_PORTS: u16 = 16;
 /// It lies above Linux's ephemeral ports, which end at 60999.
 pub const FIRST_OUTER_PORT: u16 = 61_008;
+pub const DNS_PORT: Port = Port::new(53);
 /// A flow of datagrams that has been silent for this long is looked up again.
 pub const IDLE: Span = Span::of(Duration::from_secs(120));
 
@@ -155,6 +156,8 @@ impl Captured {
     /// The agent has ended it. Its packets are refused until a SYN, or for datagrams at once, it is
     /// looked up again.
     pub const REVOKED: u16 = 16;
+    /// A bit of a key's zone. The entry is a copy, for the later fragments of one datagram.
+    pub const DATAGRAM_ZONE: u16 = 1 << 15;
 
     #[inline(always)]
     pub const fn has(&self, flag: u16) -> bool {

@@ -62,7 +62,7 @@ reasons! {
     /// A wrapped packet whose seal is too old, or from the future.
     ClockSkew = 21, "clock_skew";
     /// A wrapped packet for a policy or listen port that this proxy does not have, or not yet.
-    NoPolicy = 22, "no_policy";
+    NoPolicy = 22;
     /// A policy's flow to a destination outside the group's limits.
     Forbidden = 23, "forbidden";
     /// An agent's word that a flow is over, which has been acted on.

@@ -2,8 +2,6 @@
 //!
 //! A module imports only from those below it in this list.
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
-#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
-#![cfg_attr(target_arch = "bpf", allow(internal_features))]
 // A map call that takes a value copies it to the stack, which has 512 bytes.
 #![allow(clippy::needless_borrows_for_generic_args)]
 
@@ -35,16 +33,11 @@ mod host;
 #[cfg(target_arch = "bpf")]
 mod table;
 
-/// Headers and checksums. They know no flow.
-#[cfg(target_arch = "bpf")]
-mod packet;
-
 #[cfg(target_arch = "bpf")]
 mod maps;
 
-/// Safe forms of the kernel's helpers.
 #[cfg(target_arch = "bpf")]
-mod kernel;
+use ebpf_base::{kernel, packet};
 
 #[cfg(not(target_arch = "bpf"))]
 fn main() -> std::process::ExitCode {

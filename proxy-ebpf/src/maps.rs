@@ -28,6 +28,8 @@ use proxy_common::{
     tunnel::{Refusal, Tunnel},
 };
 
+pub use crate::kernel::Lookup;
+
 const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
 pub const ASSURED_CLIENTS: u32 = 1 << 14;
 
@@ -162,32 +164,6 @@ pub static LINKS: HashMap<u32, Hop> = HashMap::with_max_entries(1 << 14, ON_DEMA
 #[map]
 pub static POLICIES: Array<Policy> = Array::with_max_entries(2 * MAX_POLICIES, 0);
 
-/// `bpf_map_lookup_elem`, with a reference for a result.
-pub trait Lookup<K, V> {
-    fn pointer(&self, key: K) -> Option<*mut V>;
-
-    #[inline(always)]
-    fn lookup(&self, key: K) -> Option<&'static mut V> {
-        // SAFETY: the kernel keeps a map's entry in place while the program runs, and any bytes are
-        // a valid `V`. Other CPUs may write it too: fields that must be exact go through the atomics
-        // in `kernel`, and for the rest either CPU's value will do.
-        self.pointer(key).map(|pointer| unsafe { &mut *pointer })
-    }
-}
-
-macro_rules! lookup_by {
-    ($key:ty: $(<$($generic:ident),+> $map:ty),+) => { $(
-        impl<$($generic),+> Lookup<$key, V> for $map {
-            #[inline(always)]
-            fn pointer(&self, key: $key) -> Option<*mut V> {
-                self.get_ptr_mut(key)
-            }
-        }
-    )+ };
-}
-lookup_by!(u32: <V> Array<V>, <V> PerCpuArray<V>);
-lookup_by!(&K: <K, V> HashMap<K, V>, <K, V> LruHashMap<K, V>);
-
 #[inline(always)]
 pub fn settings() -> Option<&'static Settings> {
     SETTINGS.get(0)
@@ -203,10 +179,9 @@ pub fn counters(id: ServiceId) -> Option<&'static mut Counters> {
     COUNTERS.lookup(id.0.into())
 }
 
-/// The frontend at the tuple's destination port.
 #[inline(always)]
-pub fn frontend(tuple: &Tuple) -> Option<&'static Frontend> {
-    Some(FRONTENDS.lookup(&FrontendKey::of(tuple))?)
+pub fn frontend(key: FrontendKey) -> Option<&'static Frontend> {
+    Some(FRONTENDS.lookup(&key)?)
 }
 
 #[inline(always)]
@@ -217,7 +192,7 @@ pub fn backend(id: BackendId) -> Option<&'static Backend> {
 /// Whether the tuple leads to a frontend, at an address where that is served.
 #[inline(always)]
 pub fn is_served(tuple: &Tuple) -> bool {
-    frontend(tuple).is_some() && is_local(&tuple.destination)
+    frontend(FrontendKey::of(tuple)).is_some() && is_local(&tuple.destination)
 }
 
 /// Whether frontends are served at the address.
@@ -235,4 +210,9 @@ pub fn floating(address: &Address) -> Option<&'static FloatingLink> {
 #[inline(always)]
 pub fn lease() -> Option<&'static Lease> {
     LEASE.get(0)
+}
+
+#[inline(always)]
+pub fn tunnel() -> Option<&'static Tunnel> {
+    TUNNEL.get(0)
 }

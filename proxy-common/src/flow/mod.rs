@@ -17,7 +17,7 @@ use crate::{
     maps::{ServiceId, Timeouts},
     nat::SeqAdjust,
     time::{Span, Tick},
-    tunnel::Peer,
+    tunnel::{self, Peer},
 };
 
 /// How long a closed flow keeps its tuples when nothing needs them: Linux's TIME_WAIT and a margin.
@@ -100,6 +100,13 @@ impl Flow {
     #[inline(always)]
     pub const fn pod_mtu(&self) -> u16 {
         self.original().zone
+    }
+
+    /// The longest packet that reaches a wrapped flow's Pod, if it leaves by a link with this MTU.
+    #[inline(always)]
+    pub fn inner_mtu(&self, link: u32) -> u32 {
+        let outer = link.min(self.pod_mtu().into());
+        outer.saturating_sub(tunnel::overhead(self.original().family))
     }
 
     /// Whether a live flow has been silent for longer than its kind may be.

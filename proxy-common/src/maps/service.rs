@@ -103,6 +103,11 @@ impl Frontend {
     pub const SHARES_TABLE: u32 = 1;
     pub const SHARES_PORTS: u32 = 2;
 
+    #[inline(always)]
+    pub const fn is_policy(&self) -> bool {
+        self.target_port.0 == 0
+    }
+
     /// The backends for the clients of a family, with those that are ejected.
     pub fn all_backends(&self, family: usize) -> &[BackendId] {
         let count = self.backend_count[family] + self.ejected_count[family];

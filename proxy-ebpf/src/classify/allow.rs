@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
-    flow::Tuple,
+    address::{Address, Family},
     maps::{AllowKey, Frontend, ServiceId, Settings},
     reason::{Reason, Step},
     time::Span,
@@ -21,13 +21,18 @@ const SAME_ATTEMPT: Span = Span::of(Duration::from_secs(60));
 /// The longest that a known Pod is ignored. Its address may just have passed to another Pod.
 const KNOWN_POD_DELAY: Span = Span::of(Duration::from_secs(3));
 
-/// It notes the arrival of a client that is allowed, which a drain must know of even if the
-/// connection is then refused.
 #[inline(always)]
-pub fn check(packet: &Packet, frontend: &Frontend, is_floating: bool) -> Step {
-    if frontend.restricted != 0 && !is_listed(&packet.tuple, frontend.service) {
+pub fn check(packet: &Packet, frontend: &Frontend) -> Step {
+    let tuple = &packet.tuple;
+    if frontend.restricted != 0 && !is_listed(&tuple.source, tuple.family, frontend.service) {
         return Err(deny(packet, frontend));
     }
+    Ok(())
+}
+
+/// For a client that is allowed. A drain must know of it, even if the connection is then refused.
+#[inline(always)]
+pub fn arrive(frontend: &Frontend, is_floating: bool) -> Step {
     let (Some(counters), Some(settings)) = (maps::counters(frontend.service), maps::settings())
     else {
         return Err(Reason::Kernel);
@@ -43,12 +48,12 @@ pub fn check(packet: &Packet, frontend: &Frontend, is_floating: bool) -> Step {
 }
 
 #[inline(never)]
-fn is_listed(tuple: &Tuple, service: ServiceId) -> bool {
+pub fn is_listed(address: &Address, family: Family, service: ServiceId) -> bool {
     let client = AllowKey {
         service,
-        family: tuple.family,
+        family,
         zero: 0,
-        client: tuple.source,
+        client: *address,
     };
     let key = lpm_trie::Key::new(AllowKey::FIXED_BITS + 128, client);
     ALLOWED.get(&key).is_some()
@@ -61,7 +66,7 @@ fn deny(packet: &Packet, frontend: &Frontend) -> Reason {
     if delay == 0 {
         return Reason::NotAllowed;
     }
-    if is_listed(&packet.tuple, ServiceId::KNOWN) {
+    if is_listed(&packet.tuple.source, packet.tuple.family, ServiceId::KNOWN) {
         delay = delay.min(KNOWN_POD_DELAY.0);
     }
     let began = PENDING_DENIALS.lookup(&packet.tuple);

@@ -1,4 +1,4 @@
-//! A packet with no flow, for a floating address. The stack would not take it, so it is never left to it.
+//! A packet with no flow, for a floating address or from the tunnel. It is never left to the stack.
 
 use proxy_common::{
     floating::Lease,
@@ -11,7 +11,7 @@ use crate::{maps, packet::Packet, table::lease};
 /// The frontend that the packet may open a flow at. `service` gets the one to count a drop for.
 #[inline(always)]
 pub fn frontend(packet: &Packet, service: &mut ServiceId) -> Result<&'static Frontend, Reason> {
-    let frontend = maps::frontend(&packet.tuple);
+    let frontend = maps::frontend(packet.frontend());
     *service = frontend.map_or(ServiceId::KNOWN, |frontend| frontend.service);
     let lease = lease::on_arrival(packet.now)?;
     if !lease.grants(Lease::FORWARDS, packet.now) {
@@ -19,6 +19,11 @@ pub fn frontend(packet: &Packet, service: &mut ServiceId) -> Result<&'static Fro
     }
     match frontend {
         _ if packet.tuple.source.is_loopback() => Err(Reason::NotOurs),
+        // The answer to a ping that has no flow.
+        _ if packet.shape & (Packet::ECHO | Packet::UNWRAPPED) == Packet::ECHO => {
+            Err(Reason::NotOurs)
+        }
+        None if packet.is(Packet::UNWRAPPED) && packet.may_open() => Err(Reason::NoPolicy),
         Some(frontend) if packet.may_open() => Ok(frontend),
         _ if lease.is_settled(packet.now) => Err(Reason::NoFlow),
         // Word of its flow may be on the way from another member.

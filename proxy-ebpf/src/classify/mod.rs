@@ -1,11 +1,12 @@
 //! As with netfilter's NAT rules, only the first packet of a flow is classified.
 
-pub mod allow;
+mod allow;
 pub mod floating;
+pub mod tunnel;
 
 use proxy_common::{
-    maps::{BackendId, Frontend, LOOPBACK, MAX_TARGETS},
-    reason::Reason,
+    maps::{BackendId, Frontend, FrontendKey, LOOPBACK, MAX_TARGETS},
+    reason::{Reason, Step},
 };
 
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
 #[inline(always)]
 pub fn frontend(skb: Skb, packet: &Packet) -> Option<&'static Frontend> {
     let tuple = &packet.tuple;
-    let frontend = maps::frontend(tuple)?;
+    let frontend = maps::frontend(FrontendKey::of(tuple))?;
     let is_martian = skb.interface() != LOOPBACK
         && (tuple.destination.is_loopback() || tuple.source.is_loopback());
     let is_ours = !is_martian
@@ -28,13 +29,24 @@ pub fn frontend(skb: Skb, packet: &Packet) -> Option<&'static Frontend> {
     is_ours.then_some(frontend)
 }
 
+/// Whether the packet's sender may open a connection.
+#[inline(always)]
+pub fn admit(packet: &Packet, frontend: &Frontend, is_floating: bool) -> Step {
+    if packet.is(Packet::UNWRAPPED) {
+        tunnel::check(packet, frontend)?;
+    } else {
+        allow::check(packet, frontend)?;
+    }
+    allow::arrive(frontend, is_floating)
+}
+
 /// The backend that a new flow goes to, if the frontend takes one from this packet.
 #[inline(always)]
 pub fn backend(packet: &Packet, frontend: &Frontend) -> Result<BackendId, Reason> {
     if !packet.may_open() {
         return Err(Reason::NoFlow);
     }
-    allow::check(packet, frontend, packet.is_floating != 0)?;
+    admit(packet, frontend, packet.is_floating != 0)?;
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }

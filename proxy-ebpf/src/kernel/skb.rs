@@ -4,7 +4,9 @@ use core::{arch::asm, hint::cold_path, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT,
+        __sk_buff, BPF_ADJ_ROOM_ENCAP_L2_SHIFT, BPF_F_ADJ_ROOM_ENCAP_L2_ETH,
+        BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+        BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT,
         bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET},
     },
     helpers::generated as helpers,
@@ -64,7 +66,7 @@ impl Skb {
 
     fields!(len: len, ethertype: protocol, kind: pkt_type, interface: ifindex);
     fields!(has_vlan_tag: vlan_present, segment_size: gso_size, mark: mark);
-    fields!(tc_index: tc_index, vlan_tag: vlan_tci);
+    fields!(tc_index: tc_index, vlan_tag: vlan_tci, class_id: tc_classid);
 
     /// The header at `offset`, if it lies in the linear part. This is the only bounds check.
     #[inline(always)]
@@ -169,6 +171,42 @@ impl Skb {
     pub fn adjust_front(self, by: i32) -> Step {
         // SAFETY: the pointer is the program's context.
         done(unsafe { helpers::bpf_skb_adjust_room(self.0, by, BPF_ADJ_ROOM_MAC, 0) })
+    }
+
+    /// Makes room for outer IP and UDP headers, and a tunnel header that ends in an Ethernet one.
+    /// The kernel then knows where to segment the packet, and where to finish its checksum.
+    #[inline(always)]
+    pub fn encapsulate(self, family: Family, len: u32) -> Step {
+        const KINDS: u32 = BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH;
+        const INNER_LINK_LEN: u64 = 14 << BPF_ADJ_ROOM_ENCAP_L2_SHIFT;
+        let network = BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 << family.index();
+        let flags = u64::from(KINDS | network) | INNER_LINK_LEN;
+        self.adjust_keeping_segments(len as i32, flags)
+            .or_else(|reason| {
+                cold_path();
+                // It has come out of a tunnel, and is still marked so. One segment needs no mark.
+                match self.segment_size() {
+                    size if size != 0 && size < self.len() => Err(reason),
+                    _ => self.adjust_keeping_segments(len as i32, 0),
+                }
+            })
+    }
+
+    /// Undoes [`Self::encapsulate`]. Only a recent kernel can also take the tunnel's marks off.
+    #[inline(always)]
+    pub fn decapsulate(self, len: u32) -> Step {
+        const DECAP_L4_UDP: u64 = 1 << 10;
+        let by = -(len as i32);
+        (self.adjust_keeping_segments(by, DECAP_L4_UDP))
+            .or_else(|_| self.adjust_keeping_segments(by, 0))
+    }
+
+    /// As [`Self::adjust_front`], but a GSO packet's segments keep their payload.
+    #[inline(always)]
+    pub fn adjust_keeping_segments(self, by: i32, flags: u64) -> Step {
+        let flags = flags | u64::from(BPF_F_ADJ_ROOM_FIXED_GSO);
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_skb_adjust_room(self.0, by, BPF_ADJ_ROOM_MAC, flags) })
     }
 
     /// Adds or removes bytes just after the fixed part of the IP header.

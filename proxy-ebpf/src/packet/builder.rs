@@ -7,10 +7,10 @@ use proxy_common::{
 };
 
 use super::{
-    headers::{Extension, Ipv4, Ipv6, ethertype},
+    headers::{Extension, Ipv4, Ipv6},
     parsed::Packet,
 };
-use crate::kernel::{self, Skb};
+use crate::kernel::{self, Round, Skb};
 
 #[repr(C)]
 pub struct IpBuilder {
@@ -92,8 +92,11 @@ impl IpBuilder {
         self.convert(skb, packet)?;
         // The sender may have left its checksum for a device to finish, which would now scribble
         // on the reply. The kernel forgets that request once the header that it names is cut away.
-        skb.resize(packet.l3 + packet.data + self.len() + self.payload)?;
-        skb.adjust_front(-(packet.data as i32))?;
+        let len = self.len() + self.payload;
+        match skb.resize(packet.l3 + packet.data + len) {
+            Ok(()) => skb.adjust_front(-(packet.data as i32))?,
+            Err(_) => resize_at_front(skb, packet.l3, self.family.header_len(), len)?,
+        }
         self.write(skb, packet.l3)
     }
 
@@ -102,7 +105,7 @@ impl IpBuilder {
         if self.family == packet.tuple.family {
             Ok(())
         } else {
-            skb.change_family(ethertype(self.family))
+            skb.change_family(self.family.ethertype())
         }
     }
 
@@ -154,6 +157,26 @@ impl IpBuilder {
         };
         skb.overwrite(offset, &self.v6, self.len())
     }
+}
+
+/// Makes room for `len` bytes in a packet that is marked as a tunnel's, whose tail the kernel does not
+/// move. It keeps the last `least` bytes of any. A packet too short to have its transport header cut
+/// away stays whole, as padding behind the new one, where a late checksum does no harm.
+#[inline(never)]
+fn resize_at_front(skb: Skb, l3: u32, least: u32, len: u32) -> Step {
+    const LONGEST_CUT: u32 = 4095;
+    extern "C" fn cut(_: u32, (skb, kept): &mut (Skb, u32)) -> Round {
+        let excess = skb.len().saturating_sub(*kept).min(LONGEST_CUT);
+        match excess != 0 && skb.adjust_keeping_segments(-(excess as i32), 0).is_ok() {
+            true => Round::Again,
+            false => Round::Done,
+        }
+    }
+    if skb.len() <= 2 * (l3 + least) {
+        return skb.adjust_keeping_segments(len as i32, 0);
+    }
+    kernel::repeat((1 << 16) / LONGEST_CUT + 1, (skb, l3 + least), cut);
+    skb.adjust_keeping_segments((l3 + len).wrapping_sub(skb.len()) as i32, 0)
 }
 
 #[inline(always)]

@@ -3,17 +3,8 @@
 use proxy_common::address::{Address, Family, Port, Protocol};
 
 pub const ETHERNET_LEN: u32 = 14;
-pub const ETHERTYPE_V4: u16 = 0x0800_u16.to_be();
-pub const ETHERTYPE_V6: u16 = 0x86dd_u16.to_be();
-
-#[inline(always)]
-pub fn ethertype(family: Family) -> u16 {
-    if family == Family::V4 {
-        ETHERTYPE_V4
-    } else {
-        ETHERTYPE_V6
-    }
-}
+pub const ETHERTYPE_V4: u16 = Family::V4.ethertype();
+pub const ETHERTYPE_V6: u16 = Family::V6.ethertype();
 
 #[repr(C)]
 pub struct Ethernet {
@@ -112,4 +103,25 @@ pub struct Icmp {
     pub code: u8,
     pub checksum: u16,
     pub detail: u32,
+}
+
+/// The start of a ping or its answer.
+#[repr(C)]
+pub struct Echo {
+    pub kind: u8,
+    pub code: u8,
+    pub checksum: u16,
+    pub id: Port,
+    pub sequence: u16,
+}
+
+impl Echo {
+    /// The kinds of a request and of a reply.
+    #[inline(always)]
+    pub fn kinds(family: Family) -> (u8, u8) {
+        match family {
+            Family::V4 => (8, 0),
+            _ => (128, 129),
+        }
+    }
 }

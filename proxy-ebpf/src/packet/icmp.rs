@@ -98,7 +98,7 @@ impl Message {
     #[inline(never)]
     pub fn read(&mut self, skb: Skb, packet: &mut Packet) -> Step {
         let family = packet.tuple.family;
-        if packet.tuple.protocol != protocol(family) || packet.is(Packet::FRAGMENT) {
+        if packet.tuple.protocol != family.icmp() || packet.is(Packet::FRAGMENT) {
             return Err(NotOurs);
         }
         load(skb, packet.l4, &mut self.header)?;
@@ -156,7 +156,7 @@ impl Message {
             checksum: 0,
             detail: mtu.to_be(),
         };
-        header.carry(protocol(family), len);
+        header.carry(family.icmp(), len);
         let covered = if family == Family::V4 {
             Sum::ZERO
         } else {
@@ -228,15 +228,6 @@ impl Quoted {
         }
         (packet.tuple.protocol, self.len) = (self.fragment.next, self.len.saturating_sub(8));
         Ok(48)
-    }
-}
-
-#[inline(always)]
-pub fn protocol(family: Family) -> Protocol {
-    if family == Family::V4 {
-        Protocol::ICMP
-    } else {
-        Protocol::ICMP6
     }
 }
 

@@ -3,13 +3,13 @@
 use core::hint::cold_path;
 
 use proxy_common::{
-    address::{Address, Family, Macs, Protocol},
+    address::{Address, Family, Macs, Port, Protocol},
     flow::tcp::Segment,
     reason::{Reason::NotOurs, Step},
 };
 
 use super::{
-    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
+    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Echo, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
     parsed::Packet,
 };
 use crate::kernel::{self, Round, Skb};
@@ -61,11 +61,35 @@ pub fn transport(skb: Skb, packet: &mut Packet) -> Step {
         Protocol::TCP | Protocol::UDP if packet.is(Packet::LATER) => packet.data = packet.l4,
         Protocol::TCP => tcp(skb, packet)?,
         Protocol::UDP => udp(skb, packet)?,
+        _ if packet.is(Packet::ECHO) => {}
         _ => return Err(NotOurs),
     }
     packet.segment.payload = (packet.l3 + packet.len)
         .checked_sub(packet.data)
         .ok_or(NotOurs)?;
+    Ok(())
+}
+
+/// Lets [`transport`] take an ICMP packet that is a ping, the answer to one, or a later fragment.
+#[inline(never)]
+pub fn echo(skb: Skb, packet: &mut Packet) -> Step {
+    let tuple = &mut packet.tuple;
+    if tuple.protocol != tuple.family.icmp() {
+        return Err(NotOurs);
+    }
+    packet.data = packet.l4;
+    if packet.shape & Packet::LATER == 0 {
+        let echo = skb.pulled::<Echo>(packet.l4).ok_or(NotOurs)?;
+        let (request, reply) = Echo::kinds(tuple.family);
+        (tuple.source_port, tuple.destination_port) = match echo.kind {
+            kind if kind == request => (echo.id, Port(0)),
+            kind if kind == reply => (Port(0), echo.id),
+            _ => return Err(NotOurs),
+        };
+        packet.segment.flags = echo.kind;
+        packet.data += size_of::<Echo>() as u32;
+    }
+    packet.shape |= Packet::ECHO;
     Ok(())
 }
 

@@ -8,7 +8,9 @@ use proxy_common::{
         Tuple,
         tcp::{RST, Segment},
     },
+    maps::FrontendKey,
     time::Tick,
+    tunnel::{Header, Peer},
 };
 
 use super::headers;
@@ -17,7 +19,7 @@ use super::headers;
 #[repr(C)]
 pub struct Packet {
     pub tuple: Tuple,
-    /// For UDP only `payload` is set.
+    /// For UDP only `payload` is set. A ping also has its ICMP type in `flags`.
     pub segment: Segment,
     pub options: Options,
     pub now: Tick,
@@ -37,6 +39,9 @@ pub struct Packet {
     pub shape: u8,
     /// Non-zero if it is for a floating address. It is set only for a packet that has no flow.
     pub is_floating: u8,
+    /// These two are set once it has been unwrapped.
+    pub peer: Peer,
+    pub wrapper: Header,
 }
 
 /// A segment's TCP options. Each position counts from the TCP header, and is zero for an option that
@@ -67,6 +72,10 @@ impl Packet {
     pub const FRAGMENT: u8 = Self::MORE | Self::LATER;
     /// It has IPv4 options or IPv6 extension headers.
     pub const EXTRAS: u8 = 8;
+    /// A ping, or the answer to one.
+    pub const ECHO: u8 = 16;
+    /// It came out of the tunnel.
+    pub const UNWRAPPED: u8 = 32;
 
     #[inline(always)]
     pub fn is(&self, any_of: u8) -> bool {
@@ -81,6 +90,12 @@ impl Packet {
     #[inline(always)]
     pub fn is_icmp(&self) -> bool {
         matches!(self.tuple.protocol, Protocol::ICMP | Protocol::ICMP6)
+    }
+
+    /// For a packet that is [`Self::ECHO`], and no later fragment.
+    #[inline(always)]
+    pub fn is_echo_request(&self) -> bool {
+        self.segment.flags == headers::Echo::kinds(self.tuple.family).0
     }
 
     /// Whether it asks for a new TCP connection.
@@ -100,6 +115,25 @@ impl Packet {
         !self.is_tcp() || self.segment.is_request()
     }
 
+    /// Of the frontend that it is for, if it is a client's.
+    #[inline(always)]
+    pub fn frontend(&self) -> FrontendKey {
+        if self.is(Self::UNWRAPPED) {
+            self.wrapper.frontend(self.tuple.protocol)
+        } else {
+            FrontendKey::of(&self.tuple)
+        }
+    }
+
+    /// The length after the IP headers of each packet that it stands for, given its GSO size.
+    #[inline(always)]
+    pub fn segment_len(&self, segment_size: u32) -> u32 {
+        match segment_size {
+            0 => self.transport_len(),
+            _ => self.data - self.l4 + segment_size,
+        }
+    }
+
     /// The length after the IP headers.
     #[inline(always)]
     pub fn transport_len(&self) -> u32 {
@@ -111,6 +145,8 @@ impl Packet {
     pub fn checksum(&self) -> u32 {
         let within = if self.is_tcp() {
             offset_of!(headers::Tcp, checksum)
+        } else if self.is(Self::ECHO) {
+            offset_of!(headers::Echo, checksum)
         } else {
             offset_of!(headers::Udp, checksum)
         };

@@ -25,7 +25,7 @@ use crate::{
     translate,
 };
 
-/// For TCP and UDP.
+/// For TCP, UDP and ping.
 #[inline(always)]
 pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     parse::transport(skb, &mut scratch.packet)?;
@@ -36,10 +36,14 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
         .ok_or(Reason::Kernel)?;
 
     // Decide what the packet becomes and where it goes, and whether it may.
+    if scratch.packet.is(Packet::UNWRAPPED) {
+        track::tunnel::follow_peer(&scratch.packet, slot, &scratch.handle)?;
+    }
     next_hop::follow_client(skb, slot, &scratch.handle)?;
     let state = plan(slot, settings, scratch)?;
     if slot.flow.is_floating() {
         track::floating::check(&scratch.packet, slot, &scratch.handle)?;
+        plan_wrapper(slot, scratch)?;
     }
     if state.phase() == Phase::CLOSED {
         cold_path();
@@ -72,7 +76,7 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
         return send_with_new_header(skb, scratch);
     }
     translate::in_place(skb, packet, rewrite)?;
-    send::transmit(skb, packet, packet.tuple.family, &next.hop)
+    send::transmit(skb, packet, packet.tuple.family, next)
 }
 
 /// The flow that the packet is part of, or opens.
@@ -85,7 +89,7 @@ fn find_flow(
     let Scratch { packet, handle, .. } = scratch;
     if packet.is(Packet::LATER) {
         cold_path();
-        (scratch.fragments).find(skb, packet, &mut scratch.sums, handle)?;
+        find_first_fragment(skb, scratch)?;
     } else if let Some(slot) = track::find(packet, settings, handle, &mut scratch.ports.retry) {
         return Ok(slot);
     } else {
@@ -95,11 +99,24 @@ fn find_flow(
     FLOWS.lookup(scratch.handle.slot).ok_or(Reason::Kernel)
 }
 
+#[inline(always)]
+fn find_first_fragment(skb: Skb, scratch: &mut Scratch) -> Step {
+    let Scratch { packet, handle, .. } = scratch;
+    (scratch.fragments).find(skb, packet, &mut scratch.sums, handle)?;
+    if packet.is(Packet::UNWRAPPED) {
+        let slot = FLOWS.lookup(handle.slot).ok_or(Reason::Kernel)?;
+        classify::tunnel::check_seal(&packet.wrapper, slot.flow.original())?;
+    }
+    Ok(())
+}
+
 #[inline(never)]
 fn open_flow(skb: Skb, scratch: &mut Scratch) -> Step {
     let Scratch { packet, handle, .. } = scratch;
     handle.direction = Direction::ORIGINAL;
-    packet.is_floating = maps::floating(&packet.tuple.destination).is_some().into();
+    packet.is_floating = (packet.is(Packet::UNWRAPPED)
+        || maps::floating(&packet.tuple.destination).is_some())
+    .into();
     let frontend = if packet.is_floating != 0 {
         classify::floating::frontend(packet, &mut scratch.service)?
     } else if host::ingress::claim(skb, packet) {
@@ -127,6 +144,15 @@ fn plan(slot: &mut Slot, settings: &Settings, scratch: &mut Scratch) -> Result<S
         .next
         .find(slot, handle, settings, scratch.packet.now);
     track::state_of(&slot.flow, handle)
+}
+
+/// A packet for the client of a wrapped flow goes into the tunnel.
+#[inline(always)]
+fn plan_wrapper(slot: &Slot, scratch: &mut Scratch) -> Step {
+    if !slot.flow.is_wrapped() || scratch.handle.direction == Direction::ORIGINAL {
+        return Ok(());
+    }
+    scratch.next.wrap(slot, &scratch.handle)
 }
 
 /// For a TCP segment that opens or closes, or has its sequence numbers adjusted.
@@ -199,9 +225,9 @@ fn send_with_new_header(skb: Skb, scratch: &mut Scratch) -> Step {
     }
     translate::new_header(skb, packet, rewrite, (fragments.id, will_fragment), header)?;
     if will_fragment {
-        return send::fragment::begin(skb, packet, header, &next.hop);
+        return send::fragment::begin(skb, packet, header, next);
     }
-    send::transmit(skb, packet, rewrite.tuple.family, &next.hop)
+    send::transmit(skb, packet, rewrite.tuple.family, next)
 }
 
 /// An ICMP error about a packet that the proxy sent is what conntrack calls RELATED. It goes on to
@@ -225,6 +251,7 @@ pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step 
     }
     if slot.flow.is_floating() {
         lease::on_arrival(scratch.packet.now)?;
+        plan_wrapper(slot, scratch)?;
     }
     (scratch.icmp).verify(skb, &scratch.packet, &mut scratch.sums)?;
     track::note_icmp_error(&scratch.packet, &scratch.icmp, slot, &scratch.handle);
@@ -233,5 +260,5 @@ pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step 
         packet, rewrite, ..
     } = scratch;
     translate::icmp_error(skb, packet, rewrite, &mut scratch.icmp, &mut scratch.header)?;
-    send::transmit(skb, packet, rewrite.tuple.family, &scratch.next.hop)
+    send::transmit(skb, packet, rewrite.tuple.family, &mut scratch.next)
 }

@@ -5,8 +5,8 @@ use core::hint::cold_path;
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use proxy_common::maps::Settings;
 
-use super::{forward, pause, scratch, verdict};
-use crate::{host, kernel::Skb, maps, packet::parse, send, track::fragments::REPLAY};
+use super::{forward, pause, scratch, tunnel, verdict};
+use crate::{classify, host, kernel::Skb, maps, packet::parse, send, track::fragments::REPLAY};
 
 #[inline(always)]
 pub fn run(skb: Skb, link_len: u32) -> i32 {
@@ -29,7 +29,7 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
     let mark = skb.mark();
     if mark == send::fragment::REST {
         cold_path();
-        let sent = send::fragment::resume(skb, packet, header, &mut scratch.next.hop);
+        let sent = send::fragment::resume(skb, packet, header, &mut scratch.next);
         return verdict::sent(skb, settings, sent);
     }
     if host::marks::is_restored(skb, settings) {
@@ -50,7 +50,12 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
         cold_path();
         return pause::verdict(skb, packet);
     }
-    if packet.is_icmp() {
+    let has_tunnel = settings.has(Settings::TUNNEL);
+    if has_tunnel && classify::tunnel::is_wrapped(skb, packet) {
+        if let step @ Err(_) = tunnel::unwrap(skb, scratch) {
+            return verdict::of(skb, settings, scratch, step, false);
+        }
+    } else if packet.is_icmp() && !(has_tunnel && tunnel::is_answer_to_ping(skb, packet)) {
         cold_path();
         let step = forward::icmp_error(skb, settings, scratch);
         return verdict::of(skb, settings, scratch, step, true);

@@ -5,6 +5,7 @@ mod forward;
 mod ingress;
 mod pause;
 mod scratch;
+mod tunnel;
 mod verdict;
 
 use aya_ebpf::{
@@ -68,13 +69,3 @@ fn egress(skb: Skb, link_len: u32) -> i32 {
         Err(_) => TC_ACT_SHOT,
     }
 }
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier rejects this loop, so a program that could panic does not load.
-    loop {}
-}
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

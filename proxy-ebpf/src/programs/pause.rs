@@ -19,6 +19,7 @@ pub fn verdict(skb: Skb, packet: &mut Packet) -> i32 {
     }
     let tuple = &packet.tuple;
     let is_ours = index::find(tuple).is_some()
+        || maps::floating(&tuple.destination).is_some()
         || (!host::ingress::claim(skb, packet) && maps::is_served(tuple));
     if is_ours { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
 }

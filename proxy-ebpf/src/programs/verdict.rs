@@ -13,9 +13,9 @@ use crate::{
     host,
     kernel::{self, Skb},
     maps,
-    packet::{Packet, icmp::Kind, parse},
-    send::{self, echo, mtu, reject::reject},
-    table::lease,
+    packet::{Packet, icmp::Kind, parse, reject::reject},
+    send::{self, echo, mtu},
+    table::{lease, log},
 };
 
 #[inline(always)]
@@ -37,11 +37,22 @@ fn stopped(
     let Scratch {
         packet, next, icmp, ..
     } = scratch;
-    if packet.shape & Packet::FRAGMENT == Packet::MORE && !is_icmp {
+    let is_unwrapped = packet.is(Packet::UNWRAPPED);
+    if packet.shape & Packet::FRAGMENT == Packet::MORE && !is_icmp && !is_unwrapped {
         (scratch.fragments).disown(skb, packet, reason == Reason::NotOurs);
+    }
+    if is_unwrapped && matches!(reason, Reason::NotAllowed | Reason::Forbidden) {
+        log::refuse(
+            &packet.tuple,
+            &packet.peer,
+            scratch.service,
+            reason,
+            packet.now,
+        );
     }
     let floating = maps::floating(&packet.tuple.destination);
     let answer = match reason {
+        Reason::NotOurs if is_unwrapped => return TC_ACT_SHOT,
         Reason::NotOurs if floating.is_some() => {
             return match is_icmp {
                 true => sent(skb, settings, answer_icmp(skb, scratch)),
@@ -91,10 +102,13 @@ fn stopped(
         mtu::for_sender(packet, scratch.rewrite.tuple.family, &next.hop),
     );
     next.find_sender(skb, packet, &scratch.handle);
+    if next.hop.interface == 0 || reject(skb, packet, icmp, &mut scratch.header).is_err() {
+        return TC_ACT_SHOT;
+    }
     sent(
         skb,
         settings,
-        reject(skb, packet, icmp, &mut scratch.header, &next.hop),
+        send::transmit(skb, packet, packet.tuple.family, next),
     )
 }
 
@@ -132,7 +146,7 @@ fn answer_icmp(skb: Skb, scratch: &mut Scratch) -> Step {
     if next.hop.interface == 0 {
         return Err(Reason::NoRoute);
     }
-    send::transmit(skb, packet, packet.tuple.family, &next.hop)
+    send::transmit(skb, packet, packet.tuple.family, next)
 }
 
 /// After an attempt to transmit.

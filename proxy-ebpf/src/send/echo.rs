@@ -10,7 +10,7 @@ use crate::{
     kernel::Skb,
     packet::{
         Packet,
-        headers::{Icmp, Ipv4, Ipv6},
+        headers::{Echo, Ipv4, Ipv6},
     },
 };
 
@@ -18,11 +18,8 @@ use crate::{
 #[inline(never)]
 pub fn reply(skb: Skb, packet: &Packet) -> Step {
     let tuple = &packet.tuple;
-    let (request, reply) = match tuple.family {
-        Family::V4 => (8, 0),
-        _ => (128, 129),
-    };
-    let icmp = skb.pulled::<Icmp>(packet.l4).ok_or(NotOurs)?;
+    let (request, reply) = Echo::kinds(tuple.family);
+    let icmp = skb.pulled::<Echo>(packet.l4).ok_or(NotOurs)?;
     if !packet.is_icmp() || packet.is(Packet::FRAGMENT | Packet::EXTRAS) || icmp.kind != request {
         return Err(NotOurs);
     }

@@ -11,10 +11,11 @@ use crate::{
     maps::{self, POLICIES},
 };
 
+/// `client` is the tuple on the wire of the client's packets.
 #[inline(always)]
-pub fn covers_flow(slot: &Slot, verdict: &mut Verdict) -> bool {
+pub fn covers_flow(slot: &Slot, client: &Tuple, verdict: &mut Verdict) -> bool {
     // The kernel applies no policy on loopback.
-    (slot.local.client_interface != LOOPBACK && covers(slot.flow.original(), verdict))
+    (slot.local.client_interface != LOOPBACK && covers(client, verdict))
         || covers(slot.flow.reply(), verdict)
 }
 

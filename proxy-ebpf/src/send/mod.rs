@@ -5,7 +5,6 @@ pub mod fragment;
 mod ipsec;
 pub mod mtu;
 pub mod next_hop;
-pub mod reject;
 mod transmit;
 
 pub use transmit::transmit;

@@ -27,15 +27,12 @@ pub fn check(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Result<boo
     if packet.ttl <= 1 {
         return Err(Reason::TtlExceeded);
     }
-    let mut len = packet.transport_len();
-    if packet.is(Packet::LATER) && family == Family::V4 && packet.offset + len > LONGEST_V4_PAYLOAD
-    {
+    let end = packet.offset + packet.transport_len();
+    if packet.is(Packet::LATER) && family == Family::V4 && end > LONGEST_V4_PAYLOAD {
         return Err(Reason::Fragment);
     }
     let segment_size = skb.segment_size();
-    if segment_size != 0 {
-        len = packet.data - packet.l4 + segment_size;
-    }
+    let len = packet.segment_len(segment_size);
     let is_too_long = header_len(family, packet.is(Packet::FRAGMENT)) + len > hop.mtu;
     if is_too_long && (segment_size != 0 || !packet.is(Packet::DIVISIBLE)) {
         return Err(Reason::TooBig);
@@ -62,10 +59,15 @@ pub fn max_mss(slot: &Slot) -> u32 {
         } else {
             HOPS.lookup(id.0.into())
         };
-        let header = slot.flow.tuples[direction.opposite().index()]
-            .family
-            .header_len();
-        (hop.and_then(|hop| hop.mtu.checked_sub(header))).unwrap_or(u32::MAX)
+        let mut mtu = hop
+            .map(|hop| hop.mtu)
+            .filter(|mtu| *mtu != 0)
+            .unwrap_or(u32::MAX);
+        let tuple = &slot.flow.tuples[direction.opposite().index()];
+        if tuple.zone != 0 {
+            mtu = slot.flow.inner_mtu(mtu);
+        }
+        mtu.saturating_sub(tuple.family.header_len())
     };
     let payload = fitting(Direction::ORIGINAL).min(fitting(Direction::REPLY));
     payload.saturating_sub(size_of::<Tcp>() as u32)

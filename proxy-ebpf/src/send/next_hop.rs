@@ -4,25 +4,33 @@ use core::hint::cold_path;
 
 use aya_ebpf::maps::lpm_trie;
 use proxy_common::{
-    flow::{Direction, Handle, Slot},
+    address::{Family, Protocol},
+    flow::{Direction, Handle, Slot, Tuple},
     ipsec::Verdict,
     maps::{LOOPBACK, Settings},
     next_hop::{CachedHop, Hop, HopId, MAX_MULTIPATH, NetworkKey, Route, RouteKey},
     reason::{Reason, Step},
     time::Tick,
+    tunnel::{self, Header, Peer, Rule},
 };
 
 use super::ipsec;
 use crate::{
     kernel::{self, Skb},
     maps::{self, CLIENT_ROUTES, FLOWS, HOPS, LINKS, Lookup, NETWORKS, ROUTE_MISSES},
-    packet::{Packet, parse},
+    packet::{Packet, parse, wrapper::Wrapper},
 };
 
 /// The answer, and the keys of the search for it.
 #[repr(C)]
 pub struct NextHop {
     pub hop: Hop,
+    /// Non-zero if the packet goes into the tunnel. `hop` then has the MTU that is left inside.
+    pub is_wrapped: u32,
+    pub wrapped_flow: Handle,
+    pub wrapper: Wrapper,
+    /// The wrapped packets that come from the peer, as IPsec policies see them.
+    outer: Tuple,
     route: RouteKey,
     network: lpm_trie::Key<NetworkKey>,
     verdict: Verdict,
@@ -52,6 +60,7 @@ impl NextHop {
     /// For a packet of a flow.
     #[inline(always)]
     pub fn find(&mut self, slot: &mut Slot, handle: &Handle, settings: &Settings, now: Tick) {
+        self.is_wrapped = 0;
         let cached = kernel::load(&slot.local.next_hop[handle.direction.index()]);
         if cached.is_of(settings.routing.generation) {
             self.copy(cached.id());
@@ -65,6 +74,55 @@ impl NextHop {
         self.leave_neighbour_to_kernel();
     }
 
+    /// After [`Self::find`], for a packet to the client of a wrapped flow.
+    #[inline(never)]
+    pub fn wrap(&mut self, slot: &Slot, handle: &Handle) -> Step {
+        let flow = &slot.flow;
+        self.wrapped_flow = *handle;
+        self.hop.mtu = flow.inner_mtu(self.hop.mtu);
+        self.address_wrapper(&flow.peer, flow.original().family, flow.pod_mtu());
+        kernel::barrier();
+        match kernel::load(&flow.state).generation() == handle.generation {
+            true => Ok(()),
+            false => Err(Reason::Contention),
+        }
+    }
+
+    /// For another packet to the client of `wrapped_flow`.
+    #[inline(always)]
+    pub fn find_again(&mut self, now: Tick) -> Step {
+        let handle = self.wrapped_flow;
+        let (Some(slot), Some(settings)) = (FLOWS.lookup(handle.slot), maps::settings()) else {
+            return Err(Reason::Kernel);
+        };
+        self.find(slot, &handle, settings, now);
+        self.wrap(slot, &handle)
+    }
+
+    #[inline(never)]
+    fn address_wrapper(&mut self, peer: &Peer, family: Family, pod_mtu: u16) {
+        let Some(tunnel) = maps::tunnel() else {
+            self.hop.interface = 0;
+            return;
+        };
+        let from = (&tunnel.addresses[family.index()], tunnel::PORT);
+        (self.wrapper).address(family, from, (&peer.address, peer.port));
+        *self.wrapper.header() = Header::new(family, peer.pod, Rule::default(), pod_mtu);
+        self.is_wrapped = 1;
+    }
+
+    /// The tuple on the wire of a client's packets. `peer` matters if they come wrapped.
+    #[inline(never)]
+    fn set_outer(&mut self, tuple: &Tuple, peer: &Peer) {
+        self.outer = *tuple;
+        if let Some(tunnel) = maps::tunnel().filter(|_| tuple.zone != 0) {
+            let outer = &mut self.outer;
+            (outer.source, outer.source_port) = (peer.address, peer.port);
+            outer.destination = tunnel.addresses[tuple.family.index()];
+            (outer.destination_port, outer.protocol) = (tunnel::PORT, Protocol::UDP);
+        }
+    }
+
     /// Gives a new flow both of its hops, if they are cached and no IPsec policy is in force. Its
     /// first packet looks up any others.
     #[inline(never)]
@@ -73,10 +131,11 @@ impl NextHop {
             return;
         };
         let generation = kernel::load(&settings.routing.generation);
-        self.route = slot.client_route(&Default::default());
+        let Some(tunnel) = maps::tunnel() else { return };
+        self.route = slot.client_route(tunnel);
         let routes = (
             CLIENT_ROUTES.lookup(&self.route),
-            maps::backend(slot.local.backend),
+            maps::backend(slot.local.backend).filter(|backend| !backend.is_open()),
         );
         let ((Some(back), Some(backend)), 0) = (routes, settings.routing.policies) else {
             return self.look_up(slot, handle, Direction::REPLY);
@@ -96,16 +155,20 @@ impl NextHop {
     #[inline(never)]
     pub fn find_sender(&mut self, skb: Skb, packet: &Packet, handle: &Handle) {
         let interface = skb.interface();
-        self.hop.interface = 0;
+        (self.hop.interface, self.is_wrapped) = (0, 0);
+        self.set_outer(&packet.tuple, &packet.peer);
         if handle.direction == Direction::REPLY {
             if let Some(slot) = FLOWS.lookup(handle.slot) {
                 self.look_up(slot, handle, Direction::ORIGINAL);
             }
-        } else if interface == LOOPBACK || !ipsec::covers(&packet.tuple, &mut self.verdict) {
-            self.route = RouteKey::back_to(&packet.tuple, interface);
-            if let Some(route) = self.client_route() {
+        } else if interface == LOOPBACK || !ipsec::covers(&self.outer, &mut self.verdict) {
+            self.route = RouteKey::back_to(&self.outer, interface);
+            if let Some(route) = self.cached_route(interface) {
                 self.copy(route.hops[0]);
             }
+        }
+        if packet.is(Packet::UNWRAPPED) {
+            self.address_wrapper(&packet.peer, packet.tuple.family, packet.tuple.zone);
         }
         let has_lease = maps::settings().is_some_and(|settings| settings.has_lease(packet.now));
         if !has_lease || !parse::is_from(skb, packet, &self.hop.macs) {
@@ -122,15 +185,24 @@ impl NextHop {
         };
         // Read first, since the gateway raises it after it has written the answers.
         let generation = kernel::load(&settings.routing.generation);
-        if settings.routing.policies != 0 && ipsec::covers_flow(slot, &mut self.verdict) {
+        self.set_outer(slot.flow.original(), &slot.flow.peer);
+        if settings.routing.policies != 0
+            && ipsec::covers_flow(slot, &self.outer, &mut self.verdict)
+        {
             self.hop.kind = Hop::PROTECTED;
             return;
         }
-        let route = if direction == Direction::ORIGINAL {
-            maps::backend(slot.local.backend).map(|backend| &backend.route)
+        let Some(backend) = maps::backend(slot.local.backend) else {
+            return;
+        };
+        let route = if direction == Direction::ORIGINAL && !backend.is_open() {
+            Some(&backend.route)
         } else {
-            self.route = slot.client_route(&Default::default());
-            self.client_route()
+            self.route = match direction {
+                Direction::ORIGINAL => slot.target_route(),
+                _ => RouteKey::back_to(&self.outer, slot.local.client_interface),
+            };
+            self.cached_route(slot.local.client_interface)
         };
         let Some(route) = route else { return };
         let id = choose(route, slot);
@@ -141,25 +213,26 @@ impl NextHop {
 
     /// The cache's answer for `route`. On a miss, `hop` is left with a fallback.
     #[inline(always)]
-    fn client_route(&mut self) -> Option<&'static Route> {
+    fn cached_route(&mut self, client_interface: u32) -> Option<&'static Route> {
         let route = CLIENT_ROUTES.lookup(&self.route);
         if route.is_none() {
-            self.miss();
+            self.miss(client_interface);
         }
         Some(route?)
     }
 
     /// Asks the gateway. Meanwhile the kernel routes the packet, but must be told the link: that of
-    /// the client's network, or else the one that the client came by.
+    /// the peer's network, or else the one that the client came by.
     #[inline(never)]
-    fn miss(&mut self) {
+    fn miss(&mut self, client_interface: u32) {
         let _ = ROUTE_MISSES.output::<RouteKey>(&self.route, 0);
-        let Some(arrival) = LINKS.lookup(&self.route.interface) else {
+        let Some(arrival) = LINKS.lookup(&client_interface) else {
             return;
         };
         let (local, peer) = (self.route.local, self.route.peer);
         self.network = lpm_trie::Key::new(NetworkKey::BITS, NetworkKey { local, peer });
-        let routed = (arrival.is_way_back == 0).then(|| NETWORKS.get(&self.network));
+        let is_way_back = arrival.is_way_back != 0 && self.route.interface != 0;
+        let routed = (!is_way_back).then(|| NETWORKS.get(&self.network));
         self.hop = *routed.flatten().unwrap_or(arrival);
     }
 

@@ -9,20 +9,25 @@ use proxy_common::{
     reason::{Reason::Malformed, Step},
 };
 
+use super::next_hop::NextHop;
 use crate::{
     kernel::Skb,
     packet::{
         Packet,
-        headers::{ETHERNET_LEN, Ethernet, ethertype},
+        headers::{ETHERNET_LEN, Ethernet},
     },
 };
 
 #[inline(always)]
-pub fn transmit(skb: Skb, packet: &Packet, family: Family, hop: &Hop) -> Step {
+pub fn transmit(skb: Skb, packet: &Packet, family: Family, next: &mut NextHop) -> Step {
     if skb.has_vlan_tag() != 0 {
         cold_path();
         skb.remove_vlan_tag()?;
     }
+    if next.is_wrapped != 0 {
+        next.wrapper.put_on(skb, packet)?;
+    }
+    let hop = &next.hop;
     if packet.l3 == 0 || family != packet.tuple.family {
         cold_path();
         set_ethertype(skb, packet, family)?;
@@ -46,6 +51,6 @@ fn set_ethertype(skb: Skb, packet: &Packet, family: Family) -> Step {
     if packet.l3 == 0 {
         skb.add_link_header(ETHERNET_LEN)?;
     }
-    skb.header::<Ethernet>(0).ok_or(Malformed)?.ethertype = ethertype(family);
+    skb.header::<Ethernet>(0).ok_or(Malformed)?.ethertype = family.ethertype();
     Ok(())
 }

@@ -2,7 +2,6 @@
 //! in the index.
 
 use proxy_common::{
-    address::Address,
     flow::{Direction, Handle, Local, Notes, Slot, State, tcp},
     maps::{Backend, BackendId, Frontend},
     quota,
@@ -29,7 +28,7 @@ pub fn create(
     let backend = maps::backend(backend_id).ok_or(Reason::Kernel)?;
     check_quota(packet, frontend, backend, ports)?;
     let slot = slots::claim(created, packet.now)?;
-    fill(slot, packet, frontend, backend, &ports.source);
+    fill(slot, packet, frontend, backend, ports);
     let family = packet.tuple.family.index();
     slot.local = Local {
         client_interface: skb.interface(),
@@ -70,7 +69,8 @@ fn check_quota(
     let counters = maps::counters(frontend.service).ok_or(Reason::Kernel)?;
     let tuple = &packet.tuple;
     let pools = u32::from(frontend.backend_count[tuple.family.index()]) * u32::from(frontend.ports);
-    let held = counters.live(tuple.protocol) / pools.max(1);
+    // A policy's flows spread over any number of pools.
+    let held = counters.live(tuple.protocol) / pools.max(1) * u32::from(!frontend.is_policy());
     let ports_left = ports
         .prepare(packet, frontend, backend, held)?
         .saturating_mul(pools);
@@ -97,18 +97,21 @@ fn fill(
     packet: &Packet,
     frontend: &Frontend,
     backend: &Backend,
-    source: &Address,
+    ports: &PortSearch,
 ) {
     let flow = &mut slot.flow;
     let [original, reply] = &mut flow.tuples;
     *original = packet.tuple;
-    (reply.source, reply.source_port) = (backend.target, frontend.target_port);
-    reply.destination = *source;
+    (reply.source, reply.source_port) = (ports.target, ports.target_port);
+    reply.destination = ports.source;
     (reply.protocol, reply.family) = (packet.tuple.protocol, backend.family);
     flow.service = frontend.service;
     (flow.bytes, flow.tcp, flow.seq_adjust) = Default::default();
     (flow.created, flow.last_seen, flow.last_payload) = (packet.now, packet.now, packet.now);
-    flow.floating = 0;
+    (flow.floating, flow.peer) = Default::default();
+    if packet.is(Packet::UNWRAPPED) {
+        flow.peer = packet.peer;
+    }
     if packet.is_floating != 0 {
         flow.floating = kernel::random() as u16 | 1;
         // The first that another member hears of the flow must let it follow the SYN-ACK.

@@ -8,7 +8,7 @@ use proxy_common::{
     maps::{MAX_TARGETS, Settings},
 };
 
-use super::snat_port::Retry;
+use super::{snat_port::Retry, tunnel};
 use crate::{
     kernel, maps,
     packet::Packet,
@@ -62,7 +62,9 @@ fn is_settled(slot: &Slot, direction: Direction, settings: &Settings) -> bool {
 #[inline(never)]
 fn replace(slot: &mut Slot, handle: &Handle, packet: &Packet, retry: &mut Retry) -> bool {
     let state = kernel::load(&slot.flow.state);
-    if !is_over(state) && !has_lost_backend(slot, state) {
+    if (packet.is(Packet::UNWRAPPED) && tunnel::is_replay(packet, &slot.flow.peer))
+        || (!is_over(state) && !has_lost_backend(slot, state, packet))
+    {
         return false;
     }
     *retry = Retry::after(slot, state);
@@ -83,14 +85,14 @@ fn replace(slot: &mut Slot, handle: &Handle, packet: &Packet, retry: &mut Retry)
 /// Whether the Service now sends its clients elsewhere. A flow that has had an answer stays at a
 /// backend that is merely ejected.
 #[inline(never)]
-fn has_lost_backend(slot: &Slot, state: State) -> bool {
+fn has_lost_backend(slot: &Slot, state: State, packet: &Packet) -> bool {
     let (original, reply) = (slot.flow.original(), slot.flow.reply());
-    let Some(frontend) = maps::frontend(original) else {
+    let Some(frontend) = maps::frontend(packet.frontend()) else {
         return false;
     };
     let family = original.family.index();
     let mut count = frontend.backend_count[family];
-    if frontend.service != slot.flow.service || count == 0 {
+    if frontend.service != slot.flow.service || count == 0 || frontend.is_policy() {
         return false;
     }
     if state.phase() == Phase::OPEN {

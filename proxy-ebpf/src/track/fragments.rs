@@ -41,6 +41,10 @@ impl Fragments {
         found: &mut Handle,
     ) -> Step {
         let known = self.current(packet);
+        // A copy would lose its wrapper. The tunnel keeps a datagram's fragments in order.
+        if known.is_none() && packet.is(Packet::UNWRAPPED) {
+            return Err(Reason::Fragment);
+        }
         let datagram = known.or_else(|| self.begin(packet, Datagram::UNKNOWN));
         let datagram = datagram.ok_or(Reason::NotOurs)?;
         let owner = kernel::load(&datagram.owner);

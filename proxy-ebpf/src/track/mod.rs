@@ -6,6 +6,7 @@ pub mod floating;
 pub mod fragments;
 mod reopen;
 pub mod snat_port;
+pub mod tunnel;
 mod update;
 
 pub use create::create;

@@ -10,8 +10,7 @@ use proxy_common::{
 };
 
 use crate::{
-    classify::allow,
-    kernel,
+    classify, kernel,
     maps::{self, Lookup, PENDING_SYNS},
     packet::Packet,
     table::{changes, lifecycle},
@@ -24,9 +23,9 @@ pub fn observe(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     let (segment, generation) = (&packet.segment, handle.generation.into());
     if handle.direction == Direction::ORIGINAL {
         if segment.is_request() && tcp::is_another_connection(flow, segment) {
-            let frontend = maps::frontend(flow.original());
+            let frontend = maps::frontend(packet.frontend());
             let frontend = frontend.filter(|frontend| frontend.service == flow.service);
-            allow::check(packet, frontend.ok_or(Reason::NoFlow)?, flow.is_floating())?;
+            classify::admit(packet, frontend.ok_or(Reason::NoFlow)?, flow.is_floating())?;
             let syn = *segment;
             let _ = PENDING_SYNS.insert(&handle.slot, PendingSyn { generation, syn }, 0);
         }

@@ -66,6 +66,9 @@ pub struct PortSearch {
     pub retry: Retry,
     /// The SNAT address.
     pub source: Address,
+    /// The DNAT target, or for a policy the packet's own destination.
+    pub target: Address,
+    pub target_port: Port,
     /// For a floating address, this member's share: it is added to each port of the list.
     share: u16,
     is_floating: u16,
@@ -102,12 +105,15 @@ impl PortSearch {
         self.is_floating = packet.is_floating.into();
         self.source = *(backend.source_for(self.is_floating != 0)).ok_or(Reason::NoRoute)?;
         self.share = self.is_floating * maps::lease().map_or(0, |lease| lease.share as u16);
-        self.pool = PortPool::new(
-            &self.source,
-            &backend.target,
-            frontend.target_port,
-            protocol,
-        );
+        (self.target, self.target_port) = (backend.target, frontend.target_port);
+        if frontend.is_policy() {
+            if backend.family != packet.tuple.family {
+                return Err(Reason::NoRoute);
+            }
+            (self.target, self.target_port) =
+                (packet.tuple.destination, packet.tuple.destination_port);
+        }
+        self.pool = PortPool::new(&self.source, &self.target, self.target_port, protocol);
         if let Some(bitmap) = port_bitmap::find(&self.pool) {
             port_bitmap::review(bitmap, self.quota.groups, packet.now);
             if port_bitmap::first_open(bitmap) >= self.quota.groups {

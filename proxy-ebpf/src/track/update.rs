@@ -7,7 +7,7 @@ use proxy_common::{
         Direction, Ending, Flow, Handle, Notes, Phase, Slot, State,
         tcp::{self, SYN},
     },
-    maps::Traffic,
+    maps::{FrontendKey, Traffic},
     reason::{Reason, Step},
     time::Tick,
 };
@@ -84,7 +84,7 @@ pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     }
     if state.phase() == Phase::OPENING && state.has_any(State::LIMITED) {
         cold_path();
-        return enforce_max_connections(slot, handle.slot, packet.now);
+        return enforce_max_connections(packet, slot, handle);
     }
     Ok(())
 }
@@ -144,19 +144,21 @@ fn step(packet: &Packet, slot: &mut Slot, handle: &Handle) -> bool {
 /// Handshakes do not count against `maxConnections`, so a burst of them can overshoot it. Those
 /// that do are ended before the target sees them complete.
 #[inline(never)]
-fn enforce_max_connections(slot: &mut Slot, number: u32, now: Tick) -> Step {
+fn enforce_max_connections(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     let flow = &slot.flow;
-    let (Some(frontend), Some(counters)) = (
-        maps::frontend(flow.original()),
-        maps::counters(flow.service),
-    ) else {
+    let key = match handle.direction {
+        Direction::ORIGINAL => packet.frontend(),
+        _ => FrontendKey::of(flow.original()),
+    };
+    let (Some(frontend), Some(counters)) = (maps::frontend(key), maps::counters(flow.service))
+    else {
         return Ok(());
     };
     let state = kernel::load(&flow.state);
     let is_over = state.phase() == Phase::OPEN
         && frontend.service == flow.service
         && frontend.refuses(kernel::load(&counters.established));
-    if is_over && lifecycle::end(slot, number, state, Ending::CUT, now) {
+    if is_over && lifecycle::end(slot, handle.slot, state, Ending::CUT, packet.now) {
         return Err(Reason::MaxConnections);
     }
     Ok(())

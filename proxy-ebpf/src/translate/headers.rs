@@ -1,6 +1,6 @@
 //! Patches addresses, ports and sequence numbers, and the checksums over them.
 
-use core::hint::cold_path;
+use core::{hint::cold_path, mem};
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use proxy_common::{
@@ -19,7 +19,7 @@ use crate::{
     kernel::{self, Skb},
     packet::{
         Packet,
-        headers::{Ipv4, Ipv6, Ports, Tcp},
+        headers::{Echo, Ipv4, Ipv6, Ports, Tcp},
     },
 };
 
@@ -82,6 +82,19 @@ pub fn transport(skb: Skb, packet: &Packet, rewrite: &Rewrite, addresses: Sum) -
     };
     fields = fields.write(skb.header(packet.l4).ok_or(Malformed)?, ports.word());
     checksum(skb, packet, addresses, fields)
+}
+
+/// Gives a ping or its answer the id that `to` has for its one port. Only ICMPv6 has a pseudo-header.
+#[inline(always)]
+pub fn echo(skb: Skb, packet: &Packet, to: &Tuple, addresses: Sum) -> Step {
+    let field = &mut skb.header::<Echo>(packet.l4).ok_or(Malformed)?.id.0;
+    let id = to.source_port.0 | to.destination_port.0;
+    let change = Sum::ZERO.replace(mem::replace(field, id).into(), id.into());
+    skb.patch_checksum(packet.checksum(), change, 0)?;
+    if to.family == Family::V4 {
+        return Ok(());
+    }
+    skb.patch_checksum(packet.checksum(), addresses, BPF_F_PSEUDO_HDR)
 }
 
 /// Patches the transport checksum for changes to the pseudo-header and to the `fields` that it covers.

@@ -11,10 +11,11 @@ use crate::{
 };
 
 /// Whether the IP header must be made anew: it changes family, is a fragment's, or has options.
-/// Those are addressed to the proxy, and go no further.
+/// Those are addressed to the proxy, and go no further. A ping goes that way too, as it is rare.
 #[inline(always)]
 pub fn needs_new_header(packet: &Packet, rewrite: &Rewrite) -> bool {
-    packet.is(Packet::FRAGMENT | Packet::EXTRAS) || rewrite.tuple.family != packet.tuple.family
+    packet.is(Packet::FRAGMENT | Packet::EXTRAS | Packet::ECHO)
+        || rewrite.tuple.family != packet.tuple.family
 }
 
 /// For a packet whose headers keep their form.
@@ -24,7 +25,7 @@ pub fn in_place(skb: Skb, packet: &Packet, rewrite: &Rewrite) -> Step {
     headers::transport(skb, packet, rewrite, addresses)
 }
 
-/// The TCP or UDP header of a packet that gets a new IP header next.
+/// The transport header of a packet that gets a new IP header next.
 #[inline(never)]
 pub fn transport(
     skb: Skb,
@@ -42,6 +43,9 @@ pub fn transport(
         sums.finish(skb, packet)?;
     }
     let addresses = headers::address_change(&packet.tuple, &rewrite.tuple);
+    if packet.is(Packet::ECHO) {
+        return headers::echo(skb, packet, &rewrite.tuple, addresses);
+    }
     headers::transport(skb, packet, rewrite, addresses)
 }
 

@@ -3,42 +3,31 @@
 use proxy_common::{
     address::Protocol,
     flow::tcp::{ACK, RST},
-    next_hop::Hop,
     reason::{Reason, Step},
 };
 
-use super::transmit::transmit;
-use crate::{
-    kernel::{self, Skb},
-    packet::{
-        IpBuilder, Packet,
-        headers::{Ports, Tcp},
-        icmp::{Kind, Message, QUOTE},
-    },
+use super::{
+    builder::IpBuilder,
+    headers::{Ports, Tcp},
+    icmp::{Kind, Message, QUOTE},
+    parsed::Packet,
 };
+use crate::kernel::{self, Skb};
 
-/// Sends an error of `error.kind`, or for TCP a RST in place of "port unreachable".
+/// Makes it an error of `error.kind`, or for TCP a RST in place of "port unreachable".
 #[inline(never)]
-pub fn reject(
-    skb: Skb,
-    packet: &Packet,
-    error: &mut Message,
-    header: &mut IpBuilder,
-    hop: &Hop,
-) -> Step {
+pub fn reject(skb: Skb, packet: &Packet, error: &mut Message, header: &mut IpBuilder) -> Step {
     let tuple = &packet.tuple;
-    if packet.is(Packet::LATER) || packet.is_reset() || hop.interface == 0 {
+    if packet.is(Packet::LATER) || packet.is_reset() {
         return Err(Reason::NotOurs);
     }
     header.address(tuple.family, &tuple.destination, &tuple.source);
     if packet.is_tcp() && error.kind == Kind::PORT_UNREACHABLE {
-        reset(skb, packet, header)?;
-    } else {
-        let quoted = packet.len.min(QUOTE);
-        error.quote_from(skb, packet.l3, quoted)?;
-        error.write(skb, packet, header, quoted)?;
+        return reset(skb, packet, header);
     }
-    transmit(skb, packet, tuple.family, hop)
+    let quoted = packet.len.min(QUOTE);
+    error.quote_from(skb, packet.l3, quoted)?;
+    error.write(skb, packet, header, quoted)
 }
 
 /// The RST of RFC 9293, section 3.10.7.1, which the sender always accepts.

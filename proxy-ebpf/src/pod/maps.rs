@@ -1,0 +1,69 @@
+//! The maps, which all Pods of a node share.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie},
+};
+use proxy_common::{
+    address::Address,
+    capture::{
+        Captured, Decision, Destination, Endpoint, Gateway, MAX_DESTINATIONS, MAX_DNS_SERVERS,
+        MAX_ESTABLISHED, MAX_GATEWAYS, MAX_PODS, MAX_RECENT, Node,
+    },
+    flow::Tuple,
+};
+
+use crate::{
+    kernel::{Clock, Lookup, Skb},
+    packet::{IpBuilder, Packet, headers::ETHERNET_LEN, icmp::Message, wrapper::Wrapper},
+};
+
+const ON_DEMAND: u32 = BPF_F_NO_PREALLOC;
+
+#[map]
+pub static NODE: Array<Node> = Array::with_max_entries(1, 0);
+#[map]
+static PODS: Array<Endpoint> = Array::with_max_entries(MAX_PODS, 0);
+#[map]
+pub static GATEWAYS: Array<Gateway> = Array::with_max_entries(MAX_GATEWAYS, 0);
+#[map]
+pub static DESTINATIONS: LpmTrie<Destination, Decision> =
+    LpmTrie::with_max_entries(MAX_DESTINATIONS, ON_DEMAND);
+#[map]
+pub static DNS_SERVERS: HashMap<Address, u8> =
+    HashMap::with_max_entries(MAX_DNS_SERVERS, ON_DEMAND);
+#[map]
+pub static RECENT: LruHashMap<Tuple, Captured> = LruHashMap::with_max_entries(MAX_RECENT, 0);
+#[map]
+pub static ESTABLISHED: HashMap<Tuple, Captured> =
+    HashMap::with_max_entries(MAX_ESTABLISHED, ON_DEMAND);
+#[map]
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+/// The variables of the packet in hand, for which the stack is too small.
+#[repr(C)]
+pub struct Scratch {
+    clock: Clock,
+    /// Its zone is the Pod's index.
+    pub packet: Packet,
+    /// The tuple of its flow's outgoing packets.
+    pub key: Tuple,
+    pub wrapper: Wrapper,
+    pub new: Captured,
+    pub destination: lpm_trie::Key<Destination>,
+    pub decision: Decision,
+    pub icmp: Message,
+    pub header: IpBuilder,
+}
+
+/// The Pod that the filter runs for, unless the agent has let it go, and this CPU's scratch space.
+#[inline(always)]
+pub fn begin(skb: Skb) -> Option<(&'static Endpoint, &'static mut Scratch)> {
+    let index = skb.class_id() as u16;
+    let pod = PODS.get(index.into()).filter(|pod| pod.id.0 != 0)?;
+    let scratch = SCRATCH.lookup(0)?;
+    (scratch.packet.l3, scratch.packet.now) = (ETHERNET_LEN, scratch.clock.now());
+    scratch.packet.tuple.zone = index;
+    Some((pod, scratch))
+}
