@@ -51,7 +51,7 @@ groups:
       - alert: OutfallRefusingConnections
         expr: |
           sum by (namespace, release, service, reason) (
-            increase(outfall_drops_total{job="outfall", reason=~"max_connections|no_route|not_allowed|ports_exhausted|table_full"}[5m])
+            increase(outfall_drops_total{job="outfall", reason=~"bad_seal|clock_skew|forbidden|max_connections|no_route|not_allowed|ports_exhausted|table_full"}[5m])
           ) > 0
         labels:
           severity: warning
@@ -179,3 +179,21 @@ groups:
         annotations:
           summary: Floating addresses keep moving unplanned.
           description: "They were taken over three times or more in the last 30 minutes."
+
+      - alert: OutfallAgentDown
+        expr: group by (namespace, release, node) (up{job="outfall-agent"} == 0)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node's agent does not answer.
+          description: "On {{ $labels.node }}, policies stand still, and new Pods of namespaces with policies cannot start."
+
+      - alert: OutfallPodsNotCaptured
+        expr: max by (namespace, release, node, state) (outfall_agent_pods{job="outfall-agent", state=~"failed|not_found"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Some Pods may bypass their policies.
+          description: "The agent of {{ $labels.node }} has not captured {{ $value }} of its Pods: {{ $labels.state }}."

@@ -60,7 +60,7 @@ fn it_can_be_a_subchart_with_an_alias_and_a_condition() {
 #[test]
 fn null_turns_an_optional_part_off_and_a_tag_may_be_a_number() {
     let rendered = render(json!({
-        "monitoring": null, "witness": null, "networkPolicy": null, "operator": null,
+        "monitoring": null, "witness": null, "networkPolicy": null, "operator": null, "agent": null,
         "proxies": null, "kind": null, "checksPort": null, "image": {"tag": 20_260_101},
     }));
     assert_eq!(rendered.proxy()["image"], "localhost/outfall:20260101");

@@ -1,5 +1,6 @@
 //! What the Helm chart renders. These need `helm`, and neither root nor a cluster.
 
+mod agent;
 mod agreement;
 mod config;
 mod conventions;

@@ -49,8 +49,11 @@ fn the_monitor_selects_one_service_which_keeps_terminating_pods() {
 
 #[test]
 fn the_rules_are_the_files_with_every_selector_narrowed_to_the_release() {
-    let narrow = r#"{job="outfall", namespace="egress", release="outfall""#;
-    let file = ALERTS.replace(r#"{job="outfall""#, narrow);
+    let narrow = r#", namespace="egress", release="outfall""#;
+    let jobs = [r#"{job="outfall""#, r#"{job="outfall-agent""#].into_iter();
+    let file = jobs.fold(ALERTS.to_owned(), |text, job| {
+        text.replace(job, &format!("{job}{narrow}"))
+    });
     let file: Value = serde_saphyr::from_str(&file).unwrap();
     let rules = rules(json!({"enabled": true}));
     assert_eq!(json!(rules), file["groups"][0]["rules"]);

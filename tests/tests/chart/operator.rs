@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::helm::{CHART, Rendered, entry, helm, render, template};
 
-fn texts(list: &Value) -> impl Iterator<Item = &str> {
+pub fn texts(list: &Value) -> impl Iterator<Item = &str> {
     list.as_array()
         .into_iter()
         .flatten()
@@ -42,7 +42,7 @@ fn the_operator_only_adds_to_a_release() {
     let with = render(json!({"services": services, "operator": {"enabled": true}}));
     assert!(without.0.iter().all(|object| with.0.contains(object)));
     assert_eq!(without.all("CustomResourceDefinition").count(), 0);
-    assert_eq!(with.all("CustomResourceDefinition").count(), 4);
+    assert_eq!(with.all("CustomResourceDefinition").count(), 6);
     assert_eq!(
         with.named("Deployment", "outfall-operator")["spec"]["replicas"],
         2

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
 const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
-const CASES: [&str; 3] = [
+const CASES: [&str; 4] = [
+    "agents.test.yaml",
     "floating.test.yaml",
     "proxies.test.yaml",
     "traffic.test.yaml",

@@ -29,7 +29,7 @@ rules:
   # The start-up taint of its own node. The admission policy below allows no other change.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, patch]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -1,9 +1,9 @@
 {{- if ((.Values.monitoring).prometheusRule).enabled }}
 {{- $options := .Values.monitoring.prometheusRule }}
 {{- /* Narrowed to this release, or two releases would each raise the other's alerts too. */}}
-{{- $job := `job="outfall"` }}
-{{- $narrow := printf "%s, namespace=%q, release=%q" $job .Release.Namespace .Release.Name }}
-{{- $group := (.Files.Get "files/alerts.yaml" | replace $job $narrow | fromYaml).groups | first }}
+{{- $narrow := printf "${0}, namespace=%q, release=%q" .Release.Namespace .Release.Name }}
+{{- $text := regexReplaceAll `job="outfall(-agent)?"` (.Files.Get "files/alerts.yaml") $narrow }}
+{{- $group := (fromYaml $text).groups | first }}
 {{- $names := list }}
 {{- $rules := list }}
 {{- range $group.rules }}
