@@ -2,11 +2,12 @@
 //!
 //! A reconcile reads each `request`, holds its `targets` to the group's limits, and gives it one of
 //! the group's `numbers`. The agents learn that from the `status`. Apart from the reconciles, a
-//! `census` counts the Pods that each selects, and finds each `overlap`.
+//! `census` counts whom each selects of the `population`, and finds each `overlap`.
 
 pub mod census;
 mod numbers;
 mod overlap;
+pub mod population;
 pub mod request;
 pub mod status;
 mod targets;

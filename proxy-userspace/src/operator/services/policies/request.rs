@@ -118,6 +118,8 @@ fn wish(policy: AnyPolicy<'_>) -> Result<Wish, String> {
         let mut networks = Vec::new();
         if let To::Network { cidr, except } = &to {
             networks = targets::without(*cidr, except);
+            // No packet goes to IPv4 written as IPv6, and a gateway would refuse the whole config.
+            networks.retain(|network| network.addr() == network.addr().to_canonical());
             count += networks.len();
             if networks.is_empty() {
                 return Err(format!("to[{n}]: except leaves nothing of {cidr}"));

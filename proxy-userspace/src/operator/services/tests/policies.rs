@@ -7,7 +7,8 @@ use serde_json::from_value;
 
 use super::{
     super::policies::{
-        census::{self, CHANGES_AT_ONCE, Finding, Findings, Population},
+        census::{self, CHANGES_AT_ONCE, Finding, Findings},
+        population::Population,
         request::{self, Resource as Policy},
         status::Reporter,
     },
@@ -274,6 +275,40 @@ fn the_proxies_hold_a_policy_to_its_cidrs_and_a_host_to_what_the_group_allows() 
         };
         assert_eq!(found, *expected, "{spec}");
     }
+}
+
+#[test]
+fn no_cidr_and_no_exception_makes_a_config_that_a_gateway_refuses() {
+    let (mut rig, mut random) = (Rig::with_tunnel(json!({})), fastrand::Rng::with_seed(1));
+    let edges = [
+        "0.0.0.0",
+        "127.0.0.1",
+        "255.255.255.255",
+        "::",
+        "::fffe:0:0",
+        "::ffff:0:1",
+        "ff00::",
+    ];
+    let mut network = |longest: u8| {
+        let address: std::net::IpAddr = edges[random.usize(..edges.len())].parse().unwrap();
+        let most = ipnet::IpNet::from(address).prefix_len().min(longest);
+        ipnet::IpNet::new_assert(address, random.u8(most / 2..=most)).trunc()
+    };
+    for n in 0..200 {
+        let entry =
+            json!({"cidr": network([0, 128][n % 2]), "except": [network(128), network(128)]});
+        rig.policy(
+            &format!("a/p{n}"),
+            json!({"to": [entry, {"cidr": "192.0.2.0/24"}]}),
+        );
+    }
+    let accepted = rig
+        .judge()
+        .iter()
+        .filter(|reason| reason.is_empty())
+        .count();
+    assert!((50..200).contains(&accepted), "{accepted}");
+    assert_eq!(rig.config("one").policies().len(), accepted);
 }
 
 #[test]
