@@ -3,6 +3,7 @@
 //! [`Datapath`] is the whole interface. Behind it, `reconcile` makes the maps and hooks match
 //! the plan and the network, and `maintenance` does so again whenever the network changes.
 
+mod capture;
 mod cleanup;
 mod doctor;
 mod error;
@@ -39,6 +40,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use capture::Capture;
 pub use cleanup::cleanup;
 pub use doctor::{Finding, Level, diagnose};
 pub use error::Error;

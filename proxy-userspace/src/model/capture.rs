@@ -17,6 +17,8 @@ pub struct Plan {
     pub exempt: Vec<IpNet>,
     /// Only their answers count for names.
     pub dns_servers: Vec<IpAddr>,
+    /// Networks that hold for every Pod of the plan, as the Services do. A Pod's own entry wins a tie.
+    pub shared: Vec<Entry>,
     /// By UID. Any other Pod loses its programs.
     pub pods: BTreeMap<String, Pod>,
 }
@@ -43,7 +45,7 @@ pub struct Pod {
     /// The file of its network namespace. Its addresses and MTU are read from the interface.
     pub netns: PathBuf,
     pub interface: String,
-    /// Pods that the same policies select share these.
+    /// Pods that the same policies select share these. Of two with the same rank, the earlier wins.
     #[serde(serialize_with = "write_entries", deserialize_with = "read_entries")]
     pub entries: Arc<[Entry]>,
 }

@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
@@ -24,9 +24,29 @@ const FIRST: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
 /// otherwise give to ours.
 const HANDLE_MAJOR: u16 = 0x0fa1;
 
+/// Of the agent's filter in a Pod. Its name lacks [`PROGRAM_PREFIX`], or a gateway in that Pod would
+/// take it for its predecessor's.
+const CLASSIFIED: (Place, &str) = (
+    Place(
+        FIRST,
+        TcHandle {
+            major: HANDLE_MAJOR + 1,
+            minor: 1,
+        },
+    ),
+    "outfall-agent",
+);
+
 /// Priority and protocol, and the handle.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Place(u32, TcHandle);
+
+/// A filter that tells its program a number, so that one program can serve many interfaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Classified {
+    pub program: u32,
+    pub class: u16,
+}
 
 fn parent(hook: Hook) -> TcHandle {
     TcHandle {
@@ -102,6 +122,7 @@ fn filter(entry: TcMessage, hook: Hook) -> Filter {
         program: None,
         hook,
         place,
+        class: 0,
     };
     for attribute in entry.attributes {
         match attribute {
@@ -111,6 +132,7 @@ fn filter(entry: TcMessage, hook: Hook) -> Filter {
                     match option {
                         TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.name = name,
                         TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => filter.program = Some(id),
+                        TcOption::Bpf(TcFilterBpfOption::ClassId(id)) => filter.class = id.minor,
                         _ => {}
                     }
                 }
@@ -128,6 +150,50 @@ pub fn attach_first(
     program: BorrowedFd<'_>,
     present: &[Filter],
 ) -> io::Result<()> {
+    let name = format!("{PROGRAM_PREFIX}{hook:?}").to_lowercase();
+    let filter = bpf_filter(
+        link,
+        hook,
+        Place(FIRST, free_handle(present)),
+        program,
+        &name,
+        0,
+    );
+    add_qdisc(netlink, link, hook)?;
+    add_filter(netlink, filter, NLM_F_EXCL, present)
+}
+
+pub fn find_classified(
+    netlink: &mut Netlink,
+    link: &Link,
+    hook: Hook,
+) -> io::Result<Option<Classified>> {
+    let mut filters = list(netlink, link, hook)?.into_iter();
+    let ours = filters.find(|filter| filter.place == Some(CLASSIFIED.0));
+    Ok(ours.and_then(|Filter { program, class, .. }| {
+        program.map(|program| Classified { program, class })
+    }))
+}
+
+/// Adds the filter, or replaces it at one stroke.
+pub fn put_classified(
+    netlink: &mut Netlink,
+    link: &Link,
+    hook: Hook,
+    program: BorrowedFd<'_>,
+    class: u16,
+) -> io::Result<()> {
+    let filter = bpf_filter(link, hook, CLASSIFIED.0, program, CLASSIFIED.1, class);
+    add_qdisc(netlink, link, hook)?;
+    let present = list(netlink, link, hook)?;
+    add_filter(netlink, filter, NLM_F_REPLACE, &present)
+}
+
+pub fn remove_classified(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<()> {
+    detach(netlink, link, hook, CLASSIFIED.0)
+}
+
+fn add_qdisc(netlink: &mut Netlink, link: &Link, hook: Hook) -> io::Result<()> {
     let mut qdisc = message(
         link,
         TcHandle::CLSACT,
@@ -152,19 +218,40 @@ pub fn attach_first(
             "its `ingress` qdisc has no egress hook; replace that with `clsact`",
         ));
     }
-    let name = format!("{PROGRAM_PREFIX}{hook:?}").to_lowercase();
+    Ok(())
+}
+
+/// A class of zero is none.
+fn bpf_filter(
+    link: &Link,
+    hook: Hook,
+    place: Place,
+    program: BorrowedFd<'_>,
+    name: &str,
+    class: u16,
+) -> TcMessage {
     let options = [
         TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
-        TcFilterBpfOption::ProgName(name),
+        TcFilterBpfOption::ProgName(name.to_owned()),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        TcFilterBpfOption::ClassId(u32::from(class).into()),
     ];
-    let mut filter = message(link, parent(hook), Place(FIRST, free_handle(present)));
+    let mut filter = message(link, parent(hook), place);
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     filter
         .attributes
         .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    filter
+}
+
+fn add_filter(
+    netlink: &mut Netlink,
+    filter: TcMessage,
+    flags: u16,
+    present: &[Filter],
+) -> io::Result<()> {
     match (
-        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_EXCL),
+        netlink.request(Message::NewTrafficFilter(filter), NLM_F_CREATE | flags),
         present.first(),
     ) {
         (Err(error), Some(other)) if error.kind() == io::ErrorKind::InvalidInput => {

@@ -3,7 +3,7 @@
 //! A program is ours if its name says so. A new one goes in ahead before the old comes out, so
 //! no packet ever finds the hook empty.
 
-mod clsact;
+pub mod clsact;
 mod egress;
 mod tcx;
 
@@ -32,6 +32,8 @@ pub struct Filter {
     program: Option<u32>,
     hook: Hook,
     place: Option<clsact::Place>,
+    /// The minor of a clsact filter's class id, or zero.
+    class: u16,
 }
 
 impl Filter {

@@ -22,6 +22,7 @@ use super::{Array, Window, syscall};
 use crate::datapath::error::{Doing, Error, absent};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/outfall.bpf.o"));
+static POD_OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pod.bpf.o"));
 
 /// Every program of every release has a name that starts so.
 pub const PROGRAM_PREFIX: &str = "outfall_";
@@ -126,6 +127,22 @@ impl Size {
 pub type MapIds = HashMap<String, u32>;
 
 impl Object {
+    /// The maps of the programs in Pods that outlive the agent.
+    pub const POD_STATE: &[&str] = &[
+        "NODE",
+        "PODS",
+        "GATEWAYS",
+        "DESTINATIONS",
+        "DNS_SERVERS",
+        "RECENT",
+        "ESTABLISHED",
+    ];
+
+    /// The programs that run in Pods, on new maps or on the previous agent's.
+    pub fn for_pods(inherited: Option<&MapIds>) -> Result<Self, Error> {
+        Self::from_bytes(EbpfLoader::new(), POD_OBJECT, Self::POD_STATE, inherited)
+    }
+
     /// Makes empty maps.
     pub fn create(size: Size) -> Result<Self, Error> {
         Self::open(size, None)
@@ -141,15 +158,24 @@ impl Object {
         for (name, entries) in size.entries() {
             loader.map_max_entries(name, entries);
         }
+        loader.map_max_entries("AYA_LOGS", 4096);
+        Self::from_bytes(loader, OBJECT, STATE, inherited)
+    }
+
+    fn from_bytes(
+        mut loader: EbpfLoader<'_>,
+        bytes: &[u8],
+        names: &[&str],
+        inherited: Option<&MapIds>,
+    ) -> Result<Self, Error> {
         let mut ebpf = loader
             // The programs have no relocations against the kernel's types.
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG)
-            .map_max_entries("AYA_LOGS", 4096)
-            .load(OBJECT)
+            .load(bytes)
             .doing("create the eBPF maps")?;
         let mut state = HashMap::new();
-        for &name in STATE {
+        for &name in names {
             let action = format!("open the map {name}");
             let fresh = data(&mut ebpf, name).doing(&action)?;
             if let Some(inherited) = inherited {
@@ -219,9 +245,10 @@ impl Object {
         self.load_holding_state(name)
     }
 
-    fn load_holding_state(&mut self, name: &str) -> Result<(u32, ProgramFd), Error> {
+    /// Loads a new copy of a program, and makes it hold all the state. Returns its id too.
+    pub fn load_holding_state(&mut self, name: &str) -> Result<(u32, ProgramFd), Error> {
         let (id, program) = self.load(name)?;
-        for map in STATE {
+        for map in self.state.keys() {
             syscall::bind_map(program.as_fd(), self.data(map)?.fd().as_fd()).doing("bind a map")?;
         }
         Ok((id, program))

@@ -8,6 +8,7 @@ use std::{
 
 use aya::maps::{MapData, MapType};
 use aya_obj::generated::bpf_cmd;
+use bytemuck::Pod;
 
 use super::{MapIds, syscall};
 use crate::datapath::error::{Doing, Error, absent};
@@ -110,6 +111,42 @@ impl RawMap {
             keys.push(next.clone());
         }
         Ok(keys)
+    }
+
+    /// Visits the entries of a hash map or a trie, which it reads many at a time.
+    pub fn each<K: Pod, V: Pod>(&self, mut visit: impl FnMut(K, V)) -> Result<(), Error> {
+        const BATCH: usize = 1024;
+        let action = &format!("read the map {}", self.name);
+        let sizes = (self.key_size, self.value_size, self.cpus);
+        if sizes != (size_of::<K>(), size_of::<V>(), None) {
+            return Err(io::Error::other("its entries have another size")).doing(action);
+        }
+        let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
+        // Where the kernel goes on: the number of a bucket, or a key.
+        let mut cursor = vec![0_u8; self.key_size.max(4)];
+        let mut attributes = syscall::attributes();
+        loop {
+            attributes.batch.map_fd = self.fd().as_raw_fd().cast_unsigned();
+            attributes.batch.count = BATCH as u32;
+            attributes.batch.keys = keys.as_mut_ptr() as u64;
+            attributes.batch.values = values.as_mut_ptr() as u64;
+            attributes.batch.out_batch = cursor.as_mut_ptr() as u64;
+            // SAFETY: `keys` and `values` have room for that count of entries, for which any bytes
+            // are valid, and `cursor` has room for either kind.
+            let (read, count) = unsafe {
+                let read = syscall::bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attributes);
+                (read, attributes.batch.count as usize)
+            };
+            let is_last = match read {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+                read => read.map(|_| false).doing(action)?,
+            };
+            (keys.iter().zip(&values).take(count)).for_each(|(key, value)| visit(*key, *value));
+            if is_last {
+                return Ok(());
+            }
+            attributes.batch.in_batch = cursor.as_ptr() as u64;
+        }
     }
 
     /// False if there is no such entry.

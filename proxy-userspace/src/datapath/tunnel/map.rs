@@ -1,8 +1,7 @@
 //! Writes `TUNNEL`.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use nix::time::ClockId;
 use proxy_common::{
     address::{Address, Family},
     tunnel::{Key, Tunnel},
@@ -11,7 +10,7 @@ use proxy_common::{
 use crate::{
     datapath::{
         Error, Plan,
-        kernel::{Array, Object},
+        kernel::{Array, Object, clock_offset},
     },
     model::settings::first_of_each_family,
 };
@@ -61,10 +60,4 @@ impl TunnelMap {
         }
         Ok(true)
     }
-}
-
-fn clock_offset() -> u64 {
-    let uptime = (ClockId::CLOCK_MONOTONIC.now()).map_or(Duration::ZERO, Duration::from);
-    let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    (wall.as_nanos() as u64).wrapping_sub(uptime.as_nanos() as u64)
 }

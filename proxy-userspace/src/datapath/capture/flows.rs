@@ -1,0 +1,98 @@
+//! The Pods' flows in `RECENT` and `ESTABLISHED`, which the programs fill.
+
+use std::{collections::HashSet, time::Duration};
+
+use bytemuck::bytes_of;
+use proxy_common::{
+    address::Protocol,
+    capture::{Captured, MAX_RECENT},
+    flow::Tuple,
+    time::Span,
+    tunnel::PodId,
+};
+
+use super::sockets::Connection;
+use crate::datapath::{
+    Error,
+    kernel::{self, Object, RawMap},
+};
+
+/// So that one Pod's old sockets cannot push all other flows out.
+const MAX_SEEDED: usize = MAX_RECENT as usize / 8;
+/// A connection that has no socket, and yet sends, is one that the Pod forwards.
+const SILENCE: Span = Span::of(Duration::from_secs(60));
+
+pub type Flow = (Tuple, Captured);
+
+pub struct Flows {
+    recent: RawMap,
+    established: RawMap,
+}
+
+impl Flows {
+    pub fn open(object: &Object) -> Result<Self, Error> {
+        Ok(Self {
+            recent: RawMap::open(object.maps(), "RECENT")?,
+            established: RawMap::open(object.maps(), "ESTABLISHED")?,
+        })
+    }
+
+    /// Lets these UDP sockets go on directly. The programs could not tell them from new ones.
+    pub fn seed(&self, index: u16, pod: PodId, older: HashSet<Connection>) -> Result<(), Error> {
+        let direct = Captured {
+            pod,
+            last_seen: kernel::now(),
+            ..Captured::default()
+        };
+        for (local, remote) in older.into_iter().take(MAX_SEEDED) {
+            let tuple = Tuple {
+                zone: index,
+                ..Tuple::new(Protocol::UDP, local, remote)
+            };
+            self.recent.set(bytes_of(&tuple), bytes_of(&direct))?;
+        }
+        Ok(())
+    }
+
+    /// The wrapped flows that `is_wanted` picks, each once.
+    pub fn wrapped(&self, mut is_wanted: impl FnMut(&Flow) -> bool) -> Result<Vec<Flow>, Error> {
+        let (mut flows, mut seen) = (Vec::new(), HashSet::new());
+        for map in [&self.recent, &self.established] {
+            map.each(|tuple: Tuple, captured: Captured| {
+                if captured.has(Captured::WRAPPED)
+                    && is_wanted(&(tuple, captured))
+                    && seen.insert(bytemuck::cast::<Tuple, [u64; 5]>(tuple))
+                {
+                    flows.push((tuple, captured));
+                }
+            })?;
+        }
+        Ok(flows)
+    }
+
+    pub fn revoke(&self, (tuple, captured): &Flow) -> Result<(), Error> {
+        let revoked = Captured {
+            state: captured.state & !Captured::ESTABLISHED | Captured::REVOKED,
+            ..*captured
+        };
+        self.recent.set(bytes_of(tuple), bytes_of(&revoked))?;
+        self.established.remove(bytes_of(tuple))
+    }
+
+    /// The keys of `ESTABLISHED`.
+    pub fn established(&self) -> Result<Vec<Tuple>, Error> {
+        let mut tuples = Vec::new();
+        (self.established).each(|tuple: Tuple, _: Captured| tuples.push(tuple))?;
+        Ok(tuples)
+    }
+
+    /// Removes a connection that has no socket from `ESTABLISHED`, unless it is in use even so.
+    pub fn forget(&self, tuple: &Tuple) -> Result<(), Error> {
+        let recent = self.recent.get(bytes_of(tuple))?;
+        let recent = recent.map(|bytes| bytemuck::pod_read_unaligned::<Captured>(&bytes));
+        if recent.is_some_and(|captured| kernel::now().since(captured.last_seen) < SILENCE) {
+            return Ok(());
+        }
+        self.established.remove(bytes_of(tuple))
+    }
+}
