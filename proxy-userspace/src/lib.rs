@@ -1,5 +1,6 @@
 //! The `outfall` program. ARCHITECTURE.md has its modules in layers, and a test holds the imports to them.
 
+pub mod agent;
 pub mod api_proxy;
 pub mod cli;
 pub mod config;

@@ -1,6 +1,8 @@
 //! The command line: a file for each command, each with its `Args` and a `run`.
 
+mod agent;
 mod api_proxy;
+mod capture;
 mod check_config;
 mod cleanup;
 mod client;
@@ -23,7 +25,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{config, wait::BadInput};
+use crate::{agent::cni::plugin, config, wait::BadInput};
 
 #[derive(Parser)]
 #[command(name = "outfall", version, about)]
@@ -57,17 +59,26 @@ enum Command {
     Witness(witness::Args),
     /// Run ProxyGroups, EgressServices and IngressServices; needs no privilege
     Operator(operator::Args),
+    /// Send the traffic that policies select, from this node's Pods, through their groups
+    Agent(agent::Args),
     /// Serve the Kubernetes API to callers outside; drain on SIGTERM; needs no privilege
     ApiProxy(api_proxy::Args),
     /// Print a kubeconfig for a ProxyGroup of type kube-apiserver
     Kubeconfig(kubeconfig::Args),
+    /// Capture Pods' flows by plans in JSON, one on each line of standard input
+    #[command(hide = true)]
+    Capture(capture::Args),
 }
 
 impl Command {
     fn is_server(&self) -> bool {
         matches!(
             self,
-            Self::Run(_) | Self::Witness(_) | Self::Operator(_) | Self::ApiProxy(_)
+            Self::Run(_)
+                | Self::Witness(_)
+                | Self::Operator(_)
+                | Self::Agent(_)
+                | Self::ApiProxy(_)
         )
     }
 
@@ -84,8 +95,10 @@ impl Command {
             Self::Cleanup => cleanup::run(),
             Self::Witness(args) => witness::run(args),
             Self::Operator(args) => operator::run(args),
+            Self::Agent(args) => agent::run(args),
             Self::ApiProxy(args) => api_proxy::run(args),
             Self::Kubeconfig(args) => kubeconfig::run(args),
+            Self::Capture(args) => capture::run(args),
         }
     }
 }
@@ -93,6 +106,9 @@ impl Command {
 /// Runs the command that the arguments name. A [`config::Error`] or [`BadInput`] anywhere in an
 /// error's chain gives exit status 2, and any other error 1.
 pub fn main() -> ExitCode {
+    if plugin::is_called() {
+        return plugin::main();
+    }
     let cli = Cli::parse();
     log::start(cli.command.is_server());
     let status = cli.command.run().unwrap_or_else(|error| {

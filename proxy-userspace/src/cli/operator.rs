@@ -148,7 +148,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
     Ok(operator::run(client, options).await?)
 }
 
-fn network(text: &str) -> Result<IpNet, &'static str> {
+pub fn network(text: &str) -> Result<IpNet, &'static str> {
     let text = text.trim();
     let network = text.parse().or(text.parse::<IpAddr>().map(IpNet::from));
     (network.map(|network| network.trunc())).or(Err("write it as in 10.42.0.0/16 or fd00::/64"))

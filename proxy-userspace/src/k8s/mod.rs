@@ -9,6 +9,7 @@ pub mod api;
 mod config_map;
 pub mod informer;
 pub mod lookup;
+pub mod networks;
 mod node;
 pub mod objects;
 pub mod pod;
