@@ -157,7 +157,8 @@ impl Switch {
         let (mut here, mut there) = (String::new(), String::new());
         for address in addresses.iter().flat_map(in_use) {
             here += &format!("route add {address} dev {link}\n");
-            there += &format!("address add {address} dev eth0\n");
+            let flag = if address.is_ipv6() { "nodad" } else { "" };
+            there += &format!("address add {address} dev eth0 {flag}\n");
         }
         there += &format!("route add default via {ADDRESS} dev eth0 onlink\n");
         if let Some(source) = own.get(1) {

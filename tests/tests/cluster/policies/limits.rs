@@ -124,7 +124,7 @@ fn full_a_policy_holds_only_within_its_groups_limits_and_only_for_its_own_pods()
     scene.patch("proxygroups", json!({"allowPolicies": false}));
     let message = scene
         .operator
-        .await_reason("EgressPolicy", POLICY, "GroupUnfit");
+        .await_reason("EgressPolicy", POLICY, "PoliciesNotAllowed");
     assert!(message.contains("allowPolicies"), "{message}");
     until_some("the Pod is refused", || {
         let [api, _] = Partner::host("api.partner");
