@@ -37,6 +37,7 @@ pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
 
     // Decide what the packet becomes and where it goes, and whether it may.
     if scratch.packet.is(Packet::UNWRAPPED) {
+        scratch.service = slot.flow.service;
         track::tunnel::follow_peer(&scratch.packet, slot, &scratch.handle)?;
     }
     next_hop::follow_client(skb, slot, &scratch.handle)?;
