@@ -27,6 +27,7 @@ pub mod raw;
 pub mod roll;
 pub mod soak;
 pub mod traffic;
+pub mod tunnel;
 mod wait;
 
 pub use config::{Config, Service};

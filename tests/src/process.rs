@@ -6,7 +6,7 @@ use std::{
     io::{self, Seek, Write},
     os::unix::{fs::FileExt, process::CommandExt},
     panic,
-    process::{Child, Command, ExitStatus},
+    process::{Child, Command, ExitStatus, Stdio},
     sync::{LazyLock, Mutex, Once, mpsc},
     thread,
     time::Duration,
@@ -65,21 +65,26 @@ impl Process {
 
     #[track_caller]
     pub fn spawn_with_input(command: Command, input: &str) -> Self {
-        Self::start(command, input, scratch_file(), scratch_file())
+        let mut stdin = scratch_file();
+        stdin.write_all(input.as_bytes()).expect("store the input");
+        stdin.rewind().expect("rewind the input");
+        Self::spawn_reading(command, stdin)
+    }
+
+    #[track_caller]
+    pub(crate) fn spawn_reading(command: Command, stdin: impl Into<Stdio>) -> Self {
+        Self::start(command, stdin.into(), scratch_file(), scratch_file())
     }
 
     /// Starts it with both of its outputs in `log`, which must be open for reading too.
     #[track_caller]
     pub(crate) fn spawn_with_log(command: Command, log: File) -> Self {
-        Self::start(command, "", share(&log), log)
+        Self::start(command, Stdio::null(), share(&log), log)
     }
 
     #[track_caller]
-    fn start(mut command: Command, input: &str, stdout: File, stderr: File) -> Self {
+    fn start(mut command: Command, stdin: Stdio, stdout: File, stderr: File) -> Self {
         let title = format!("{command:?}");
-        let mut stdin = scratch_file();
-        stdin.write_all(input.as_bytes()).expect("store the input");
-        stdin.rewind().expect("rewind the input");
         command
             .stdin(stdin)
             .stdout(share(&stdout))

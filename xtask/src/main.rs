@@ -34,7 +34,7 @@ enum Task {
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick (fewer rounds), --overload, --drain, --api or --failover [PART] (that benchmark
+        /// --quick (fewer rounds), --overload, --drain, --api, --tunnel or --failover [PART] (that benchmark
         /// instead), --against BINARY (compare with another build), --json, --plot FILE
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,

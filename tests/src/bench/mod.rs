@@ -22,6 +22,7 @@ mod race;
 pub mod report;
 mod scale;
 pub mod targets;
+pub mod tunnel;
 mod workloads;
 
 use std::time::Duration;

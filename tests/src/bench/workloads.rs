@@ -3,7 +3,7 @@
 
 use std::{
     io::{ErrorKind, Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
     time::{Duration, Instant},
 };
 
@@ -31,10 +31,12 @@ pub fn each(count: u32, mut work: impl FnMut()) -> f64 {
 
 /// Nanoseconds for a datagram of 64 bytes, over both directions.
 pub fn datagrams(lab: &Lab, lane: &Lane, family: Family) -> Slice {
-    let (client, target) = (
-        lab.client.udp(lane.front(family)),
-        lab.target.bind_udp(lane.target(family)),
-    );
+    let target = lab.target.bind_udp(lane.target(family));
+    datagrams_between(lab.client.udp(lane.front(family)), target)
+}
+
+/// `client` must be connected.
+pub fn datagrams_between(client: UdpSocket, target: UdpSocket) -> Slice {
     let mut message = [0; MESSAGE];
     client.send(&message).expect("send");
     target
@@ -106,7 +108,11 @@ pub fn latency(lab: &Lab, lane: &Lane, family: Family) -> Slice {
 
 /// Gigabits a second, one way.
 pub fn bulk(lab: &Lab, lane: &Lane, family: Family) -> Slice {
-    let (mut client, mut target) = pair(lab, lane, family);
+    let (client, target) = pair(lab, lane, family);
+    bulk_between(client, target)
+}
+
+pub fn bulk_between(mut client: TcpStream, mut target: TcpStream) -> Slice {
     client.set_nonblocking(true).expect("set an option");
     let mut buffer = vec![0; BULK_CHUNK];
     Box::new(move || {

@@ -8,7 +8,7 @@ use outfall_tests::bench::{
     builds::{self, Rows},
     drain,
     failover::{self, Part},
-    plot, report, targets,
+    plot, report, targets, tunnel,
 };
 
 #[derive(Parser)]
@@ -29,6 +29,9 @@ struct Options {
     #[arg(long, value_name = "PART", num_args = 0..)]
     #[arg(conflicts_with_all = ["plot", "drain", "api", "overload", "against"])]
     failover: Option<Vec<Part>>,
+    /// Measure the path from a Pod under a policy, and nothing else
+    #[arg(long, conflicts_with_all = ["plot", "drain", "api", "overload", "failover", "against"])]
+    tunnel: bool,
     /// Measure beside this other build of `outfall`, in place of the usual peers
     #[arg(long, value_name = "BINARY", value_parser = existing_file)]
     #[arg(conflicts_with_all = ["plot", "drain", "api"])]
@@ -80,6 +83,15 @@ fn main() {
         };
     }
     let effort = |quick| if options.quick { quick } else { Effort::FULL };
+    if options.tunnel {
+        let results = tunnel::run(effort(Effort::QUICK).rounds);
+        let mut all = serde_json::json!(results);
+        all["targets"] = serde_json::json!(tunnel::check(&results));
+        return match options.json {
+            true => println!("{all:#}"),
+            false => print!("{}", tunnel::markdown(&results)),
+        };
+    }
     if options.overload || options.against.is_some() {
         let rows = if options.overload {
             Rows::Overload

@@ -55,6 +55,11 @@ impl Netns {
         Ok(netns)
     }
 
+    /// A file by which another process can enter it, while this handle lasts.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
+    }
+
     fn enter(&self) -> nix::Result<()> {
         setns(&*self.0, CloneFlags::CLONE_NEWNET)
     }
@@ -118,7 +123,7 @@ impl Netns {
 
     /// Makes a veth pair from `name` here to `peer_name` in `peer`. Both ends are up.
     pub fn veth(&self, name: &str, peer: &Netns, peer_name: &str) {
-        let path = format!("/proc/{}/fd/{}", process::id(), peer.0.as_raw_fd());
+        let path = peer.path();
         self.ip(&format!(
             "link add {name} up type veth peer name {peer_name} netns {path}"
         ));

@@ -39,5 +39,6 @@ mod soak;
 mod socket_lb;
 mod source_address;
 mod start_and_cleanup;
+mod tunnel;
 mod waiting;
 mod witness;
