@@ -89,12 +89,12 @@ impl Resets {
     /// The slot's `backend` tells which interface the target must be reached by.
     pub fn send(&mut self, slot: &Slot, backend: Option<&Backend>) {
         let (flow, tcp) = (&slot.flow, &slot.flow.tcp);
-        if flow.protocol() == Protocol::TCP {
+        if flow.protocol() == Protocol::TCP && !wrap::is_abandoned(flow) {
             let interface = self.exits.towards_client(slot, &self.tunnel);
             let numbers = [tcp.next[TARGET], tcp.acked[CLIENT]];
             self.reset(interface, flow, CLIENT, numbers);
-            self.send_to_target(slot, backend);
         }
+        self.send_to_target(slot, backend);
     }
 
     pub fn send_to_target(&mut self, Slot { flow, .. }: &Slot, backend: Option<&Backend>) {
@@ -234,7 +234,8 @@ pub fn ip_header(from: IpAddr, to: IpAddr) -> io::Result<PacketBuilderStep<IpHea
     }
 }
 
-fn segment(
+/// An ACK if there is a `window`, else a RST.
+pub fn segment(
     from: SocketAddr,
     to: SocketAddr,
     seq: u32,

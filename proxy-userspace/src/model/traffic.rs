@@ -140,7 +140,7 @@ impl fmt::Display for ClientPod {
 /// A flow that a Pod asked for through the tunnel, and did not get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
-    /// `None` if the proxy has no such policy or listen port.
+    /// `None` if it has since been removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<ServiceName>,
     pub protocol: FlowProtocol,

@@ -130,7 +130,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_is_logged_with_its_pod_even_if_it_has_no_service() {
+    fn a_refusal_is_logged_with_its_pod_even_if_its_policy_is_gone() {
         let directory = Directory {
             names: HashMap::new(),
             backends: HashMap::new(),
@@ -144,8 +144,8 @@ mod tests {
             client.parse().unwrap(),
             destination.parse().unwrap(),
         );
-        (flow.service, flow.peer.pod) = (ServiceId::KNOWN, PodId(42));
-        let refusal = Reason::NoPolicy as u64;
+        (flow.service, flow.peer.pod) = (ServiceId(7), PodId(42));
+        let refusal = Reason::Forbidden as u64;
         let line = Line::of(
             &Event {
                 nanos: 0,
@@ -157,7 +157,7 @@ mod tests {
         );
         let expected = json!({
             "time": "1970-01-01T00:00:00.000000Z", "event": "refuse", "protocol": "TCP",
-            "client": client, "podId": "0000002a", "destination": destination, "reason": "no_policy",
+            "client": client, "podId": "0000002a", "destination": destination, "reason": "forbidden",
         });
         assert_eq!(serde_json::to_value(line).unwrap(), expected);
     }

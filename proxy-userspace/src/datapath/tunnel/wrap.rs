@@ -9,6 +9,11 @@ use proxy_common::{
 
 use crate::datapath::resets::ip_header;
 
+/// Whether an agent has closed the flow. The programs then leave it no way back.
+pub fn is_abandoned(flow: &Flow) -> bool {
+    flow.is_wrapped() && flow.peer.port.get() == 0
+}
+
 /// An IP packet for the flow's client, inside one for its peer.
 pub fn around(inner: &[u8], flow: &Flow, tunnel: &Tunnel) -> io::Result<Vec<u8>> {
     datagram(Rule::default(), inner, flow, tunnel)
