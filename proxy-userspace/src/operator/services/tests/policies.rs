@@ -302,6 +302,11 @@ fn no_cidr_and_no_exception_makes_a_config_that_a_gateway_refuses() {
             json!({"to": [entry, {"cidr": "192.0.2.0/24"}]}),
         );
     }
+    let mapped = json!({"cidr": "::/0", "except": ["::fffe:0:0/96"]});
+    rig.policy(
+        "a/mapped",
+        json!({"to": [mapped, {"cidr": "192.0.2.0/24"}]}),
+    );
     let accepted = rig
         .judge()
         .iter()
