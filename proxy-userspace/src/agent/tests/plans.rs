@@ -57,6 +57,42 @@ fn a_policy_with_no_way_to_a_proxy_still_captures() {
 }
 
 #[test]
+fn a_policy_that_cannot_be_read_refuses_what_it_may_mean_and_stops_no_other() {
+    let newer = json!([{"key": "app", "operator": "Matches", "values": ["b.*"]}]);
+    let selector = json!({"matchLabels": {"app": "billing"}, "matchExpressions": newer});
+    let sctp = json!([{"cidr": "203.0.113.0/24", "ports": [{"protocol": "SCTP", "port": 1}]}]);
+    for (path, value, expected) in [
+        ("/status/number", json!("one"), "billing: refuse, web: 2"),
+        ("/spec/to", sctp, "billing: refuse, web: 2"),
+        ("/spec/podSelector", selector, "billing: refuse, web: 2"),
+        (
+            "/spec/podSelector",
+            json!("app=billing"),
+            "billing: refuse, web: refuse 2",
+        ),
+        (
+            "/spec/namespaceSelector",
+            json!(7),
+            "billing: refuse, twin: refuse, web: 2",
+        ),
+        ("/spec", json!([]), "web: 2"),
+    ] {
+        let (mut view, mut object) = (shop(), policy(None, 1, json!({"app": "billing"})));
+        *object.pointer_mut(path).unwrap() = value;
+        view.put_policy(object);
+        view.put_policy(policy(Some("shop"), 2, json!({"app": "web"})));
+        assert_eq!(summary(&plan_of(&view)), expected, "{path}");
+        assert!(
+            view.resources
+                .cluster_policies
+                .get("", "p1")
+                .unwrap()
+                .is_unreadable
+        );
+    }
+}
+
+#[test]
 fn pods_on_the_hosts_network_and_outfalls_own_are_left_out_but_not_one_that_copies_the_label() {
     let mut view = View::with_group();
     let label = json!({"app.kubernetes.io/name": "outfall"});

@@ -1,8 +1,9 @@
 //! What the agent has seen of the cluster. An outage of the API leaves it as it is.
 //!
-//! `watches` keep a `table` for each kind, with digests of `pods` and of Outfall's `resources`.
+//! `watches` keep a `table` for each kind, with digests of `pods`, `policies` and other `resources`.
 
 mod pods;
+mod policies;
 mod resources;
 mod table;
 #[cfg(test)]
@@ -16,7 +17,8 @@ use k8s_openapi::api::core::v1::Taint;
 
 pub use self::{
     pods::{Pod, PodObject},
-    resources::{Group, Policy, Service},
+    policies::Policy,
+    resources::{Group, Service},
     table::{Key, Table},
 };
 use crate::{k8s::networks::service_ranges, model::capture};

@@ -1,4 +1,4 @@
-//! What is kept of Outfall's resources.
+//! What is kept of EgressServices and ProxyGroups.
 //!
 //! A newer release may store what this one cannot read. Such an object stops no watch: it stays in
 //! force as it was last read.
@@ -11,59 +11,8 @@ use tracing::warn;
 use super::Labels;
 use crate::{
     k8s::addresses,
-    model::capture::{Action, Entry},
-    operator::api::{AnyPolicy, Client, EgressService, ListenPort, ProxyGroup, Selector},
+    operator::api::{Client, EgressService, ListenPort, ProxyGroup},
 };
-
-/// Of either kind.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Policy {
-    uid: Option<String>,
-    group: String,
-    /// Only a cluster policy has one.
-    pub namespace_selector: Option<Selector>,
-    pub pod_selector: Selector,
-    pub entries: Vec<Entry>,
-    pub is_unreadable: bool,
-}
-
-impl Policy {
-    pub fn of<K>(object: DeserializeGuard<K>, last: Option<&Self>) -> Option<Self>
-    where
-        K: Resource<DynamicType = ()>,
-        for<'a> &'a K: Into<AnyPolicy<'a>>,
-    {
-        let uid = object.uid();
-        let last = last.filter(|last| last.uid == uid);
-        let Some(object) = readable(object) else {
-            return Some(Self {
-                uid,
-                is_unreadable: true,
-                ..last.cloned().unwrap_or_default()
-            });
-        };
-        let policy: AnyPolicy = (&object).into();
-        let (group, action) = (&policy.spec.proxy_group, policy.action());
-        let mut entries = policy.entries(&action);
-        // Until the operator has judged an edit, what it had accepted before goes on.
-        if let Some(last) = last.filter(|last| action == Action::Wait && last.group == *group) {
-            for entry in &mut entries {
-                let is_same = |old: &&Entry| old.to == entry.to && old.ports == entry.ports;
-                if let Some(old) = last.entries.iter().find(is_same) {
-                    entry.action = old.action.clone();
-                }
-            }
-        }
-        Some(Self {
-            uid,
-            group: group.clone(),
-            namespace_selector: policy.namespace_selector.cloned(),
-            pod_selector: policy.spec.pod_selector.clone(),
-            entries,
-            is_unreadable: false,
-        })
-    }
-}
 
 /// An EgressService that is wrapped.
 #[derive(Clone, Debug, PartialEq)]
@@ -134,7 +83,7 @@ fn readable<K: Resource<DynamicType = ()>>(object: DeserializeGuard<K>) -> Optio
         let kind = K::kind(&());
         warn!(
             namespace,
-            name, "cannot read this version of a {kind}, so it is passed over: {cause}"
+            name, "cannot read this version of the {kind}, so it is passed over: {cause}"
         );
     };
     object.0.inspect_err(report).ok()

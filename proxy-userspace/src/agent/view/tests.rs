@@ -7,10 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
 
 use super::{table::Rows, *};
-use crate::{
-    model::capture::Action,
-    operator::api::{ClusterEgressPolicy, EgressPolicy},
-};
+use crate::model::capture::Action;
 
 fn put<K: Resource + DeserializeOwned, D: PartialEq>(
     table: &mut Table<D>,
@@ -69,8 +66,8 @@ impl View {
             ..
         } = &mut self.resources;
         match policy["metadata"]["namespace"].is_string() {
-            true => put(policies, policy, Policy::of::<EgressPolicy>),
-            false => put(cluster_policies, policy, Policy::of::<ClusterEgressPolicy>),
+            true => put(policies, policy, Policy::of_namespace),
+            false => put(cluster_policies, policy, Policy::of_cluster),
         }
     }
 
@@ -186,25 +183,4 @@ fn an_edit_waits_for_the_operator_only_where_it_is_new() {
     );
     let refused = after(&|edit| edit["status"] = json!({"observedGeneration": 2}));
     assert_eq!(refused, [Action::Refuse, Action::Refuse]);
-}
-
-#[test]
-fn a_policy_that_cannot_be_read_stays_as_it_was_and_stops_no_other() {
-    let unreadable = |number| {
-        let mut object = policy(Some("shop"), number, json!({}));
-        object["spec"]["to"][0]["ports"] = json!([{"protocol": "SCTP", "port": 1}]);
-        object
-    };
-    let mut view = View::default();
-    view.put_policy(policy(Some("shop"), 1, json!({})));
-    view.put_policy(unreadable(1));
-    view.put_policy(unreadable(2));
-    view.put_policy(policy(Some("shop"), 3, json!({})));
-    assert_eq!(view.actions(), [wrap(1), wrap(3)]);
-    let marks = view
-        .resources
-        .policies
-        .values()
-        .map(|policy| policy.is_unreadable);
-    assert!(marks.eq([true, true, false]));
 }

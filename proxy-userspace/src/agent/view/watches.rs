@@ -9,7 +9,6 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client,
-    core::DeserializeGuard as Guarded,
     runtime::watcher::{self, Event},
 };
 use tokio::sync::watch;
@@ -23,7 +22,6 @@ use crate::{
         networks::{NodeAddresses, poll_service_cidrs},
     },
     model::capture,
-    operator::api::{ClusterEgressPolicy, EgressPolicy},
 };
 
 /// A page is read whole, and the agent has little memory to spare.
@@ -82,16 +80,16 @@ impl Watches {
 
     fn follow_resources(&self, secret: &Key) {
         self.follow(
-            self.everywhere::<Guarded<EgressPolicy>>(),
+            self.everywhere(),
             all(),
             |view| &mut view.resources.policies,
-            Policy::of::<EgressPolicy>,
+            Policy::of_namespace,
         );
         self.follow(
-            self.everywhere::<Guarded<ClusterEgressPolicy>>(),
+            self.everywhere(),
             all(),
             |view| &mut view.resources.cluster_policies,
-            Policy::of::<ClusterEgressPolicy>,
+            Policy::of_cluster,
         );
         self.follow(
             self.everywhere(),
