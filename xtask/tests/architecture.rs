@@ -73,6 +73,8 @@ fn read_sources(folder: &Path, module: &Module, sources: &mut BTreeMap<Module, S
         let name = path.file_stem().unwrap().to_str().unwrap();
         let inner = match name {
             "tests" => continue,
+            // Beside a `main.rs` it only declares modules.
+            "lib" if path.with_file_name("main.rs").exists() => continue,
             "mod" | "lib" | "main" => module.clone(),
             _ => [module.as_slice(), &[name.to_owned()]].concat(),
         };

@@ -25,6 +25,7 @@ pub fn cleanup() -> Result<Vec<String>, Error> {
     if let Err(error) = reset {
         tracing::warn!("open connections get no RST: {error}");
     }
+    netlink.remove_gro_device()?;
     let far = local_clients::End::Far.name().to_owned();
     if local_clients::remove(&mut netlink)? && !names.contains(&far) {
         names.push(far);

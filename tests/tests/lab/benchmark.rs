@@ -12,6 +12,14 @@ use outfall_tests::{
     proxy,
 };
 
+#[test]
+#[ignore = "a long run"]
+fn full_serial_a_tiny_benchmark_of_the_tunnel_gives_every_figure() {
+    let targets = bench::tunnel::check(&bench::tunnel::run(3));
+    assert_eq!(targets.len(), 12);
+    assert!(targets.iter().all(|target| target.figure.is_normal()));
+}
+
 const TINY: Effort = Effort {
     rounds: 3,
     services: 64,

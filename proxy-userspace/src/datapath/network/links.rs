@@ -13,7 +13,7 @@ use netlink_packet_route::{
     },
 };
 
-use super::Netlink;
+use super::{Netlink, gro::is_gro_device};
 use crate::datapath::{
     error::{Doing, Error},
     kernel::Framing,
@@ -64,7 +64,14 @@ pub fn assigned_addresses() -> Result<Vec<IpAddr>, Error> {
 }
 
 impl Netlink {
+    /// Those that can carry packets.
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
+        let mut links = self.all_links()?;
+        links.retain(|link| !is_gro_device(link));
+        Ok(links)
+    }
+
+    pub(super) fn all_links(&mut self) -> Result<Vec<Link>, Error> {
         let mut request = LinkMessage::default();
         // Only with a mask does the kernel make room for its largest link.
         request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];

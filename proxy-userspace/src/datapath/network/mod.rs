@@ -2,6 +2,7 @@
 
 mod changes;
 mod decode;
+mod gro;
 mod links;
 mod neighbours;
 mod netlink;

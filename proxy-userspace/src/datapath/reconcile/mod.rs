@@ -255,6 +255,7 @@ impl Reconciler {
     /// For good.
     pub fn detach(&mut self) -> Result<(), Error> {
         self.attachments.detach(&mut self.network.netlink)?;
+        self.network.netlink.remove_gro_device()?;
         if self.host.take().is_some() {
             local_clients::remove(&mut self.network.netlink)?;
         }
@@ -286,6 +287,7 @@ impl Reconciler {
     fn write_tunnel(&mut self) -> Result<(), Error> {
         let is_on = self.tunnel.follow(&self.plan)?;
         self.settings.set_tunnel(is_on);
+        self.tunnel.follow_gro(&self.plan, &mut self.network.netlink);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Writes `TUNNEL`.
+//! Writes `TUNNEL`, and keeps the device that lets the kernel merge wrapped packets.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::{
     datapath::{
         Error, Plan,
         kernel::{Array, Object, clock_offset},
+        network::Netlink,
     },
     model::settings::first_of_each_family,
 };
@@ -23,6 +24,8 @@ pub struct TunnelMap {
     pub written: Tunnel,
     /// They come from the key file a moment after the first plan, or from the previous process.
     pub keys: Option<[Key; 2]>,
+    /// Whether that device was last wanted.
+    wants_gro: Option<bool>,
 }
 
 impl TunnelMap {
@@ -33,6 +36,7 @@ impl TunnelMap {
             keys: Some(written.keys).filter(|keys| *keys != [Key::default(); 2]),
             map,
             written,
+            wants_gro: None,
         })
     }
 
@@ -59,5 +63,22 @@ impl TunnelMap {
             self.written = wanted;
         }
         Ok(true)
+    }
+
+    /// The tunnel works without the device, so a failure is only logged.
+    pub fn follow_gro(&mut self, plan: &Plan, netlink: &mut Netlink) {
+        let is_wanted = plan.tunnel.is_some();
+        if self.wants_gro.replace(is_wanted) == Some(is_wanted) {
+            return;
+        }
+        let outcome = match is_wanted {
+            true => netlink.add_gro_device(),
+            false => netlink.remove_gro_device(),
+        };
+        if let Err(error) = outcome {
+            tracing::warn!(
+                "{error}; without it, bulk transfers from Pods cost about twice as much"
+            );
+        }
     }
 }

@@ -63,6 +63,22 @@ fn bulk_transfers_are_segmented_rightly_wherever_offloads_end() {
 }
 
 #[test]
+fn the_proxy_merges_wrapped_segments_and_leaves_no_device_behind() {
+    let rig = Rig::capturing(1);
+    let member = &rig.group.members[0];
+    member.link().finish_packets_for_host();
+    member.exec("ethtool -K eth0 gro on");
+    let merged = rig.target().count_packets(&["meta length > 3000".into()]);
+    carry_all(&rig);
+    assert!(merged.packets() > 0);
+
+    member.signal(Signal::SIGTERM);
+    member.wait_for_exit();
+    member.cli(&["cleanup"]).success();
+    assert!(!member.ip("link").contains("outfall"));
+}
+
+#[test]
 fn only_the_selected_pods_listed_destinations_and_ports_are_captured() {
     let mut rig = Rig::started(1);
     let other = rig.node().add_host_behind();

@@ -146,11 +146,10 @@ fn whoever_gets_a_departed_pods_address_gets_none_of_its_replies() {
     let wire = rig.pod.tap("eth0");
     frames.iter().for_each(|frame| wire.send(frame));
     eventually("its own frames are refused", || rig.drops("bad_seal") > 0);
-    far.send(b"a secret").unwrap();
-    assert_eq!(
-        far.recv(&mut []).unwrap_err().kind(),
-        ErrorKind::ConnectionRefused
-    );
+    eventually("the target is refused", || {
+        let outcome = far.send(b"a secret");
+        outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    });
     assert_eq!(replies.packets(), 1);
 }
 
