@@ -4,7 +4,8 @@ use std::{
     collections::HashMap,
     fs,
     io::{self, Read, Write},
-    net::{IpAddr, TcpListener, UdpSocket},
+    iter,
+    net::{IpAddr, SocketAddr, TcpListener, UdpSocket},
     sync::{Arc, Mutex, Weak},
     thread,
     time::Duration,
@@ -18,6 +19,7 @@ const HEADER: usize = 12;
 /// The most that UDP carries without EDNS.
 const DATAGRAM: usize = 512;
 const A: u8 = 1;
+const CNAME: u8 = 5;
 const SOA: u8 = 6;
 const AAAA: u8 = 28;
 
@@ -36,6 +38,8 @@ pub enum Mode {
     Slow(Duration),
     /// As behind a firewall that drops AAAA questions.
     DeafToIpv6,
+    /// No answer over UDP is truncated, so a long one comes in fragments.
+    Unbounded,
 }
 
 /// Serves port 53 of a host until it is dropped. A name that was never set is NXDOMAIN.
@@ -48,6 +52,7 @@ pub struct NameServer {
 #[derive(Default)]
 struct Zone {
     names: HashMap<String, Vec<IpAddr>>,
+    aliases: HashMap<String, String>,
     ttl: u32,
     mode: Mode,
     /// Modes for the names with these endings.
@@ -58,14 +63,20 @@ struct Zone {
 impl NameServer {
     /// `ttl` is that of every answer, also a negative one. The resolv.conf is a Pod's.
     pub fn start(host: &Host, ttl: Duration) -> Self {
+        Self::start_at(host, host.address(), ttl)
+    }
+
+    /// As [`NameServer::start`], at any address of the host.
+    pub fn start_at(host: &Host, address: IpAddr, ttl: Duration) -> Self {
+        let at = SocketAddr::new(address, 53);
         let ttl = ttl.as_secs() as u32;
         let zone = Arc::new(Mutex::new(Zone {
             ttl,
             ..Zone::default()
         }));
-        let udp = host.bind_udp(host.at(53));
+        let udp = host.bind_udp(at);
         let tcp = host
-            .run(|| crate::when_free(|| TcpListener::bind(host.at(53))))
+            .run(|| crate::when_free(|| TcpListener::bind(at)))
             .expect("listen");
         udp.set_read_timeout(Some(PAUSE)).expect("set a time-out");
         tcp.set_nonblocking(true).expect("set a flag");
@@ -74,7 +85,7 @@ impl NameServer {
         thread::spawn(move || serve_tcp(&tcp, &for_tcp));
         let server = Self {
             zone,
-            address: host.address(),
+            address,
             etc: TempDir::with_prefix("outfall-etc-").expect("make a directory"),
         };
         server.write("resolv.conf", &server.resolv_conf());
@@ -108,6 +119,12 @@ impl NameServer {
     pub fn set(&self, name: &str, addresses: &[IpAddr]) {
         let names = &mut self.zone.lock().unwrap().names;
         names.insert(name.into(), addresses.into());
+    }
+
+    /// Makes a name lead to another by a CNAME record.
+    pub fn alias(&self, name: &str, canonical: &str) {
+        let aliases = &mut self.zone.lock().unwrap().aliases;
+        aliases.insert(name.into(), canonical.into());
     }
 
     pub fn remove(&self, name: &str) {
@@ -176,6 +193,41 @@ fn serve_tcp(listener: &TcpListener, zone: &Weak<Mutex<Zone>>) {
     }
 }
 
+fn encode(name: &str) -> Vec<u8> {
+    let label = |label: &str| [&[label.len() as u8], label.as_bytes()].concat();
+    name.split('.').chain([""]).flat_map(label).collect()
+}
+
+/// Asks for a name's addresses of one family.
+pub fn query(name: &str, is_ipv4: bool) -> Vec<u8> {
+    let header = [0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    let kind = if is_ipv4 { A } else { AAAA };
+    [&header[..], &encode(name), &[0, kind, 0, 1]].concat()
+}
+
+/// The addresses in a [`NameServer`]'s reply to a [`query`].
+pub fn addresses_in(reply: &[u8]) -> Vec<IpAddr> {
+    let after_name = |mut at: usize| loop {
+        match reply[at] {
+            0 => return at + 1,
+            0xc0.. => return at + 2,
+            length => at += 1 + usize::from(length),
+        }
+    };
+    let (mut at, mut addresses) = (after_name(HEADER) + 4, Vec::new());
+    while at < reply.len() {
+        let fields = after_name(at);
+        at = fields + 10 + usize::from(reply[fields + 9]);
+        let data = &reply[fields + 10..at];
+        match reply[fields + 1] {
+            A => addresses.push(<[u8; 4]>::try_from(data).unwrap().into()),
+            AAAA => addresses.push(<[u8; 16]>::try_from(data).unwrap().into()),
+            _ => {}
+        }
+    }
+    addresses
+}
+
 impl Zone {
     /// A reply that is longer than `limit` is truncated to its question.
     fn reply(&mut self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
@@ -187,7 +239,9 @@ impl Zone {
         }
         let (question, kind) = (query.get(HEADER..at + 5)?, query[at + 2]);
         let name = labels.join(".");
-        let known = self.names.get(&name);
+        let next = |name: &&String| self.aliases.get(*name);
+        let chain: Vec<&String> = iter::successors(Some(&name), next).collect();
+        let known = self.names.get(*chain.last()?);
         let domain = self.domains.iter().find(|domain| name.ends_with(&domain.0));
         let code = match (domain.map_or(self.mode, |domain| domain.1), kind) {
             (Mode::DeafToUdp, _) if limit == DATAGRAM => return None,
@@ -196,24 +250,30 @@ impl Zone {
             (Mode::Failing, _) => 2,
             _ => known.map_or(3, |_| 0),
         };
-        let record = |kind, data: &[u8]| {
-            // The owner is a pointer to the question's name.
-            let head = [0xc0, HEADER as u8, 0, kind, 0, 1];
+        let record_of = |owner: usize, kind, data: &[u8]| {
+            let owner = match owner {
+                // A pointer to the question's name.
+                0 => vec![0xc0, HEADER as u8],
+                _ => encode(chain[owner]),
+            };
             [
-                &head[..],
+                &owner[..],
+                &[0, kind, 0, 1],
                 &self.ttl.to_be_bytes(),
                 &[0, data.len() as u8],
                 data,
             ]
             .concat()
         };
+        let record = |kind, data: &[u8]| record_of(chain.len() - 1, kind, data);
+        let aliases = (1..chain.len()).map(|to| record_of(to - 1, CNAME, &encode(chain[to])));
         let addresses = known.filter(|_| code == 0).into_iter().flatten();
         let answers = addresses.filter_map(|address| match (address, kind) {
             (IpAddr::V4(v4), A) => Some(record(A, &v4.octets())),
             (IpAddr::V6(v6), AAAA) => Some(record(AAAA, &v6.octets())),
             _ => None,
         });
-        let mut records: Vec<_> = answers.collect();
+        let mut records: Vec<_> = aliases.chain(answers).collect();
         let (mut flags, mut answers, mut authorities) = (0x85, records.len() as u8, 0);
         if records.is_empty() {
             // Two root names and five numbers, of which the last is the negative TTL.
@@ -224,7 +284,7 @@ impl Zone {
             authorities = 1;
         }
         let mut records = records.concat();
-        if HEADER + question.len() + records.len() > limit {
+        if HEADER + question.len() + records.len() > limit && self.mode != Mode::Unbounded {
             (flags, answers, records) = (flags | 2, 0, Vec::new());
         }
         let header = [flags, 0x80 | code, 0, 1, 0, answers, 0, authorities, 0, 0];

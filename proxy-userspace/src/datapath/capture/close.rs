@@ -1,6 +1,6 @@
-//! Asks a proxy to end a flow, in a wrapper that the agent seals and sends itself.
+//! Tells both sides that the agent has ended a flow, or a silent one would wait for ever.
 //!
-//! The Pod cannot: it may be gone, or silent. Left alone, the target would keep its end open.
+//! The proxy gets a wrapper that the agent seals and sends itself, since the Pod may be gone.
 
 use std::{
     io,
@@ -15,14 +15,23 @@ use proxy_common::{
 };
 use socket2::{Domain, Socket, Type};
 
-use super::{flows::Flow, gateways::Gateways};
-use crate::datapath::resets::ip_header;
+use super::{
+    flows::Flow,
+    gateways::Gateways,
+    loopback::Loopback,
+    sandbox::Sandbox,
+    sockets::{self, Connection},
+};
+use crate::datapath::{
+    error::{Doing, Error},
+    resets::{ip_header, segment},
+};
 
 /// How long a packet waits for room in the socket's buffer.
 const PATIENCE: Duration = Duration::from_millis(50);
 
 /// A flow whose proxy does not hear of it ends by its time-out there, so no failure is passed on.
-pub fn send(flows: &mut [Flow], gateways: &Gateways) {
+pub fn at_proxies(flows: &mut [Flow], gateways: &Gateways) {
     let way = |(tuple, captured): &Flow| (captured.gateway.0, tuple.family.index());
     flows.sort_unstable_by_key(way);
     for flows in flows.chunk_by(|one, other| way(one) == way(other)) {
@@ -38,6 +47,24 @@ pub fn send(flows: &mut [Flow], gateways: &Gateways) {
             tracing::warn!(flows, "cannot close flows at {address}: {error}");
         }
     }
+}
+
+/// Resets those of these revoked connections that have a socket.
+///
+/// A RST needs the exact sequence number, which the agent lacks. But a socket answers a segment
+/// outside its window with an ACK, and the programs meet that with an exact RST.
+pub fn in_pod(sandbox: &Sandbox, connections: &[Connection]) -> Result<(), Error> {
+    let action = "reset a Pod's connections";
+    let open = sockets::connected(sandbox, Protocol::TCP)?;
+    let loopback = sandbox.enter(|| Loopback::open().doing(action))?;
+    for &(local, remote) in connections.iter().filter(|ends| open.contains(ends)) {
+        // No window holds both.
+        for seq in [0, 1 << 31] {
+            let packet = segment(remote, local, seq, 0, Some(0)).doing(action)?;
+            loopback.send(local.ip(), &packet).doing(action)?;
+        }
+    }
+    Ok(())
 }
 
 fn send_to(address: SocketAddr, gateway: &Gateway, flows: &[Flow]) -> io::Result<()> {

@@ -91,6 +91,7 @@ impl Capture {
         }
         let mut connections = self.end_flows(&leaving)?;
         self.must_review = false;
+        self.reset(&connections);
 
         let now = Instant::now();
         for (index, departure) in &mut self.departures {
@@ -136,8 +137,23 @@ impl Capture {
             of_pod.push((tuple.sender(), tuple.receiver()));
         }
         flows.retain(|(_, captured)| !captured.has(Captured::REVOKED));
-        close::send(&mut flows, &self.node.gateways);
+        close::at_proxies(&mut flows, &self.node.gateways);
         Ok(connections)
+    }
+
+    /// A connection that this misses is reset when the Pod next sends on it.
+    fn reset(&self, connections: &BTreeMap<u16, Vec<Connection>>) {
+        let staying = (self.pods.values()).map(|pod| (&pod.index, &pod.site.sandbox));
+        let leaving = (self.departures.iter())
+            .filter_map(|(index, departure)| Some((index, departure.sandbox.as_ref()?)));
+        for (index, sandbox) in staying.chain(leaving) {
+            if let Some(connections) = connections.get(index)
+                && let Err(error) = close::in_pod(sandbox, connections)
+                && sandbox.exists()
+            {
+                tracing::warn!("{error}");
+            }
+        }
     }
 
     /// Takes the programs from those of these Pods that no longer need them.

@@ -1,13 +1,12 @@
 //! The Pods' flows in `RECENT` and `ESTABLISHED`, which the programs fill.
 
-use std::{collections::HashSet, time::Duration};
+use std::collections::HashSet;
 
 use bytemuck::bytes_of;
 use proxy_common::{
     address::Protocol,
     capture::{Captured, MAX_RECENT},
     flow::Tuple,
-    time::Span,
     tunnel::PodId,
 };
 
@@ -19,8 +18,6 @@ use crate::datapath::{
 
 /// So that one Pod's old sockets cannot push all other flows out.
 const MAX_SEEDED: usize = MAX_RECENT as usize / 8;
-/// A connection that has no socket, and yet sends, is one that the Pod forwards.
-const SILENCE: Span = Span::of(Duration::from_secs(60));
 
 pub type Flow = (Tuple, Captured);
 
@@ -86,13 +83,15 @@ impl Flows {
         Ok(tuples)
     }
 
-    /// Removes a connection that has no socket from `ESTABLISHED`, unless it is in use even so.
+    /// Removes a connection that has no socket from `ESTABLISHED`. It may be one that the Pod
+    /// forwards, so its next segment is made to bring it back.
     pub fn forget(&self, tuple: &Tuple) -> Result<(), Error> {
-        let recent = self.recent.get(bytes_of(tuple))?;
-        let recent = recent.map(|bytes| bytemuck::pod_read_unaligned::<Captured>(&bytes));
-        if recent.is_some_and(|captured| kernel::now().since(captured.last_seen) < SILENCE) {
-            return Ok(());
+        self.established.remove(bytes_of(tuple))?;
+        if let Some(bytes) = self.recent.get(bytes_of(tuple))? {
+            let mut captured: Captured = bytemuck::pod_read_unaligned(&bytes);
+            captured.state &= !Captured::ESTABLISHED;
+            self.recent.set(bytes_of(tuple), bytes_of(&captured))?;
         }
-        self.established.remove(bytes_of(tuple))
+        Ok(())
     }
 }

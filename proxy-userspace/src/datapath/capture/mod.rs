@@ -7,8 +7,8 @@
 //! - `compile`, `routes`: from entries to tables for the longest match, and to the rules of flows
 //! - `names`: DNS answers, and the addresses that they add
 //! - `node`, `gateways`, `endpoints`, `selections`, `destinations`, `flows`: the maps
-//! - `programs`, `sandbox`, `sockets`: a Pod's filters, its namespace, and its sockets
-//! - `close`: tells a proxy that a flow is over
+//! - `programs`, `sandbox`, `sockets`, `loopback`: a Pod's filters, namespace, sockets and way in
+//! - `close`: tells the proxy and the Pod that a flow is over
 
 mod close;
 mod compile;
@@ -17,6 +17,7 @@ mod destinations;
 mod endpoints;
 mod flows;
 mod gateways;
+mod loopback;
 mod names;
 mod node;
 mod pods;

@@ -3,6 +3,8 @@
 mod carrying;
 mod limits;
 mod moves;
+mod names;
+mod plans;
 mod seals;
 mod sizes;
 

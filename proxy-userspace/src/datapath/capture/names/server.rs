@@ -121,7 +121,7 @@ impl Client {
                 recorded.is_ok()
             });
             if let Some((to, packet)) = passed
-                && let Err(error) = self.tap.hand_on(to, &packet)
+                && let Err(error) = self.tap.loopback.send(to, &packet)
             {
                 debug!("cannot hand a DNS answer to {to}: {error}");
             }

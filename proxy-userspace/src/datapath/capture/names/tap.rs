@@ -1,11 +1,10 @@
 //! The sockets in a Pod by which the agent sees answers, and hands them on.
 //!
-//! A packet socket gets each frame before the programs do. A packet to the Pod's own address goes
-//! over its loopback, where no program runs.
+//! A packet socket gets each frame before the programs do, and so also those that they drop.
 
 use std::{
     io::{self, Read},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     thread,
 };
@@ -19,6 +18,7 @@ use proxy_common::address::Address;
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
 
 use super::packets::DNS_PORT;
+use crate::datapath::capture::loopback::Loopback;
 
 /// More servers than this are not told apart in the filter, whose size the kernel limits.
 const MAX_FILTERED: usize = 256;
@@ -26,8 +26,7 @@ const MAX_FILTERED: usize = 256;
 pub struct Tap {
     /// Taken only on drop.
     frames: Option<Socket>,
-    /// For IPv4 and IPv6. A kernel may lack a family.
-    raw: [io::Result<Socket>; 2],
+    pub loopback: Loopback,
     pub interface: u32,
 }
 
@@ -39,16 +38,9 @@ impl Tap {
         frames.attach_filter(&filter(servers))?;
         ignore_outgoing(&frames)?;
         frames.bind(&all_protocols_of(interface))?;
-        let raw = [Domain::IPV4, Domain::IPV6].map(|domain| {
-            let kind = Type::from(libc::SOCK_RAW).nonblocking();
-            Socket::new(domain, kind, Some(libc::IPPROTO_RAW.into()))
-        });
-        if let [Err(error), _] = raw {
-            return Err(error);
-        }
         Ok(Self {
             frames: Some(frames),
-            raw,
+            loopback: Loopback::open()?,
             interface,
         })
     }
@@ -61,12 +53,6 @@ impl Tap {
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let len = self.frames().read(buffer).ok()?;
         Some(&buffer[..len])
-    }
-
-    pub fn hand_on(&self, to: IpAddr, packet: &[u8]) -> io::Result<()> {
-        let socket = self.raw[usize::from(to.is_ipv6())].as_ref();
-        let socket = socket.map_err(|error| io::Error::other(error.to_string()))?;
-        (socket.send_to(packet, &SocketAddr::new(to, 0).into())).map(drop)
     }
 
     fn frames(&self) -> &Socket {
