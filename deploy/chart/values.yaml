@@ -69,7 +69,8 @@ agent:
     binDir: /opt/cni/bin
     confDir: /etc/cni/net.d
     # Keeps a chained copy of the network plugin's config that sorts first, and does not edit that file.
-    ownFile: false
+    # With false, Pods can start uncaptured if that plugin rewrites its file while the agent is down.
+    ownFile: true
   # Only the answers of these count for a policy's hosts.
   dns:
     service: kube-system/kube-dns

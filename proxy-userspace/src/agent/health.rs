@@ -128,7 +128,7 @@ impl Metrics {
         registry.register("plan_seconds", help, self.plan_seconds.clone());
         let help = "Answers to the CNI plugin about a Pod's start";
         registry.register("cni_requests", help, self.cni_requests.clone());
-        let help = "Times that the plugin was put back into the CNI config";
+        let help = "Times that the chained CNI config had to be written again";
         registry.register("cni_repairs", help, self.cni_repairs.clone());
         let help = "Lists and watches that failed";
         registry.register("watch_errors", help, self.watch_errors.clone());

@@ -42,9 +42,9 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
     cni_conf_dir: PathBuf,
 
-    /// Keep a chained copy of the network's conflist, and leave the original alone
+    /// Edit the network's conflist [default: keep a chained copy, which a rewrite does not touch]
     #[arg(long)]
-    cni_own_file: bool,
+    cni_edit_in_place: bool,
 
     /// How long one attempt to start a Pod waits for the agent [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u16).range(..=200))]
@@ -87,7 +87,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let installation = Installation {
         bin_dir: args.cni_bin_dir,
         conf_dir: args.cni_conf_dir,
-        has_own_file: args.cni_own_file,
+        edits_in_place: args.cni_edit_in_place,
         entry: Entry {
             dirs: Dirs {
                 state_dir: args.state_dir,

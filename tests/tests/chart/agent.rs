@@ -72,6 +72,17 @@ fn each_folder_that_an_agent_is_told_is_the_nodes_own() {
 }
 
 #[test]
+fn an_agent_edits_another_plugins_file_only_when_told_to() {
+    let edits = |cni| {
+        let rendered = render(with_agents(json!({"cni": cni})));
+        let agent = &pod(&rendered, "DaemonSet", "outfall-agent")["containers"][0];
+        texts(&agent["args"]).any(|arg| arg == "--cni-edit-in-place")
+    };
+    assert!(edits(json!({"ownFile": false})));
+    assert!(!edits(json!({})) && !edits(json!({"ownFile": null})));
+}
+
+#[test]
 fn an_agent_reads_one_secret_and_writes_only_to_nodes_under_an_admission_policy() {
     let rendered = render(with_agents(json!({})));
     let roles = [

@@ -58,8 +58,8 @@ spec:
             {{- range $folders }}
             - {{ printf "--%s-dir=%s" (first .) (last .) | quote }}
             {{- end }}
-            {{- if $agent.cni.ownFile }}
-            - --cni-own-file
+            {{- if eq (toString $agent.cni.ownFile) "false" }}
+            - --cni-edit-in-place
             {{- end }}
             {{- range .Values.clusterCIDRs }}
             - {{ printf "--cluster-cidr=%s" . | quote }}

@@ -1,7 +1,8 @@
 //! The runtime's directory of network configs, of which it uses the first by name.
 //!
-//! A conflist gets the entry in place. A single plugin's `.conf` cannot hold a chain, so it stays
-//! as it is, and a chained copy that sorts before it takes its place.
+//! Many network plugins write their file anew when they start, which on a node that has restarted
+//! is before the agent runs. So the entry goes into a copy that sorts before that file. On request
+//! a conflist is edited in place instead, but a single plugin's `.conf` cannot hold a chain.
 
 use std::{
     fs,
@@ -29,48 +30,76 @@ pub enum Error {
     Busy(PathBuf),
 }
 
-/// Puts the entry into the config in use, and returns the file that it had to write, if any. With
-/// `always_copies` it edits no file of another's.
-pub fn chain(dir: &Path, entry: &Entry, always_copies: bool) -> Result<Option<PathBuf>, Error> {
-    let (copies, originals) = configs(dir)?;
-    let Some(original) = originals.first() else {
-        // A network plugin removes its file to say that it is not ready.
-        copies.iter().try_for_each(|copy| files::remove(copy))?;
-        return Err(Error::Empty(dir.into()));
-    };
-    let text = fs::read_to_string(original).map_err(cannot("read", original))?;
-    let list = match is_list(original) {
-        true => Ok(text.clone()),
-        false => conflist::of_single(&text),
-    };
-    let chained = list.and_then(|list| conflist::with_entry(&list, entry));
-    let chained = chained.map_err(|why| Error::Unfit(original.clone(), why))?;
+/// What had to be written.
+#[derive(Debug, PartialEq)]
+pub enum Change {
+    /// The config in use lacked the entry.
+    Chained(PathBuf),
+    /// The copy had the entry, but was behind its original.
+    Renewed(PathBuf),
+}
 
-    let (path, is_current);
-    if always_copies || !is_list(original) {
-        path = original.with_extension(COPY_EXTENSION);
-        is_current = fs::read_to_string(&path).is_ok_and(|copy| conflist::extends(&copy, &chained));
-        if !is_current {
-            // The original may hold credentials.
-            files::replace(&path, chained.as_bytes(), 0o600, Survives::PowerLoss)?;
+/// Puts the entry into the config in use.
+pub fn chain(dir: &Path, entry: &Entry, edits_in_place: bool) -> Result<Option<Change>, Error> {
+    let (mut copies, originals) = configs(dir)?;
+    let mut change = None;
+    for (index, original) in originals.iter().enumerate() {
+        let copy = original.with_extension(COPY_EXTENSION);
+        if index == 0 && edits_in_place && is_list(original) {
+            let (text, chained) = read_chained(original, entry)?;
+            edit(original, &text, &chained)?;
+            change = (text != chained).then(|| Change::Chained(original.clone()));
+            break;
+        } else if index == 0 {
+            change = write_copy(original, &copy, entry)?;
+        } else if copies.contains(&copy) {
+            // A plugin that has put its own file first, as Multus does, may delegate to this copy.
+            // No runtime reads it, so a fault here is none of the node's.
+            let _ = write_copy(original, &copy, entry);
         }
-    } else {
-        (path, is_current) = (original.clone(), chained == text);
-        edit(&path, &text, &chained)?;
+        copies.retain(|other| *other != copy);
     }
-    let mut stale = copies.iter().filter(|copy| **copy != path);
-    stale.try_for_each(|copy| files::remove(copy))?;
-    Ok((!is_current).then_some(path))
+    // A network plugin removes its file to say that it is not ready, or gone.
+    copies.iter().try_for_each(|copy| files::remove(copy))?;
+    match originals.is_empty() {
+        true => Err(Error::Empty(dir.into())),
+        false => Ok(change),
+    }
+}
+
+/// The file's text, and that as a list with the entry.
+fn read_chained(path: &Path, entry: &Entry) -> Result<(String, String), Error> {
+    let text = fs::read_to_string(path).map_err(cannot("read", path))?;
+    let chained = match is_list(path) {
+        true => conflist::with_entry(&text, entry),
+        false => conflist::of_single(&text).and_then(|list| conflist::with_entry(&list, entry)),
+    };
+    Ok((text, chained.map_err(|why| Error::Unfit(path.into(), why))?))
+}
+
+fn write_copy(original: &Path, copy: &Path, entry: &Entry) -> Result<Option<Change>, Error> {
+    let (_, chained) = read_chained(original, entry)?;
+    let old = fs::read_to_string(copy).unwrap_or_default();
+    if conflist::extends(&old, &chained) {
+        return Ok(None);
+    }
+    // The original may hold credentials.
+    files::replace(copy, chained.as_bytes(), 0o600, Survives::PowerLoss)?;
+    Ok(Some(match has_entry(&old) {
+        true => Change::Renewed(copy.into()),
+        false => Change::Chained(copy.into()),
+    }))
+}
+
+fn has_entry(text: &str) -> bool {
+    conflist::without_entry(text).is_ok_and(|rest| rest != text)
 }
 
 /// Whether any file has the entry.
 pub fn is_chained(dir: &Path) -> Result<bool, FileError> {
     let (copies, originals) = configs(dir)?;
-    let has_entry = |path: &PathBuf| {
-        let text = fs::read_to_string(path).unwrap_or_default();
-        conflist::without_entry(&text).is_ok_and(|rest| rest != text)
-    };
-    Ok(copies.iter().chain(&originals).any(has_entry))
+    let mut texts = copies.iter().chain(&originals).flat_map(fs::read_to_string);
+    Ok(texts.any(|text| has_entry(&text)))
 }
 
 /// Takes the entry out of every file.

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use super::{
     Entry, NAME,
-    config_dir::{self, Error},
+    config_dir::{self, Change, Error},
 };
 use crate::{
     agent::{
@@ -37,8 +37,8 @@ pub struct Installation {
     pub bin_dir: PathBuf,
     pub conf_dir: PathBuf,
     pub entry: Entry,
-    /// Keep a chained copy of a conflist, and leave the original alone.
-    pub has_own_file: bool,
+    /// Edit the network plugin's conflist, and keep no chained copy of it.
+    pub edits_in_place: bool,
 }
 
 /// What `stat` says of a file, as far as any change alters it.
@@ -68,18 +68,26 @@ impl Installation {
                 Ok(_) => outage.worked(),
                 Err(cause) => outage.failed(cause),
             }
-            match result.as_ref().map(|written| written.as_deref()) {
-                Ok(Some(file)) if was_chained => {
-                    warn!(
-                        "another program has changed the CNI config, so Pods may have started \
-                         without the plugin; it is back in {}",
+            match &result {
+                Ok(Some(Change::Chained(file))) if was_chained => warn!(
+                    "another program has changed the CNI config, so Pods may have started \
+                     without the plugin; it is back in {}",
+                    file.display()
+                ),
+                Ok(Some(Change::Chained(file))) => {
+                    info!("chained the CNI plugin into {}", file.display());
+                }
+                Ok(Some(Change::Renewed(file))) => {
+                    info!(
+                        "the CNI config has changed, so {} is renewed",
                         file.display()
                     );
-                    health.metrics.cni_repairs.inc();
-                    thread::sleep(PAUSE_AFTER_REPAIR);
                 }
-                Ok(Some(file)) => info!("chained the CNI plugin into {}", file.display()),
                 Ok(None) | Err(_) => {}
+            }
+            if was_chained && matches!(result, Ok(Some(_))) {
+                health.metrics.cni_repairs.inc();
+                thread::sleep(PAUSE_AFTER_REPAIR);
             }
             was_chained |= result.is_ok();
             wait_for_change(inotify.as_mut());
@@ -87,13 +95,13 @@ impl Installation {
     }
 
     /// The program comes first, since an entry without it would keep every Pod from starting.
-    fn install(&self, copied: &mut Option<Stamp>) -> Result<Option<PathBuf>, Error> {
+    fn install(&self, copied: &mut Option<Stamp>) -> Result<Option<Change>, Error> {
         let program = self.program();
         if copied.is_none() || *copied != stamp(&program) {
             copy_program(OWN_PROGRAM.as_ref(), &program)?;
             *copied = stamp(&program);
         }
-        config_dir::chain(&self.conf_dir, &self.entry, self.has_own_file)
+        config_dir::chain(&self.conf_dir, &self.entry, self.edits_in_place)
     }
 }
 

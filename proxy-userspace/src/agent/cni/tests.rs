@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Entry,
-    config_dir::{chain, is_chained, unchain},
+    config_dir::{Change, chain, is_chained, unchain},
     conflist::{Unfit, with_entry, without_entry},
     install::{Installation, copy_program},
 };
@@ -193,10 +193,10 @@ fn only_the_first_config_is_edited_and_it_keeps_its_mode_and_its_link() {
     let before = contents(&dir);
 
     assert_eq!(
-        chain(&dir, &entry(), false).unwrap(),
-        Some(dir.join("10-Z.conflist"))
+        chain(&dir, &entry(), true).unwrap(),
+        Some(Change::Chained(dir.join("10-Z.conflist")))
     );
-    assert_eq!(chain(&dir, &entry(), false).unwrap(), None);
+    assert_eq!(chain(&dir, &entry(), true).unwrap(), None);
     assert_eq!(
         parse(&fs::read_to_string(&real).unwrap()),
         appended(INDENTED, ours())
@@ -219,16 +219,17 @@ fn only_the_first_config_is_edited_and_it_keeps_its_mode_and_its_link() {
 #[test]
 fn a_copy_sorts_first_follows_its_original_and_goes_with_it() {
     let as_list = json!({"cniVersion": "0.4.0", "name": "br", "plugins": [parse(SINGLE)]});
-    for (name, text, list, always_copies) in [
-        ("10-a.conf", SINGLE, as_list.to_string(), false),
+    for (name, text, list, edits_in_place) in [
+        ("10-a.conf", SINGLE, as_list.to_string(), true),
         ("10-a.json", SINGLE, as_list.to_string(), false),
-        ("10-a.conflist", PLAIN, PLAIN.into(), true),
+        ("10-a.conflist", PLAIN, PLAIN.into(), false),
     ] {
         let root = tempfile::tempdir().unwrap();
         let (dir, original) = (root.path(), root.path().join(name));
-        let chain = || chain(dir, &entry(), always_copies);
+        let chain = || chain(dir, &entry(), edits_in_place);
         fs::write(&original, text).unwrap();
-        let copy = chain().unwrap().unwrap();
+        let copy = dir.join("10-a.by-outfall.conflist");
+        assert_eq!(chain().unwrap(), Some(Change::Chained(copy.clone())));
         let files = contents(dir);
         assert_eq!(parse(&files[0].1), appended(&list, ours()));
         assert_eq!(files[1..], [(name.into(), text.into())]);
@@ -245,7 +246,7 @@ fn a_copy_sorts_first_follows_its_original_and_goes_with_it() {
             text.replace("\"type\"", "\"mtu\": 1400, \"type\""),
         )
         .unwrap();
-        assert_eq!(chain().unwrap(), Some(copy));
+        assert_eq!(chain().unwrap(), Some(Change::Renewed(copy)));
         assert_eq!(parse(&contents(dir)[0].1)["plugins"][0]["mtu"], 1400);
 
         unchain(dir).unwrap();
@@ -260,6 +261,31 @@ fn a_copy_sorts_first_follows_its_original_and_goes_with_it() {
         );
         assert_eq!(contents(dir), []);
     }
+}
+
+#[test]
+fn a_copy_outlasts_a_rewrite_and_stays_current_behind_a_new_first_file() {
+    let root = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| fs::write(root.path().join(name), text).unwrap();
+    let read = |name: &str| parse(&fs::read_to_string(root.path().join(name)).unwrap());
+    let chain = |edits_in_place| chain(root.path(), &entry(), edits_in_place);
+    write("10-a.conflist", PLAIN);
+    chain(false).unwrap();
+    write("10-a.conflist", "");
+    chain(false).unwrap_err();
+    assert_eq!(parse(&contents(root.path())[0].1), appended(PLAIN, ours()));
+    write("10-a.conflist", PLAIN);
+    assert_eq!(chain(false).unwrap(), None);
+
+    write("00-meta.conflist", PLAIN);
+    write("10-a.conflist", INDENTED);
+    let first = root.path().join("00-meta.by-outfall.conflist");
+    assert_eq!(chain(false).unwrap(), Some(Change::Chained(first)));
+    assert_eq!(read("10-a.by-outfall.conflist"), appended(INDENTED, ours()));
+
+    chain(true).unwrap();
+    assert_eq!(read("00-meta.conflist"), appended(PLAIN, ours()));
+    assert_eq!(contents(root.path()).len(), 2);
 }
 
 #[test]
@@ -290,7 +316,7 @@ fn the_entry_comes_back_after_a_rewrite_a_replacement_and_a_new_first_file() {
         bin_dir: root.path().into(),
         conf_dir: root.path().into(),
         entry: entry(),
-        has_own_file: false,
+        edits_in_place: true,
     };
     let (health, stop) = (Health::default(), CancellationToken::new());
     let eventually = |holds: &dyn Fn() -> bool| {
