@@ -24,6 +24,8 @@ pub struct Plan {
     pub secret: String,
     pub exempt: Vec<String>,
     pub dns_servers: Vec<IpAddr>,
+    /// The [`entry`]s that hold for every Pod.
+    pub shared: Vec<Value>,
     pods: BTreeMap<String, Value>,
 }
 
@@ -34,6 +36,7 @@ impl Plan {
             secret: secret.to_owned(),
             exempt: Vec::new(),
             dns_servers: Vec::new(),
+            shared: Vec::new(),
             pods: BTreeMap::new(),
         }
     }
@@ -56,6 +59,7 @@ impl Plan {
             "gateways": {GROUP: {"addresses": self.addresses, "key": key[..16]}},
             "exempt": self.exempt,
             "dnsServers": self.dns_servers,
+            "shared": self.shared,
             "pods": self.pods,
         })
     }
@@ -93,25 +97,38 @@ impl Agent {
     /// Returns once the plan is in force.
     #[track_caller]
     pub fn apply(&mut self, plan: &Plan) {
-        let (process, input) = self.running.get_or_insert_with(|| {
-            let mut command = self.node.command(binary());
-            command
-                .args(["capture", "--state-dir"])
-                .arg(self.state.path());
-            let (plans, input) = io::pipe().expect("make a pipe");
-            (Process::spawn_reading(command, plans), input)
-        });
+        let answer = self.try_apply(plan);
+        assert_eq!(answer, "applied\n", "{}", self.process().stderr());
+    }
+
+    /// Starts a process that adopts this Pod's programs, and has no plan yet.
+    pub fn resume(&mut self, pod: &Netns) {
+        self.running = Some(self.spawn(&["--known", &format!("{}:eth0", pod.path())]));
+    }
+
+    fn spawn(&self, flags: &[&str]) -> (Process, PipeWriter) {
+        let mut command = self.node.command(binary());
+        command.args(["capture", "--state-dir"]);
+        command.arg(self.state.path()).args(flags);
+        let (plans, input) = io::pipe().expect("make a pipe");
+        (Process::spawn_reading(command, plans), input)
+    }
+
+    /// Returns the line that the agent answers with.
+    #[track_caller]
+    pub fn try_apply(&mut self, plan: &Plan) -> String {
+        let running = self.running.take().unwrap_or_else(|| self.spawn(&[]));
+        let (process, input) = self.running.insert(running);
         let before = process.stdout().len();
         writeln!(input, "{}", plan.to_json()).expect("send a plan");
-        let answer = eventually_some("the agent has answered", || {
+        eventually_some("the agent has answered", || {
             assert!(
                 process.is_running(),
                 "the agent exited: {}",
                 process.stderr()
             );
             Some(process.stdout().split_off(before)).filter(|answer| answer.ends_with('\n'))
-        });
-        assert_eq!(answer, "applied\n", "{}", process.stderr());
+        })
     }
 
     /// The next plan starts another process, which adopts the programs.

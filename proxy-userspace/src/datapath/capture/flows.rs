@@ -21,6 +21,13 @@ const MAX_SEEDED: usize = MAX_RECENT as usize / 8;
 
 pub type Flow = (Tuple, Captured);
 
+pub fn key(index: u16, protocol: Protocol, (local, remote): Connection) -> Tuple {
+    Tuple {
+        zone: index,
+        ..Tuple::new(protocol, local, remote)
+    }
+}
+
 pub struct Flows {
     recent: RawMap,
     established: RawMap,
@@ -41,14 +48,22 @@ impl Flows {
             last_seen: kernel::now(),
             ..Captured::default()
         };
-        for (local, remote) in older.into_iter().take(MAX_SEEDED) {
-            let tuple = Tuple {
-                zone: index,
-                ..Tuple::new(Protocol::UDP, local, remote)
-            };
+        for ends in older.into_iter().take(MAX_SEEDED) {
+            let tuple = key(index, Protocol::UDP, ends);
             self.recent.set(bytes_of(&tuple), bytes_of(&direct))?;
         }
         Ok(())
+    }
+
+    /// Has the programs refuse a TCP connection that others have wrapped.
+    pub fn bar(&self, index: u16, pod: PodId, ends: Connection) -> Result<(), Error> {
+        let revoked = Captured {
+            pod,
+            state: Captured::WRAPPED | Captured::REVOKED,
+            ..Captured::default()
+        };
+        let tuple = key(index, Protocol::TCP, ends);
+        self.established.set(bytes_of(&tuple), bytes_of(&revoked))
     }
 
     /// The wrapped flows that `is_wanted` picks, each once.

@@ -11,7 +11,8 @@ use proxy_common::{
 use tracing::{debug, warn};
 
 use super::{
-    Capture, compile,
+    Capture, close, compile,
+    flows::{self, Flows},
     gateways::by_family,
     names::is_name,
     programs,
@@ -20,7 +21,7 @@ use super::{
     sockets,
 };
 use crate::{
-    datapath::Error,
+    datapath::{Error, hooks::clsact::Classified, kernel::RawMap},
     model::capture::{self, Entry},
 };
 
@@ -66,12 +67,13 @@ impl Capture {
             Sandbox::find(&wanted.netns, &wanted.interface)?,
         );
         let mut interface = sandbox.interface()?;
-        let class = programs::attached(&mut interface)?.map(|filter| filter.class);
-        let index = match self.reclaim(id, &sandbox, class) {
+        let filter = programs::attached(&mut interface)?;
+        let reclaimed = self.reclaim(id, &sandbox, filter.map(|filter| filter.class));
+        let index = match reclaimed {
             Some(index) => index,
             None => {
                 let index = self.endpoints.allocate()?;
-                if class.is_none() {
+                if filter.is_none() {
                     let older = sockets::connected(&sandbox, Protocol::UDP);
                     (older.and_then(|older| self.flows.seed(index, id, older)))
                         .unwrap_or_else(|error| warn!(uid, "older sockets are captured: {error}"));
@@ -91,10 +93,40 @@ impl Capture {
             holds_answers: false,
         };
         let selected = self.select(&mut pod, &wanted.entries, memo);
-        let attached = self.attach(&mut pod, &mut interface);
+        let attached = match filter.filter(|_| reclaimed.is_none()) {
+            Some(other) => self.cut_over(&mut pod, &mut interface, other),
+            None => self.attach(&mut pod, &mut interface).map(drop),
+        };
         debug!(uid, index, "capturing");
         self.pods.insert(uid.to_owned(), pod);
-        selected.and(attached.map(drop))
+        selected.and(attached)
+    }
+
+    /// Replaces a filter whose flows cannot be adopted. The new programs would take its wrapped
+    /// connections for older ones, and send them directly, so those are reset. Of the old
+    /// `ESTABLISHED` only the keys are read, which are the same in every layout.
+    fn cut_over(
+        &mut self,
+        pod: &mut Pod,
+        interface: &mut Interface,
+        old: Classified,
+    ) -> Result<(), Error> {
+        let established = RawMap::open(&programs::maps_of(old.program)?, "ESTABLISHED")?;
+        let bar = |flows: &Flows, pod: &Pod| {
+            let mut barred = Vec::new();
+            for ends in sockets::connected(&pod.site.sandbox, Protocol::TCP)? {
+                let key = flows::key(old.class, Protocol::TCP, ends);
+                if established.get(bytemuck::bytes_of(&key))?.is_some() {
+                    flows.bar(pod.index, pod.id, ends)?;
+                    barred.push(ends);
+                }
+            }
+            Ok(barred)
+        };
+        bar(&self.flows, pod)?;
+        self.attach(pod, interface)?;
+        // Some may have opened meanwhile.
+        close::in_pod(&pod.site.sandbox, &bar(&self.flows, pod)?)
     }
 
     pub(super) fn update(

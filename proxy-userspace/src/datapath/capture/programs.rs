@@ -138,8 +138,8 @@ impl Inheritance {
     }
 }
 
-fn readable_maps(program: u32) -> Result<MapIds, Error> {
-    let action = "adopt the maps of the Pods' programs";
+pub fn maps_of(program: u32) -> Result<MapIds, Error> {
+    let action = "find the maps of a Pod's program";
     let program = syscall::program_info(program).doing(action)?;
     let mut maps = MapIds::new();
     for id in program.map_ids().doing(action)?.unwrap_or_default() {
@@ -148,6 +148,12 @@ fn readable_maps(program: u32) -> Result<MapIds, Error> {
     }
     // Each load has its own scratch space.
     maps.retain(|name, _| Object::POD_STATE.contains(&name.as_str()));
+    Ok(maps)
+}
+
+/// Raising [`LAYOUT_VERSION`] costs the wrapped TCP connections, which `Capture::cut_over` resets.
+fn readable_maps(program: u32) -> Result<MapIds, Error> {
+    let maps = maps_of(program)?;
     let node = RawMap::open(&maps, "NODE")?.at(0)?;
     match node.first_chunk().copied().map(u64::from_ne_bytes) {
         Some(version) if version == u64::from(LAYOUT_VERSION) => Ok(maps),
@@ -155,6 +161,6 @@ fn readable_maps(program: u32) -> Result<MapIds, Error> {
             "they have layout {}, and this release has {LAYOUT_VERSION}",
             version.unwrap_or_default()
         )))
-        .doing(action),
+        .doing("adopt the maps of the Pods' programs"),
     }
 }

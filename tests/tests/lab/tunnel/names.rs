@@ -229,6 +229,21 @@ fn without_an_agent_lookups_wait_and_what_was_learnt_holds() {
 }
 
 #[test]
+fn a_new_agent_answers_and_learns_before_it_has_a_plan() {
+    let mut lab = Names::selecting(&[API]);
+    lab.rig.agent.kill();
+    lab.rig.agent.resume(&lab.rig.pod);
+    lab.publish(API, 100);
+    let answer = eventually_some("a lookup is answered", || {
+        ask(&lab.rig.pod, lab.server, API, true, SILENCE).ok()
+    });
+    assert!(lab.is_captured(answer[0]));
+
+    lab.select(&[API]);
+    assert!(lab.is_captured(answer[0]));
+}
+
+#[test]
 fn a_server_that_is_not_listed_teaches_nothing_and_is_not_held_up() {
     let mut lab = Names::selecting(&[API]);
     let host = lab.rig.node().add_host_behind();

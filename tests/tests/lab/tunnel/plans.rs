@@ -12,17 +12,22 @@ fn to_port(port: u16, number: u16) -> Value {
     entry
 }
 
-/// The entries of one of the maps that the Pod's programs use.
-fn entries_of(pod: &Netns, name: &str) -> usize {
-    let bpftool = |line: String| -> Value {
-        serde_json::from_str(&pod.exec(&format!("bpftool -j {line}"))).unwrap()
-    };
+fn bpftool(pod: &Netns, line: &str) -> Value {
+    serde_json::from_str(&pod.exec(&format!("bpftool -j {line}"))).unwrap()
+}
+
+/// Of one of the maps that the Pod's programs use.
+fn map_id(pod: &Netns, name: &str) -> Value {
     let filters = pod.tc_attachments("eth0");
     let mut words = filters[0].split(' ').skip_while(|word| *word != "id");
-    let program = bpftool(format!("prog show id {}", words.nth(1).unwrap()));
+    let program = bpftool(pod, &format!("prog show id {}", words.nth(1).unwrap()));
     let mut maps = program["map_ids"].as_array().unwrap().iter();
-    let id = maps.find(|id| bpftool(format!("map show id {id}"))["name"] == name);
-    let dump = bpftool(format!("map dump id {}", id.unwrap()));
+    let id = maps.find(|id| bpftool(pod, &format!("map show id {id}"))["name"] == name);
+    id.unwrap().clone()
+}
+
+fn entries_of(pod: &Netns, name: &str) -> usize {
+    let dump = bpftool(pod, &format!("map dump id {}", map_id(pod, name)));
     dump.as_array().unwrap().len()
 }
 
@@ -195,6 +200,83 @@ fn pods_with_equal_entries_share_them_and_old_ones_are_removed() {
             entries,
         );
     }
+}
+
+#[test]
+fn another_layout_is_replaced_and_its_wrapped_connections_are_reset_and_not_leaked() {
+    let mut rig = Rig::started(1);
+    let older = rig.pod.connect(rig.echoes()[0]);
+    rig.select(Rig::everything());
+    let wrapped = rig
+        .echoes()
+        .map(|to| (rig.pod.connect(to), rig.pod.udp(to)));
+    let leaks = count_leaks(&rig);
+    rig.agent.kill();
+    let node = map_id(&rig.pod, "NODE");
+    let value = ["99"; 16].join(" ");
+    rig.pod.exec(&format!(
+        "bpftool map update id {node} key 0 0 0 0 value {value}"
+    ));
+
+    rig.select(Rig::everything());
+    assert_ne!(map_id(&rig.pod, "NODE"), node);
+    assert_eq!(rig.pod.tc_attachments("eth0").len(), 2);
+    for (stream, socket) in &wrapped {
+        assert_is_reset_unasked(stream);
+        echo_datagram(socket, 1, 10).unwrap();
+    }
+    assert_eq!(leaks.packets(), 0);
+    older.echo(1, 10).unwrap();
+}
+
+#[test]
+fn a_pod_that_cannot_be_captured_is_named_and_stops_no_other() {
+    let mut rig = Rig::started(1);
+    let bare = Netns::create();
+    let plan = (rig.plan().pod("bare", &bare, Rig::everything()))
+        .pod("host", rig.node(), Rig::everything())
+        .pod(Rig::UID, &rig.pod, Rig::everything());
+    let answer = rig.agent.try_apply(&plan);
+    for part in [
+        "error: bare: cannot attach to eth0",
+        "; host: ",
+        "it is the node's",
+    ] {
+        assert!(answer.contains(part), "{answer}");
+    }
+    assert_eq!(
+        seen_as(&rig, &rig.pod, rig.target().at(80)),
+        rig.group.addresses[0]
+    );
+    assert_eq!(rig.node().tc_attachments("eth0"), [""; 0]);
+
+    rig.node().veth("late", &bare, "eth0");
+    rig.agent
+        .apply(&rig.plan().pod("bare", &bare, Rig::everything()));
+    assert_eq!(bare.tc_attachments("eth0").len(), 2);
+}
+
+#[test]
+fn a_sender_of_datagrams_to_a_shared_service_gets_through_once_it_is_admitted() {
+    let mut rig = Rig::new(1);
+    rig.start(rig.config().set("services.0.allowFrom", json!([])));
+    let service = |is_admitted: bool| {
+        let mut entry = to_port(5432, 0);
+        let action =
+            json!({"gateway": "shared", "listenPort": LISTEN_PORT, "isAdmitted": is_admitted});
+        (entry["scope"], entry["action"]) = ("service".into(), json!({"service": action}));
+        entry
+    };
+    let mut plan = rig.plan().pod(Rig::UID, &rig.pod, []);
+    plan.shared.push(service(false));
+    rig.agent.apply(&plan);
+    let socket = rig.pod.udp(([10, 96, 0, 7], 5432).into());
+    let refusal = echo_datagram(&socket, 1, 10).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+
+    rig.agent
+        .apply(&plan.pod(Rig::UID, &rig.pod, [service(true)]));
+    echo_datagram(&socket, 2, 10).unwrap();
 }
 
 #[test]
