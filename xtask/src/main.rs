@@ -34,8 +34,9 @@ enum Task {
     Bench {
         #[command(flatten)]
         profile: Profile,
-        /// --quick (fewer rounds), --overload, --drain, --api, --tunnel or --failover [PART] (that benchmark
-        /// instead), --against BINARY (compare with another build), --json, --plot FILE
+        /// --quick, --runs N, --only ROW, --family 4|6, --rounds N, --hold SECONDS (a load to profile),
+        /// --against BINARY (race another build), --json, --plot FILE; or --overload, --drain, --api,
+        /// --tunnel or --failover [PART] (that benchmark instead)
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },

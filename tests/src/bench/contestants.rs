@@ -3,7 +3,7 @@
 use super::lane::{Family, Lane, TARGET_PORT, spare_ports};
 use crate::{Config, Process, Service, eventually, raw::Program};
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Contestant {
     /// A bare eBPF redirect with no NAT: the floor.
@@ -14,9 +14,14 @@ pub enum Contestant {
     Iptables,
     Haproxy,
     Outfall,
+    /// Outfall as the owner in a floating group, with a standby.
+    Floating,
+    /// Another build of Outfall, numbered from 1.
+    Build(usize),
 }
 
 impl Contestant {
+    /// Those of the rows with one flow.
     pub const ALL: [Self; 7] = [
         Self::Wire,
         Self::Routing,
@@ -27,16 +32,22 @@ impl Contestant {
         Self::Outfall,
     ];
 
-    pub fn name(self) -> &'static str {
-        [
-            "wire",
-            "routing",
-            "nftables",
-            "flowtable",
-            "iptables",
-            "HAProxy",
-            "Outfall",
-        ][self as usize]
+    pub fn name(self) -> String {
+        match self {
+            Self::Haproxy => "HAProxy".into(),
+            Self::Outfall => "Outfall".into(),
+            Self::Floating => "Outfall, floating".into(),
+            Self::Build(number) => format!("build {number}"),
+            _ => format!("{self:?}").to_lowercase(),
+        }
+    }
+
+    pub(super) fn absence(self, cause: &str) -> String {
+        format!("Left out, {}: {cause}", self.name())
+    }
+
+    pub fn is_netfilter(self) -> bool {
+        matches!(self, Self::Nftables | Self::Flowtable | Self::Iptables)
     }
 
     /// Whether the target sees the proxy's address in place of the client's.
@@ -49,10 +60,14 @@ impl Contestant {
             Self::Wire => wire(lane),
             Self::Routing => forward(lane),
             Self::Nftables => nftables(lane),
-            Self::Flowtable => return flowtable(lane),
+            Self::Flowtable => {
+                nftables(lane);
+                return offload(lane);
+            }
             Self::Iptables => iptables(lane),
             Self::Haproxy => haproxy(lane),
             Self::Outfall => lane.middle.start(outfall_config(lane)),
+            Self::Floating | Self::Build(_) => return Err("it runs only mixed traffic".into()),
         }
         Ok(())
     }
@@ -77,10 +92,10 @@ pub(super) fn forward(lane: &Lane) {
 
 fn nftables(lane: &Lane) {
     forward(lane);
-    for (family, table) in [(Family::V4, "ip"), (Family::V6, "ip6")] {
+    for family in Family::BOTH {
         let (port, target) = (family.listen_port(), lane.target(family));
         lane.middle.nft(&nat_table(
-            table,
+            family.table(),
             &format!("meta l4proto {{ tcp, udp }} th dport {port} dnat to {target}"),
         ));
     }
@@ -95,8 +110,8 @@ pub(super) fn nat_table(family: &str, dnat: &str) -> String {
     )
 }
 
-fn flowtable(lane: &Lane) -> Result<(), String> {
-    nftables(lane);
+/// Adds a flowtable to nftables.
+pub(super) fn offload(lane: &Lane) -> Result<(), String> {
     let mut nft = lane.middle.command("nft");
     nft.args(["-f", "-"]);
     let script = "table inet fast {
@@ -119,7 +134,8 @@ fn flowtable(lane: &Lane) -> Result<(), String> {
 
 fn iptables(lane: &Lane) {
     forward(lane);
-    for (family, program) in [(Family::V4, "iptables"), (Family::V6, "ip6tables")] {
+    for family in Family::BOTH {
+        let program = family.iptables();
         let (port, target) = (family.listen_port(), lane.target(family));
         for protocol in ["tcp", "udp"] {
             lane.middle.exec(&format!("{program} -t nat -A PREROUTING -p {protocol} --dport {port} -j DNAT --to-destination {target}"));

@@ -22,6 +22,9 @@ const MB: f64 = 1e6;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GatewayFigures {
+    /// What "at scale" means.
+    pub services: u16,
+    pub flows: u32,
     pub start_ms_few: f64,
     pub start_ms_many: f64,
     /// Processor time.
@@ -40,7 +43,8 @@ pub struct GatewayFigures {
     pub idle_core_percent: f64,
 }
 
-pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
+pub fn run(lab: &Lab, effort: Effort) -> GatewayFigures {
+    let large = scale::large(lab, effort);
     let proxy = &large.middle;
     let scrape_ms = median_ms(9, || {
         elapsed(|| assert_eq!(proxy.get("/metrics").status, 200))
@@ -78,6 +82,8 @@ pub fn run(lab: &Lab, large: Lane, effort: Effort) -> GatewayFigures {
     let busy = processor_time(&lane.middle, || thread::sleep(effort.idle));
     many.fill(lab, full);
     GatewayFigures {
+        services: effort.services,
+        flows: effort.flows,
         start_ms_few,
         start_ms_many,
         edit_ms,

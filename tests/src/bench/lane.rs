@@ -16,9 +16,11 @@ pub const TARGET_PORT: u16 = 7000;
 /// a frame is valid on the far side even when the wire passes it on unchanged.
 pub const MACS: [[u8; 6]; 2] = [[2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]];
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Family {
+    #[value(name = "4")]
     V4,
+    #[value(name = "6")]
     V6,
 }
 
@@ -27,6 +29,19 @@ impl Family {
 
     pub fn name(self) -> &'static str {
         ["IPv4", "IPv6"][self as usize]
+    }
+
+    pub fn ethertype(self) -> u16 {
+        [0x0800, 0x86dd][self as usize]
+    }
+
+    /// As nftables calls it.
+    pub fn table(self) -> &'static str {
+        ["ip", "ip6"][self as usize]
+    }
+
+    pub fn iptables(self) -> &'static str {
+        ["iptables", "ip6tables"][self as usize]
     }
 
     pub fn listen_port(self) -> u16 {
@@ -69,8 +84,8 @@ impl Lane {
     }
 
     /// As [`Lane::empty`], but no interface has the [`Lane::proxy_addresses`], so they can float.
-    pub fn floating(lab: &Lab) -> Self {
-        Self::wired(lab, Contestant::Outfall, 3)
+    pub fn floating(lab: &Lab, contestant: Contestant) -> Self {
+        Self::wired(lab, contestant, 3)
     }
 
     /// The middle's own addresses end in `middle_host`.
@@ -84,7 +99,7 @@ impl Lane {
             number,
         };
         for (side, host, name) in [(0, &lab.client, "in"), (1, &lab.target, "out")] {
-            let outer = format!("lane{number}");
+            let outer = lane.outer_name();
             let [near, far] =
                 [side, 1 - side].map(|end| MACS[end].map(|byte| format!("{byte:02x}")).join(":"));
             lane.middle.veth(name, host, &outer);
@@ -114,6 +129,11 @@ impl Lane {
         lane
     }
 
+    /// Its interface in the client, and that in the target.
+    pub fn outer_name(&self) -> String {
+        format!("lane{}", self.number)
+    }
+
     fn address(&self, family: Family, side: usize, host: u8) -> IpAddr {
         let network = 101 + side as u8;
         match family {
@@ -138,6 +158,11 @@ impl Lane {
 
     pub fn proxy(&self, family: Family) -> IpAddr {
         self.address(family, 0, 1)
+    }
+
+    /// What the target sees of a gateway that translates.
+    pub fn source(&self, family: Family) -> IpAddr {
+        self.address(family, 1, 1)
     }
 
     /// What the client dials and what the target sees, in both families.

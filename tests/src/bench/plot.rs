@@ -2,18 +2,22 @@
 
 use plotters::prelude::*;
 
-use super::{Contestant, Race, Results, race::CONNECTION};
+use super::{
+    Contestant, Race, Summary,
+    mixed::{ALL_FLOWS, BUSY_FLOWS, CROWDED, REUSED},
+};
 
-/// An SVG with a bar and its quartiles for each contestant, for IPv4: by packet on 1,000 flows, and
-/// by connection.
-pub fn svg(results: &Results) -> String {
+/// An SVG with a bar and its spread for each contestant on mixed traffic, in the first family:
+/// packets above, and connections below.
+pub fn svg(summary: &Summary) -> String {
     let mut text = String::new();
     {
-        let canvas = SVGBackend::with_string(&mut text, (900, 260)).into_drawing_area();
+        let canvas = SVGBackend::with_string(&mut text, (1000, 460)).into_drawing_area();
         canvas.fill(&WHITE).expect("draw");
-        let connection = results.races.iter().find(|race| race.measure == CONNECTION);
-        let races = [&results.scale.races[1], connection.expect("a race")];
-        for (area, race) in canvas.split_evenly((1, 2)).iter().zip(races) {
+        let races = [BUSY_FLOWS, ALL_FLOWS, REUSED, CROWDED]
+            .into_iter()
+            .filter_map(|measure| summary.mixed.iter().find(|race| race.measure == measure));
+        for (area, race) in canvas.split_evenly((2, 2)).iter().zip(races) {
             panel(area, race).expect("draw");
         }
     }
@@ -36,14 +40,14 @@ fn panel<'a>(
     let mut chart = ChartBuilder::on(area)
         .caption(
             format!("{}: µs over the wire", race.measure),
-            ("sans-serif", 18),
+            ("sans-serif", 17),
         )
         .margin(12)
         .x_label_area_size(24)
-        .y_label_area_size(70)
+        .y_label_area_size(115)
         .build_cartesian_2d(0.0..widest * 1.05, (0..entries.len() - 1).into_segmented())?;
     let name = |row: &SegmentValue<usize>| match row {
-        SegmentValue::CenterOf(row) => entries[*row].contestant.name().to_owned(),
+        SegmentValue::CenterOf(row) => entries[*row].contestant.name(),
         _ => String::new(),
     };
     chart
@@ -54,7 +58,7 @@ fn panel<'a>(
         .y_label_formatter(&name)
         .draw()?;
     for (row, entry) in entries.iter().enumerate() {
-        let colour = if entry.contestant == Contestant::Outfall {
+        let colour = if !entry.contestant.is_netfilter() {
             RGBColor(0, 114, 178)
         } else {
             RGBColor(170, 170, 170)

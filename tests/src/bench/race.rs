@@ -1,6 +1,9 @@
 //! Runs a workload on all lanes in turn, many times over, and sums the rounds up.
 
-use std::{thread, time::Duration};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use indicatif::ProgressBar;
 use nix::{
@@ -19,7 +22,7 @@ use crate::{
     raw::{Packet, Program},
 };
 
-/// A median, with the quartiles around it.
+/// A median, with the quartiles or the range around it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Spread {
     pub median: f64,
@@ -35,18 +38,32 @@ impl Spread {
             [1, 2, 3].map(|quarter| samples[(samples.len() - 1) * quarter / 4]);
         Self { median, low, high }
     }
+
+    /// With the least and the greatest. Of an even number, the median lies between the middle two.
+    pub fn range(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut samples: Vec<f64> = samples.into_iter().collect();
+        samples.sort_by(f64::total_cmp);
+        let last = samples.len() - 1;
+        Self {
+            median: samples[last / 2].midpoint(samples[last.div_ceil(2)]),
+            low: samples[0],
+            high: samples[last],
+        }
+    }
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     pub contestant: Contestant,
     pub whole: Spread,
-    /// Of the differences from the wire within each round.
+    /// Of the differences from the race's first entry, its floor, within each round.
     pub over_wire: Spread,
+    /// Of that difference divided by nftables', within each round. Only times have it.
+    pub over_nftables: Option<Spread>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Race {
     pub measure: String,
     pub unit: &'static str,
@@ -68,8 +85,11 @@ pub const MEDIAN: &str = "request and response, median";
 pub const TAIL: &str = "request and response, 99th percentile";
 pub const CONNECTION: &str = "new connection";
 
+/// The unit of what several cores carry.
+pub const FACTOR: &str = "times one core";
+
 /// A name and a unit for each figure of a slice.
-type Measures<'a> = &'a [(&'a str, &'static str)];
+pub type Measures<'a> = &'a [(&'a str, &'static str)];
 
 /// The figures of one slice, by round.
 pub type Rounds = Vec<Vec<f64>>;
@@ -106,7 +126,7 @@ pub fn all(
     WORKLOADS.into_iter().flat_map(race).collect()
 }
 
-/// The first runner must be the wire.
+/// The first runner must be the floor: the wire, or for the packets of others plain routing.
 pub fn run(
     lab: &Lab,
     measures: Measures,
@@ -119,14 +139,20 @@ pub fn run(
     let (contestants, slices): (Vec<_>, _) = runners.into_iter().unzip();
     let samples = interleave(lab, slices, rounds, progress);
     let race = |(figure, &(measure, unit)): (usize, &(&str, &'static str))| {
+        let costs = |own: &Rounds| {
+            let rounds = own.iter().zip(&samples[0]);
+            Vec::from_iter(rounds.map(|(round, wire)| round[figure] - wire[figure]))
+        };
+        let peer = (contestants.iter())
+            .position(|contestant| *contestant == Contestant::Nftables && unit == "ns");
         let entry = |(contestant, own): (&Contestant, &Rounds)| Entry {
             contestant: *contestant,
             whole: Spread::of(own.iter().map(|round| round[figure])),
-            over_wire: Spread::of(
-                own.iter()
-                    .zip(&samples[0])
-                    .map(|(round, wire)| round[figure] - wire[figure]),
-            ),
+            over_wire: Spread::of(costs(own)),
+            over_nftables: peer.map(|peer| {
+                let rounds = costs(own).into_iter().zip(costs(&samples[peer]));
+                Spread::of(rounds.map(|(own, peer)| own / peer))
+            }),
         };
         Race {
             measure: measure.to_owned(),
@@ -136,6 +162,26 @@ pub fn run(
         }
     };
     measures.iter().enumerate().map(race).collect()
+}
+
+/// In place of a race, keeps its load going for a profiler. It gives no figures.
+pub fn hold(
+    measures: Measures,
+    mut runners: Vec<(Contestant, Slice)>,
+    time: Duration,
+    progress: &ProgressBar,
+) -> Vec<Race> {
+    let (measure, id) = (measures[0].0, std::process::id());
+    progress.suspend(|| eprintln!("Holding \"{measure}\" for {time:?}, in process {id}."));
+    let load = move || {
+        pin(Pid::from_raw(0));
+        let start = Instant::now();
+        while start.elapsed() < time {
+            runners.iter_mut().for_each(|(_, slice)| drop(slice()));
+        }
+    };
+    thread::spawn(load).join().expect("hold a load");
+    Vec::new()
 }
 
 /// Runs each slice once in every round, in a shuffled order. Gives each slice's figures by round.
@@ -165,10 +211,16 @@ pub fn interleave(
 
 /// Confines a thread to the last core that this process may use.
 fn pin(thread: Pid) {
+    pin_to(thread, 0);
+}
+
+/// Likewise, to the core that is so many before the last.
+pub fn pin_to(thread: Pid, before_last: usize) {
     let allowed = sched_getaffinity(Pid::this()).expect("read the affinity");
-    let last = (0..CpuSet::count()).rfind(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let cores = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let core = cores.rev().nth(before_last);
     let mut one = CpuSet::new();
-    one.set(last.expect("a core"))
+    one.set(core.expect("a core"))
         .and_then(|()| sched_setaffinity(thread, &one))
         .expect("pin a thread");
 }
@@ -191,7 +243,7 @@ pub fn program_ns(lanes: &[Lane]) -> Vec<(&'static str, f64)> {
             lane.front(family),
             &[0; 64],
         );
-        let ethertype = [[0x08, 0x00], [0x86, 0xdd]][family as usize];
+        let ethertype = family.ethertype().to_be_bytes();
         let frame = [MACS.as_flattened(), &ethertype, &packet.bytes()].concat();
         let mean = |program: &Program| {
             (0..200)

@@ -3,8 +3,9 @@
 use serde::Serialize;
 
 use super::{
-    Contestant::{self, Haproxy, Nftables, Outfall, Routing, Wire},
-    Race, Results,
+    Contestant::{self, Build, Haproxy, Nftables, Outfall, Routing, Wire},
+    GatewayFigures, Race, Results,
+    mixed::{ALL_FLOWS, BUSY_FLOWS, CORES_PACKETS, CROWDED, FOREIGN, REUSED},
     race::{BULK, CONNECTION, MEDIAN, PACKET, TAIL},
 };
 
@@ -50,22 +51,46 @@ fn whole(race: &Race, contestant: Contestant) -> f64 {
 }
 
 pub fn check(results: &Results) -> Vec<Target> {
-    let mut targets: Vec<Target> = results.races.iter().flat_map(of_race).collect();
-    let [_, some, all] = &results.scale.races[..] else {
-        unreachable!("scale runs three races")
+    let mixed = results.mixed.iter().flat_map(of_mixed);
+    let gateway = results.gateway.iter().flat_map(of_gateway);
+    let one_flow = results.one_flow.iter().flat_map(of_one_flow);
+    mixed.chain(gateway).chain(one_flow).collect()
+}
+
+fn of_mixed(race: &Race) -> Vec<Target> {
+    let name = |ratio: &str| format!("{}, {}: {ratio}", race.measure, race.family);
+    let bound = match race.measure.as_str() {
+        BUSY_FLOWS => 0.2,
+        ALL_FLOWS => 0.3,
+        REUSED => 0.25,
+        CROWDED => 0.5,
+        FOREIGN => 0.1,
+        // Where even the wire gains less from a second core, the machine allows no more.
+        CORES_PACKETS => {
+            let bound = whole(race, Wire).min(1.8);
+            return vec![over(name("rate ÷ one core's"), whole(race, Outfall), bound)];
+        }
+        _ => return Vec::new(),
     };
-    let gateway = &results.gateway;
-    targets.extend([
-        under(
-            "at scale, 1,000 busy flows: cost ÷ nftables'",
-            cost(some, Outfall) / cost(some, Nftables),
-            1.0,
-        ),
-        under(
-            "at scale, all flows busy: cost ÷ nftables'",
-            cost(all, Outfall) / cost(all, Nftables),
-            1.0,
-        ),
+    let ratio = race.entry(Outfall).and_then(|entry| entry.over_nftables);
+    let ratio = ratio.map_or(f64::NAN, |ratio| ratio.median);
+    let mut targets = vec![under(name("cost ÷ nftables'"), ratio, bound)];
+    for entry in &race.entries {
+        if race.measure == BUSY_FLOWS && matches!(entry.contestant, Build(_)) {
+            let measure = name(&format!("cost ÷ {}'s", entry.contestant.name()));
+            targets.push(under(
+                measure,
+                cost(race, Outfall) / entry.over_wire.median,
+                1.1,
+            ));
+        }
+    }
+    targets
+}
+
+fn of_gateway(gateway: &GatewayFigures) -> Vec<Target> {
+    vec![
+        under("bytes for a flow", gateway.bytes_per_flow, 250.0),
         under(
             "editing one Service at scale, ms of work",
             gateway.edit_ms,
@@ -78,7 +103,6 @@ pub fn check(results: &Results) -> Vec<Target> {
         ),
         under("a drain's scan at scale, ms", gateway.scan_ms, 1000.0),
         under("a scrape at scale, ms", gateway.scrape_ms, 100.0),
-        under("bytes for a flow", gateway.bytes_per_flow, 400.0),
         under(
             "proxy with a full default table, MB",
             gateway.full_mb_with_maps,
@@ -89,12 +113,11 @@ pub fn check(results: &Results) -> Vec<Target> {
             gateway.idle_core_percent,
             0.5,
         ),
-    ]);
-    targets
+    ]
 }
 
-fn of_race(race: &Race) -> Vec<Target> {
-    let name = |ratio: &str| format!("{}, {}: {ratio}", race.measure, race.family);
+fn of_one_flow(race: &Race) -> Vec<Target> {
+    let name = |ratio: &str| format!("one flow, {}, {}: {ratio}", race.measure, race.family);
     let costs = || {
         vec![
             under(

@@ -1,19 +1,22 @@
 //! Measures Outfall beside its peers. `cargo xtask bench` builds and runs it.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::Duration};
 
-use clap::{Parser, ValueEnum};
+use clap::{CommandFactory, Parser, ValueEnum, error::ErrorKind, value_parser};
 use outfall_tests::bench::{
-    self, Effort, api,
+    self, Effort, Family, Plan, Row, Summary, api,
     builds::{self, Rows},
     drain,
     failover::{self, Part},
-    plot, report, targets, tunnel,
+    plot, report, tunnel,
 };
+
+/// The benchmarks that run in place of the main one.
+const OTHERS: [&str; 5] = ["drain", "api", "overload", "failover", "tunnel"];
 
 #[derive(Parser)]
 struct Options {
-    /// Fewer rounds, in under two minutes
+    /// Fewer rounds and smaller tables, in under a minute
     #[arg(long)]
     quick: bool,
     /// Measure a drain among simulated witnesses, and nothing else
@@ -22,7 +25,7 @@ struct Options {
     /// Measure the API proxy beside `kubectl proxy`, and nothing else
     #[arg(long, conflicts_with_all = ["quick", "plot", "drain"])]
     api: bool,
-    /// Measure overload and traffic on 1,000 flows, and nothing else
+    /// Measure overload, and nothing else
     #[arg(long, conflicts_with_all = ["plot", "drain", "api"])]
     overload: bool,
     /// Measure floating addresses, and nothing else: these parts, or all
@@ -32,14 +35,32 @@ struct Options {
     /// Measure the path from a Pod under a policy, and nothing else
     #[arg(long, conflicts_with_all = ["plot", "drain", "api", "overload", "failover", "against"])]
     tunnel: bool,
-    /// Measure beside this other build of `outfall`, in place of the usual peers
+    /// Measure beside this other build of `outfall`, with nftables as the only peer (repeatable)
     #[arg(long, value_name = "BINARY", value_parser = existing_file)]
     #[arg(conflicts_with_all = ["plot", "drain", "api"])]
-    against: Option<PathBuf>,
+    against: Vec<PathBuf>,
+    /// Measure only this row (repeatable)
+    #[arg(long, value_name = "ROW", value_delimiter = ',', conflicts_with_all = OTHERS)]
+    only: Vec<Row>,
+    /// Measure only in this IP family
+    #[arg(long, conflicts_with_all = OTHERS)]
+    family: Option<Family>,
+    /// Make this many whole runs, and give the median and the range of each figure
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with_all = OTHERS)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    runs: u16,
+    /// The rounds of each mixed row [default: 21, or 9 with --quick]
+    #[arg(long, value_name = "N", conflicts_with_all = OTHERS)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// Keep one mixed row's load going on Outfall alone, for a profiler, and measure nothing
+    #[arg(long, value_name = "SECONDS", requires = "only")]
+    #[arg(conflicts_with_all = ["against", "runs", "rounds", "json", "plot"])]
+    hold: Option<u64>,
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
-    /// Draw the cost over the wire into this SVG file
+    /// Draw the cost of mixed traffic into this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
 }
@@ -82,9 +103,12 @@ fn main() {
             false => print!("{}", failover::markdown(&results)),
         };
     }
-    let effort = |quick| if options.quick { quick } else { Effort::FULL };
+    let effort = match options.quick {
+        true => Effort::QUICK,
+        false => Effort::FULL,
+    };
     if options.tunnel {
-        let results = tunnel::run(effort(Effort::QUICK).rounds);
+        let results = tunnel::run(effort.rounds);
         let mut all = serde_json::json!(results);
         all["targets"] = serde_json::json!(tunnel::check(&results));
         return match options.json {
@@ -92,17 +116,8 @@ fn main() {
             false => print!("{}", tunnel::markdown(&results)),
         };
     }
-    if options.overload || options.against.is_some() {
-        let rows = if options.overload {
-            Rows::Overload
-        } else {
-            Rows::All
-        };
-        let comparison = builds::run(
-            effort(Effort::QUICK_COMPARISON),
-            rows,
-            options.against.as_deref(),
-        );
+    if options.overload {
+        let comparison = builds::run(effort, Rows::Overload, &options.against);
         let mut all = serde_json::json!(comparison);
         all["targets"] = serde_json::json!(builds::check(&comparison));
         return match options.json {
@@ -110,16 +125,63 @@ fn main() {
             false => print!("{}", builds::markdown(&comparison)),
         };
     }
-    let results = bench::run(effort(Effort::QUICK));
+    measure(&options, plan(&options, effort));
+}
+
+fn plan(options: &Options, effort: Effort) -> Plan {
+    let mut plan = Plan::whole(effort);
+    plan.others.clone_from(&options.against);
+    if !options.only.is_empty() {
+        plan.rows.clone_from(&options.only);
+    } else if !plan.others.is_empty() {
+        plan.rows.retain(|row| *row != Row::Gateway);
+    }
+    if let Some(rounds) = options.rounds {
+        plan.effort.mixed.rounds = rounds.into();
+    }
+    if let Some(family) = options.family {
+        plan.families = vec![family];
+    }
+    if let Some(seconds) = options.hold {
+        if plan.rows.len() > 1 || plan.has(Row::OneFlow) || plan.has(Row::Gateway) {
+            let complaint = "--hold takes one row of mixed traffic, named by --only";
+            Options::command()
+                .error(ErrorKind::ArgumentConflict, complaint)
+                .exit();
+        }
+        plan.families.truncate(1);
+        plan.hold = Some(Duration::from_secs(seconds));
+    }
+    plan
+}
+
+fn measure(options: &Options, mut plan: Plan) {
+    // On one flow, other builds race by themselves, and only once.
+    let compares = !plan.others.is_empty() && plan.has(Row::OneFlow);
+    plan.rows.retain(|row| !compares || *row != Row::OneFlow);
+    let runs = Vec::from_iter((0..options.runs).map(|_| bench::run(&plan)));
+    if plan.hold.is_some() {
+        return;
+    }
+    let rows = match options.only.is_empty() {
+        true => Rows::All,
+        false => Rows::OneFlow,
+    };
+    let comparison = compares.then(|| builds::run(plan.effort, rows, &plan.others));
+    let summary = Summary::of(&runs);
     if options.json {
-        let mut all = serde_json::json!(results);
-        all["targets"] = serde_json::json!(targets::check(&results));
+        let all = serde_json::json!({"summary": summary, "runs": runs, "builds": comparison});
         println!("{all:#}");
     } else {
-        print!("{}", report::markdown(&results));
+        if !plan.rows.is_empty() {
+            print!("{}", report::markdown(&plan, &runs));
+        }
+        if let Some(comparison) = &comparison {
+            print!("\n{}", builds::markdown(comparison));
+        }
     }
-    if let Some(path) = options.plot {
-        fs::write(&path, plot::svg(&results))
+    if let Some(path) = &options.plot {
+        fs::write(path, plot::svg(&summary))
             .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
     }
 }

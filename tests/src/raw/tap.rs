@@ -67,6 +67,11 @@ impl Netns {
 }
 
 impl Tap {
+    /// The socket itself, which does not block.
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket
+    }
+
     #[track_caller]
     pub fn send(&self, frame: &Frame) {
         let mut bytes = [frame.to, frame.from].concat();

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use outfall_tests::{
     bench::{
-        self, Contestant, Effort,
+        self, Contestant, Effort, Family, Plan, Row, Summary,
         builds::{self, Rows},
         failover::{self, Part},
-        plot, report, targets,
+        mixed, plot, report, targets,
     },
     proxy,
 };
@@ -21,6 +21,12 @@ fn full_serial_a_tiny_benchmark_of_the_tunnel_gives_every_figure() {
 }
 
 const TINY: Effort = Effort {
+    mixed: mixed::Size {
+        rounds: 3,
+        table: 32_768,
+        ports: 2048,
+    },
+    one_flow_rounds: 3,
     rounds: 3,
     services: 64,
     flows: 20_000,
@@ -30,7 +36,11 @@ const TINY: Effort = Effort {
 #[test]
 #[ignore = "a long run"]
 fn full_serial_a_tiny_benchmark_carries_the_same_traffic_on_every_lane() {
-    let results = bench::run(TINY);
+    let plan = Plan {
+        rows: vec![Row::OneFlow, Row::Gateway],
+        ..Plan::whole(TINY)
+    };
+    let results = bench::run(&plan);
 
     // Only the flowtable needs something that a kernel may lack.
     let present = Vec::from_iter(results.carried.iter().map(|lane| lane.contestant));
@@ -58,15 +68,56 @@ fn full_serial_a_tiny_benchmark_carries_the_same_traffic_on_every_lane() {
     for target in targets::check(&results) {
         assert!(target.figure.is_finite(), "{}", target.measure);
     }
-    assert_eq!(results.gateway.edit_lost_packets, 0);
-    assert!(report::markdown(&results).contains("HAProxy"));
-    assert!(plot::svg(&results).contains("nftables"));
+    let gateway = results.gateway.as_ref().expect("the gateway's figures");
+    assert_eq!(gateway.edit_lost_packets, 0);
+    assert!(report::markdown(&plan, &[results]).contains("HAProxy"));
+}
+
+/// The run itself fails on any packet that is lost or translated wrongly.
+#[test]
+#[ignore = "a long run"]
+fn full_serial_tiny_mixed_traffic_gives_every_figure_in_both_families() {
+    let mut plan = Plan::whole(TINY);
+    plan.rows
+        .retain(|row| ![Row::OneFlow, Row::Gateway].contains(row));
+    let runs = [bench::run(&plan)];
+    let summary = Summary::of(&runs);
+
+    assert_eq!((summary.mixed.len(), summary.goals.len()), (14, 12));
+    for race in &summary.mixed {
+        let is_foreign = race.measure == mixed::FOREIGN;
+        let has_iptables = !is_foreign && race.measure != mixed::ALL_FLOWS;
+        assert_eq!(race.entry(Contestant::Floating).is_some(), !is_foreign);
+        assert_eq!(race.entry(Contestant::Iptables).is_some(), has_iptables);
+    }
+    for goal in &summary.goals {
+        assert!(goal.target.figure.is_finite(), "{}", goal.target.measure);
+    }
+    assert!(report::markdown(&plan, &runs).contains("| Outfall, floating |"));
+    assert!(plot::svg(&summary).contains(mixed::CROWDED));
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_serial_tiny_runs_of_one_row_race_several_builds_beside_nftables() {
+    let plan = Plan {
+        rows: vec![Row::Busy],
+        families: vec![Family::V6],
+        others: vec![proxy::binary(); 2],
+        ..Plan::whole(TINY)
+    };
+    let text = report::markdown(&plan, &[bench::run(&plan), bench::run(&plan)]);
+    assert!(
+        text.contains("| mixed traffic, IPv6 | wire | nftables | Outfall | build 1 | build 2 |")
+    );
+    assert_eq!(text.matches(" of 2 |").count(), 3, "{text}");
+    assert!(!text.contains("IPv4") && !text.contains("NaN"), "{text}");
 }
 
 #[test]
 #[ignore = "a long run"]
 fn full_serial_a_tiny_comparison_of_two_builds_gives_every_figure() {
-    let comparison = builds::run(TINY, Rows::All, Some(&proxy::binary()));
+    let comparison = builds::run(TINY, Rows::All, &[proxy::binary()]);
     for row in &comparison.rows {
         let finite = row
             .figures
@@ -74,8 +125,8 @@ fn full_serial_a_tiny_comparison_of_two_builds_gives_every_figure() {
             .filter(|figure| figure.median.is_finite());
         assert_eq!(finite.count(), 2, "{}", row.measure);
     }
-    assert_eq!(builds::check(&comparison).len(), 5);
-    assert!(builds::markdown(&comparison).contains("this ÷ the other"));
+    assert_eq!(builds::check(&comparison).len(), 4);
+    assert!(builds::markdown(&comparison).contains("this ÷ build 1"));
 }
 
 /// The stalls are left out, since only the benchmark installs keepalived.

@@ -1,29 +1,23 @@
-//! What each build adds to the wire.
+//! What each build adds to the wire, on one flow.
 
 use super::{Arena, Rounds, Row};
-use crate::{
-    Config,
-    bench::{
-        Spread,
-        contestants::outfall_config,
-        lane::{Family, Lane},
-        race::{BULK, WORKLOADS},
-        scale::{self, ManyFlows},
-        workloads::Slice,
-    },
+use crate::bench::{
+    Spread,
+    contestants::outfall_config,
+    lane::{Family, Lane},
+    race::{BULK, WORKLOADS},
+    workloads::Slice,
 };
-
-pub const MANY_FLOWS: &str = "traffic on 1,000 flows, ns over the wire";
 
 /// Two lanes of one build differ by about as much as two builds do, so each has several.
 const COPIES: usize = 3;
 
 /// The wire's lanes, and then those of each build.
-fn lanes(arena: &Arena, config: impl Fn(&Lane) -> Config) -> Vec<Lane> {
+fn lanes(arena: &Arena) -> Vec<Lane> {
     let wires = (0..COPIES).map(|_| arena.wire());
     let builds = arena.builds.iter().flat_map(|build| [build; COPIES]);
     wires
-        .chain(builds.map(|build| arena.lane(build, &config)))
+        .chain(builds.map(|build| arena.lane(build, outfall_config)))
         .collect()
 }
 
@@ -53,7 +47,7 @@ const ADDED: Combine = |own, wire| own - wire;
 const SHARE: Combine = |own, wire| own / wire;
 
 pub fn one_flow(arena: &Arena) -> Vec<Row> {
-    let lanes = lanes(arena, outfall_config);
+    let lanes = lanes(arena);
     let mut rows = Vec::new();
     for family in Family::BOTH {
         for (measures, workload) in WORKLOADS {
@@ -76,21 +70,4 @@ pub fn one_flow(arena: &Arena) -> Vec<Row> {
         }
     }
     rows
-}
-
-/// The same traffic in the same table as the benchmark's row at scale.
-pub fn many_flows(arena: &Arena) -> Row {
-    let (lab, effort) = (&arena.lab, arena.effort);
-    arena.progress.set_message("filling the tables");
-    let _sinks = scale::sinks(lab);
-    let lanes = lanes(arena, |lane| scale::large_config(lane, effort));
-    let slice = |lane: &Lane| {
-        let many = ManyFlows::new(lab, lane, effort.services, effort.flows);
-        if lane.contestant.translates() {
-            many.fill(lab, effort.flows);
-        }
-        many.slice(effort.flows, 1000)
-    };
-    let slices = lanes.iter().map(slice).collect();
-    race(arena, vec![(MANY_FLOWS.into(), ADDED)], slices).remove(0)
 }

@@ -1,4 +1,4 @@
-//! Outfall by itself or beside another build of it: forwarding, and overload.
+//! Outfall by itself or beside other builds of it: forwarding on one flow, and overload.
 
 mod forwarding;
 mod refusals;
@@ -22,7 +22,7 @@ use crate::{Config, Lab, Launch, Service, Wiring, proxy};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rows {
     All,
-    /// Those of overload, and traffic on 1,000 flows.
+    OneFlow,
     Overload,
 }
 
@@ -30,7 +30,7 @@ pub enum Rows {
 #[serde(rename_all = "camelCase")]
 pub struct Comparison {
     pub machine: String,
-    /// The build under test, and then any other.
+    /// The build under test, and then any others.
     pub builds: Vec<PathBuf>,
     pub rows: Vec<Row>,
 }
@@ -50,8 +50,8 @@ struct Arena {
     progress: ProgressBar,
 }
 
-pub fn run(effort: Effort, rows: Rows, other: Option<&Path>) -> Comparison {
-    let builds = [proxy::binary()].into_iter().chain(other.map(Into::into));
+pub fn run(effort: Effort, rows: Rows, others: &[PathBuf]) -> Comparison {
+    let builds = [proxy::binary()].into_iter().chain(others.iter().cloned());
     let arena = Arena {
         lab: Lab::wired(Wiring {
             dual_stack: true,
@@ -63,13 +63,14 @@ pub fn run(effort: Effort, rows: Rows, other: Option<&Path>) -> Comparison {
     };
     lane::prepare(&arena.lab);
     let mut table = Vec::new();
-    if rows == Rows::All {
+    if rows != Rows::Overload {
         table.extend(forwarding::one_flow(&arena));
     }
-    table.push(forwarding::many_flows(&arena));
-    table.extend(throughput::rows(&arena));
-    // Last, since it leaves firewall rules on the hosts.
-    table.extend(refusals::rows(&arena));
+    if rows != Rows::OneFlow {
+        table.extend(throughput::rows(&arena));
+        // Last, since it leaves firewall rules on the hosts.
+        table.extend(refusals::rows(&arena));
+    }
     arena.progress.finish_and_clear();
     Comparison {
         machine: super::report::machine(),

@@ -4,12 +4,11 @@
 //! process of a flow's changes. That process and the standby run on any core, so their work is
 //! counted apart, as processor time.
 
-use std::{fs, path::Path, time::Duration};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
 use serde::Serialize;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
 use super::Effort;
 use crate::{
@@ -17,12 +16,11 @@ use crate::{
     bench::{
         Contestant, Spread,
         contestants::outfall_config,
+        group::Group,
         lane::{self, Family, Lane},
         race::{self, CONNECTION, PACKET, Rounds, Workload},
         workloads::{self, CONNECTIONS_IN_A_SLICE},
     },
-    eventually,
-    floating::KEY,
 };
 
 /// Two lanes that are alike differ by some percent, so each set-up has several.
@@ -62,10 +60,9 @@ pub struct Processes {
     pub standby: f64,
 }
 
-/// The standby is on no lane. It reaches the owner through the lab's node.
 struct Gateway {
     lane: Lane,
-    standby: Option<Proxy>,
+    group: Option<Group>,
 }
 
 pub fn measure(effort: Effort, progress: &ProgressBar) -> Vec<Row> {
@@ -75,13 +72,10 @@ pub fn measure(effort: Effort, progress: &ProgressBar) -> Vec<Row> {
         ..Wiring::default()
     });
     lane::prepare(&lab);
-    let folder = TempDir::with_prefix("outfall-keys-").expect("make a directory");
-    let key_file = folder.path().join("key");
-    fs::write(&key_file, KEY).expect("write a key file");
     let gateways: Vec<_> = [Setup::NoFloating, Setup::NoStandby, Setup::Standby]
         .into_iter()
         .flat_map(|setup| [setup; COPIES])
-        .map(|setup| Gateway::start(&lab, setup, &key_file))
+        .map(|setup| Gateway::start(&lab, setup))
         .collect();
 
     let rounds = effort.replication_rounds;
@@ -117,7 +111,7 @@ pub fn measure(effort: Effort, progress: &ProgressBar) -> Vec<Row> {
 /// The sums for the lanes of each set-up, and then for the standbys.
 fn processor_times(gateways: &[Gateway]) -> Vec<Duration> {
     let on_lanes = gateways.iter().map(|gateway| &gateway.lane.middle);
-    let standbys = gateways.iter().flat_map(|gateway| &gateway.standby);
+    let standbys = (gateways.iter()).filter_map(|gateway| gateway.group.as_ref()?.standby.as_ref());
     let times = Vec::from_iter(on_lanes.chain(standbys).map(Proxy::processor_time));
     let sums = times.chunks(COPIES).map(|copies| copies.iter().sum());
     sums.collect()
@@ -153,49 +147,27 @@ impl Row {
 }
 
 impl Gateway {
-    fn start(lab: &Lab, setup: Setup, key_file: &Path) -> Self {
+    fn start(lab: &Lab, setup: Setup) -> Self {
         let mut lane = match setup {
             Setup::NoFloating => Lane::empty(lab, Contestant::Outfall),
-            Setup::NoStandby | Setup::Standby => Lane::floating(lab),
+            Setup::NoStandby | Setup::Standby => Lane::floating(lab, Contestant::Floating),
         };
-        let mut standby = (setup == Setup::Standby).then(|| lab.add_proxy());
+        let standby = (setup == Setup::Standby).then(|| lab.add_proxy());
         let clients = json!(Family::BOTH.map(|family| lane.client(family)));
         let config = outfall_config(&lane)
             .set("services.0.allowFrom", clients.clone())
             .set("services.1.allowFrom", clients);
         if setup == Setup::NoFloating {
             lane.middle.start(config);
-            return Self { lane, standby };
+            return Self { lane, group: None };
         }
-
-        let members = [&lane.middle].into_iter().chain(&standby);
-        let floating = json!({
-            "addresses": lane.proxy_addresses(),
-            "members": Vec::from_iter(members.map(|member| member.address())),
-            "keyFile": key_file,
-        });
-        let config = config.set("floating", floating);
-        lane.middle.start(&config);
-        eventually("the lane's proxy is the owner", || {
-            status(&lane.middle)["announced"] == true
-        });
-        if let Some(standby) = &mut standby {
-            standby.start(config);
-        }
-        Self { lane, standby }
+        let group = Some(Group::start(&mut lane, standby, config));
+        Self { lane, group }
     }
 
     fn await_sync(&self) {
-        if let Some(standby) = &self.standby {
-            eventually("the standby is in sync", || {
-                let (owner, standby) = (status(&self.lane.middle), status(standby));
-                let is_whole = owner["inSync"] == true && owner["flows"] == standby["flows"];
-                owner["role"] == "owner" && is_whole
-            });
+        if let Some(group) = &self.group {
+            group.await_sync(&self.lane);
         }
     }
-}
-
-fn status(member: &Proxy) -> Value {
-    member.status()["floating"].take()
 }
