@@ -24,7 +24,7 @@ use crate::{
 const BPF_LINKER: &str = "0.10.3";
 
 /// The programs that the namespace lab runs, each with its Debian package.
-pub const LAB_PROGRAMS: [(&str, &str); 7] = [
+pub const LAB_PROGRAMS: [(&str, &str); 8] = [
     ("ip", "iproute2"),
     ("tc", "iproute2"),
     ("ss", "iproute2"),
@@ -32,6 +32,7 @@ pub const LAB_PROGRAMS: [(&str, &str); 7] = [
     ("unshare", "util-linux"),
     ("nft", "nftables"),
     ("ethtool", "ethtool"),
+    ("bpftool", "bpftool"),
 ];
 
 /// What announces a floating address by BGP. No scenario in a VM needs it.
