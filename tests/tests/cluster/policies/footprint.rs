@@ -1,6 +1,9 @@
 //! The memory of an agent on a full node.
 
-use std::fs;
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
 
 use outfall_tests::{
     cluster::{Cluster, resource, until},
@@ -25,6 +28,31 @@ fn numbered_policy(number: usize) -> Value {
     resource("EgressPolicy", &format!("shop/policy-{number}"), spec)
 }
 
+fn all_policies_become_ready_and_the_operator_rests(scene: &Scene) {
+    let Scene {
+        cluster, operator, ..
+    } = scene;
+    for number in 1..POLICY_COUNT {
+        cluster.write("POST", POLICIES, &numbered_policy(number));
+    }
+    let start = Instant::now();
+    for number in 1..POLICY_COUNT {
+        operator.await_ready("EgressPolicy", &format!("shop/policy-{number}"));
+    }
+    let (took, leader) = (start.elapsed(), operator.leader());
+    until("the writes end", || {
+        let before = operator.writes(&leader);
+        thread::sleep(Duration::from_secs(3));
+        operator.writes(&leader) == before
+    });
+    operator.assert_at_rest(Duration::from_secs(10));
+    let heap = Footprint::of(leader.process("outfall").cast_unsigned()).heap / 1e6;
+    let writes = operator.writes(&leader);
+    println!(
+        "all policies were ready after {took:.1?}, by {writes} writes and {heap:.1} MB of heap"
+    );
+}
+
 #[test]
 #[ignore = "a long run"]
 fn full_serial_an_agent_with_250_pods_and_1000_policies_takes_at_most_100_mb() {
@@ -33,12 +61,7 @@ fn full_serial_an_agent_with_250_pods_and_1000_policies_takes_at_most_100_mb() {
     values["operator"]["nodeSelector"] = json!({"kubernetes.io/hostname": "n2"});
     let scene = Scene::with_values(&cluster, &values);
     scene.set_policy(partner_networks());
-    for number in 1..POLICY_COUNT {
-        cluster.write("POST", POLICIES, &numbered_policy(number));
-    }
-    scene
-        .operator
-        .await_ready("EgressPolicy", &format!("shop/policy-{}", POLICY_COUNT - 1));
+    all_policies_become_ready_and_the_operator_rests(&scene);
 
     for batch in Vec::from_iter(0..POD_COUNT).chunks(25) {
         for number in batch {

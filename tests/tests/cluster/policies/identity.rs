@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use outfall_tests::{
     Conversation, TARGET_PORT,
     cluster::{Cluster, Partner, Pod, until},
+    floating::Crowd,
 };
 use serde_json::{Value, json};
 
@@ -51,12 +52,34 @@ fn admit(scene: &Scene, allow_from: Value) -> SocketAddr {
     scene.operator.front(ORDERS, TARGET_PORT)
 }
 
+fn a_service_in_use_becomes_wrapped_and_loses_nothing(scene: &Scene) {
+    scene.patch("proxygroups", json!({"allowPolicies": false}));
+    let front = admit(scene, json!(["10.88.0.0/15"]));
+    let clients = [0, 1].map(|node| scene.cluster.client(node));
+    let crowd = Crowd {
+        per_second: 10,
+        ..Crowd::to([front])
+    };
+    let crowds = clients.map(|client| crowd.clone().start(client));
+
+    scene.patch("proxygroups", json!({"allowPolicies": true}));
+
+    for client in clients {
+        await_named(scene, "flows", ORDERS, client);
+    }
+    for crowd in crowds {
+        crowd.await_short(10);
+        crowd.stop().assert_none_lost();
+    }
+}
+
 #[test]
 #[ignore = "a long run"]
 fn full_flows_and_refusals_name_their_pods_and_allow_from_takes_a_pod_selector() {
     let cluster = Cluster::laid_out(layout());
     let server = cluster.target.echo(TARGET_PORT);
     let scene = Scene::new(&cluster);
+    a_service_in_use_becomes_wrapped_and_loses_nothing(&scene);
     scene.set_policy(partner_networks());
     let [billing_1, billing_2, web_1, web_2] = scene.start([
         sleeper("billing-1", "billing", 0),

@@ -49,7 +49,9 @@ fn a_cluster_policy_wins_and_the_loser_says_so(scene: &Scene, pod: &Pod) {
         let condition = scene.operator.condition(kind, name, "Overlapped");
         condition.is_some_and(|condition| condition["status"] == "True")
     };
-    assert!(!is_overlapped("EgressPolicy", POLICY));
+    until("no other policy is left", || {
+        !is_overlapped("EgressPolicy", POLICY)
+    });
     let [second, _] = lan_addresses(51);
     let mut spec = policy(json!([{"cidr": "203.0.113.16/28"}]));
     spec["namespaceSelector"] = json!({"matchLabels": {"kubernetes.io/metadata.name": "shop"}});

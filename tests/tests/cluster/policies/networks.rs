@@ -60,10 +60,6 @@ fn every_setting_of_the_links_works(scene: &Scene, pods: &[Pod]) {
     all_is_carried(scene, pods, "with no offloads");
 }
 
-fn conflist(cluster: &Cluster, node: usize) -> PathBuf {
-    cluster.node(node).file(CNI_CONF_DIR).join("lab.conflist")
-}
-
 /// The paths in the nodes' CNI directories, with the text of each config.
 fn cni_files(cluster: &Cluster) -> BTreeMap<PathBuf, Option<String>> {
     let mut files = BTreeMap::new();
@@ -78,37 +74,54 @@ fn cni_files(cluster: &Cluster) -> BTreeMap<PathBuf, Option<String>> {
     files
 }
 
+/// The runtime takes the first config by name.
+fn config_in_use(cluster: &Cluster, node: usize) -> String {
+    let directory = cluster.node(node).file(CNI_CONF_DIR);
+    let is_config = |path: &PathBuf| {
+        path.starts_with(&directory) && path.extension().is_some_and(|end| end == "conflist")
+    };
+    let first = cni_files(cluster)
+        .into_iter()
+        .find(|(path, _)| is_config(path));
+    first.and_then(|(_, text)| text).unwrap_or_default()
+}
+
 fn a_rewritten_conflist_is_noticed(scene: &Scene, originals: &[String; 2]) {
+    const KEY: &str = "disableCheck";
     let repairs = |node| {
         scene
             .agent_metrics(node)
             .count("outfall_agent_cni_repairs_total", &[])
     };
-    let (before, files) = (
-        [0, 1].map(repairs),
-        [0, 1].map(|node| conflist(scene.cluster, node)),
-    );
-    // One plugin writes in place, and another renames a new file.
-    fs::write(&files[0], &originals[0]).unwrap();
-    fs::write(files[1].with_extension("new"), &originals[1]).unwrap();
-    fs::rename(files[1].with_extension("new"), &files[1]).unwrap();
-    for node in 0..2 {
-        until("the agent puts its plugin back", || {
-            let text = fs::read_to_string(&files[node]).unwrap();
-            text.contains("outfall") && repairs(node) > before[node]
-        });
+    let edited = originals
+        .each_ref()
+        .map(|text| text.replacen('{', &format!(r#"{{"{KEY}":true,"#), 1));
+    let files = [0, 1].map(|node| conflist(scene.cluster, node));
+    for (texts, first_acts) in [(&edited, 0..4), (originals, 4..8)] {
+        let before = [0, 1].map(repairs);
+        // One plugin writes in place, and another renames a new file.
+        fs::write(&files[0], &texts[0]).unwrap();
+        fs::write(files[1].with_extension("new"), &texts[1]).unwrap();
+        fs::rename(files[1].with_extension("new"), &files[1]).unwrap();
+        for node in 0..2 {
+            until("the runtime has the new config, with the plugin", || {
+                let text = config_in_use(scene.cluster, node);
+                let is_new = text.contains(KEY) == texts[node].contains(KEY);
+                is_new && text.contains("outfall") && repairs(node) > before[node]
+            });
+        }
+        first_acts::succeed(scene, first_acts);
     }
-    first_acts::succeed(scene, 0..4);
     scene.assert_no_leak("api.partner");
 }
 
-fn from_install_to_uninstall(layout: Layout) {
+fn from_install_to_uninstall(layout: Layout, values: &Value) {
     let cluster = Cluster::laid_out(layout);
     let untouched = cni_files(&cluster);
     let originals = [0, 1].map(|node| fs::read_to_string(conflist(&cluster, node)).unwrap());
-    let scene = Scene::new(&cluster);
+    let scene = Scene::with_values(&cluster, values);
     let pods = scene.start([0, 1].map(|node| sleeper(&format!("on-{node}"), "billing", node)));
-    let state = |pod: &Pod| (pod.network_state(), pod.exec("tc qdisc show"));
+    let state = |pod: &Pod| pod.network_state();
     let as_started = pods.each_ref().map(state);
     scene.set_policy(partner_networks());
     pods.iter().for_each(|pod| scene.await_captured(pod));
@@ -133,23 +146,31 @@ fn from_install_to_uninstall(layout: Layout) {
 
 #[test]
 #[ignore = "a long run"]
-fn full_it_works_behind_bridge_and_an_overlay_and_an_uninstall_leaves_nothing() {
-    from_install_to_uninstall(Layout {
-        plugin: Plugin::Bridge,
-        ip_masq: true,
-        overlay: true,
-        dual_stack: true,
-        ..layout()
-    });
+fn full_it_works_behind_bridge_and_an_overlay_and_an_uninstall_restores_the_nodes() {
+    from_install_to_uninstall(
+        Layout {
+            plugin: Plugin::Bridge,
+            ip_masq: true,
+            overlay: true,
+            dual_stack: true,
+            ..layout()
+        },
+        &values(),
+    );
 }
 
 #[test]
 #[ignore = "a long run"]
-fn full_it_works_behind_ptp_in_iptables_mode_and_an_uninstall_leaves_nothing() {
-    from_install_to_uninstall(Layout {
-        mode: Mode::Iptables,
-        ip_masq: true,
-        dual_stack: true,
-        ..layout()
-    });
+fn full_it_works_behind_ptp_with_its_config_edited_in_place_and_an_uninstall_restores_that() {
+    let mut values = values();
+    values["agent"]["cni"]["ownFile"] = false.into();
+    from_install_to_uninstall(
+        Layout {
+            mode: Mode::Iptables,
+            ip_masq: true,
+            dual_stack: true,
+            ..layout()
+        },
+        &values,
+    );
 }

@@ -1,11 +1,11 @@
 //! Nothing leaks while a part is down, or after a node's restart.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use outfall_tests::{
     Conversation, TARGET_PORT,
     cluster::{Cluster, Partner, Pod, until},
-    throughout,
+    eventually_eq, throughout,
 };
 use serde_json::{Value, json};
 
@@ -42,7 +42,8 @@ fn run_agents_on(scene: &Scene, selector: Value, count: usize) {
     });
 }
 
-fn the_agents_are_down(scene: &Scene, pods: &[Pod]) {
+/// Meanwhile the network plugin writes its config anew, and a node has the taint of a new one.
+fn the_agents_are_down(scene: &Scene, pods: &[Pod], own_conflist: &str) {
     let held = pods[0].connect((Partner::host("api.partner")[0], TARGET_PORT).into());
     run_agents_on(scene, json!("node"), 0);
     held.echo(1, 100_000).unwrap();
@@ -54,6 +55,8 @@ fn the_agents_are_down(scene: &Scene, pods: &[Pod]) {
     println!("with no agent, curl says: {}{}", late.stdout, late.stderr);
 
     let cluster = scene.cluster;
+    fs::write(conflist(cluster, 0), own_conflist).unwrap();
+    cluster.kubectl("taint node n2 outfall.dev/agent-not-ready:NoSchedule other:PreferNoSchedule");
     cluster.write("POST", PODS, &first_acts::pod(0, 0));
     let free = sleeper("free", "billing", 0);
     cluster.write("POST", "/api/v1/namespaces/default/pods", &free);
@@ -65,6 +68,10 @@ fn the_agents_are_down(scene: &Scene, pods: &[Pod]) {
     run_agents_on(scene, Value::Null, 2);
     assert_eq!(first_acts::outcome(scene, 0), Ok(()));
     cluster.await_rollout();
+    let other = json!([{"key": "other", "effect": "PreferNoSchedule"}]);
+    eventually_eq("the agent lifts its own taint", other, || {
+        cluster.api("/api/v1/nodes/n2").unwrap()["spec"]["taints"].take()
+    });
     scene
         .sh(&pods[0], "curl -sS -m 30 https://exact.partner.example")
         .success();
@@ -118,6 +125,7 @@ fn a_node_restarts(scene: &Scene) {
 #[ignore = "a long run"]
 fn full_nothing_leaks_while_any_part_is_down_or_after_a_nodes_restart() {
     let cluster = Cluster::laid_out(layout());
+    let own_conflist = fs::read_to_string(conflist(&cluster, 0)).unwrap();
     let scene = Scene::new(&cluster);
     // `api`, `db` and `spare` by their addresses, and one more by its name.
     scene.set_policy(json!([{"cidr": "203.0.113.0/28"}, {"host": "exact.partner.example"}]));
@@ -126,7 +134,7 @@ fn full_nothing_leaks_while_any_part_is_down_or_after_a_nodes_restart() {
     pods.iter().for_each(|pod| scene.await_captured(pod));
 
     all_proxies_are_down(&scene, &pods);
-    the_agents_are_down(&scene, &pods);
+    the_agents_are_down(&scene, &pods, &own_conflist);
     the_operator_is_down(&scene, &pods);
     the_api_server_is_down(&scene, &pods);
     a_node_restarts(&scene);

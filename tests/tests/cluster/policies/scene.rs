@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     io,
     net::{IpAddr, SocketAddr, TcpStream},
+    path::PathBuf,
     thread,
     time::Duration,
 };
@@ -63,6 +64,11 @@ pub fn policy(to: Value) -> Value {
 pub fn partner_networks() -> Value {
     let entry = |family: usize| json!({"cidr": Partner::NETWORKS[family], "except": [Partner::UPPER_HALVES[family]]});
     json!([entry(0), entry(1)])
+}
+
+/// The network plugin's own config on a node.
+pub fn conflist(cluster: &Cluster, node: usize) -> PathBuf {
+    cluster.node(node).file(CNI_CONF_DIR).join("lab.conflist")
 }
 
 /// A Pod that sleeps, with this value of the label `app`.
@@ -161,7 +167,7 @@ impl<'a> Scene<'a> {
     /// From where the partner sees one new connection come.
     pub fn try_source(&self, pod: &Netns, to: IpAddr, limit: Duration) -> io::Result<IpAddr> {
         let stream = pod.run(|| TcpStream::connect_timeout(&(to, PROBE_PORT).into(), limit))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(limit))?;
         stream.echo(1, 100).and_then(|()| stream.finish())?;
         Ok(self.probed.peers().last().unwrap().ip())
     }
