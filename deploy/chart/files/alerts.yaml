@@ -1,4 +1,4 @@
-# Outfall's alerts, as a Prometheus rule file. docs/monitoring.md says what to do about each.
+# Outfall's alerts, as a Prometheus rule file. docs/guides/monitoring.md says what to do about each.
 # Every selector begins with the job, and the chart narrows that matcher to its own release.
 groups:
   - name: outfall

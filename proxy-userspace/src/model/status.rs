@@ -1,5 +1,5 @@
 //! The gateway's HTTP messages, shared with the commands that call it.
-//! `docs/http.md` lists the routes.
+//! `docs/reference/http.md` lists the routes.
 //!
 //! To show a wait as it goes, hold `POST /drain?wait` or `GET /preshutdown` open and poll
 //! `GET /drain` beside it. The held request is answered even if the gateway exits straight after.

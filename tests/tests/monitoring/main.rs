@@ -80,7 +80,7 @@ fn each_panel_for_floating_addresses_draws_one_line_for_a_group() {
 
 #[test]
 fn the_manual_explains_each_alert() {
-    let manual = include_str!("../../../docs/monitoring.md");
+    let manual = include_str!("../../../docs/guides/monitoring.md");
     for name in alert_names() {
         assert!(manual.contains(&format!("\n| `{name}`")), "{name}");
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, net::SocketAddr, time::SystemTime};
 use outfall_tests::{Netns, Process, cluster::Cluster};
 use serde_json::{Value, json};
 
-const MANUAL: &str = include_str!("../../../../docs/monitoring.md");
+const MANUAL: &str = include_str!("../../../../docs/guides/monitoring.md");
 const ALERTS: &str = include_str!("../../../../deploy/chart/files/alerts.yaml");
 const OPERATOR: &str = "monitoring.coreos.com";
 

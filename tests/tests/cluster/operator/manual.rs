@@ -11,8 +11,8 @@ use outfall_tests::{
 
 use crate::chart::{link_dist, load_from_both_nodes, losses, shell_blocks};
 
-const MANUAL: &str = include_str!("../../../../docs/operator.md");
-const API_GROUPS: &str = include_str!("../../../../docs/api-groups.md");
+const MANUAL: &str = include_str!("../../../../docs/reference/operator.md");
+const API_GROUPS: &str = include_str!("../../../../docs/guides/api-server.md");
 
 /// Runs a section's shell blocks, and returns their output.
 #[track_caller]

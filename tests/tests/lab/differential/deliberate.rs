@@ -1,4 +1,4 @@
-//! Where Outfall differs from nftables on purpose. docs/nftables.md gives the reasons.
+//! Where Outfall differs from nftables on purpose. docs/reference/nftables.md gives the reasons.
 
 use outfall_tests::raw::{ACK, RST};
 

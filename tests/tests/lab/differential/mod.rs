@@ -199,7 +199,7 @@ fn full_nftables_is_like_itself_on_every_network() {
 
 #[test]
 fn the_manual_lists_each_deliberate_difference() {
-    let manual = include_str!("../../../../docs/nftables.md");
+    let manual = include_str!("../../../../docs/reference/nftables.md");
     let section = manual
         .split("\n## ")
         .find(|section| section.starts_with("Packets"));

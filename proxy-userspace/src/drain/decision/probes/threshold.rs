@@ -1,4 +1,4 @@
-//! How many probes in a row must miss this Pod. `docs/draining.md` has the derivation.
+//! How many probes in a row must miss this Pod. `docs/concepts/draining.md` has the derivation.
 
 /// The accepted chance of wrongly clearing a Service, over a whole drain.
 pub const RISK: f64 = 1e-6;
