@@ -40,7 +40,7 @@ impl Proxy {
 /// The memory of any process, in bytes.
 pub struct Footprint {
     pub heap: f64,
-    /// The resident pages of its files.
+    /// The resident pages of its files, which count as shared memory if they lie on a tmpfs.
     pub code: f64,
     /// Of the eBPF maps that it holds open.
     pub maps: f64,
@@ -50,7 +50,7 @@ impl Footprint {
     pub fn of(id: u32) -> Self {
         Self {
             heap: status_bytes(id, "RssAnon"),
-            code: status_bytes(id, "RssFile"),
+            code: status_bytes(id, "RssFile") + status_bytes(id, "RssShmem"),
             maps: maps(id).iter().map(|map| map.bytes).sum(),
         }
     }
