@@ -32,7 +32,7 @@ deadline, unless a full table, at 40 µs a flow, needs longer than that.
 {{- end -}}
 
 {{/*
-The kernel charges the maps to the container: 400 bytes a flow, 36 MiB, and 400 KiB for each CPU that
+The kernel charges the maps to the container: 400 bytes a flow, 36 MiB, and 464 KiB for each CPU that
 the node could have. The request covers 128 of those, as hypervisors commonly announce, and the process.
 The limit covers 512, the hook's process, large configs, and the second set of maps of a migration,
 since the first stays charged to the Pod.
@@ -41,8 +41,8 @@ since the first stays charged to the Pod.
 {{- $resources := deepCopy (.Values.resources | default dict) -}}
 {{- if not (or ($resources.requests).memory ($resources.limits).memory) -}}
   {{- $table := div (add (mul (int64 .Values.limits.flows) 400) 1048575) 1048576 -}}
-  {{- $usual := add $table 36 (div (mul 128 400) 1024) -}}
-  {{- $most := add $table 36 (div (mul 512 400) 1024) -}}
+  {{- $usual := add $table 36 (div (mul 128 464) 1024) -}}
+  {{- $most := add $table 36 (div (mul 512 464) 1024) -}}
   {{- $resources = mergeOverwrite $resources (dict
     "requests" (dict "memory" (printf "%dMi" (add $usual 24)))
     "limits" (dict "memory" (printf "%dMi" (add $most $most 104)))) -}}

@@ -9,8 +9,8 @@ use super::{
     race::{BULK, CONNECTION, MEDIAN, PACKET, TAIL},
 };
 
-/// The chart's default memory request, 210 MiB.
-const CHART_REQUEST_MB: f64 = 220.0;
+/// The chart's default memory request, 218 MiB.
+const CHART_REQUEST_MB: f64 = 228.0;
 
 #[derive(Serialize)]
 pub struct Target {

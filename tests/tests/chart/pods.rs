@@ -66,9 +66,9 @@ fn memory_follows_the_table_unless_it_is_given() {
         let rendered = render(values);
         json!(["requests", "limits"].map(|key| &rendered.proxy()["resources"][key]["memory"]))
     };
-    assert_eq!(memory(json!({})), json!(["210Mi", "776Mi"]));
+    assert_eq!(memory(json!({})), json!(["218Mi", "840Mi"]));
     let large = json!({"limits": {"flows": 4_194_304}});
-    assert_eq!(memory(large), json!(["1710Mi", "3776Mi"]));
+    assert_eq!(memory(large), json!(["1718Mi", "3840Mi"]));
     // A derived limit could be below this request.
     let given = json!({"resources": {"requests": {"memory": "1Gi"}}});
     assert_eq!(memory(given), json!(["1Gi", null]));
@@ -112,4 +112,20 @@ fn a_tunnel_gets_its_container_and_volumes() {
     assert_eq!(rendered.pod()["spec"]["initContainers"][0], tunnel);
     assert_eq!(rendered.pod()["spec"]["volumes"][1], volume);
     assert_eq!(rendered.proxy()["volumeMounts"][1], mount);
+}
+
+#[test]
+fn json_logs_reach_every_workload_and_the_default_adds_nothing() {
+    let variable = json!({"name": "OUTFALL_LOG_FORMAT", "value": "json"});
+    let on = json!({"enabled": true});
+    for (format, expected) in [("text", 0), ("json", 4)] {
+        let services = json!([entry("a", 1)]);
+        let rendered = render(json!({
+            "logFormat": format, "services": services, "operator": on, "agent": on, "witness": on,
+        }));
+        let workloads = rendered.all("DaemonSet").chain(rendered.all("Deployment"));
+        let lists = workloads.map(|one| &one["spec"]["template"]["spec"]["containers"][0]["env"]);
+        let having = lists.filter(|list| list.as_array().unwrap().contains(&variable));
+        assert_eq!(having.count(), expected, "{format}");
+    }
 }
