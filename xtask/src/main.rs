@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets a machine up, builds, and runs the demo and the tests.
 
+mod arch;
 mod build;
 mod dist;
 mod next_version;
@@ -26,7 +27,7 @@ enum Task {
     Setup,
     /// Build target/release/outfall
     Build(Profile),
-    /// Fill target/dist with a static binary, the image and the chart
+    /// Fill target/dist with static binaries, the image and the chart
     Dist(dist::Options),
     /// Roll two proxies under load, and show a connection that outlives its proxy (needs root)
     Demo,
@@ -56,15 +57,17 @@ enum Task {
     },
     /// Check formatting and lints, and run the tests (needs root)
     Test(test::Options),
+    /// Write the pages of docs/reference that follow from the code and the chart
+    Reference,
     /// Build outfall-next, which the tests of upgrades need: this source with another map layout
     NextVersion(Profile),
     /// Build outfall-released, which the tests of upgrades need: the last release
     Released(Profile),
-    /// Have another kernel's verifier check the eBPF programs, in a VM
+    /// Have a binary load its eBPF programs and forward on another kernel, in a VM
     Verify {
         #[arg(long, value_name = "VERSION")]
         kernel: vm::Kernel,
-        /// The `outfall` whose programs to load
+        /// An `outfall` for amd64 or arm64
         binary: PathBuf,
     },
 }
@@ -103,13 +106,11 @@ fn main() -> Result<()> {
                 setup::failover_peer()?;
             }
             profile.build_binaries()?;
-            let mut bench = as_root(
-                profile.binary("outfall-bench"),
-                "to make network namespaces",
-            )?;
-            // Under sudo, the home directory would be root's.
-            bench.env("OUTFALL_TOOLS", setup::tools_directory()?);
-            bench.args(arguments).run()
+            as_root("env", "to make network namespaces")?
+                .arg(setup::tools_variable()?)
+                .arg(profile.binary("outfall-bench"))
+                .args(arguments)
+                .run()
         }
         Task::Soak {
             profile,
@@ -128,6 +129,11 @@ fn main() -> Result<()> {
                 .run()
         }
         Task::Test(options) => test::all(&options),
+        Task::Reference => {
+            setup::compilers()?;
+            let mut tests = shell::cargo("test --lib -- cli::reference::");
+            tests.env("OUTFALL_WRITE_REFERENCE", "1").run()
+        }
         Task::NextVersion(profile) => next_version::build(profile),
         Task::Released(profile) => released::build(profile),
         Task::Verify { kernel, binary } => vm::verify(kernel, &binary),

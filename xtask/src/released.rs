@@ -45,7 +45,7 @@ pub fn build(profile: Profile) -> Result<()> {
     let directory = source.with_file_name("dist");
     fs::create_dir_all(&directory)?;
     let binary = fs::read(profile.binary("outfall-released"))?;
-    let image = dist::host_image(&binary, &format!("released-{VERSION}"))?;
+    let image = dist::host_image(binary, &format!("released-{VERSION}"))?;
     fs::write(directory.join("outfall-image.tar"), image)?;
     let chart = dist::chart(&source.join("deploy/chart"))?;
     fs::write(directory.join(format!("outfall-{VERSION}.tgz")), chart)?;

@@ -4,7 +4,7 @@ use std::{fs, io::Write, path::Path};
 
 use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
-use tar::{Builder, Header};
+use tar::{Builder, EntryType, Header};
 
 pub struct Archive(Builder<Vec<u8>>);
 
@@ -16,11 +16,15 @@ impl Default for Archive {
 
 impl Archive {
     pub fn file(&mut self, name: impl AsRef<Path>, content: &[u8]) -> Result<()> {
-        self.add(name.as_ref(), content, 0o644)
+        self.add(name.as_ref(), EntryType::Regular, content, 0o644)
     }
 
     pub fn program(&mut self, name: &str, content: &[u8]) -> Result<()> {
-        self.add(name.as_ref(), content, 0o755)
+        self.add(name.as_ref(), EntryType::Regular, content, 0o755)
+    }
+
+    pub fn directory(&mut self, name: &str) -> Result<()> {
+        self.add(name.as_ref(), EntryType::Directory, &[], 0o755)
     }
 
     /// Adds the files below `source` under `name`.
@@ -39,8 +43,9 @@ impl Archive {
         Ok(self.0.into_inner()?)
     }
 
-    fn add(&mut self, name: &Path, content: &[u8], mode: u32) -> Result<()> {
+    fn add(&mut self, name: &Path, kind: EntryType, content: &[u8], mode: u32) -> Result<()> {
         let mut header = Header::new_ustar();
+        header.set_entry_type(kind);
         header.set_size(content.len() as u64);
         header.set_mode(mode);
         header.set_uid(0);

@@ -1,25 +1,88 @@
-//! An OCI image archive with one file in it. `Containerfile` describes the same image.
+//! An OCI image archive. For each processor it has the binary and the authorities that it trusts.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::archive::{Archive, gzip};
+use crate::arch::Arch;
 
 /// The chart's default `image.repository`.
 const REPOSITORY: &str = "localhost/outfall";
+/// Where TLS libraries look first.
+const CA_FILE: &str = "etc/ssl/certs/ca-certificates.crt";
 
-pub fn build(binary: &[u8], arch: &str, version: &str) -> Result<Vec<u8>> {
+pub fn build(binaries: &[(Arch, Vec<u8>)], version: &str) -> Result<Vec<u8>> {
+    let name = format!("{REPOSITORY}:{version}");
+    let mut image = Archive::default();
+    let (mut manifests, mut for_docker) = (Vec::new(), None);
+    for (arch, binary) in binaries {
+        let root = root(binary)?;
+        let layer = blob(&mut image, "layer.v1.tar+gzip", &gzip(&root)?)?;
+        let config = serde_json::to_vec(&config(*arch, &root, version))?;
+        let config = blob(&mut image, "config.v1+json", &config)?;
+        if for_docker.is_none() || *arch == Arch::HOST {
+            let layers = [path(&layer)];
+            for_docker =
+                Some(json!([{"Config": path(&config), "RepoTags": [name], "Layers": layers}]));
+        }
+        let manifest = json!({"config": config, "layers": [layer]});
+        let mut manifest = document(&mut image, "manifest.v1+json", manifest)?;
+        manifest["platform"] = json!({"os": "linux", "architecture": arch.name()});
+        manifests.push(manifest);
+    }
+    // The archive's own index lists images, so the one that lists platforms lies below it.
+    let mut index = document(&mut image, "index.v1+json", json!({"manifests": manifests}))?;
+    index["annotations"] =
+        json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": version});
+
+    for (file, content) in [
+        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+        (
+            "index.json",
+            json!({"schemaVersion": 2, "manifests": [index]}),
+        ),
+        // What `docker load` reads. It has no room for a second platform.
+        (
+            "manifest.json",
+            for_docker.context("an image needs a binary")?,
+        ),
+    ] {
+        image.file(file, &serde_json::to_vec(&content)?)?;
+    }
+    image.finish()
+}
+
+fn root(binary: &[u8]) -> Result<Vec<u8>> {
     let mut root = Archive::default();
     root.program("outfall", binary)?;
-    let root = root.finish()?;
+    for directory in ["etc/", "etc/ssl/", "etc/ssl/certs/"] {
+        root.directory(directory)?;
+    }
+    root.file(CA_FILE, authorities().as_bytes())?;
+    root.finish()
+}
 
-    let mut image = Archive::default();
-    let layer = blob(&mut image, "layer.v1.tar+gzip", &gzip(&root)?)?;
-    let config = json!({
+/// Mozilla's, as PEM. The build machine's file may have private ones, which no image should trust.
+fn authorities() -> String {
+    let mut file = String::new();
+    for certificate in webpki_root_certs::TLS_SERVER_ROOT_CERTS {
+        file += "-----BEGIN CERTIFICATE-----\n";
+        for line in certificate.chunks(48) {
+            BASE64_STANDARD.encode_string(line, &mut file);
+            file += "\n";
+        }
+        file += "-----END CERTIFICATE-----\n";
+    }
+    file
+}
+
+fn config(arch: Arch, root: &[u8], version: &str) -> Value {
+    json!({
         "os": "linux",
-        "architecture": arch,
-        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", digest(&root))]},
+        "architecture": arch.name(),
+        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", digest(root))]},
         "config": {
             "Entrypoint": ["/outfall"],
             "Env": ["PATH=/"],
@@ -29,39 +92,14 @@ pub fn build(binary: &[u8], arch: &str, version: &str) -> Result<Vec<u8>> {
                 "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
             },
         },
-    });
-    let config = blob(&mut image, "config.v1+json", &serde_json::to_vec(&config)?)?;
-    let manifest = json!({
-        "schemaVersion": 2,
-        "mediaType": "application/vnd.oci.image.manifest.v1+json",
-        "config": config,
-        "layers": [layer],
-    });
-    let mut manifest = blob(
-        &mut image,
-        "manifest.v1+json",
-        &serde_json::to_vec(&manifest)?,
-    )?;
-    let name = format!("{REPOSITORY}:{version}");
-    manifest["platform"] = json!({"os": "linux", "architecture": arch});
-    manifest["annotations"] =
-        json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": version});
+    })
+}
 
-    for (file, content) in [
-        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        (
-            "index.json",
-            json!({"schemaVersion": 2, "manifests": [manifest]}),
-        ),
-        // What `docker load` reads.
-        (
-            "manifest.json",
-            json!([{"Config": path(&config), "RepoTags": [name], "Layers": [path(&layer)]}]),
-        ),
-    ] {
-        image.file(file, &serde_json::to_vec(&content)?)?;
-    }
-    image.finish()
+/// Adds a manifest or an index, and returns its descriptor.
+fn document(image: &mut Archive, kind: &str, mut content: Value) -> Result<Value> {
+    content["schemaVersion"] = json!(2);
+    content["mediaType"] = json!(format!("application/vnd.oci.image.{kind}"));
+    blob(image, kind, &serde_json::to_vec(&content)?)
 }
 
 /// Adds a blob, and returns its descriptor.
@@ -109,15 +147,39 @@ mod tests {
     }
 
     #[test]
-    fn the_index_leads_to_one_layer_that_holds_only_the_binary() {
-        let image = files(&build(b"program", "arm64", "1.2.3").unwrap()[..]);
+    fn one_index_leads_to_each_processors_binary_and_the_authorities() {
+        let binaries = Arch::ALL.map(|arch| (arch, arch.machine().as_bytes().to_vec()));
+        let image = files(&build(&binaries, "1.2.3").unwrap()[..]);
         let read = |name: &str| serde_json::from_slice::<Value>(&image[name]).unwrap();
-        let manifest = read(&path(&read("index.json")["manifests"][0]));
-        assert_eq!(read(&path(&manifest["config"]))["architecture"], "arm64");
-        let layer = flate2::read::GzDecoder::new(&image[&path(&manifest["layers"][0])][..]);
-        assert_eq!(
-            files(layer),
-            [("outfall".into(), b"program".to_vec())].into()
+        let index = read(&path(&read("index.json")["manifests"][0]));
+        for (place, (arch, binary)) in binaries.iter().enumerate() {
+            let entry = &index["manifests"][place];
+            assert_eq!(entry["platform"]["architecture"], arch.name());
+            let manifest = read(&path(entry));
+            assert_eq!(
+                read(&path(&manifest["config"]))["architecture"],
+                arch.name()
+            );
+            let layer = &image[&path(&manifest["layers"][0])];
+            let root = files(flate2::read::GzDecoder::new(&layer[..]));
+            assert_eq!(&root["outfall"], binary);
+            assert_eq!(root[CA_FILE], authorities().as_bytes());
+        }
+        let for_docker = read(read("manifest.json")[0]["Config"].as_str().unwrap());
+        assert_eq!(for_docker["architecture"], Arch::HOST.name());
+    }
+
+    #[test]
+    fn the_ca_file_decodes_to_mozillas_certificates() {
+        let file = authorities().replace("-----END CERTIFICATE-----", "");
+        let blocks = file.split("-----BEGIN CERTIFICATE-----").skip(1);
+        let decode = |block: &str| BASE64_STANDARD.decode(block.replace('\n', "")).unwrap();
+        let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS;
+        assert!(roots.len() > 100);
+        assert!(
+            blocks
+                .map(decode)
+                .eq(roots.iter().map(|root| root.to_vec()))
         );
     }
 }

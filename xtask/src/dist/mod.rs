@@ -1,4 +1,4 @@
-//! What a release consists of: a static binary, an image and the chart.
+//! What a release consists of: static binaries, an image and the chart.
 
 mod archive;
 mod image;
@@ -13,88 +13,82 @@ use anyhow::{Context, Result, ensure};
 use archive::Archive;
 
 use crate::{
+    arch::Arch,
     build::{Profile, target_directory},
     setup,
-    shell::{Run, workspace},
+    shell::{Run, find, workspace},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Arch {
-    Amd64,
-    Arm64,
-}
-
-impl Arch {
-    pub const HOST: Self = if cfg!(target_arch = "aarch64") {
-        Self::Arm64
-    } else {
-        Self::Amd64
-    };
-
-    /// Its names in images and in target triples.
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Amd64 => ("amd64", "x86_64"),
-            Self::Arm64 => ("arm64", "aarch64"),
-        }
-    }
-}
-
 #[derive(clap::Args)]
 pub struct Options {
-    /// The processor to build for [default: this machine's]
-    #[arg(long)]
-    arch: Option<Arch>,
+    /// The processors to build for [default: both, or with --dev this machine's]
+    #[arg(long, value_delimiter = ',')]
+    arch: Vec<Arch>,
     #[command(flatten)]
     profile: Profile,
 }
 
+impl Options {
+    fn includes(&self, arch: Arch) -> bool {
+        if !self.arch.is_empty() {
+            return self.arch.contains(&arch);
+        }
+        if arch == Arch::HOST || self.profile.dev {
+            return arch == Arch::HOST;
+        }
+        let compiler = cross_compiler(arch);
+        let is_available = find(&compiler).or_else(|| find("apt-get")).is_some();
+        if !is_available {
+            eprintln!("Leaving out {}, for want of {compiler}.", arch.name());
+        }
+        is_available
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
     setup::compilers()?;
-    make(options.profile, options.arch.unwrap_or(Arch::HOST))
+    let arches = Arch::ALL.into_iter().filter(|arch| options.includes(*arch));
+    make(options.profile, &Vec::from_iter(arches))
 }
 
 /// Fills `target/dist`.
-pub fn make(profile: Profile, arch: Arch) -> Result<()> {
-    let binary = if arch == Arch::HOST {
-        native(profile)?
-    } else {
-        cross(profile, arch)?
-    };
-    let binary = fs::read(&binary).with_context(|| format!("cannot read {}", binary.display()))?;
-    let (arch, _) = arch.names();
+pub fn make(profile: Profile, arches: &[Arch]) -> Result<()> {
+    write(&format!("outfall-{VERSION}.tgz"), &chart(&chart_source()?)?)?;
+    let mut binaries = Vec::new();
+    for &arch in arches {
+        let path = if arch == Arch::HOST {
+            native(profile)?
+        } else {
+            cross(profile, arch)?
+        };
+        let binary = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let name = format!("outfall-{VERSION}-linux-{}.tar.gz", arch.name());
+        write(&name, &tarball(&binary)?)?;
+        binaries.push((arch, binary));
+    }
+    write("outfall-image.tar", &image::build(&binaries, VERSION)?)
+}
 
+fn write(name: &str, bytes: &[u8]) -> Result<()> {
+    let directory = target_directory().join("dist");
+    fs::create_dir_all(&directory)?;
+    let path = directory.join(name);
+    fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
+    let megabytes = bytes.len() as f64 / 1e6;
+    eprintln!("Wrote {} ({megabytes:.2} MB)", path.display());
+    Ok(())
+}
+
+fn tarball(binary: &[u8]) -> Result<Vec<u8>> {
     let mut tarball = Archive::default();
-    tarball.program("outfall", &binary)?;
+    tarball.program("outfall", binary)?;
     for name in LICENCES {
         tarball.file(name, &fs::read(workspace().join(name))?)?;
     }
-
-    let directory = target_directory().join("dist");
-    fs::create_dir_all(&directory)?;
-    for (name, bytes) in [
-        (
-            format!("outfall-{VERSION}-linux-{arch}.tar.gz"),
-            archive::gzip(&tarball.finish()?)?,
-        ),
-        (format!("outfall-{VERSION}.tgz"), chart(&chart_source()?)?),
-        (
-            "outfall-image.tar".to_owned(),
-            image::build(&binary, arch, VERSION)?,
-        ),
-    ] {
-        let path = directory.join(name);
-        fs::write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
-        eprintln!(
-            "Wrote {} ({:.2} MB)",
-            path.display(),
-            bytes.len() as f64 / 1e6
-        );
-    }
-    Ok(())
+    archive::gzip(&tarball.finish()?)
 }
 
 /// The packaged chart.
@@ -105,8 +99,8 @@ pub fn chart(source: &Path) -> Result<Vec<u8>> {
 }
 
 /// An image for this machine's processor.
-pub fn host_image(binary: &[u8], tag: &str) -> Result<Vec<u8>> {
-    image::build(binary, Arch::HOST.names().0, tag)
+pub fn host_image(binary: Vec<u8>, tag: &str) -> Result<Vec<u8>> {
+    image::build(&[(Arch::HOST, binary)], tag)
 }
 
 fn chart_source() -> Result<PathBuf> {
@@ -137,13 +131,15 @@ fn native(profile: Profile) -> Result<PathBuf> {
     Ok(profile.binary("outfall"))
 }
 
+fn cross_compiler(arch: Arch) -> String {
+    format!("{}-linux-gnu-gcc", arch.machine())
+}
+
 fn cross(profile: Profile, arch: Arch) -> Result<PathBuf> {
-    let (debian, machine) = arch.names();
-    let (triple, compiler) = (
-        format!("{machine}-unknown-linux-gnu"),
-        format!("{machine}-linux-gnu-gcc"),
-    );
-    setup::system_packages(&[(&compiler, &format!("crossbuild-essential-{debian}"))])?;
+    let triple = format!("{}-unknown-linux-gnu", arch.machine());
+    let compiler = cross_compiler(arch);
+    let package = format!("crossbuild-essential-{}", arch.name());
+    setup::system_packages(&[(&compiler, &package)])?;
 
     let mut cargo = profile.cargo(BUILD);
     cargo

@@ -1,6 +1,10 @@
 //! Installing Debian packages, without the services that they would start.
 
-use std::{path::Path, process::Command};
+use std::{
+    path::Path,
+    process::Command,
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::Result;
 
@@ -30,6 +34,9 @@ const WITHOUT_SERVICES: &str = r#"
 "#;
 
 pub fn install(packages: &[&str]) -> Result<()> {
+    // The first of two runs to end would take the policy from under the other.
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
     eprintln!("Installing {} with apt.", packages.join(", "));
     let new_services: Vec<_> = WITH_SERVICE
         .iter()
@@ -57,7 +64,7 @@ fn apt(arguments: &[&str]) -> Result<Command> {
     Ok(command)
 }
 
-pub fn update() -> Result<()> {
+fn update() -> Result<()> {
     // One broken source fails the update, though the others may have what is needed.
     if let Err(error) = apt(&["update"])?.run() {
         eprintln!("{error}; trying the package lists as they are.");

@@ -2,17 +2,18 @@
 
 use std::{
     env,
+    ffi::OsString,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use super::apt;
+use super::{apt, cache, conda};
 use crate::shell::{Run, find};
 
 /// Each program with its Debian package.
-pub const SYSTEM_PROGRAMS: [(&str, &str); 13] = [
+pub const SYSTEM_PROGRAMS: [(&str, &str); 12] = [
     ("socat", "socat"),
     ("curl", "curl"),
     ("ping", "iputils-ping"),
@@ -21,7 +22,6 @@ pub const SYSTEM_PROGRAMS: [(&str, &str); 13] = [
     ("runc", "runc"),
     ("/usr/lib/cni/ptp", "containernetworking-plugins"),
     ("iptables", "iptables"),
-    ("conntrack", "conntrack"),
     ("openssl", "openssl"),
     ("nsenter", "util-linux"),
     ("busybox", "busybox-static"),
@@ -44,12 +44,18 @@ const CONDA_PROGRAMS: [(&str, &str); 10] = [
 ];
 
 /// The directory that holds the programs from conda-forge.
-pub fn tools_directory() -> Result<PathBuf> {
-    let chosen = env::var_os("OUTFALL_TOOLS").map(PathBuf::from);
-    let directory = chosen
-        .or_else(|| Some(env::home_dir()?.join(".cache/outfall/tools/bin")))
-        .context("there is no home directory; set OUTFALL_TOOLS")?;
-    Ok(std::path::absolute(directory)?)
+fn tools_directory() -> Result<PathBuf> {
+    match env::var_os("OUTFALL_TOOLS") {
+        Some(chosen) => Ok(std::path::absolute(chosen)?),
+        None => Ok(cache()?.join("tools/bin")),
+    }
+}
+
+/// An argument for `env` that tells a lab of that directory. Under sudo its home would be root's.
+pub fn tools_variable() -> Result<OsString> {
+    let mut variable = OsString::from("OUTFALL_TOOLS=");
+    variable.push(tools_directory()?);
+    Ok(variable)
 }
 
 /// All but [`SYSTEM_PROGRAMS`].
@@ -84,20 +90,12 @@ fn kubernetes(directory: &Path) -> Result<()> {
         return Ok(());
     }
     let lack = format!("{} lacks {}", directory.display(), programs.join(", "));
-    let installer = ["micromamba", "mamba", "conda"].into_iter().find_map(find);
-    let installer = installer.with_context(|| {
-        format!(
-            "{lack}. Put micromamba, mamba or conda on PATH to have them installed from \
-             conda-forge, or set OUTFALL_TOOLS to a directory that has them"
-        )
-    })?;
     let prefix = directory.parent().filter(|_| directory.ends_with("bin"));
     let prefix = prefix
         .with_context(|| format!("{lack}, and conda installs only to a directory named bin"))?;
-    let is_environment = prefix.join("conda-meta").is_dir();
     // `create` may clear what it finds, and OUTFALL_TOOLS could be /usr/local/bin.
     ensure!(
-        is_environment || !prefix.exists(),
+        conda::is_environment(prefix) || !prefix.exists(),
         "{lack}. Add them, or set OUTFALL_TOOLS to NEW-DIRECTORY/bin to have them installed"
     );
 
@@ -106,12 +104,7 @@ fn kubernetes(directory: &Path) -> Result<()> {
         packages.join(", "),
         prefix.display()
     );
-    Command::new(installer)
-        .arg(if is_environment { "install" } else { "create" })
-        .args("--yes --quiet --override-channels --channel conda-forge --prefix".split(' '))
-        .arg(prefix)
-        .args(packages)
-        .run()?;
+    conda::install_into(prefix)?.args(packages).run()?;
     let (programs, _) = missing();
     ensure!(
         programs.is_empty(),

@@ -2,6 +2,8 @@
 
 mod apt;
 mod cluster;
+mod conda;
+mod debs;
 mod kernels;
 
 use std::{
@@ -12,8 +14,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-pub use cluster::tools_directory;
-pub use kernels::kernel;
+pub use cluster::tools_variable;
+pub use kernels::{foreign_programs, kernel};
 
 use crate::{
     build::target_directory,
@@ -24,7 +26,7 @@ use crate::{
 const BPF_LINKER: &str = "0.10.3";
 
 /// The programs that the namespace lab runs, each with its Debian package.
-pub const LAB_PROGRAMS: [(&str, &str); 8] = [
+pub const LAB_PROGRAMS: [(&str, &str); 9] = [
     ("ip", "iproute2"),
     ("tc", "iproute2"),
     ("ss", "iproute2"),
@@ -33,6 +35,7 @@ pub const LAB_PROGRAMS: [(&str, &str); 8] = [
     ("nft", "nftables"),
     ("ethtool", "ethtool"),
     ("bpftool", "bpftool"),
+    ("conntrack", "conntrack"),
 ];
 
 /// What announces a floating address by BGP. No scenario in a VM needs it.
@@ -91,6 +94,12 @@ pub fn lab() -> Result<()> {
     system_packages(&LAB_PROGRAMS)
 }
 
+/// Where all that is fetched for this user goes.
+fn cache() -> Result<PathBuf> {
+    let home = env::home_dir().context("there is no home directory; set HOME")?;
+    Ok(std::path::absolute(home)?.join(".cache/outfall"))
+}
+
 fn rustc(arguments: &[&str]) -> Result<String> {
     Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
         .args(arguments)
@@ -123,37 +132,28 @@ fn rust_src() -> Result<()> {
     let Err(refusal) = rustup_add("rust-src") else {
         return Ok(());
     };
-    let Some(micromamba) = find("micromamba") else {
-        return Err(refusal.context(format!(
-            "rust-src is missing, and rustup cannot add it; put the source of this \
-             toolchain's standard library in {}",
-            home.display()
-        )));
-    };
-
     let banner = rustc(&["--version"])?;
     let version = banner
         .split(' ')
         .nth(1)
         .context("rustc printed no version")?;
-    eprintln!("{refusal}\nInstalling rust-src {version} from conda-forge with micromamba.");
+    eprintln!("{refusal}\nInstalling rust-src {version} from conda-forge.");
     let download = target_directory().join("rust-src");
     if download.exists() {
         fs::remove_dir_all(&download)?;
     }
-    Command::new(micromamba)
-        .args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--no-deps",
-            "--channel",
-            "conda-forge",
-        ])
-        .arg("--prefix")
-        .arg(&download)
-        .arg(format!("rust-src={version}"))
-        .run()?;
+    let fetch = || {
+        let package = format!("rust-src={version}");
+        conda::install_into(&download)?
+            .args(["--no-deps", &package])
+            .run()
+    };
+    fetch().with_context(|| {
+        format!(
+            "rust-src is missing; put the source of this toolchain's standard library in {}",
+            home.display()
+        )
+    })?;
     copy_tree(&download.join(PLACE), &home)?;
     Ok(fs::remove_dir_all(download)?)
 }

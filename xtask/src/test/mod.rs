@@ -17,9 +17,9 @@ use report::Report;
 use suites::TestBinary;
 
 use crate::{
+    arch::Arch,
     build::{Profile, target_directory},
-    dist::{self, Arch},
-    setup,
+    dist, setup,
     shell::{Priority, Run, as_root, cargo, timed},
     vm::{self, Kernel},
 };
@@ -88,7 +88,7 @@ fn prepare(options: &Options) -> Result<Vec<TestBinary>> {
         let downloads = scope.spawn(|| {
             setup::all_labs()?;
             let mut kernels = options.kernels().iter();
-            kernels.try_for_each(|kernel| setup::kernel(kernel.series()).map(drop))
+            kernels.try_for_each(|kernel| setup::kernel(kernel.series(), Arch::HOST).map(drop))
         });
         let binaries = compile(options.profile());
         downloads.join().expect("set-up does not panic")?;
@@ -102,7 +102,7 @@ fn compile(profile: Profile) -> Result<Vec<TestBinary>> {
     setup::compilers()?;
     // First, since this build has the most to do side by side.
     timed("Build", || profile.cargo("build --bins --tests").run())?;
-    timed("Image and chart", || dist::make(profile, Arch::HOST))?;
+    timed("Image and chart", || dist::make(profile, &[Arch::HOST]))?;
     // This puts the dynamically linked `outfall` back in place of the image's.
     suites::build(profile, "--tests")
 }

@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    ffi::OsString,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
@@ -130,15 +129,12 @@ impl TestBinary {
     }
 
     fn command(&self) -> Result<Command> {
-        // Under sudo, the home directory would be root's.
-        let mut tools = OsString::from("OUTFALL_TOOLS=");
-        tools.push(setup::tools_directory()?);
         let mut command = match self.lab_index() {
             Some(_) => as_root("env", "to make network namespaces and load eBPF programs")?,
             None => Command::new("env"),
         };
         command
-            .arg(tools)
+            .arg(setup::tools_variable()?)
             .arg("OUTFALL_LAB_ANNOUNCE=1")
             .arg(&self.path)
             .current_dir(&self.package);

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use crate::{
+    arch::Arch,
     build::target_directory,
     shell::{Priority, Run, find},
 };
@@ -17,25 +18,38 @@ use crate::{
 /// Kernel parameters that spare the emulator work. With `norandmaps` it translates a program only once.
 const HASTE: &str = "mitigations=off cryptomgr.notests init_on_alloc=0 norandmaps";
 
+/// What the guest's three serial ports lead to.
+const CHANNELS: &str = "-chardev file,id=console,path=console -chardev stdio,id=job
+                        -chardev file,id=status,path=status";
+
 /// The files of a guest. Dropping it removes them.
 pub struct Guest {
+    arch: Arch,
     kernel: PathBuf,
     directory: PathBuf,
 }
 
 impl Guest {
-    /// `kernel` holds `vmlinuz` and `lib/modules`.
-    pub fn new(kernel: &Path, series: &str) -> Result<Self> {
+    /// `kernel` holds `vmlinuz` and `lib/modules`. A guest for another processor starts from the
+    /// root file system `foreign`, which must have a static busybox.
+    pub fn new(kernel: &Path, series: &str, arch: Arch, foreign: Option<&Path>) -> Result<Self> {
         let guest = Self {
+            arch,
             kernel: kernel.join("vmlinuz"),
             directory: target_directory().join(format!("vm-{series}-{}", process::id())),
         };
-        let busybox = find("busybox").context("busybox is missing")?;
-        guest.add_file(&busybox, "busybox/busybox")?;
-        Command::new("cp")
-            .arg("-R")
-            .args([kernel.join("lib"), guest.root()])
-            .run()?;
+        let busybox = foreign.map(|root| root.join("bin/busybox"));
+        let busybox = busybox.or_else(|| find("busybox"));
+        guest.add_file(&busybox.context("busybox is missing")?, "busybox/busybox")?;
+        let copy = |from: &Path, to: &Path| Command::new("cp").arg("-RT").args([from, to]).run();
+        if let Some(root) = foreign {
+            copy(root, &guest.root())?;
+        }
+        fs::create_dir_all(guest.root().join("lib"))?;
+        copy(
+            &kernel.join("lib/modules"),
+            &guest.root().join("lib/modules"),
+        )?;
         Ok(guest)
     }
 
@@ -53,7 +67,7 @@ impl Guest {
     /// Puts a program on the guest's `PATH`, with its libraries.
     pub fn add_program(&self, program: &Path, name: &str) -> Result<()> {
         self.add_file(program, &format!("bin/{name}"))?;
-        // `ldd` fails for a static program.
+        // `ldd` fails for a static program, and for another processor's.
         let libraries = Command::new("ldd").arg(program).read().unwrap_or_default();
         let words = libraries.split_whitespace();
         words
@@ -105,10 +119,11 @@ impl Guest {
         command
             .args(["--foreground", "--kill-after=5"])
             .arg(limit.as_secs().to_string())
-            .arg("qemu-system-x86_64")
+            .arg(format!("qemu-system-{}", self.arch.machine()))
             .args("-nodefaults -nic none -display none -no-reboot -m 3G".split(' '))
-            .args("-serial file:console -serial stdio -serial file:status".split(' '))
-            .args(processor().split(' '))
+            .args(CHANNELS.split_whitespace())
+            .args(board(self.arch).split_whitespace())
+            .args(processor(self.arch).split(' '))
             .args(["-initrd", "initrd", "-kernel"])
             .arg(&self.kernel)
             .arg("-append")
@@ -126,8 +141,19 @@ pub fn has_kvm() -> bool {
         && File::options().write(true).open("/dev/kvm").is_ok()
 }
 
-fn processor() -> &'static str {
-    if has_kvm() {
+fn board(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Amd64 => "-serial chardev:console -serial chardev:job -serial chardev:status",
+        // It has only one serial port of its own.
+        Arch::Arm64 => {
+            "-machine virt -cpu cortex-a57 -device pci-serial,chardev=console
+             -device pci-serial,chardev=job -device pci-serial,chardev=status"
+        }
+    }
+}
+
+fn processor(arch: Arch) -> &'static str {
+    if arch == Arch::HOST && has_kvm() {
         return "-accel kvm -cpu host -smp 2";
     }
     // The guest's clock counts instructions and skips idle time, so neither slow emulation nor

@@ -1,8 +1,9 @@
 #!/busybox/busybox sh
 # The guest's first process. ttyS1 carries the job's output, and ttyS2 its exit status.
-export PATH=/bin:/busybox
+export PATH=/bin:/sbin:/usr/sbin:/busybox
 /busybox/busybox --install -s /busybox
 mkdir -p /proc /sys /dev /run /tmp /var/tmp /etc
+ln -s /run /var/run
 chmod 1777 /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -15,7 +16,7 @@ ulimit -Hn 524288
 
 exec 3>/dev/ttyS1
 stty raw 115200 <&3
-echo "Linux $(uname -r)" >&3
+echo "Linux $(uname -rm)" >&3
 sh /job </dev/null >&3 2>&3
 status=$?
 # The last close of a terminal waits until all is sent.

@@ -10,11 +10,18 @@ use guest::Guest;
 pub use guest::has_kvm;
 
 use crate::{
+    arch::Arch,
     setup,
     shell::{Priority, Run, find},
 };
 
-const VERIFY_LIMIT: Duration = Duration::from_secs(300);
+const VERIFY_LIMIT: Duration = Duration::from_secs(1200);
+/// What `verify.sh` runs besides busybox, each with its Debian package.
+const VERIFY_PROGRAMS: [(&str, &str); 3] = [
+    ("ip", "iproute2"),
+    ("ethtool", "ethtool"),
+    ("socat", "socat"),
+];
 /// How many times longer the lab waits on an emulated processor.
 const EMULATED_SLOWDOWN: u32 = 4;
 
@@ -37,31 +44,33 @@ impl Kernel {
         }
     }
 
-    fn guest(self, outfall: &Path) -> Result<Guest> {
-        setup::lab()?;
-        let guest = Guest::new(&setup::kernel(self.series())?, self.series())?;
+    /// A guest for the processor of `outfall`, with these programs of these packages.
+    fn guest(self, outfall: &Path, programs: &[(&str, &str)]) -> Result<Guest> {
+        let arch = Arch::of_program(outfall)?;
+        let kernel = setup::kernel(self.series(), arch)?;
+        let guest = if arch == Arch::HOST {
+            setup::system_packages(programs)?;
+            let guest = Guest::new(&kernel, self.series(), arch, None)?;
+            for (name, _) in programs {
+                let program = find(name).with_context(|| format!("{name} is missing"))?;
+                guest.add_program(&program, name)?;
+            }
+            guest
+        } else {
+            let packages = programs.iter().map(|(_, package)| *package);
+            let packages = Vec::from_iter(packages.chain(["busybox-static"]));
+            let root = setup::foreign_programs(&packages, arch)?;
+            Guest::new(&kernel, self.series(), arch, Some(&root))?
+        };
         guest.add_program(outfall, "outfall")?;
-        for (name, _) in setup::LAB_PROGRAMS {
-            let program = find(name).with_context(|| format!("{name} is missing"))?;
-            guest.add_program(&program, name)?;
-        }
         Ok(guest)
     }
 }
 
-/// Has a kernel's verifier check the programs in `outfall`.
+/// Has `outfall` load its programs on a kernel, and forward TCP and UDP in and between the families.
 pub fn verify(kernel: Kernel, outfall: &Path) -> Result<()> {
-    // `doctor` also wants an interface and a route. Without a path, the shell runs its own `ip`.
-    let script = "
-        /bin/ip link add eth0 up type veth peer name eth1
-        /bin/ip link set eth1 up
-        /bin/ip address add 192.0.2.2/24 dev eth0
-        /bin/ip route add default via 192.0.2.1
-        OUTFALL_LOG=outfall=debug outfall doctor >/tmp/log 2>&1
-        status=$?
-        tail -n 80 /tmp/log
-        exit $status";
-    let guest = kernel.guest(outfall)?;
+    let guest = kernel.guest(outfall, &VERIFY_PROGRAMS)?;
+    let script = include_str!("verify.sh");
     guest.run(script, VERIFY_LIMIT, Priority::Normal, &mut |line| {
         println!("{line}")
     })
@@ -104,7 +113,7 @@ pub fn test(
         output(news);
         return Ok(());
     }
-    let guest = kernel.guest(outfall)?;
+    let guest = kernel.guest(outfall, &setup::LAB_PROGRAMS)?;
     guest.add_program(lab, "lab")?;
     let slowdown = if has_kvm() { 1 } else { EMULATED_SLOWDOWN };
     let ignored = if choice.long_runs {
