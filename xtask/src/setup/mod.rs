@@ -125,19 +125,24 @@ fn component(name: &str, subcommand: &str) -> Result<()> {
 fn rust_src() -> Result<()> {
     const PLACE: &str = "lib/rustlib/src/rust";
     let home = PathBuf::from(rustc(&["--print", "sysroot"])?).join(PLACE);
-    if home.join("library/core/Cargo.toml").is_file() {
+    let is_there = || home.join("library/core/Cargo.toml").is_file();
+    if is_there() {
         return Ok(());
     }
     eprintln!("Installing rust-src with rustup.");
-    let Err(refusal) = rustup_add("rust-src") else {
+    // rustup also succeeds when only its own records have the component.
+    if let Err(refusal) = rustup_add("rust-src") {
+        eprintln!("{refusal}");
+    }
+    if is_there() {
         return Ok(());
-    };
+    }
     let banner = rustc(&["--version"])?;
     let version = banner
         .split(' ')
         .nth(1)
         .context("rustc printed no version")?;
-    eprintln!("{refusal}\nInstalling rust-src {version} from conda-forge.");
+    eprintln!("Installing rust-src {version} from conda-forge.");
     let download = target_directory().join("rust-src");
     if download.exists() {
         fs::remove_dir_all(&download)?;
