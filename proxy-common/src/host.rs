@@ -21,6 +21,52 @@ use crate::{
 pub const MAX_HOST_CONNECTIONS: u32 = 1 << 17;
 pub const MAX_REMAPPED: u32 = 1 << 15;
 
+/// The one entry of `FILTER`. Nearly all packets on a node are someone else's, and two bits tell so.
+///
+/// Whatever is for a flow or a host connection comes to a port that has been a listen port, between
+/// addresses that have been a backend's or a remapped connection's, or to a floating address. A bit
+/// is never cleared, so a packet may be looked at in vain but is never missed.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Filter {
+    pub ports: [u64; 1024],
+    pub pairs: [u64; 1024],
+}
+
+impl Filter {
+    /// Whether packets that arrive at this port, between these addresses, may concern the proxy.
+    #[inline(always)]
+    pub const fn may_concern(&self, port: Port, remote: &Address, local: &Address) -> bool {
+        let ((port_word, port_bit), (pair_word, pair_bit)) =
+            (Self::port(port), Self::pair(remote, local));
+        self.ports[port_word] & port_bit != 0 || self.pairs[pair_word] & pair_bit != 0
+    }
+
+    /// The word of `ports`, and the bit in it.
+    #[inline(always)]
+    pub const fn port(port: Port) -> (usize, u64) {
+        (port.0 as usize / 64, 1 << (port.0 % 64))
+    }
+
+    /// Likewise, of `pairs`.
+    #[inline(always)]
+    pub const fn pair(remote: &Address, local: &Address) -> (usize, u64) {
+        const ODD: u64 = 0xd6e8_feb8_6659_fd93;
+        let hash = (remote.digest().rotate_left(32) ^ local.digest()).wrapping_mul(ODD);
+        ((hash >> 54) as usize, 1 << (hash >> 48 & 63))
+    }
+
+    pub const fn add_port(&mut self, port: Port) {
+        let (word, bit) = Self::port(port);
+        self.ports[word] |= bit;
+    }
+
+    pub const fn add_pair(&mut self, pair: &AddressPair) {
+        let (word, bit) = Self::pair(&pair.target, &pair.source);
+        self.pairs[word] |= bit;
+    }
+}
+
 /// A key of `WATCHED`: the two addresses of a backend.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]

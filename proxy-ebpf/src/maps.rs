@@ -14,8 +14,8 @@ use proxy_common::{
     },
     fragment::{Datagram, Piece},
     health::{BackendPort, HEALTH_RECORDS, Health},
-    host::{AddressPair, HostConnection, Remap},
-    index::{Bucket, Salt},
+    host::{AddressPair, Filter, HostConnection, Remap},
+    index::{Bucket, HINT_PAGES, Hints, Salt},
     ipsec::{MAX_POLICIES, Policy},
     maps::{
         AllowKey, Backend, BackendId, Counters, Description, Frontend, FrontendKey, Globals,
@@ -80,6 +80,8 @@ pub static SALT: Array<Salt> = Array::with_max_entries(1, 0);
 #[map]
 pub static BUCKETS: Array<Bucket> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
+pub static HINTS: PerCpuArray<Hints> = PerCpuArray::with_max_entries(HINT_PAGES, 0);
+#[map]
 pub static OVERFLOW: HashMap<Tuple, Handle> = HashMap::with_max_entries(1, ON_DEMAND);
 /// Every closed slot, once, oldest first. To pop one is to own it.
 #[map]
@@ -108,6 +110,8 @@ pub static PORT_BITMAPS: LruHashMap<PortPool, PortBitmap> = LruHashMap::with_max
 /// Never written. A new entry of `PORT_BITMAPS` is too large to be made on the stack.
 #[map]
 pub static BLANK_BITMAP: Array<PortBitmap> = Array::with_max_entries(1, 0);
+#[map]
+pub static FILTER: Array<Filter> = Array::with_max_entries(1, 0);
 /// The addresses between which host connections are recorded.
 #[map]
 pub static WATCHED: HashMap<AddressPair, u8> = HashMap::with_max_entries(1, ON_DEMAND);

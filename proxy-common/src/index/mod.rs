@@ -11,14 +11,14 @@ use crate::flow::{Direction, Handle, Tuple};
 
 pub const ENTRIES: usize = 6;
 
-/// With every slot in use, that makes four tuples to a bucket.
+/// With every slot in use, that makes two tuples to a bucket, and one in fifty overflows.
 pub const fn buckets(flows: u32) -> u32 {
-    flows.div_ceil(2)
+    flows
 }
 
-/// The size of the overflow map. A full table in steady use needs about half of it.
+/// The size of the overflow map. A full table in steady use needs about a third of it.
 pub const fn overflow_entries(flows: u32) -> u32 {
-    flows / 2 + 1024
+    flows / 8 + 1024
 }
 
 /// Random for each table, so that no sender can aim its tuples at one bucket.
@@ -34,6 +34,8 @@ pub struct Salt {
 pub struct Location {
     pub bucket: u32,
     pub tag: Tag,
+    /// Other bits of the hash, for [`Hint`].
+    pub spread: u32,
 }
 
 /// From 1 to 255.
@@ -52,6 +54,7 @@ impl Salt {
         Location {
             bucket: (((hash >> 32) * u64::from(self.buckets)) >> 32) as u32,
             tag: Tag(1 + (((hash >> 16 & 0xffff) * 255) >> 16)),
+            spread: (hash >> 24) as u32,
         }
     }
 }
@@ -141,6 +144,45 @@ impl Entry {
     #[inline(always)]
     pub const fn is_for(self, generation: u16) -> bool {
         self.0 & 127 == 1 << 6 | generation as u32 & 63
+    }
+}
+
+/// A CPU's memory of where it last found some tuples. The buckets lie on a thousand pages or more, so
+/// a search nearly always misses the TLB, while this stays in it. A hint may be wrong or stale.
+pub type Hints = [Hint; HINTS_PER_PAGE];
+pub const HINTS_PER_PAGE: usize = 1024;
+pub const HINT_PAGES: u32 = 16;
+
+/// The slot in bits 8 to 31, the direction in bit 7, and below it a check that is never zero.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Hint(u32);
+
+impl Hint {
+    /// The page of a tuple's hint, and its place there.
+    #[inline(always)]
+    pub const fn place(location: &Location) -> (u32, usize) {
+        let page = location.spread / HINTS_PER_PAGE as u32 % HINT_PAGES;
+        (page, location.spread as usize % HINTS_PER_PAGE)
+    }
+
+    #[inline(always)]
+    const fn check(location: &Location) -> u32 {
+        location.spread >> 25 | 1
+    }
+
+    #[inline(always)]
+    pub const fn to(handle: &Handle, location: &Location) -> Self {
+        Self(handle.slot << 8 | (handle.direction.index() as u32) << 7 | Self::check(location))
+    }
+
+    /// The slot and direction to look at, unless it is plainly another tuple's.
+    #[inline(always)]
+    pub const fn read(self, location: &Location) -> Option<(u32, Direction)> {
+        if self.0 & 127 != Self::check(location) {
+            return None;
+        }
+        Some((self.0 >> 8, Direction::from_index(self.0 as usize >> 7)))
     }
 }
 

@@ -41,6 +41,17 @@ proptest! {
         prop_assert!(entry.is_for(generation) && !entry.is_for(generation.wrapping_add(1)));
         prop_assert!(!Entry::EMPTY.is_for(generation));
     }
+
+    #[test]
+    fn a_hint_leads_its_own_tuple_to_a_slot_and_a_blank_one_nowhere(
+        words: [u32; 10], number: u32, slot in 0..Entry::SLOTS, direction in 0..2_usize,
+    ) {
+        let location = Salt { words, buckets: 1 }.locate(&tuple(number % 1_000_000));
+        let direction = Direction::from_index(direction);
+        let hint = Hint::to(&Handle { slot, generation: 0, direction }, &location);
+        prop_assert_eq!(hint.read(&location), Some((slot, direction)));
+        prop_assert_eq!(Hint::default().read(&location), None);
+    }
 }
 
 proptest! {
@@ -64,7 +75,7 @@ proptest! {
                 heads[bucket] -= mark;
                 overflowed -= u32::from(mark == Head::OVERFLOW);
             }
-            let Location { bucket, tag } = salt.locate(&tuple(number));
+            let Location { bucket, tag, .. } = salt.locate(&tuple(number));
             prop_assert!((1..=255).contains(&tag.0));
             let head = &mut heads[bucket as usize];
             let mark = Head(*head).vacancy(tag).map_or(Head::OVERFLOW, |at| Head::mark(at, tag));

@@ -40,4 +40,8 @@ impl Request {
     pub const DOUBT: u32 = 8;
     /// Forgets those that are still doubted.
     pub const FORGET_DOUBTED: u32 = 9;
+    /// Adds the destination port of `tuple` to the [filter](crate::host::Filter).
+    pub const FILTER_PORT: u32 = 10;
+    /// Adds its two addresses.
+    pub const FILTER_PAIR: u32 = 11;
 }

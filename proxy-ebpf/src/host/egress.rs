@@ -8,6 +8,7 @@ use proxy_common::{
 };
 
 use super::{
+    filter,
     marks::{OUTBOUND, RESTORED},
     port_field::PortField,
     remap::Mapping,
@@ -36,6 +37,9 @@ pub fn handle(skb: Skb, packet: &mut Packet, mapping: &mut Mapping, error: &mut 
         return icmp_error(skb, packet, mapping, error);
     }
     parse::transport(skb, packet)?;
+    if filter::lets_out(&packet.tuple) {
+        return Ok(());
+    }
     // The gateway ends flows through a raw socket.
     if packet.is_reset() && kernel::is_from_raw_socket(skb) {
         return Ok(());

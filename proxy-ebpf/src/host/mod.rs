@@ -7,6 +7,7 @@
 
 pub mod connections;
 pub mod egress;
+pub mod filter;
 pub mod ingress;
 pub mod local_clients;
 pub mod marks;

@@ -9,7 +9,7 @@ use proxy_common::{
     time::Tick,
 };
 
-use super::connections;
+use super::{connections, filter};
 use crate::{
     kernel::{self, EEXIST, Round, Skb},
     maps::{HOST_CONNS, Lookup, REMAPPED},
@@ -60,6 +60,8 @@ impl Mapping {
     #[inline(never)]
     pub fn record(&mut self, skb: Skb) -> Step {
         self.outcome = TAKEN;
+        // One that has a listen port would come back to a port that says nothing.
+        filter::add_pair(&self.inner);
         kernel::repeat(ATTEMPTS, (skb, &mut *self), attempt);
         let port = self.wire.destination_port;
         match kernel::load(&self.outcome) {

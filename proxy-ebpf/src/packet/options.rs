@@ -19,6 +19,8 @@ const SACK: u8 = 5;
 const TIMESTAMPS: u8 = 8;
 const FIRST: u8 = size_of::<Tcp>() as u8;
 const MAX_LEN: u32 = 40;
+/// How nearly every segment after the handshake begins its options (RFC 7323, appendix A).
+const ONLY_TIMESTAMPS: u32 = u32::from_ne_bytes([NOP, NOP, TIMESTAMPS, 10]);
 
 /// Fills in `packet.options` and the segment's window scale, unless that has been done.
 #[inline(never)]
@@ -33,7 +35,14 @@ pub fn read(skb: Skb, packet: &mut Packet) -> Step {
         cursor: FIRST,
         ..Options::default()
     };
-    kernel::repeat(MAX_LEN, (skb, packet), step);
+    let len = packet.data - packet.l4 - u32::from(FIRST);
+    match skb.header::<[u32; 3]>(packet.l4 + u32::from(FIRST)) {
+        _ if len == 0 => {}
+        Some(&mut [ONLY_TIMESTAMPS, stamp, _]) if len == 12 => {
+            (packet.options.stamps_at, packet.options.stamp) = (FIRST + 4, u32::from_be(stamp));
+        }
+        _ => _ = kernel::repeat(MAX_LEN, (skb, packet), step),
+    }
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use proxy_common::{
 };
 
 use crate::{
+    host::filter,
     kernel::{self, Round, Skb},
     maps::{self, FLOWS, HELD_RESETS, IMPORTS, Lookup},
     table::{import, index, lifecycle},
@@ -36,6 +37,14 @@ pub fn serve(skb: Skb) -> u32 {
         }
         Request::DOUBT => kernel::repeat(request.count, request.slot, doubt),
         Request::FORGET_DOUBTED => kernel::repeat(request.count, (request.slot, now), forget).0,
+        Request::FILTER_PORT => {
+            filter::add_port(request.tuple.destination_port);
+            1
+        }
+        Request::FILTER_PAIR => {
+            filter::add_pair(&request.tuple);
+            1
+        }
         // A packet may change the state between the look and the swap.
         _ => (0..3).any(|_| cut(&request, now)).into(),
     }

@@ -29,6 +29,9 @@ use crate::{
 #[inline(always)]
 pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
     parse::transport(skb, &mut scratch.packet)?;
+    if settings.has(Settings::HOST_NETWORK) && host::filter::lets_in(&scratch.packet) {
+        return Err(Reason::Foreign);
+    }
     let slot = find_flow(skb, settings, scratch)?;
     // Early, so that the steps below run while this load waits for memory.
     let traffic = TRAFFIC

@@ -22,6 +22,7 @@ use crate::{
 pub fn of(skb: Skb, settings: &Settings, scratch: &mut Scratch, step: Step, is_icmp: bool) -> i32 {
     match step {
         Ok(()) => sent(skb, settings, step),
+        Err(Reason::Foreign) => TC_ACT_UNSPEC,
         Err(reason) => stopped(skb, settings, scratch, reason, is_icmp),
     }
 }
@@ -59,7 +60,7 @@ fn stopped(
                 false => TC_ACT_SHOT,
             };
         }
-        Reason::NotOurs => return TC_ACT_UNSPEC,
+        Reason::NotOurs | Reason::Foreign => return TC_ACT_UNSPEC,
         Reason::Held | Reason::Closed => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,

@@ -7,13 +7,13 @@ use core::hint::cold_path;
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{
-    flow::{Handle, Slot, Tuple},
-    index::{Bucket, ENTRIES, Entry, Head, Tag},
+    flow::{Direction, Handle, Slot, State, Tuple},
+    index::{Bucket, ENTRIES, Entry, Head, Hint, Location, Tag},
 };
 
 use crate::{
     kernel::{self, EEXIST, ENOENT},
-    maps::{BUCKETS, FLOWS, Lookup, OVERFLOW, SALT},
+    maps::{BUCKETS, FLOWS, HINTS, Lookup, OVERFLOW, SALT},
 };
 
 #[inline(always)]
@@ -28,12 +28,29 @@ fn entry(bucket: &mut Bucket, at: usize) -> Option<&mut Entry> {
     (at < ENTRIES).then(|| &mut bucket.entries[at])
 }
 
-/// The slot whose flow has the tuple, with its handle in `found`.
+/// The slot whose flow has a packet's tuple, with its handle in `found`. It tries this CPU's hint first.
 #[inline(always)]
 pub fn search(tuple: &Tuple, found: &mut Handle) -> Option<&'static mut Slot> {
-    let (bucket, tag) = locate(tuple)?;
+    let location = SALT.get(0)?.locate(tuple);
+    let (page, place) = Hint::place(&location);
+    let hint = &mut HINTS.lookup(page)?[place];
+    if let Some((number, direction)) = hint.read(&location)
+        && let Some((slot, state)) = holder(number, direction, tuple)
+        && state.has_any(State::indexed(direction))
+    {
+        *found = Handle::of(number, state).in_direction(direction);
+        return Some(slot);
+    }
+    let slot = search_at(&location, tuple, found)?;
+    *hint = Hint::to(found, &location);
+    Some(slot)
+}
+
+#[inline(always)]
+fn search_at(location: &Location, tuple: &Tuple, found: &mut Handle) -> Option<&'static mut Slot> {
+    let bucket = BUCKETS.lookup(location.bucket)?;
     let head = kernel::load(&bucket.head);
-    if let Some((slot, handle)) = in_bucket(bucket, head, tag, tuple) {
+    if let Some((slot, handle)) = in_bucket(bucket, head, location.tag, tuple) {
         *found = handle;
         return Some(slot);
     }
@@ -42,12 +59,12 @@ pub fn search(tuple: &Tuple, found: &mut Handle) -> Option<&'static mut Slot> {
     FLOWS.lookup(found.slot)
 }
 
-/// As [`search`], but one copy of the code serves all the callers that are in no hurry.
+/// As [`search`], but with no hint. One copy of the code serves all the callers that are in no hurry.
 #[inline(always)]
 pub fn find(tuple: &Tuple) -> Option<(&'static mut Slot, Handle)> {
     #[inline(never)]
     fn shared(tuple: &Tuple, found: &mut Handle) -> Option<&'static mut Slot> {
-        search(tuple, found)
+        search_at(&SALT.get(0)?.locate(tuple), tuple, found)
     }
     let mut found = Handle::default();
     Some((shared(tuple, &mut found)?, found))
@@ -61,19 +78,22 @@ fn in_bucket(
     tuple: &Tuple,
 ) -> Option<(&'static mut Slot, Handle)> {
     let entry = kernel::load(entry(bucket, head.position(tag)?)?);
-    let slot = FLOWS.lookup(entry.slot())?;
+    let (slot, state) = holder(entry.slot(), entry.direction(), tuple)?;
+    let handle = Handle::of(entry.slot(), state).in_direction(entry.direction());
+    entry.is_for(handle.generation).then_some((slot, handle))
+}
+
+/// The slot with this number, if it has the tuple in that direction.
+#[inline(always)]
+fn holder(number: u32, direction: Direction, tuple: &Tuple) -> Option<(&'static mut Slot, State)> {
+    let slot = FLOWS.lookup(number)?;
     // Read first. Should the slot change hands during the comparison, its generation will tell.
-    let handle = Handle {
-        slot: entry.slot(),
-        generation: kernel::load(&slot.flow.state).generation(),
-        direction: entry.direction(),
-    };
+    let state = kernel::load(&slot.flow.state);
     // The slot's other two cache lines are needed next. Read now, all three take as long as one.
     kernel::load(&slot.flow.bytes[0]);
     kernel::load(&slot.local.client_interface);
     kernel::barrier();
-    let is_same = slot.flow.tuples[handle.direction.index()] == *kernel::reread(tuple);
-    (is_same && entry.is_for(handle.generation)).then_some((slot, handle))
+    (slot.flow.tuples[direction.index()] == *kernel::reread(tuple)).then_some((slot, state))
 }
 
 /// Claims a tuple, which the slot must already hold. One that is taken gives `EEXIST`.

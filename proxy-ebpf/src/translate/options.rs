@@ -29,8 +29,10 @@ pub fn edit(skb: Skb, packet: &Packet, rewrite: &Rewrite) -> u32 {
                 change,
             );
         }
-        let edges = (skb, offset(options.sack_at), rewrite.echoed.seq, change);
-        (.., change) = kernel::repeat(options.sack_edges.into(), edges, add_to_edge);
+        if options.sack_edges != 0 {
+            let edges = (skb, offset(options.sack_at), rewrite.echoed.seq, change);
+            (.., change) = kernel::repeat(options.sack_edges.into(), edges, add_to_edge);
+        }
     }
     change
 }

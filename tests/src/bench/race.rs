@@ -7,6 +7,7 @@ use std::{
 
 use indicatif::ProgressBar;
 use nix::{
+    errno::Errno,
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
 };
@@ -209,12 +210,17 @@ pub fn interleave(
     samples
 }
 
-/// Confines a thread to the last core that this process may use.
+/// Confines a thread to the last core that this process may use, ahead of all ordinary threads there.
 fn pin(thread: Pid) {
     pin_to(thread, 0);
+    let priority = libc::sched_param { sched_priority: 1 };
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the kernel only reads `priority`.
+    let status = unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &priority) };
+    Errno::result(status).expect("get a real-time priority");
 }
 
-/// Likewise, to the core that is so many before the last.
+/// Confines it to the core that is so many before the last.
 pub fn pin_to(thread: Pid, before_last: usize) {
     let allowed = sched_getaffinity(Pid::this()).expect("read the affinity");
     let cores = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));

@@ -67,10 +67,10 @@ fn each_flow_of_a_full_table_is_found_and_frees_its_bucket_entries() {
             echo_datagram(socket, seed, 8).unwrap();
         }
         assert_eq!(live(&proxy), u64::from(FLOWS));
-        // About an eighth of the keys. Were bucket entries not freed, it would soon be all.
+        // About one key in fifty. Were bucket entries not freed, it would soon be all.
         let overflowed = overflowed(&proxy);
         assert!(
-            (1..FLOWS / 2).contains(&overflowed),
+            (1..FLOWS / 8).contains(&overflowed),
             "{overflowed} have overflowed"
         );
         expire_all(&lab, &proxy);

@@ -34,7 +34,7 @@ pub fn list(link: &Link, hook: Hook) -> io::Result<Vec<Filter>> {
         program: Some(id),
         hook,
         place: None,
-            class: 0,
+        class: 0,
     };
     Ok(ids.into_iter().map(filter).collect())
 }

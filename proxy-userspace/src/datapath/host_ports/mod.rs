@@ -26,6 +26,7 @@ use crate::net::outage::Outage;
 pub struct HostPorts {
     watched: CachedMap<AddressPair, u8>,
     pub table: HostTable,
+    control: Control,
     /// Those whose earlier connections this process has recorded.
     pairs: HashSet<AddressPair>,
     frontends: HashSet<FrontendKey>,
@@ -36,7 +37,8 @@ impl HostPorts {
     pub fn open(object: &Object, control: Control) -> Result<Self, Error> {
         Ok(Self {
             watched: CachedMap::new(object.typed("WATCHED")?)?,
-            table: HostTable::open(object, control)?,
+            table: HostTable::open(object, control.clone())?,
+            control,
             pairs: HashSet::new(),
             frontends: HashSet::new(),
             outage: Outage::of(
@@ -53,13 +55,15 @@ impl HostPorts {
         // An open backend's source is a floating address, which no connection of the node has.
         let closed = backends.all().values().filter(|backend| !backend.is_open());
         let pairs: HashSet<_> = closed.map(pair).collect();
-        // First, so that whatever opens during the dump is seen by eBPF.
-        (self.watched).sync(&pairs.iter().map(|pair| (*pair, 1)).collect())?;
         let ports = plan
             .services
             .iter()
             .flat_map(|planned| &planned.service.ports);
         let frontends: HashSet<_> = ports.map(frontend_key).collect();
+        // First, so that whatever opens during the dump is seen by eBPF.
+        let new_ports = frontends.difference(&self.frontends).map(|key| key.port);
+        (self.control).add_to_filter(new_ports, pairs.difference(&self.pairs).copied())?;
+        (self.watched).sync(&pairs.iter().map(|pair| (*pair, 1)).collect())?;
         if !pairs.is_subset(&self.pairs) || !frontends.is_subset(&self.frontends) {
             self.record_open(&pairs, &frontends)?;
         }

@@ -9,9 +9,10 @@ use std::{
     io,
 };
 
-use bytemuck::{bytes_of, pod_read_unaligned};
+use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use proxy_common::{
     flow::{Direction, Ending, Handle, Phase, Slot, State},
+    host::{AddressPair, Filter},
     next_hop::RouteKey,
     tunnel::Tunnel,
 };
@@ -51,6 +52,8 @@ pub struct Copier<'a> {
     pub live: i32,
     /// The routes that the copies need.
     pub clients: HashSet<RouteKey>,
+    /// Has the bits that the copies need.
+    pub filter: Box<Filter>,
 }
 
 impl<'a> Copier<'a> {
@@ -67,6 +70,7 @@ impl<'a> Copier<'a> {
             closed: RawMap::open(new, "CLOSED")?,
             live: 0,
             clients: HashSet::new(),
+            filter: Box::new(Filter::zeroed()),
         })
     }
 
@@ -145,6 +149,8 @@ impl<'a> Copier<'a> {
         };
         self.seen[origin as usize].copy = Some(number);
         self.clients.extend(routing::routes_of(slot, &self.tunnel));
+        self.filter.add_port(slot.flow.original().destination_port);
+        self.filter.add_pair(&AddressPair::of(slot.flow.reply()));
         // As if it had been live and not in the index, so that it gets there and, if closed, is queued.
         let before = state.in_phase(Phase::OPENING).without(State::INDEXED);
         self.write(number, before, slot).map(|()| true)

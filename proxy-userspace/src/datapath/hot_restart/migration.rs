@@ -14,7 +14,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use proxy_common::maps::{Globals, Settings};
+use bytemuck::pod_read_unaligned;
+use proxy_common::{
+    host::{AddressPair, Filter},
+    maps::{FrontendKey, Globals, Settings},
+};
 
 use super::{
     flows::Copier,
@@ -95,13 +99,14 @@ pub fn run(
     router.follow_network(netlink, &links, &[])?;
     awake.routing = router.routing();
     let services = RawMap::open(&new, "NAMES")?.keys()?;
-    let id = |key: &Vec<u8>| u32::from(bytemuck::pod_read_unaligned::<u16>(key));
+    let id = |key: &Vec<u8>| u32::from(pod_read_unaligned::<u16>(key));
     let services: Vec<_> = services
         .iter()
         .map(|key| id(key).to_ne_bytes().to_vec())
         .collect();
 
     let mut flows = Copier::new(old, &new)?;
+    begin_filter(&new, &mut flows.filter)?;
     for _ in 0..ATTEMPTS {
         for _ in 0..ROUNDS {
             if flows.round()? < FEW {
@@ -118,6 +123,7 @@ pub fn run(
             for name in HOST_TUPLES.iter().filter(|_| size.host_network) {
                 copy(old, &new, name, None, digests.as_ref())?;
             }
+            finish_filter(&new, &mut flows.filter)?;
             let globals = Globals {
                 next_unused: flows.used(),
                 live: flows.live,
@@ -143,6 +149,25 @@ pub fn run(
         copied?;
     }
     Err(io::Error::other("the last changes took too long to copy")).doing("migrate the flows")
+}
+
+/// The old programs may have had no filter, so it is made of what is copied: first of the config.
+fn begin_filter(new: &MapIds, filter: &mut Filter) -> Result<(), Error> {
+    for key in RawMap::open(new, "FRONTENDS")?.keys()? {
+        filter.add_port(pod_read_unaligned::<FrontendKey>(&key).port);
+    }
+    for key in RawMap::open(new, "WATCHED")?.keys()? {
+        filter.add_pair(&pod_read_unaligned(&key));
+    }
+    Ok(())
+}
+
+/// A host connection that is not remapped has a listen port, or addresses that are watched.
+fn finish_filter(new: &MapIds, filter: &mut Filter) -> Result<(), Error> {
+    for key in RawMap::open(new, "REMAPPED")?.keys()? {
+        filter.add_pair(&AddressPair::of(&pod_read_unaligned(&key)));
+    }
+    RawMap::open(new, "FILTER")?.set(&FIRST, bytemuck::bytes_of(filter))
 }
 
 /// Makes a new map hold what the old one does, or its entries at `only`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
-use proxy_common::{flow::Tuple, maps::Request};
+use proxy_common::{address::Port, flow::Tuple, host::AddressPair, maps::Request};
 
 use super::Object;
 use crate::datapath::error::{Doing, Error};
@@ -23,6 +23,25 @@ impl Control {
             tuple: *tuple,
             ..Request::default()
         })
+    }
+
+    /// Has the programs look at the node's packets for this port, and between these addresses.
+    pub fn add_to_filter(
+        &self,
+        ports: impl Iterator<Item = Port>,
+        pairs: impl Iterator<Item = AddressPair>,
+    ) -> Result<(), Error> {
+        let mut request = Request::default();
+        for port in ports {
+            (request.operation, request.tuple.destination_port) = (Request::FILTER_PORT, port);
+            self.request(request)?;
+        }
+        for AddressPair { target, source } in pairs {
+            request.operation = Request::FILTER_PAIR;
+            (request.tuple.source, request.tuple.destination) = (target, source);
+            self.request(request)?;
+        }
+        Ok(())
     }
 
     pub(super) fn request(&self, request: Request) -> Result<bool, Error> {

@@ -52,6 +52,7 @@ const STATE: &[&str] = &[
     "EVENTS",
     "SOURCE_PORTS",
     "PORT_BITMAPS",
+    "FILTER",
     "WATCHED",
     "HOST_CONNS",
     "REMAPPED",

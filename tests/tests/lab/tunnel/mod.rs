@@ -30,7 +30,8 @@ fn count_leaks(rig: &Rig) -> PacketCounter {
         IpAddr::V4(_) => format!("ip saddr {address}"),
         IpAddr::V6(_) => format!("ip6 saddr {address}"),
     };
-    rig.target().count_packets(&Vec::from_iter(sources.map(from)))
+    rig.target()
+        .count_packets(&Vec::from_iter(sources.map(from)))
 }
 
 /// The address that the target sees a new connection of `pod` come from.
@@ -45,10 +46,16 @@ fn seen_as(rig: &Rig, pod: &Netns, to: SocketAddr) -> IpAddr {
 fn assert_refused(pod: &Netns, to: SocketAddr) {
     let by_tcp = pod.try_connect(to).unwrap_err();
     let by_udp = echo_datagram(&pod.udp(to), 1, 100).unwrap_err();
-    assert_eq!([by_tcp.kind(), by_udp.kind()], [ErrorKind::ConnectionRefused; 2], "{to}");
+    assert_eq!(
+        [by_tcp.kind(), by_udp.kind()],
+        [ErrorKind::ConnectionRefused; 2],
+        "{to}"
+    );
 }
 
 fn flows(rig: &Rig) -> Vec<Value> {
-    let listing = rig.group.members[rig.group.owner()].cli(&["flows", "--json"]).json();
+    let listing = rig.group.members[rig.group.owner()]
+        .cli(&["flows", "--json"])
+        .json();
     listing["flows"].as_array().unwrap().clone()
 }

@@ -3,8 +3,8 @@
 const BYTES_PER_FLOW: u64 = 400;
 /// The maps whose size follows neither the table nor the node.
 const FIXED_MIB: u64 = 36;
-/// The counters, which the kernel keeps for each CPU that the node could have.
-const KIB_PER_CPU: u64 = 400;
+/// The counters and hints, which the kernel keeps for each CPU that the node could have.
+const KIB_PER_CPU: u64 = 464;
 /// The node is not known beforehand. Hypervisors commonly announce this many possible CPUs.
 const USUAL_CPUS: u64 = 128;
 const MOST_CPUS: u64 = 512;
