@@ -10,7 +10,7 @@ use outfall_tests::{
 
 use super::{link_dist, load_from_both_nodes, losses, shell_blocks};
 
-const MANUAL: &str = include_str!("../../../../docs/reference/chart.md");
+const MANUAL: &str = include_str!("../../../../docs/guides/chart-only.md");
 const TARGET: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 const API: &str = "/api/v1/namespaces/egress";
 

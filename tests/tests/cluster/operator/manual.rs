@@ -11,7 +11,7 @@ use outfall_tests::{
 
 use crate::chart::{link_dist, load_from_both_nodes, losses, shell_blocks};
 
-const MANUAL: &str = include_str!("../../../../docs/reference/operator.md");
+const MANUAL: &str = include_str!("../../../../docs/guides/installing.md");
 const API_GROUPS: &str = include_str!("../../../../docs/guides/api-server.md");
 
 /// Runs a section's shell blocks, and returns their output.
@@ -81,7 +81,7 @@ fn full_traffic_outlives_the_release_and_the_manual_removes_everything() {
         "{said}"
     );
 
-    follow(&cluster, MANUAL, "Removing everything");
+    follow(&cluster, MANUAL, "Remove everything");
     let kinds = "namespaces,crds,clusterroles,clusterrolebindings,services,priorityclasses,\
                  validatingadmissionpolicies,validatingadmissionpolicybindings";
     let left = cluster.kubectl(&format!("get {kinds} --all-namespaces --output=name"));
