@@ -9,7 +9,11 @@ use std::{
 use hyper::{Method, StatusCode, http::request::Parts};
 use prometheus_client::{
     encoding::prometheus_text,
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
     registry::Registry,
 };
 
@@ -74,7 +78,7 @@ impl Router for Arc<Health> {
             "/livez" => Ok(ok()),
             "/readyz" => (self.readiness().map(|()| ok()))
                 .map_err(|pending| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, pending)),
-            "/metrics" => (self.metrics.text())
+            "/metrics" => (self.metrics.text(self.readiness().is_ok()))
                 .map(|text| answer(StatusCode::OK, prometheus_text::CONTENT_TYPE, text))
                 .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
             _ => Err(Refusal::new(StatusCode::NOT_FOUND, "no such route")),
@@ -114,19 +118,30 @@ impl Metrics {
             .inc();
     }
 
-    fn text(&self) -> Result<String, fmt::Error> {
+    fn text(&self, is_ready: bool) -> Result<String, fmt::Error> {
         let mut registry = Registry::with_prefix("outfall_agent");
-        registry.register("pods", "Pods that need programs", self.pods.clone());
+        let help = "1 while the CNI plugin is installed and a plan is in force";
+        registry.register("ready", help, ConstGauge::new(i64::from(is_ready)));
+        registry.register(
+            "pods",
+            "The node's Pods that need programs. They are captured, or attaching has failed, or \
+        their network namespace is not_found",
+            self.pods.clone(),
+        );
         let help = "Policies whose stored version this release cannot read";
         registry.register(
             "unreadable_policies",
             help,
             self.unreadable_policies.clone(),
         );
-        registry.register("plans", "Plans made", self.plans.clone());
-        let help = "Time spent to make and apply them";
+        registry.register(
+            "plans",
+            "Plans made of the policies and the node's Pods",
+            self.plans.clone(),
+        );
+        let help = "Time spent to make and apply plans";
         registry.register("plan_seconds", help, self.plan_seconds.clone());
-        let help = "Answers to the CNI plugin about a Pod's start";
+        let help = "Answers to the CNI plugin about a Pod's start, as done, later or failed";
         registry.register("cni_requests", help, self.cni_requests.clone());
         let help = "Times that the chained CNI config had to be written again";
         registry.register("cni_repairs", help, self.cni_repairs.clone());
@@ -135,4 +150,14 @@ impl Metrics {
         let mut text = String::new();
         prometheus_text::encode(&mut text, &registry).map(|()| text)
     }
+}
+
+/// A scrape with a series of every family.
+#[cfg(test)]
+pub fn specimen() -> String {
+    let metrics = Metrics::default();
+    metrics.set_pods("captured", 1);
+    metrics.count_cni_request("done");
+    metrics.count_watch_error("Pod");
+    metrics.text(true).unwrap()
 }

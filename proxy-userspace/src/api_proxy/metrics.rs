@@ -58,47 +58,71 @@ impl Metrics {
     }
 }
 
+/// The gauges, as they stand at one scrape.
+#[derive(Default)]
+struct Levels {
+    audit_backlog: i64,
+    connections: i64,
+    requests: i64,
+    certificate_expiry: i64,
+    is_stale: bool,
+    is_draining: bool,
+}
+
 pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
-    let (own, mut registry) = (&proxy.metrics, Registry::with_prefix("outfall"));
+    let is_stale = lock(&proxy.config_status).error.is_some();
+    let levels = Levels {
+        audit_backlog: proxy.audit.unwritten().into(),
+        connections: proxy.traffic.connections.get().into(),
+        requests: proxy.traffic.requests.get().into(),
+        certificate_expiry: proxy.setup().server_tls.value.expiry,
+        is_stale,
+        is_draining: proxy.signalled.get(),
+    };
+    encode(&proxy.metrics, &levels)
+}
+
+fn encode(own: &Metrics, levels: &Levels) -> Result<String, fmt::Error> {
+    let mut registry = Registry::with_prefix("outfall");
     let help = "Requests, by RBAC's verb and the status of the answer";
     registry.register("api_requests", help, own.requests.clone());
     let help = "The time until the head of the answer";
     registry.register("api_request_duration_seconds", help, own.durations.clone());
-    let help = "Connections that were closed before their first request";
+    let help =
+        "Connections that were closed before their first request, as limit, handshake or slow";
     registry.register("api_connections_refused", help, own.refused.clone());
-    let help = "Edits of the config, by whether they were applied";
+    let help = "Edits of the config that were applied (ok) or refused (error)";
     registry.register("config_reloads", help, own.reloads.clone());
-    let is_stale = lock(&proxy.config_status).error.is_some();
     let gauges: [(_, _, i64); 6] = [
         (
             "api_audit_backlog",
             "Audit lines that stdout has not taken",
-            proxy.audit.unwritten().into(),
+            levels.audit_backlog,
         ),
         (
             "api_connections_active",
             "Open connections",
-            proxy.traffic.connections.get().into(),
+            levels.connections,
         ),
         (
             "api_requests_active",
             "Requests, watches and sessions in flight",
-            proxy.traffic.requests.get().into(),
+            levels.requests,
         ),
         (
             "api_certificate_expiry_timestamp_seconds",
             "When the proxy's own certificate ends",
-            proxy.setup().server_tls.value.expiry,
+            levels.certificate_expiry,
         ),
         (
             "config_stale",
             "1 while the latest edit or file is not in force",
-            is_stale.into(),
+            levels.is_stale.into(),
         ),
         (
             "draining",
             "1 from the first signal on",
-            proxy.signalled.get().into(),
+            levels.is_draining.into(),
         ),
     ];
     for (name, help, value) in gauges {
@@ -110,4 +134,13 @@ pub fn scrape(proxy: &Proxy) -> Result<String, fmt::Error> {
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry)?;
     Ok(text)
+}
+
+/// A scrape with a series of every family.
+#[cfg(test)]
+pub fn specimen() -> String {
+    let metrics = Metrics::new();
+    metrics.count_request("get", 200, Duration::ZERO);
+    metrics.count_refused("limit");
+    encode(&metrics, &Levels::default()).unwrap()
 }

@@ -13,7 +13,7 @@ mod first_config;
 mod headers;
 mod identity;
 mod lifecycle;
-mod metrics;
+pub(crate) mod metrics;
 mod refusal;
 mod reload;
 mod routes;

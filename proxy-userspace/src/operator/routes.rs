@@ -1,13 +1,16 @@
 //! The operator's health checks and metrics.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 
 use hyper::{Method, StatusCode, http::request::Parts};
 
-use super::metrics::Metrics;
+use super::{
+    Context,
+    metrics::{Metrics, Resources},
+};
 use crate::net::server::{
     ConnectionSlot, Router,
     answer::{Answer, Refusal, TEXT, answer},
@@ -20,6 +23,14 @@ pub struct Routes {
     pub lease_readable: Arc<AtomicBool>,
     /// It leads, but has yet to list something.
     pub listing: Arc<AtomicBool>,
+    /// Only the leader has one, so each resource is reported once.
+    pub context: Arc<OnceLock<Arc<Context>>>,
+}
+
+impl Routes {
+    fn resources(&self) -> Resources {
+        (self.context.get()).map_or_else(Resources::default, |context| Resources::read(context))
+    }
 }
 
 impl Router for Routes {
@@ -36,7 +47,7 @@ impl Router for Routes {
                 unavailable("not all resources have been listed; see the log")
             }
             "/livez" | "/readyz" => Ok(answer(StatusCode::OK, TEXT, "ok")),
-            "/metrics" => (self.metrics.text())
+            "/metrics" => (self.metrics.text(self.resources()))
                 .map(|text| answer(StatusCode::OK, Metrics::CONTENT_TYPE, text))
                 .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)),
             _ => Err(Refusal::new(StatusCode::NOT_FOUND, "no such route")),

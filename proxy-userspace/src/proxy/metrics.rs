@@ -108,7 +108,7 @@ impl Scrape {
         if let Some(progress) = &drain.progress {
             let (name, help) = (
                 "outfall_drain_remaining_seconds",
-                "The time to the deadline, while a drain waits.",
+                "The time to the deadline while a drain waits, and otherwise absent.",
             );
             gauge(out, name, help, progress.remaining_seconds)?;
         }
@@ -117,7 +117,8 @@ impl Scrape {
             .progress
             .as_ref()
             .map(|progress| progress.nodes.awaited.count);
-        let help = "Nodes that a drain waits for a witness to confirm.";
+        let help = "Nodes whose witness has not confirmed a drain, which is all of them until the proxy \
+        is withdrawn. It is 0 outside a drain.";
         gauge(
             out,
             "outfall_drain_nodes_awaited",
@@ -128,13 +129,18 @@ impl Scrape {
         // One Service can wait for the same reason in both families.
         let waits = drain.progress.iter().flat_map(|progress| &progress.waiting);
         let waits: BTreeSet<_> = waits.map(wait_labels).collect();
-        let help = "1 for each Service and reason that holds the drain back.";
+        let help = "1 for each Service and reason that holds a drain back, and otherwise absent. The \
+        reason is routed, arrivals, connections or unknown.";
         let mut family = gauges(out, "outfall_drain_waiting", help)?;
         for labels in &waits {
             family.encode_family(labels)?.encode_gauge(&1_u32)?;
         }
 
-        let mut family = counters(out, "outfall_drains", "Drains that have ended.")?;
+        let mut family = counters(
+            out,
+            "outfall_drains",
+            "Drains that have ended as safe, idle, deadline or cancelled, without dry runs.",
+        )?;
         for (outcome, total) in &self.drains {
             count(&mut family, [("outcome", outcome.as_str())], *total)?;
         }
@@ -142,7 +148,7 @@ impl Scrape {
     }
 
     fn encode_process(&self, out: &mut DescriptorEncoder) -> fmt::Result {
-        let help = "Edits of the config, by whether they were applied.";
+        let help = "Edits of the config that were applied (ok) or refused (error).";
         let mut family = counters(out, "outfall_config_reloads", help)?;
         count(&mut family, [("result", "ok")], self.reloads_ok)?;
         count(&mut family, [("result", "error")], self.reloads_failed)?;
@@ -150,7 +156,7 @@ impl Scrape {
         let stale = u32::from(self.config_stale);
         gauge(out, "outfall_config_stale", help, stale)?;
         if let Some(lost) = self.flow_log_losses {
-            let help = "Lines that the flow log lacks.";
+            let help = "Lines that the flow log lacks. It is absent without a flow log.";
             counters(out, "outfall_flow_log_lost", help)?
                 .encode_counter::<NoLabelSet, _, u64>(&lost, None)?;
         }
@@ -179,7 +185,7 @@ impl Collector for Scrape {
 
 fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fmt::Result {
     let mut table = PerService { out, readings };
-    let help = "Flows opened.";
+    let help = "Flows opened, by tcp or udp. A policy's pings count as udp.";
     table.counter("outfall_connections", help, "protocol", |service| {
         by_protocol(service.opened)
     })?;
@@ -189,35 +195,41 @@ fn encode_counters(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> 
     })?;
     table.counter(
         "outfall_packets",
-        "Packets forwarded.",
+        "Packets forwarded to_target and to_client.",
         "direction",
         |service| by_direction(service.packets),
     )?;
     table.counter(
         "outfall_bytes",
-        "Bytes forwarded.",
+        "Bytes forwarded to_target and to_client.",
         "direction",
         |service| by_direction(service.bytes),
     )?;
-    let help = "Packets dropped or refused.";
+    let help = "Packets dropped or refused. The reasons that have an alert start at 0, and the \
+        others appear once they occur.";
     table.counter("outfall_drops", help, "reason", |service| {
         drops(&service.drops, service.policy.is_some())
     })?;
-    let help = "Connections that the target did not accept.";
+    let help = "Connections that the target did not accept, as refused, timeout or unreachable.";
     table.counter("outfall_connect_failures", help, "reason", |service| {
         service.connect_failures
     })
 }
 
 fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fmt::Result {
-    let mut family = gauges(out, "outfall_connections_active", "Live flows.")?;
+    let mut family = gauges(
+        out,
+        "outfall_connections_active",
+        "Live flows, without a member's copies of the owner's.",
+    )?;
     for reading in readings {
         for (protocol, live) in by_protocol(reading.active) {
             let labels = [("service", reading.name.as_str()), ("protocol", protocol)];
             family.encode_family(&labels)?.encode_gauge(&live)?;
         }
     }
-    let help = "The addresses of the Service's target, by whether new flows go to them.";
+    let help = "The addresses of the Service's target that new flows go to (up) or avoid (down). It \
+        is absent for a policy.";
     let mut family = gauges(out, "outfall_target_addresses", help)?;
     for reading in readings
         .iter()
@@ -240,7 +252,7 @@ fn encode_gauges(out: &mut DescriptorEncoder, readings: &[ServiceReading]) -> fm
         Some(service.source_ports_used)
     })?;
     // A removed Service is not down, and should fire no alert.
-    let help = "1 if the target is resolved and routed.";
+    let help = "1 if the target is resolved and routed. It is absent for a removed Service.";
     table.gauge("outfall_service_up", help, |service| {
         (service.condition != Condition::Removed)
             .then(|| u32::from(service.condition == Condition::Up))
@@ -264,16 +276,19 @@ fn encode_floating(out: &mut DescriptorEncoder, floating: &FloatingStatus) -> fm
     let in_sync = u32::from(floating.in_sync);
     gauge(out, "outfall_replication_in_sync", help, in_sync)?;
     if let Some(lag) = floating.replication_lag_seconds {
-        let help = "How long the other member takes to confirm a change of a flow.";
+        let help = "How long the other member takes to confirm a change of a flow. It is absent with no \
+        member to replicate to.";
         gauge(out, "outfall_replication_lag_seconds", help, lag)?;
     }
 
-    let help = "Times that this proxy has taken the floating addresses.";
+    let help = "Times that this process has taken the floating addresses. The reasons election and \
+        failover are unplanned, and drain, cordon and request are planned.";
     let mut family = counters(out, "outfall_address_moves", help)?;
     for (reason, total) in &floating.moves {
         count(&mut family, [("reason", reason.as_str())], *total)?;
     }
-    let help = "Heartbeats and replication connections that were ignored.";
+    let help = "Heartbeats and replication connections that were ignored, as stranger, key, replay, \
+        malformed or version.";
     let mut family = counters(out, "outfall_floating_rejected", help)?;
     for (reason, total) in &floating.rejected {
         count(&mut family, [("reason", reason.as_str())], *total)?;
@@ -385,3 +400,5 @@ fn count<const N: usize>(
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub use tests::specimen;

@@ -25,9 +25,14 @@ impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("outfall_witness");
         let (answers, dials, kube_proxy) = <(ByWord<_>, ByWord<_>, ByWord<_>)>::default();
-        registry.register("answers", "Answers to drains", answers.clone());
-        registry.register("dials", "Dials for drains", dials.clone());
-        let help = "1 for the state of the node's kube-proxy";
+        registry.register(
+            "answers",
+            "Answers to drains, as seen, not_seen, probed or refused",
+            answers.clone(),
+        );
+        registry.register("dials", "Dials of a marker or a probe", dials.clone());
+        let help =
+            "1 for the state of the node's kube-proxy, which is healthy, unhealthy or absent";
         registry.register("kube_proxy", help, kube_proxy.clone());
         Self {
             registry,
@@ -54,4 +59,13 @@ impl Metrics {
         prometheus_text::encode(&mut text, &self.registry)?;
         Ok(text)
     }
+}
+
+/// A scrape with a series of every family.
+#[cfg(test)]
+pub fn specimen() -> String {
+    let metrics = Metrics::new();
+    metrics.count_answer("probed");
+    metrics.count_dial("marker");
+    metrics.text(KubeProxyState::Healthy).unwrap()
 }

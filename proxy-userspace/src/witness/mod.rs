@@ -5,7 +5,7 @@
 
 mod kube_proxy;
 mod marker;
-mod metrics;
+pub(crate) mod metrics;
 mod probes;
 mod rate_limit;
 mod routes;

@@ -1,5 +1,5 @@
 # For `promtool test rules`. The first test's series also feed the dashboard's queries.
-rule_files: [../../../deploy/chart/files/alerts.yaml]
+rule_files: [alerts.yaml]
 evaluation_interval: 15s
 tests:
   - name: a group that moves as planned raises nothing

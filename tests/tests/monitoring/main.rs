@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 const ALERTS: &str = include_str!("../../../deploy/chart/files/alerts.yaml");
 const DASHBOARD: &str = include_str!("../../../deploy/chart/files/dashboard.json");
-const CASES: [&str; 4] = [
+const CASES: [&str; 5] = [
     "agents.test.yaml",
     "floating.test.yaml",
+    "groups.test.yaml",
     "proxies.test.yaml",
     "traffic.test.yaml",
 ];
@@ -26,11 +27,21 @@ fn alert_names() -> BTreeSet<String> {
     names.collect()
 }
 
+/// promtool compares all annotations. A cure is fixed text, which each case would only repeat.
 #[test]
 fn the_rules_pass_their_promtool_tests() {
+    let mut file: Value = serde_saphyr::from_str(ALERTS).unwrap();
+    for rule in file["groups"][0]["rules"].as_array_mut().unwrap() {
+        rule["annotations"].as_object_mut().unwrap().remove("cure");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("alerts.yaml"), file.to_string()).unwrap();
+    for name in CASES {
+        std::fs::copy(Path::new(HERE).join(name), folder.path().join(name)).unwrap();
+    }
     let mut promtool = Command::new("promtool");
     promtool
-        .current_dir(HERE)
+        .current_dir(&folder)
         .args(["test", "rules"])
         .args(CASES);
     Process::spawn(promtool).wait().success();
@@ -62,6 +73,7 @@ fn each_panel_for_floating_addresses_draws_one_line_for_a_group() {
         let query = (panel["targets"][0]["expr"].as_str().unwrap())
             .replace("$namespace", ".*")
             .replace("$release", ".*")
+            .replace("$group", "g")
             .replace("$__rate_interval", "1m");
         let one = json!([{"labels": "{}", "value": 1}]);
         json!({"expr": format!("count({query})"), "eval_time": "10m", "exp_samples": one})
@@ -79,9 +91,20 @@ fn each_panel_for_floating_addresses_draws_one_line_for_a_group() {
 }
 
 #[test]
-fn the_manual_explains_each_alert() {
-    let manual = include_str!("../../../docs/guides/monitoring.md");
-    for name in alert_names() {
-        assert!(manual.contains(&format!("\n| `{name}`")), "{name}");
+fn each_alert_has_a_severity_and_says_in_sentences_what_is_wrong_and_what_to_do() {
+    let file: Value = serde_saphyr::from_str(ALERTS).unwrap();
+    for rule in items(&file["groups"][0], "rules") {
+        let severity = rule["labels"]["severity"].as_str();
+        assert!(matches!(severity, Some("warning" | "critical")), "{rule}");
+        let [summary, description, cure] = ["summary", "description", "cure"]
+            .map(|key| rule["annotations"][key].as_str().unwrap_or_default());
+        assert!(
+            [summary, description, cure]
+                .iter()
+                .all(|text| text.ends_with('.')),
+            "{rule}"
+        );
+        // The manual's reference prints these two as they are.
+        assert!(!summary.contains("{{") && !cure.contains("{{"), "{rule}");
     }
 }

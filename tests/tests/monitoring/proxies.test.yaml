@@ -1,5 +1,5 @@
 # For `promtool test rules`. `stale` is what Prometheus records when a series or its Pod is gone.
-rule_files: [../../../deploy/chart/files/alerts.yaml]
+rule_files: [alerts.yaml]
 evaluation_interval: 15s
 tests:
   - name: a Pod that vanishes at its deadline fires, and drains that end in time do not

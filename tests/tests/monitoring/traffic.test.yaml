@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each test one subject is in trouble, and the others nearly are.
-rule_files: [../../../deploy/chart/files/alerts.yaml]
+rule_files: [alerts.yaml]
 tests:
   - name: a target that stays down fires, and one that comes back does not
     interval: 1m

@@ -2,13 +2,19 @@
 {{- $options := .Values.monitoring.prometheusRule }}
 {{- /* Narrowed to this release, or two releases would each raise the other's alerts too. */}}
 {{- $narrow := printf "${0}, namespace=%q, release=%q" .Release.Namespace .Release.Name }}
-{{- $text := regexReplaceAll `job="outfall(-agent)?"` (.Files.Get "files/alerts.yaml") $narrow }}
+{{- $text := regexReplaceAll `job=~?"outfall[a-z|-]*"` (.Files.Get "files/alerts.yaml") $narrow }}
 {{- $group := (fromYaml $text).groups | first }}
+{{- /* The jobs of the parts that this release does not run. */}}
+{{- $absent := list }}
+{{- range $part, $switch := dict "operator" "operator" "api-proxy" "operator" "agent" "agent" "witness" "witness" }}
+  {{- if not (index $.Values $switch).enabled }}{{ $absent = append $absent $part }}{{ end }}
+{{- end }}
+{{- $ofAbsent := printf `job="outfall-(%s)"` (join "|" $absent) }}
 {{- $names := list }}
 {{- $rules := list }}
 {{- range $group.rules }}
   {{- $names = append $names .alert }}
-  {{- if not (has .alert $options.without) }}
+  {{- if not (or (has .alert $options.without) (regexMatch $ofAbsent .expr)) }}
     {{- $rules = append $rules . }}
   {{- end }}
 {{- end }}

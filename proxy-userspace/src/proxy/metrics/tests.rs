@@ -7,6 +7,55 @@ use crate::model::{
     floating::{MoveReason, Rejection},
 };
 
+/// A scrape with a series of every family.
+pub fn specimen() -> String {
+    let name = ServiceName::new("db").unwrap();
+    let wait = Wait {
+        service: Some(name.clone()),
+        family: None,
+        node: None,
+        reason: Reason::Routed,
+        detail: String::new(),
+    };
+    let reading = ServiceReading {
+        name,
+        policy: None,
+        condition: Condition::Up,
+        targets: Vec::new(),
+        down_addresses: Vec::new(),
+        sources: Vec::new(),
+        settled: 0,
+        active: ByProtocol::default(),
+        copies: 0,
+        opened: ByProtocol::default(),
+        expired: ByProtocol::default(),
+        packets: ByDirection::default(),
+        bytes: ByDirection::default(),
+        drops: Vec::new(),
+        connect_failures: [("refused", 0), ("timeout", 0), ("unreachable", 0)],
+        source_ports_used: 0.0,
+        since_arrival: None,
+    };
+    let mut scrape = Scrape {
+        readings: Some(vec![reading]),
+        drains: [(Outcome::Safe, 0)].into(),
+        flow_log_losses: Some(0),
+        floating: Some(FloatingStatus {
+            addresses: vec![[192, 0, 2, 50].into()],
+            replication_lag_seconds: Some(0.0),
+            moves: [(MoveReason::Failover, 0)].into(),
+            rejected: [(Rejection::Key, 0)].into(),
+            ..FloatingStatus::default()
+        }),
+        ..Scrape::default()
+    };
+    scrape.drain.progress = Some(Progress {
+        waiting: vec![wait],
+        ..Progress::default()
+    });
+    scrape.into_text(Format::Prometheus).unwrap()
+}
+
 fn waiting(name: &str, families: &[Family]) -> String {
     let wait = |family: &Family| Wait {
         service: ServiceName::new(name).ok(),

@@ -1,18 +1,25 @@
 //! The metrics, the alerts and the dashboard, under a real Prometheus.
 
+mod dashboard;
+mod faults;
+mod jobs;
 mod prometheus;
+mod watch;
 
 use std::{collections::BTreeSet, net::TcpStream};
 
 use outfall_tests::{
     Conversation, HTTP_PORT, LISTEN_PORT, TARGET_PORT,
-    cluster::{Cluster, Pod},
+    cluster::{Cluster, Partner, Pod},
     eventually_eq, eventually_some,
 };
-use prometheus::{Prometheus, define_the_operators_kinds};
 use serde_json::{Value, json};
 
-const DASHBOARD: &str = include_str!("../../../../deploy/chart/files/dashboard.json");
+use self::{
+    dashboard::Dashboard, jobs::define_the_operators_kinds, prometheus::Prometheus, watch::Watch,
+};
+use crate::policies::scene::{self, Scene, sleeper};
+
 /// The size of the flow table, and the number of source ports.
 const ROOM: u16 = 64;
 const CLOSED: u16 = LISTEN_PORT + 1;
@@ -24,10 +31,7 @@ fn prometheus_scrapes_each_proxy_once_raises_the_alerts_and_fills_the_dashboard(
     let _server = cluster.target.echo(TARGET_PORT);
     define_the_operators_kinds(&cluster);
     cluster.install(&values(&cluster));
-    let both = [
-        Prometheus::from_the_manual(&cluster),
-        Prometheus::from_the_chart(&cluster),
-    ];
+    let both = Prometheus::both(&cluster);
     let await_alerts = |expected: &[&str]| {
         let expected: BTreeSet<_> = expected
             .iter()
@@ -44,7 +48,7 @@ fn prometheus_scrapes_each_proxy_once_raises_the_alerts_and_fills_the_dashboard(
     for prometheus in &both {
         let scraped = || prometheus.labels("outfall_build_info", "pod");
         eventually_eq("each Pod is scraped once", names.clone(), scraped);
-        assert_eq!(prometheus.labels("up", "pod"), names);
+        assert_eq!(prometheus.labels(r#"up{job="outfall"}"#, "pod"), names);
     }
     await_alerts(&["TargetDown nowhere"]);
 
@@ -73,10 +77,133 @@ fn prometheus_scrapes_each_proxy_once_raises_the_alerts_and_fills_the_dashboard(
     let deadline = format!("DrainHitDeadline {}", proxy.name);
     await_alerts(&[&lasting[..], &[&deadline]].concat());
 
+    let choices = [
+        ("namespace", cluster.namespace()),
+        ("release", "outfall"),
+        ("service", "echo"),
+    ];
     for prometheus in &both {
-        assert_every_rule_evaluates(prometheus);
-        assert_the_dashboard_has_data(prometheus, cluster.namespace());
+        assert!(prometheus.healthy_rules().contains("OutfallTargetDown"));
+        Dashboard(&choices).assert_drawn(prometheus, |row| row == "Proxies");
     }
+}
+
+#[test]
+#[ignore = "a long run"]
+fn full_every_part_is_scraped_and_every_alert_fires_from_a_real_fault() {
+    let cluster = Cluster::laid_out(scene::layout());
+    let _server = cluster.target.echo(TARGET_PORT);
+    let scene = install_every_part(&cluster);
+    let [captured, spare] =
+        scene.start([sleeper("billing", "billing", 1), sleeper("web", "web", 0)]);
+    scene.await_captured(&captured);
+    scene.operator.await_in_sync();
+    let mut watch = Watch::start(&cluster);
+    for prometheus in &watch.both {
+        assert_all_is_scraped_and_well(&cluster, prometheus);
+    }
+
+    faults::resources_and_groups_fail(&scene, &mut watch);
+    cluster.kubectl("delete --namespace=shop egressservice/orphan ingressservice/orphan egresspolicy/orphan clusteregresspolicy/orphan proxygroup/blocked");
+    for prometheus in &watch.both {
+        let query = r#"{job="outfall-operator", group=~"missing|blocked"}"#;
+        eventually_eq(
+            "series go with their resources",
+            Vec::<String>::new(),
+            || prometheus.labels(query, "group"),
+        );
+    }
+    faults::traffic_and_nodes_fail(&scene, &mut watch, &captured, &spare);
+    faults::members_lose_each_other(&scene, &mut watch);
+    faults::the_operator_and_the_agents_fail(&scene, &mut watch, &captured);
+
+    watch.assert_every_alert_has_fired();
+    for prometheus in &watch.both {
+        Dashboard(&[("namespace", cluster.namespace())]).assert_drawn(prometheus, |_| true);
+        let choices = [("group", "shared"), ("service", "shop/policy/partner")];
+        Dashboard(&choices).assert_drawn(prometheus, |row| row == "Floating addresses");
+    }
+    // Only the chart's monitors know the release of a group's Pods.
+    Dashboard(&[("release", "outfall")]).assert_drawn(&watch.both[1], |_| true);
+}
+
+/// The chart's own proxies, the witnesses, the operator, the agents and a group of each type.
+fn install_every_part(cluster: &Cluster) -> Scene<'_> {
+    define_the_operators_kinds(cluster);
+    faults::forbid_the_group_blocked(cluster);
+    let mut values = values(cluster);
+    for part in ["operator", "agent"] {
+        values[part] = scene::values()[part].take();
+    }
+    (values["kind"], values["drain"]["deadline"]) = (json!("DaemonSet"), json!("15s"));
+    let scene = Scene::with_values(cluster, &values);
+
+    let (operator, host) = (&scene.operator, "kubernetes.io/hostname");
+    let apart = json!([{"topologyKey": host, "labelSelector": {"matchLabels": {"outfall.dev/group": "door"}}}]);
+    let affinity =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}});
+    let class = json!({"flows": 16_384, "nodeSelector": {host: "n1"}, "affinity": affinity});
+    operator.apply("ProxyClass", "door", class);
+    let door = json!({
+        "type": "ingress", "replicas": 1, "proxyClass": "door",
+        "service": {"type": "NodePort"}, "allowedNamespaces": ["shop"],
+    });
+    operator.apply("ProxyGroup", "door", door);
+    operator.apply("ProxyGroup", "api", faults::api_group(json!({})));
+    scene.set_policy(json!([{"cidr": Partner::NETWORKS[0]}]));
+    for group in ["door", "api"] {
+        operator.await_ready("ProxyGroup", group);
+    }
+    scene
+}
+
+fn assert_all_is_scraped_and_well(cluster: &Cluster, prometheus: &Prometheus) {
+    for (labels, selector, count) in [
+        (r#"job="outfall", group="""#, faults::OWN_PROXIES, 2),
+        (
+            r#"job="outfall", group="shared""#,
+            "outfall.dev/group=shared",
+            2,
+        ),
+        (
+            r#"job="outfall", group="door""#,
+            "outfall.dev/group=door",
+            1,
+        ),
+        (
+            r#"job="outfall-api-proxy", group="api""#,
+            "outfall.dev/group=api",
+            1,
+        ),
+        (
+            r#"job="outfall-operator""#,
+            "app.kubernetes.io/component=operator",
+            1,
+        ),
+        (
+            r#"job="outfall-agent""#,
+            "app.kubernetes.io/component=agent",
+            2,
+        ),
+        (
+            r#"job="outfall-witness""#,
+            "app.kubernetes.io/component=witness",
+            2,
+        ),
+    ] {
+        let mut names = Vec::from_iter(cluster.pods(selector).into_iter().map(|pod| pod.name));
+        names.sort();
+        assert_eq!(names.len(), count, "{selector}");
+        let query = format!("up{{{labels}}} == 1");
+        eventually_eq(&query, names, || prometheus.labels(&query, "pod"));
+    }
+    assert_eq!(prometheus.labels("up", "pod").len(), 11);
+    let ready = ["api", "door", "partner", "shared"].map(str::to_owned);
+    eventually_eq("the ready resources", ready.to_vec(), || {
+        prometheus.labels("outfall_resource_ready == 1", "name")
+    });
+    let only = BTreeSet::from(["OutfallTargetDown nowhere".to_owned()]);
+    eventually_eq("the alerts", only, || prometheus.alerts());
 }
 
 /// A Service that works, one whose target refuses, and one whose target has no address.
@@ -104,52 +231,4 @@ fn nearly_fill(client: &Pod, proxy: &Pod) -> Vec<TcpStream> {
         stream
     };
     (0..ROOM * 85 / 100).map(open).collect()
-}
-
-fn assert_every_rule_evaluates(prometheus: &Prometheus) {
-    let data = prometheus.api("rules");
-    for rule in data["groups"][0]["rules"].as_array().expect("rules") {
-        assert_eq!(rule["health"], "ok", "{rule}");
-    }
-}
-
-/// Fills the variables in as Grafana would, with one Service chosen.
-fn assert_the_dashboard_has_data(prometheus: &Prometheus, namespace: &str) {
-    let choices = [
-        ("namespace", namespace),
-        ("release", "outfall"),
-        ("service", "echo"),
-    ];
-    let fill = |query: &Value| {
-        let query = query.as_str().unwrap().replace("$__rate_interval", "1m");
-        choices.iter().fold(query, |query, (name, value)| {
-            query.replace(&format!("${name}"), value)
-        })
-    };
-    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
-    let variables = dashboard["templating"]["list"].as_array().unwrap();
-    for (name, value) in choices {
-        let variable = variables
-            .iter()
-            .find(|variable| variable["name"] == name)
-            .unwrap();
-        let query = fill(&variable["query"]);
-        let selector = query.strip_prefix("label_values(").unwrap();
-        let selector = selector.strip_suffix(&format!(", {name})")).unwrap();
-        let offered = prometheus.labels(selector, name);
-        assert!(
-            offered.iter().any(|choice| choice == value),
-            "{query}: {offered:?}"
-        );
-    }
-    for panel in dashboard["panels"].as_array().unwrap() {
-        // The chart's own proxies have none. The tests of the alerts give those panels their series.
-        let is_floating = panel["fieldConfig"]["defaults"]["noValue"] == "No floating addresses";
-        for target in panel["targets"].as_array().unwrap() {
-            let query = fill(&target["expr"]);
-            let points = prometheus.graph(&query);
-            let has_data = points.iter().any(|point| point.is_finite());
-            assert_eq!(has_data, !is_floating, "whether there is data: {query}");
-        }
-    }
 }

@@ -1,86 +1,53 @@
-//! A real Prometheus on the switch, set up in either of the manual's two ways.
+//! A real Prometheus on the switch, set up from the plain files or from the chart's objects.
 
 use std::{collections::BTreeSet, fs, net::SocketAddr, time::SystemTime};
 
 use outfall_tests::{Netns, Process, cluster::Cluster};
 use serde_json::{Value, json};
 
-const MANUAL: &str = include_str!("../../../../docs/guides/monitoring.md");
+use super::jobs::{jobs, stored};
+
+const CONFIG: &str = include_str!("../../../../deploy/chart/files/prometheus.yaml");
 const ALERTS: &str = include_str!("../../../../deploy/chart/files/alerts.yaml");
-const OPERATOR: &str = "monitoring.coreos.com";
 
 pub struct Prometheus {
     process: Process,
     switch: Netns,
     address: SocketAddr,
+    /// In seconds of Unix time.
+    started: u64,
 }
 
 impl Prometheus {
-    /// With the manual's config and the plain rule file.
-    pub fn from_the_manual(cluster: &Cluster) -> Self {
-        let mut blocks = MANUAL.split("```yaml\n");
-        let block = blocks.find(|block| block.starts_with("rule_files:"));
-        let (config, _) = block.unwrap().split_once("```").unwrap();
-        Self::start(
-            cluster,
-            9090,
-            serde_saphyr::from_str(config).unwrap(),
-            ALERTS,
-        )
-    }
-
-    /// With the release's ServiceMonitor and PrometheusRule. The lab has no operator, so this
-    /// writes the job that one would: first its own target labels, then the monitor's relabelings.
-    pub fn from_the_chart(cluster: &Cluster) -> Self {
-        let spec = |kinds| {
-            let namespace = cluster.namespace();
-            let path = format!("/apis/{OPERATOR}/v1/namespaces/{namespace}/{kinds}/outfall");
-            cluster.api(&path).expect("the chart made it")["spec"].take()
-        };
-        let monitor = spec("servicemonitors");
-        let endpoint = &monitor["endpoints"][0];
-        let source = |name: &str| [format!("__meta_kubernetes_{name}").replace(['.', '/'], "_")];
-        let keep = |name: &str, value| json!({"action": "keep", "source_labels": source(name), "regex": value});
-
-        let mut steps = vec![keep("endpoint_port_name", &endpoint["port"])];
-        for (label, value) in monitor["selector"]["matchLabels"].as_object().unwrap() {
-            steps.push(keep(&format!("service_label_{label}"), value));
-        }
-        for (label, name) in [
-            ("namespace", "namespace"),
-            ("service", "service_name"),
-            ("job", "service_name"),
-            ("pod", "pod_name"),
-            ("container", "pod_container_name"),
-        ] {
-            steps.push(json!({"target_label": label, "source_labels": source(name)}));
-        }
-        let own = (endpoint["relabelings"].to_string())
-            .replace("targetLabel", "target_label")
-            .replace("sourceLabels", "source_labels");
-        steps.extend(serde_json::from_str::<Vec<Value>>(&own).unwrap());
-
-        let config = json!({"rule_files": ["alerts.yaml"], "scrape_configs": [{
-            "job_name": "serviceMonitor",
-            "kubernetes_sd_configs": [{"role": "endpoints"}],
-            "relabel_configs": steps,
-        }]});
-        Self::start(cluster, 9091, config, &spec("prometheusrules").to_string())
+    /// One with the plain files, and one with the release's monitors and PrometheusRule.
+    pub fn both(cluster: &Cluster) -> [Self; 2] {
+        let [config, rules] = [CONFIG, ALERTS].map(|file| serde_saphyr::from_str(file).unwrap());
+        let of_monitors = json!({"rule_files": ["alerts.yaml"], "scrape_configs": jobs(cluster)});
+        let of_release = stored(cluster, "prometheusrules")[0]["spec"].take();
+        [
+            Self::start(cluster, 9090, config, rules),
+            Self::start(cluster, 9091, of_monitors, of_release),
+        ]
     }
 
     /// Changes only the pace, the way to the API, and that other scenarios' Pods are left out.
-    fn start(cluster: &Cluster, port: u16, mut config: Value, rules: &str) -> Self {
+    fn start(cluster: &Cluster, port: u16, mut config: Value, mut rules: Value) -> Self {
         config["global"]["evaluation_interval"] = json!("1s");
-        let job = &mut config["scrape_configs"][0];
-        job["scrape_interval"] = json!("1s");
-        let discovery = &mut job["kubernetes_sd_configs"][0];
-        discovery["kubeconfig_file"] = json!(cluster.directory().join("kubeconfig"));
-        discovery["namespaces"]["names"] = json!([cluster.namespace()]);
+        for job in config["scrape_configs"].as_array_mut().unwrap() {
+            job["scrape_interval"] = json!("1s");
+            let discovery = &mut job["kubernetes_sd_configs"][0];
+            discovery["kubeconfig_file"] = json!(cluster.directory().join("kubeconfig"));
+            discovery["namespaces"]["names"] = json!([cluster.namespace()]);
+        }
+        let list = rules["groups"][0]["rules"].as_array_mut().unwrap();
+        for wait in list.iter_mut().filter_map(|rule| rule.get_mut("for")) {
+            *wait = json!("1s");
+        }
 
         let directory = cluster.directory().join(format!("prometheus-{port}"));
         fs::create_dir(&directory).unwrap();
         fs::write(directory.join("prometheus.yml"), config.to_string()).unwrap();
-        fs::write(directory.join("alerts.yaml"), rules).unwrap();
+        fs::write(directory.join("alerts.yaml"), rules.to_string()).unwrap();
         let address = SocketAddr::from(([127, 0, 0, 1], port));
         let mut command = cluster.command("prometheus");
         command.current_dir(directory).args([
@@ -92,6 +59,7 @@ impl Prometheus {
             process: Process::spawn(command),
             switch: cluster.switch().clone(),
             address,
+            started: now(),
         }
     }
 
@@ -120,11 +88,26 @@ impl Prometheus {
         values
     }
 
-    /// The values that a graph of the last two minutes would draw.
+    /// The values that a label has had in the series of a selector.
+    #[track_caller]
+    pub fn ever(&self, selector: &str, label: &str) -> BTreeSet<String> {
+        BTreeSet::from_iter(self.labels(&format!("last_over_time({selector}[1h])"), label))
+    }
+
+    /// The names of its alerts, all of which must evaluate.
+    #[track_caller]
+    pub fn healthy_rules(&self) -> BTreeSet<String> {
+        let data = self.api("rules");
+        let rules = data["groups"][0]["rules"].as_array().expect("rules");
+        assert!(rules.iter().all(|rule| rule["health"] == "ok"), "{data}");
+        let name = |rule: &Value| rule["name"].as_str().unwrap().to_owned();
+        rules.iter().map(name).collect()
+    }
+
+    /// The values that a graph of its whole life would draw.
     #[track_caller]
     pub fn graph(&self, query: &str) -> Vec<f64> {
-        let end = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let (query, start) = (encode(query), end - 120);
+        let (query, start, end) = (encode(query), self.started, now());
         let data = self.api(&format!(
             "query_range?query={query}&start={start}&end={end}&step=1"
         ));
@@ -135,11 +118,12 @@ impl Prometheus {
             .collect()
     }
 
-    /// The alerts that are pending or firing, each with the Service or Pod that it is about.
+    /// The alerts that are pending or firing, each with what it is about.
     pub fn alerts(&self) -> BTreeSet<String> {
         let data = self.api("alerts");
         let title = |alert: &Value| {
-            let labels = ["alertname", "service", "pod"].map(|key| alert["labels"][key].as_str());
+            let labels = ["alertname", "group", "kind", "node", "service", "pod"]
+                .map(|key| alert["labels"][key].as_str());
             labels.into_iter().flatten().collect::<Vec<_>>().join(" ")
         };
         data["alerts"]
@@ -155,28 +139,6 @@ fn encode(text: &str) -> String {
     text.bytes().map(|byte| format!("%{byte:02X}")).collect()
 }
 
-/// Lets the API store the operator's two kinds, with any content.
-pub fn define_the_operators_kinds(cluster: &Cluster) {
-    let definitions = ["ServiceMonitor", "PrometheusRule"].map(|kind| {
-        let plural = format!("{}s", kind.to_lowercase());
-        let anything = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-        json!({
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {"name": format!("{plural}.{OPERATOR}")},
-            "spec": {
-                "group": OPERATOR,
-                "scope": "Namespaced",
-                "names": {"kind": kind, "plural": plural},
-                "versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": anything}}],
-            },
-        })
-    });
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": definitions});
-    cluster.apply(&list.to_string());
-    cluster.feed(
-        "kubectl",
-        "wait --for=condition=Established --filename=-",
-        &list.to_string(),
-    );
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
