@@ -16,11 +16,11 @@ services: []
 #    closeIdleAfter: 1m
 #    service: {}                 # overrides `service` below, and takes `clusterIP`
 
-# As in the gateway's config. The Pods' grace period is the deadline plus 15 s.
+# These are as in the config file. The Pods' grace period is the deadline plus 15 s.
 drain:
   deadline: 5m
 limits:
-  # The Pods' memory follows this, and a change rolls them.
+  # The size of each proxy's flow table. The Pods' memory follows it, and a change rolls them.
   flows: 262144
 timeouts: {}
 
@@ -32,10 +32,14 @@ proxies: {}
 # this release's image, pull secrets and witnesses, and all else from their ProxyClass.
 operator:
   enabled: false
-  # One leads, and the others wait for its lease.
+  # How many Pods run. One leads, and the others wait for its lease.
   replicas: 2
-  # For health checks and metrics.
+  # The port for health checks and metrics.
   port: 9004
+  # Lets whoever has Kubernetes' role admin or edit in a namespace manage its EgressServices,
+  # IngressServices and EgressPolicies, and lets view read them. A group's allowedNamespaces says
+  # which namespaces it serves.
+  aggregateRoles: true
   apiProxy:
     # Makes the account of kube-apiserver groups in mode auth. It may act as anyone in the cluster,
     # and so may whoever can run a Pod in this namespace.
@@ -71,18 +75,19 @@ agent:
     # Keeps a chained copy of the network plugin's config that sorts first, and does not edit that file.
     # With false, Pods can start uncaptured if that plugin rewrites its file while the agent is down.
     ownFile: true
-  # Only the answers of these count for a policy's hosts.
+  # The DNS servers whose answers count for a policy's hosts.
   dns:
     service: kube-system/kube-dns
     # Further addresses that Pods ask, such as that of a node-local cache.
     servers: []
-  # On the node's disk, since it must outlast a restart.
+  # The agent's folder on the node's disk. It must outlast a restart of the node.
   stateDir: /var/lib/outfall
-  # For the socket at which the plugin asks the agent.
+  # The node's folder for the socket at which the plugin asks the agent.
   runDir: /run/outfall
-  # For health checks and metrics, on the host's network.
+  # The port for health checks and metrics, on the host's network.
   port: 9009
-  # Of a roll. While a node has no agent, its new Pods in namespaces with policies wait.
+  # How many nodes a roll takes at a time. While a node has no agent, its new Pods in namespaces
+  # with policies wait.
   maxUnavailable: 10%
   # The kernel charges the maps to the container.
   resources:
@@ -107,13 +112,14 @@ clusterCIDRs: []
 # securityContext, and their podLabels and podAnnotations over the proxies'.
 witness:
   enabled: true
+  # The port at which the proxies ask.
   port: 9003
   # kube-proxy's health server: a URL, or an address for port 10256. "" asks none.
   kubeProxy: $(HOST_IP)
   # Nodes that this leaves out get the quiet period.
   nodeSelector:
     kubernetes.io/os: linux
-  # Default: the proxies'. A node too full for its witness makes every drain wait for giveUpAfter.
+  # The default is the proxies'. A node too full for its witness makes every drain wait for giveUpAfter.
   priorityClassName: ""
   resources:
     requests: {cpu: 5m, memory: 16Mi}
@@ -129,7 +135,7 @@ witness:
   podLabels: {}
   podAnnotations: {}
 
-# For every Service. Also takes trafficDistribution, internalTrafficPolicy and ipFamilies.
+# Settings for every Service. It also takes trafficDistribution, internalTrafficPolicy and ipFamilies.
 service:
   # Both families in a dual-stack cluster, and the one there is in any other.
   ipFamilyPolicy: PreferDualStack
@@ -141,10 +147,10 @@ service:
 # to the next. Every process of the node can use the routes that are for loopback only.
 hostNetwork: false
 
-# Deployment or DaemonSet. The default is a Deployment, since `kubectl drain` and autoscalers wait for
+# The kind of the proxies' workload. The default is a Deployment, since `kubectl drain` and autoscalers wait for
 # its Pods before they remove a node. With hostNetwork it is a DaemonSet.
 kind: ""
-# Of a Deployment. null leaves it to an autoscaler.
+# How many proxies a Deployment has. With null, an autoscaler decides.
 replicas: 2
 # A successor is ready before a proxy begins to drain. With hostNetwork only maxUnavailable counts,
 # and 0 means 1.
@@ -158,9 +164,10 @@ minReadySeconds: 0
 podDisruptionBudget:
   enabled: true
 
-# exec, httpGet, or none. With none the proxy exits at once, and its connections are reset.
+# The preStop hook that begins a drain: exec, httpGet or none.
+# With none the proxy exits at once, and its connections are reset.
 preStop: exec
-# For kubelet's checks, hooks, status and metrics.
+# The proxies' port for kubelet's checks, hooks, status and metrics.
 httpPort: 9002
 # Each Service's health port leads here, where only the checks are served. 0 means 9006, or 9007 if
 # that is httpPort.
@@ -176,19 +183,23 @@ networkPolicy:
 # domain. Setting the domain spells them out.
 clusterDomain: ""
 
+# How the proxies, witnesses, agents, the operator and its groups write their logs: text or json.
+# A change rolls their Pods.
+logFormat: text
+
 image:
   repository: localhost/outfall
-  # Default: the chart's appVersion.
+  # The default is the chart's appVersion.
   tag: ""
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The least that works. All others are dropped.
+# The proxy container's capabilities. It needs all three, and drops the others.
 capabilities: [NET_ADMIN, NET_RAW, SYS_ADMIN]
-# For runtimes where capabilities are not enough.
+# Runs the proxies privileged, for runtimes where capabilities are not enough.
 privileged: false
-# Merged over the proxy container's.
+# This is merged over the proxy container's own.
 securityContext: {}
 podSecurityContext: {}
 
@@ -199,16 +210,17 @@ resources:
 
 serviceAccount:
   create: true
-  # Default: the release's full name. Required with `create: false`, unless rbac.create is off too.
+  # The default is the release's full name. It is required with
+  # `create: false`, unless rbac.create is off too.
   name: ""
   annotations: {}
-# Forwarding and draining work without either. Witnesses and handovers need both, but for a handover
-# to a new image, which needs only the first.
+# Forwarding and draining work without these rights. Witnesses and handovers need both values,
+# except that a handover to a new image needs only `create`.
 rbac:
-  # A Role: its own ConfigMap, the namespace's Pods, and Events. With witnesses, also Services,
-  # their DaemonSet, and the right to make and delete the marker's EndpointSlices.
+  # Makes a Role for the proxies' own ConfigMap, the namespace's Pods, and Events. With witnesses,
+  # it also covers Services, the witnesses' DaemonSet, and the marker's EndpointSlices.
   create: true
-  # With it, all that belongs to the whole cluster: a ClusterRole that reads nodes, the admission
+  # Also makes what belongs to the whole cluster: a ClusterRole that reads nodes, the admission
   # policies that narrow the Role, and the proxies' PriorityClass.
   nodes: true
 
@@ -216,12 +228,12 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations: []
 affinity: {}
-# Default for a Deployment: over nodes, where possible.
+# By default a Deployment spreads its Pods over the nodes, where it can.
 topologySpreadConstraints: []
-# Default: a class that the chart makes, above all ordinary Pods.
+# The default is a class that the chart makes, above all ordinary Pods.
 priorityClassName: ""
 runtimeClassName: ""
-# Or None. With hostNetwork, ClusterFirst becomes ClusterFirstWithHostNet.
+# With hostNetwork, ClusterFirst becomes ClusterFirstWithHostNet.
 dnsPolicy: ClusterFirst
 dnsConfig: {}
 hostAliases: []
@@ -237,7 +249,7 @@ podAnnotations: {}
 extraInitContainers: []
 extraContainers: []
 extraVolumes: []
-# For the proxy container.
+# More mounts for the proxy container.
 extraVolumeMounts: []
 extraEnv: []
 
@@ -245,13 +257,15 @@ monitoring:
   # Shows status and metrics, which name every Service, to any caller. Otherwise a caller outside the
   # Pod must send the Pod's UID as `?key=`, as the ServiceMonitor does.
   public: false
-  # These two need the Prometheus operator. `labels` are what your Prometheus selects them by.
+  # This and prometheusRule need the Prometheus operator. Your Prometheus selects them by `labels`.
   serviceMonitor:
+    # Scrapes every part that runs: proxies, groups' Pods, the operator, agents and witnesses.
     enabled: false
     # A drain that hits its deadline is seen only if it is scraped twice.
     interval: 15s
     labels: {}
   prometheusRule:
+    # The alerts for the parts that run.
     enabled: false
     # Names of alerts to leave out.
     without: []

@@ -39,10 +39,6 @@ spec:
       name: Addresses
       priority: 1
       type: string
-    - jsonPath: .status.addresses[0].node
-      name: Owner
-      priority: 1
-      type: string
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
@@ -52,6 +48,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
+      type: string
+    - jsonPath: .status.addresses[0].address
+      name: Floating
+      type: string
+    - jsonPath: .status.addresses[0].node
+      name: Owner
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
@@ -181,7 +183,7 @@ spec:
                     - message: write a time of at most 720h, as in 90s or 1m30s
                       rule: duration(self) <= duration('720h')
                   giveUpAfter:
-                    description: The same, when routing cannot be settled. The default is 30s.
+                    description: The quiet time after which a drain gives up on routing. The default is 30s.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
@@ -282,13 +284,13 @@ spec:
                           type: array
                         groups:
                           default: []
-                          description: and to one with one of these as an O.
+                          description: It applies to a certificate with one of these as an O.
                           items:
                             type: string
                           type: array
                         users:
                           default: []
-                          description: It applies to a certificate with one of these as its CN,
+                          description: It applies to a certificate with one of these as its CN.
                           items:
                             type: string
                           type: array
@@ -789,6 +791,15 @@ spec:
       name: Message
       priority: 1
       type: string
+    - jsonPath: .status.conditions[?(@.type!="Ready")].reason
+      name: Warning
+      type: string
+    - jsonPath: .status.address
+      name: Address
+      type: string
+    - jsonPath: .status.source
+      name: Source
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -950,12 +961,19 @@ spec:
           status:
             nullable: true
             properties:
+              address:
+                description: What clients dial, as HOST:PORT with the first of its ports.
+                nullable: true
+                type: string
               clusterIPs:
                 description: While it is wrapped, the addresses that its name resolves to.
                 items:
                   type: string
                 type: array
               conditions:
+                description: >-
+                  Ready comes first. Each of the others tells of a problem, and is there only
+                  while that lasts.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1026,6 +1044,12 @@ spec:
                   one.
                 nullable: true
                 type: string
+              source:
+                description: |-
+                  The source address that the target sees, or several with commas between them. Where they
+                  are not fixed, or more than four, it says in words whose they are.
+                nullable: true
+                type: string
               wrapped:
                 description: >-
                   The agents wrap its clients' packets, and tell the proxies which Pods allowFrom
@@ -1084,6 +1108,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type!="Ready")].reason
+      name: Warning
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
@@ -1182,6 +1209,9 @@ spec:
             nullable: true
             properties:
               conditions:
+                description: >-
+                  Ready comes first. Each of the others tells of a problem, and is there only
+                  while that lasts.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1322,6 +1352,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type!="Ready")].reason
+      name: Warning
+      type: string
+    - jsonPath: .status.source
+      name: Source
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
@@ -1504,6 +1540,12 @@ spec:
                 description: How many Pods it selects. It may be some seconds behind.
                 format: int32
                 type: integer
+              source:
+                description: >-
+                  The source address that the destinations see. With one for each family, a comma
+                  parts them.
+                nullable: true
+                type: string
             type: object
         required:
         - spec
@@ -1550,6 +1592,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type!="Ready")].reason
+      name: Warning
+      type: string
+    - jsonPath: .status.source
+      name: Source
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
@@ -1768,6 +1816,12 @@ spec:
                 description: How many Pods it selects. It may be some seconds behind.
                 format: int32
                 type: integer
+              source:
+                description: >-
+                  The source address that the destinations see. With one for each family, a comma
+                  parts them.
+                nullable: true
+                type: string
             type: object
         required:
         - spec

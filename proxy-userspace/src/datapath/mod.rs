@@ -5,6 +5,7 @@
 
 mod capture;
 mod cleanup;
+mod denials;
 mod doctor;
 mod error;
 mod expiries;
@@ -40,8 +41,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use capture::Capture;
+pub use capture::{Capture, forecast::Attempt};
 pub use cleanup::cleanup;
+pub use denials::Denials;
 pub use doctor::{Finding, Level, diagnose};
 pub use error::Error;
 use expiries::Expiries;
@@ -269,6 +271,15 @@ impl Datapath {
     /// The wrapped flows that were refused of late, the latest first.
     pub fn refusals(&self) -> Result<Vec<RefusalStatus>, Error> {
         tunnel::recent_refusals(self.shared.table.maps(), &self.shared.directory())
+    }
+
+    /// The clients that have been turned down in the last seconds, wrapped or not.
+    pub fn denials(&self) -> Result<Denials, Error> {
+        let mut denials = lock(&self.shared.reconciler).denials()?;
+        if lock(&self.shared.reconciler).has_tunnel() {
+            denials.extend(self.refusals()?);
+        }
+        Ok(denials)
     }
 
     /// Ends the flows that `pick` accepts, and returns them. Both ends of a TCP flow get a RST.

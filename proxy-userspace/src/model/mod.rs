@@ -12,6 +12,7 @@ pub mod pods;
 pub mod settings;
 pub mod spelling;
 pub mod status;
+pub mod symptoms;
 pub mod tenancy;
 pub mod traffic;
 pub mod witness;

@@ -16,6 +16,7 @@ use super::{
     Port, Protocol, ServiceName,
     drain::{Progress, Report},
     floating::FloatingStatus,
+    symptoms::{Attempts, Denial, DownCause},
     traffic::{
         ByDirection, ByProtocol, ClientPod, DownAddress, Flow, FlowProtocol, FlowState, Refusal,
     },
@@ -126,6 +127,9 @@ pub struct ServiceStatus {
     /// Why it is not up. Loopback only.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// The kind of that cause, if it is down.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<DownCause>,
     /// As the config has it. Loopback only.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
@@ -144,6 +148,13 @@ pub struct ServiceStatus {
     pub drops: u64,
     /// Of all reasons together.
     pub connect_failures: u64,
+    #[serde(default, skip_serializing_if = "Attempts::is_zero")]
+    pub attempts: Attempts,
+    /// Where new flows leave from. This and the next are for loopback, and callers with the key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denials: Vec<Denial>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

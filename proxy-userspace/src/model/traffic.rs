@@ -55,10 +55,14 @@ pub struct ServiceReading {
     /// The addresses that new flows go to.
     pub targets: Vec<IpAddr>,
     pub down_addresses: Vec<DownAddress>,
+    /// The addresses that new flows leave from.
+    pub sources: Vec<IpAddr>,
     pub active: ByProtocol,
     /// Floating flows that another member owns. They take room in the table, and are not `active`.
     pub copies: u64,
     pub opened: ByProtocol,
+    /// Of those, the ones that no longer await the target's answer.
+    pub settled: u64,
     pub expired: ByProtocol,
     pub packets: ByDirection,
     pub bytes: ByDirection,
@@ -70,6 +74,14 @@ pub struct ServiceReading {
     pub source_ports_used: f64,
     /// The time since a client last asked for a new flow, granted or not.
     pub since_arrival: Option<Duration>,
+}
+
+impl ServiceReading {
+    /// Takes a label of `outfall_drops_total`.
+    pub fn dropped(&self, reason: &str) -> u64 {
+        let found = self.drops.iter().find(|(label, _)| *label == reason);
+        found.map_or(0, |(_, count)| *count)
+    }
 }
 
 /// What a scan of the flow table found for one Service.

@@ -6,14 +6,14 @@ use ipnet::IpNet;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, StatefulSet},
-        core::v1::{ConfigMap, Pod, Secret, Service},
+        core::v1::{ConfigMap, Event, Namespace, Pod, Secret, Service},
         discovery::v1::EndpointSlice,
         policy::v1::PodDisruptionBudget,
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kube::{Api, Client, Resource, runtime::watcher};
-use serde::Deserialize;
+use kube::{Api, Client, Resource, core::object::HasStatus, runtime::watcher};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
@@ -21,11 +21,13 @@ use super::{
         ClusterEgressPolicy, EgressPolicy, EgressService, IngressService, NotReady, ProxyClass,
         ProxyGroup,
     },
-    cache::{ApiClient, Cache},
+    cache::{self, ApiClient, Cache},
+    events::{Notice, Recorder},
     metrics::Metrics,
     names::SLICE_MANAGER,
     proxies,
 };
+use crate::{k8s::informer::Watched, model::drain::DEADLINE_EVENT};
 
 /// The controllers that make EndpointSlices of a Service's selector, and of its Endpoints.
 const KUBERNETES: &str =
@@ -42,6 +44,8 @@ pub struct Settings {
     pub cluster_cidrs: Vec<IpNet>,
     /// Agents run on the nodes.
     pub has_agents: bool,
+    /// The proxies log in JSON, as the operator does.
+    pub json_logs: bool,
     /// The proxies' image, unless their class has one. So too the next two.
     pub image: String,
     pub image_pull_policy: String,
@@ -79,6 +83,7 @@ pub struct Context {
     pub ingress_services: Cache<IngressService>,
     pub policies: Cache<EgressPolicy>,
     pub cluster_policies: Cache<ClusterEgressPolicy>,
+    pub namespaces: Cache<Namespace>,
     /// Of every namespace, and not only ours. The rest are of the operator's namespace.
     pub services: Cache<Service>,
     pub config_maps: Cache<ConfigMap>,
@@ -91,6 +96,9 @@ pub struct Context {
     pub selected_slices: Cache<SliceMetadata>,
     /// All others.
     pub slices: Cache<EndpointSlice>,
+    /// The Events of the drains that have run out of time.
+    pub late_drains: Cache<Event>,
+    pub events: Recorder,
     /// By group, why `services` keeps its `spec.addresses` out of its config.
     pub withheld: watch::Sender<HashMap<String, NotReady>>,
 }
@@ -107,8 +115,13 @@ impl Context {
             Cache::everywhere(&kube),
             Cache::everywhere(&kube),
         );
-        let (policies, cluster_policies) =
-            tokio::join!(Cache::everywhere(&kube), Cache::everywhere(&kube));
+        let late = watcher::Config::default().fields(&format!("reason={DEADLINE_EVENT}"));
+        let (policies, cluster_policies, namespaces, late_drains) = tokio::join!(
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
+            Cache::everywhere(&kube),
+            Cache::start(&kube, Api::namespaced(kube.client.clone(), namespace), late),
+        );
         let not_helms = watcher::Config::default().fields("type!=helm.sh/release.v1");
         let (secrets, config_maps, stateful_sets, daemon_sets, budgets, pods) = tokio::join!(
             Cache::start(
@@ -139,6 +152,7 @@ impl Context {
             ingress_services,
             policies,
             cluster_policies,
+            namespaces,
             services,
             config_maps,
             secrets,
@@ -148,8 +162,23 @@ impl Context {
             pods,
             selected_slices,
             slices,
+            late_drains,
+            events: Recorder::default(),
             withheld: watch::Sender::default(),
         })
+    }
+
+    /// Writes a resource's status, and then the Events that tell of its change.
+    pub async fn report<K: Watched + HasStatus<Status: Serialize + PartialEq>>(
+        &self,
+        cache: &Cache<K>,
+        resource: &K,
+        status: &K::Status,
+        notices: Vec<Notice>,
+    ) -> Result<(), cache::Error> {
+        cache.set_status(resource, status).await?;
+        self.events.record(&self.kube, resource, notices).await;
+        Ok(())
     }
 
     /// In the order of their names, also those that terminate.

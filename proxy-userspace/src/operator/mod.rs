@@ -5,6 +5,7 @@
 pub mod api;
 pub mod cache;
 mod context;
+mod events;
 mod external;
 pub mod groups;
 pub mod inspect;
@@ -69,6 +70,7 @@ pub async fn run(client: Client, options: Options) -> Result<(), Error> {
         let control = async {
             routes.listing.store(true, Ordering::Relaxed);
             let context = Context::start(client, options.settings, routes.metrics.clone()).await;
+            routes.context.get_or_init(|| context.clone());
             routes.listing.store(false, Ordering::Relaxed);
             controllers.spawn(groups::run(context.clone()));
             controllers.spawn(services::run(context));

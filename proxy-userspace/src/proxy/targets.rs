@@ -17,6 +17,7 @@ use crate::{
     model::{
         Port, ServiceName, Target,
         settings::{Config, check_target},
+        symptoms::DownCause,
         tenancy::TargetRule,
     },
     net::dns::{Names, Purpose, Resolver, Unresolved},
@@ -183,6 +184,23 @@ fn denied_names(config: &Config) -> impl Iterator<Item = &str> {
     })
 }
 
+/// Reads the cause that [`Targets::resolve`] or the data plane has given.
+pub fn down_cause(text: &str) -> DownCause {
+    let ttl = Duration::ZERO;
+    let denied = |exists| Unresolved::Denied { exists, ttl }.to_string();
+    let known = [
+        (denied(false), DownCause::NoSuchName),
+        (denied(true), DownCause::NoAddress),
+        (
+            Unresolved::Failed(String::new()).to_string(),
+            DownCause::LookupFailed,
+        ),
+        ("it resolves to ".into(), DownCause::BadAddress),
+    ];
+    let found = known.into_iter().find(|(words, _)| text.contains(words));
+    found.map_or(DownCause::Other, |(_, cause)| cause)
+}
+
 /// A target that the config gives as an address. Which are the Pod's own differs between nodes.
 pub fn usable_address(address: IpAddr, own: &[IpAddr]) -> Result<Vec<IpAddr>, String> {
     if own.contains(&address) {
@@ -268,6 +286,11 @@ mod tests {
         for (service, cause) in plan.services[1..].iter().zip(causes) {
             let error = service.addresses.as_ref().unwrap_err();
             assert!(error.contains(cause), "{error}");
+            let kind = match cause {
+                "resolv.conf" => DownCause::LookupFailed,
+                _ => DownCause::BadAddress,
+            };
+            assert_eq!(down_cause(error), kind);
         }
     }
 

@@ -5,6 +5,7 @@ use std::{cell::Cell, collections::HashMap};
 use super::{
     metrics::{self, Scrape},
     state::Gateway,
+    targets::down_cause,
 };
 use crate::{
     datapath,
@@ -15,12 +16,14 @@ use crate::{
             ConfigStatus, DataplaneStatus, FlowQuery, FlowStatus, Flows, PortStatus, Refusals,
             ServiceState, ServiceStatus, Status,
         },
+        symptoms::Attempts,
         tenancy::Veto,
         traffic::{Condition, Flow, ServiceReading},
     },
 };
 
-pub fn status(gateway: &Gateway, audience: Audience) -> Status {
+/// `has_key` says that the caller has shown a status key, and is not merely spared one.
+pub fn status(gateway: &Gateway, audience: Audience, has_key: bool) -> Status {
     // The hash is read first, so that it is never newer than what is shown beside it.
     let config_status = config_status(gateway, audience);
     let config = gateway.config();
@@ -41,10 +44,20 @@ pub fn status(gateway: &Gateway, audience: Audience) -> Status {
         .iter()
         .map(|service| (&service.name, service))
         .collect();
-    let describe = |reading: ServiceReading| {
+    let is_trusted = has_key || audience.is_local();
+    let has_denied = readings.iter().flatten().any(has_denied);
+    let denials = (is_trusted && has_denied).then(|| gateway.datapath.denials());
+    let unread = |cause: &_| tracing::debug!("cannot read the denials: {cause}");
+    let denials = denials.and_then(|denials| denials.inspect_err(unread).ok());
+    let mut denials = denials.unwrap_or_default();
+    let describe = |mut reading: ServiceReading| {
         let settings = settings.get(&reading.name).copied();
         let resolving = resolving.contains(&reading.name);
-        service(reading, settings, resolving, audience)
+        reading.sources.retain(|_| is_trusted);
+        ServiceStatus {
+            denials: denials.take(&reading.name),
+            ..service(reading, settings, resolving, audience)
+        }
     };
     let mut services: Vec<_> = readings.into_iter().flatten().map(describe).collect();
     services.sort_by(|a, b| a.name.cmp(&b.name));
@@ -87,7 +100,7 @@ fn service(
     resolving: bool,
     audience: Audience,
 ) -> ServiceStatus {
-    let local = audience.is_local();
+    let (local, attempts) = (audience.is_local(), Attempts::of(&reading));
     let (state, detail) = match reading.condition {
         Condition::Up => (ServiceState::Up, None),
         Condition::Removed => (ServiceState::Removed, None),
@@ -109,6 +122,7 @@ fn service(
         name: reading.name,
         policy: reading.policy,
         state,
+        cause: (detail.as_deref().filter(|_| state == ServiceState::Down)).map(down_cause),
         detail: match detail {
             // Whoever set the limit must learn of it, and this much names no address.
             Some(cause) if !local => Veto::ending(&cause).map(|veto| format!("the target {veto}")),
@@ -130,7 +144,15 @@ fn service(
         bytes: reading.bytes,
         drops: sum(&reading.drops),
         connect_failures: sum(&reading.connect_failures),
+        attempts,
+        sources: reading.sources,
+        denials: Vec::new(),
     }
+}
+
+fn has_denied(reading: &ServiceReading) -> bool {
+    let reasons = ["deferred", "not_allowed", "forbidden"];
+    reasons.iter().any(|reason| reading.dropped(reason) > 0)
 }
 
 pub fn flows(

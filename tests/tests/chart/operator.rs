@@ -1,6 +1,6 @@
 //! The operator's part of the release.
 
-use std::{fs, process::Command};
+use std::{collections::BTreeSet, fs, process::Command};
 
 use outfall_tests::{Process, cluster::Operator, proxy::binary};
 use serde_json::{Value, json};
@@ -113,7 +113,7 @@ fn no_role_has_a_wildcard_or_reaches_rights_and_only_the_operators_own_reaches_s
         .all("Role")
         .chain(rendered.all("ClusterRole"))
         .collect();
-    assert_eq!(roles.len(), 5);
+    assert_eq!(roles.len(), 8);
     let mut with_secrets = roles
         .iter()
         .filter(|role| role.to_string().contains("secrets"));
@@ -135,7 +135,7 @@ fn no_role_has_a_wildcard_or_reaches_rights_and_only_the_operators_own_reaches_s
 }
 
 #[test]
-fn outside_its_namespace_the_operator_writes_only_services_and_statuses() {
+fn outside_its_namespace_the_operator_writes_only_services_statuses_and_events() {
     let rendered = render(Operator::values());
     let rules = rendered.named("ClusterRole", "outfall-operator:egress")["rules"].as_array();
     let writes =
@@ -143,7 +143,36 @@ fn outside_its_namespace_the_operator_writes_only_services_and_statuses() {
     let written = rules.unwrap().iter().filter(writes);
     let written = written.flat_map(|rule| texts(&rule["resources"]));
     let whole: Vec<_> = written.filter(|resource| !resource.contains('/')).collect();
-    assert_eq!(whole, ["services"]);
+    assert_eq!(whole, ["events", "services"]);
+}
+
+#[test]
+fn the_usual_roles_gain_the_namespaced_kinds_and_no_status() {
+    let gains = |values: Value, role: &str| {
+        let (rendered, label) = (
+            render(values),
+            format!("rbac.authorization.k8s.io/aggregate-to-{role}"),
+        );
+        let parts = rendered
+            .all("ClusterRole")
+            .filter(|part| part["metadata"]["labels"][&label] == "true");
+        let rules = Vec::from_iter(parts.flat_map(|part| part["rules"].as_array().unwrap()));
+        let words = |key: &str| {
+            Vec::from_iter(BTreeSet::from_iter(
+                rules.iter().flat_map(|rule| texts(&rule[key])),
+            ))
+            .join(" ")
+        };
+        [words("resources"), words("verbs")]
+    };
+    let kinds = "egresspolicies egressservices ingressservices";
+    let all = "create delete deletecollection get list patch update watch";
+    let mut off = Operator::values();
+    off["operator"]["aggregateRoles"] = json!(false);
+    for (role, verbs) in [("view", "get list watch"), ("edit", all), ("admin", all)] {
+        assert_eq!(gains(Operator::values(), role), [kinds, verbs], "{role}");
+        assert_eq!(gains(off.clone(), role), ["", ""], "{role}");
+    }
 }
 
 #[test]

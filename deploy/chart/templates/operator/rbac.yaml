@@ -14,6 +14,10 @@ rules:
   - apiGroups: [outfall.dev]
     resources: [proxygroups/status, egressservices/status, ingressservices/status, egresspolicies/status, clusteregresspolicies/status]
     verbs: [patch]
+  # What a team is told of its own resources.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # Owner references, where the API server checks the right to set them.
   - apiGroups: [outfall.dev]
     resources: [proxygroups/finalizers, egressservices/finalizers]
@@ -64,6 +68,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch]
+  # Which drains have cut connections.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
   # Upgrades in place, and rolls.
   - apiGroups: [""]
     resources: [pods]

@@ -195,6 +195,13 @@ impl Object {
         &self.state
     }
 
+    /// The id of a map that ends with this process.
+    pub fn own_map(&mut self, name: &str) -> Result<u32, Error> {
+        let action = format!("open the map {name}");
+        let map = data(&mut self.ebpf, name).doing(&action)?;
+        Ok(map.info().doing(&action)?.id())
+    }
+
     pub fn log(&mut self) -> Result<Log, Error> {
         Log::init(&mut self.ebpf).doing("open the eBPF log")
     }

@@ -37,6 +37,7 @@ use self::{
 };
 use super::{
     Options, Plan,
+    denials::PendingDenials,
     error::Error,
     host_ports::HostTable,
     hot_restart,
@@ -69,6 +70,7 @@ pub struct Reconciler {
     network: Network,
     router: Router,
     outliers: Outliers,
+    pending_denials: PendingDenials,
     attachments: Attachments,
     floating: FloatingMap,
     tunnel: TunnelMap,
@@ -98,6 +100,7 @@ impl Reconciler {
             settings: SettingsMap::open(object, &options, table.capacity())?,
             services: Services::open(&maps)?,
             outliers: Outliers::open(object)?,
+            pending_denials: PendingDenials::open(object)?,
             floating: FloatingMap::open(object)?,
             tunnel: TunnelMap::open(object)?,
             attachments: Attachments::new(hooks),
@@ -287,7 +290,8 @@ impl Reconciler {
     fn write_tunnel(&mut self) -> Result<(), Error> {
         let is_on = self.tunnel.follow(&self.plan)?;
         self.settings.set_tunnel(is_on);
-        self.tunnel.follow_gro(&self.plan, &mut self.network.netlink);
+        self.tunnel
+            .follow_gro(&self.plan, &mut self.network.netlink);
         Ok(())
     }
 

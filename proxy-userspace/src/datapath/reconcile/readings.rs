@@ -1,9 +1,13 @@
 //! From the maps' counters to the model.
 
-use std::{collections::HashSet, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use proxy_common::{
-    address::Protocol,
+    address::{Address, Protocol},
     maps::{Counters, ServiceId, Traffic},
     reason::Reason,
 };
@@ -11,7 +15,7 @@ use proxy_common::{
 use super::Reconciler;
 use crate::{
     datapath::{
-        Error, kernel,
+        Denials, Error, kernel,
         scan::{Directory, by_direction},
         services::{self, Placement},
     },
@@ -32,6 +36,7 @@ impl Reconciler {
             reading.condition = placement.condition.clone();
             (reading.targets, reading.down_addresses) =
                 self.addresses_of(&planned.service, placement);
+            reading.sources = self.sources_of(placement);
             readings.push(reading);
         }
         let of_policies = self.placements.iter().skip(self.plan.services.len());
@@ -60,6 +65,20 @@ impl Reconciler {
             }
         }
         Ok(readings)
+    }
+
+    pub fn denials(&self) -> Result<Denials, Error> {
+        self.pending_denials.read(&self.plan)
+    }
+
+    fn sources_of(&self, placement: &Placement) -> Vec<IpAddr> {
+        let all = self.router.backends.all();
+        let backends = placement.targets.iter().filter_map(|(_, id)| all.get(id));
+        let sources = backends.map(|backend| match backend.floating == Address::default() {
+            true => IpAddr::from(backend.source),
+            false => IpAddr::from(backend.floating),
+        });
+        BTreeSet::from_iter(sources).into_iter().collect()
     }
 
     /// The addresses that new flows go to, and those that are down for some port or for all.
@@ -109,15 +128,18 @@ impl Reconciler {
             true => 0,
             false => (counters.floating[at].cast_signed().max(0).cast_unsigned()).min(live[at]),
         });
+        let opening = (live[0] + live[1]).saturating_sub(counters.established);
         Ok(ServiceReading {
             name: name.clone(),
             policy: None,
             condition: Condition::Removed,
             targets: Vec::new(),
             down_addresses: Vec::new(),
+            sources: Vec::new(),
             active: by_protocol([0, 1].map(|at| live[at] - copies[at])),
             copies: copies.iter().sum(),
             opened: by_protocol(counters.opened),
+            settled: counters.opened.iter().sum::<u64>().saturating_sub(opening),
             expired: by_protocol(counters.expired),
             packets: by_direction(traffic.packets),
             bytes: by_direction(traffic.bytes),

@@ -2,7 +2,7 @@
 //!
 //! kube's `Recorder` would need a right on `events.k8s.io`, which installed Roles lack.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use backon::{ExponentialBuilder, Retryable};
 use k8s_openapi::{
@@ -19,11 +19,13 @@ use crate::{
         Cluster,
         api::{Error, Outage},
     },
-    model::drain::{Outcome, Report},
+    model::drain::{DEADLINE_EVENT, OPEN_FLOWS_ANNOTATION, Outcome, Reason, Report, Wait},
 };
 
 /// What the API allows in the note of an `events.k8s.io` Event.
 const MESSAGE_BYTES: usize = 1024;
+/// That many of the longest names fit in an object's annotations.
+const MOST_ANNOTATED: usize = 1000;
 /// One retry after 0.2 s, which an exit still waits for, and one after 5 s.
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(200))
@@ -67,7 +69,7 @@ fn event(cluster: &Cluster, namespace: &str, pod: &str, report: &Report) -> Even
         Outcome::Safe => ("Normal", "DrainSafe"),
         Outcome::Idle => ("Normal", "DrainIdle"),
         Outcome::Cancelled => ("Normal", "DrainCancelled"),
-        Outcome::Deadline => ("Warning", "DrainDeadline"),
+        Outcome::Deadline => ("Warning", DEADLINE_EVENT),
     };
     // A name has 253 characters at most, and a Pod's may use them all.
     let stem = pod[..pod.floor_char_boundary(236)].trim_end_matches(['-', '.']);
@@ -75,6 +77,8 @@ fn event(cluster: &Cluster, namespace: &str, pod: &str, report: &Report) -> Even
     Event {
         metadata: ObjectMeta {
             name: Some(format!("{stem}.{:016x}", fastrand::u64(..))),
+            annotations: open_flows(report)
+                .map(|open| [(OPEN_FLOWS_ANNOTATION.into(), open)].into()),
             ..ObjectMeta::default()
         },
         involved_object: ObjectReference {
@@ -97,6 +101,18 @@ fn event(cluster: &Cluster, namespace: &str, pod: &str, report: &Report) -> Even
         count: Some(1),
         ..Event::default()
     }
+}
+
+/// The operator tells each Service's team.
+fn open_flows(report: &Report) -> Option<String> {
+    let is_cut =
+        |wait: &&Wait| report.outcome == Outcome::Deadline && wait.reason == Reason::Connections;
+    let waits = report.open.iter().filter(is_cut);
+    let open = waits.filter_map(|wait| Some((wait.service.as_ref()?, &wait.detail)));
+    let open = BTreeMap::from_iter(open.take(MOST_ANNOTATED));
+    serde_json::to_string(&open)
+        .ok()
+        .filter(|_| !open.is_empty())
 }
 
 fn message(report: &Report) -> String {

@@ -14,6 +14,11 @@ use super::{Family, ServiceName};
 /// The time allowed for resetting both ends of one connection at the exit. The chart has it too.
 pub const RESET_COST: Duration = Duration::from_micros(40);
 
+/// The reason of the Event of a drain that has run out of time.
+pub const DEADLINE_EVENT: &str = "DrainDeadline";
+/// On that Event, a JSON object: for each Service that still had flows, how many, in words.
+pub const OPEN_FLOWS_ANNOTATION: &str = "outfall.dev/open-flows";
+
 /// How the cluster's Service proxy is known to differ from kube-proxy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ServiceProxy {

@@ -20,8 +20,12 @@ const READINESS: [Column; 3] = [
     ("Reason", "string", r#".status.conditions[?(@.type=="Ready")].reason"#, false),
     ("Message", "string", r#".status.conditions[?(@.type=="Ready")].message"#, true),
 ];
+#[rustfmt::skip]
+const WARNING: Column = ("Warning", "string", r#".status.conditions[?(@.type!="Ready")].reason"#, false);
+const ADDRESS: Column = ("Address", "string", ".status.address", false);
+const SOURCE: Column = ("Source", "string", ".status.source", false);
 const AGE: Column = ("Age", "date", ".metadata.creationTimestamp", false);
-const GROUP: [Column; 8] = [
+const GROUP: [Column; 7] = [
     ("Type", "string", ".spec.type", false),
     ("Class", "string", ".spec.proxyClass", false),
     ("Desired", "integer", ".status.desiredReplicas", false),
@@ -29,7 +33,10 @@ const GROUP: [Column; 8] = [
     ("Up-to-date", "integer", ".status.updatedReplicas", false),
     ("URL", "string", ".status.url", false),
     ("Addresses", "string", ".status.sourceAddresses", true),
-    ("Owner", "string", ".status.addresses[0].node", true),
+];
+const FLOATING: [Column; 2] = [
+    ("Floating", "string", ".status.addresses[0].address", false),
+    ("Owner", "string", ".status.addresses[0].node", false),
 ];
 const CLASS: [Column; 1] = [("Image", "string", ".spec.image", false)];
 const SERVICE: [Column; 3] = [
@@ -61,12 +68,15 @@ pub fn manifest() -> anyhow::Result<String> {
         "the name becomes a Service's, so it has at most 63 characters, no dot, and a letter first",
     );
     let definitions = [
-        complete::<ProxyGroup>(&[&GROUP, &READINESS], Some(label.clone())),
+        complete::<ProxyGroup>(&[&GROUP, &READINESS, &FLOATING], Some(label.clone())),
         complete::<ProxyClass>(&[&CLASS], None),
-        complete::<EgressService>(&[&SERVICE, &READINESS], Some(service_name)),
-        complete::<IngressService>(&[&INGRESS, &READINESS], Some(label)),
-        complete::<EgressPolicy>(&[&POLICY, &READINESS], None),
-        complete::<ClusterEgressPolicy>(&[&POLICY, &READINESS], None),
+        complete::<EgressService>(
+            &[&SERVICE, &READINESS, &[WARNING, ADDRESS, SOURCE]],
+            Some(service_name),
+        ),
+        complete::<IngressService>(&[&INGRESS, &READINESS, &[WARNING]], Some(label)),
+        complete::<EgressPolicy>(&[&POLICY, &READINESS, &[WARNING, SOURCE]], None),
+        complete::<ClusterEgressPolicy>(&[&POLICY, &READINESS, &[WARNING, SOURCE]], None),
     ];
     let mut text = HEADER.to_owned();
     for definition in definitions {

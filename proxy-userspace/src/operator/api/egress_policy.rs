@@ -103,6 +103,9 @@ pub struct PolicyStatus {
     /// How many Pods it selects. It may be some seconds behind.
     #[serde(default)]
     pub pods: i32,
+    /// The source address that the destinations see. With one for each family, a comma parts them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// What the agents call it towards the group's proxies. A policy that is refused has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 65535), extend("format" = "int32"))]

@@ -148,6 +148,13 @@ impl JsonSchema for Client {
 pub struct EgressServiceStatus {
     #[serde(flatten)]
     pub common: CommonStatus,
+    /// What clients dial, as HOST:PORT with the first of its ports.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    /// The source address that the target sees, or several with commas between them. Where they
+    /// are not fixed, or more than four, it says in words whose they are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// The agents wrap its clients' packets, and tell the proxies which Pods allowFrom names.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub wrapped: bool,
@@ -165,6 +172,7 @@ pub struct EgressServiceStatus {
 pub struct CommonStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
+    /// Ready comes first. Each of the others tells of a problem, and is there only while that lasts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// Where the proxies listen for each port.

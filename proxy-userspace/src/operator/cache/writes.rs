@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use kube::{
     ResourceExt,
-    api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions},
     core::{Request, object::HasStatus},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -162,6 +162,12 @@ impl<K: Watched> Cache<K> {
 }
 
 impl ApiClient {
+    /// For a kind that has no cache.
+    pub async fn create<K: Watched + Serialize>(&self, object: &K) -> Result<(), Error> {
+        let request = at(object).create(&PostParams::default(), serde_json::to_vec(object)?)?;
+        self.write::<K, Value>(request).await.map(drop)
+    }
+
     /// For a kind that has no cache. An object that is gone is no error.
     pub async fn delete<K: Watched>(&self, namespace: &str, name: &str) -> Result<(), Error> {
         let request = Request::new(K::url_path(&(), Some(namespace)));

@@ -13,7 +13,7 @@ use super::{
     objects,
     policies::Verdict,
     ports,
-    request::{Group, Request},
+    request::{Group, Request, kind_of},
     runs::PLACEHOLDER,
     snapshot::{Declared, Snapshot},
 };
@@ -69,10 +69,10 @@ pub fn admit(snapshot: &Snapshot) -> Vec<Admission> {
                 (owners.claim(request, group))
                     .map_or_else(Admission::Waiting, |()| Admission::Admitted(entry))
             }
-            None => Admission::Waiting(NotReady::new(
-                "GroupNotFound",
-                format!("there is no ProxyGroup {}", request.group),
-            )),
+            None => Admission::Waiting(snapshot.no_such_group(&request.group, |group| {
+                group.kind == kind_of(request.key.as_str())
+                    && group.check_namespace(&request.namespace).is_ok()
+            })),
         })
     };
     snapshot

@@ -256,8 +256,11 @@ impl Ownership {
     }
 
     pub fn fault(&self, group: &str) -> Option<NotReady> {
-        let why =
-            || format!("no proxy owns the addresses of ProxyGroup {group}; its status says why");
+        let why = || {
+            format!(
+                "no proxy owns the addresses of ProxyGroup {group}; tell its owner, since its status says why"
+            )
+        };
         (!self.is_announced).then(|| NotReady::new("NoOwner", why()))
     }
 

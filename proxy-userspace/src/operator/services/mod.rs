@@ -11,7 +11,7 @@
 //! 4. `desired`: make each group's config within its `quota`, and store it.
 //! 5. `publish`: once the `readiness` check passes, queue the `writes` of the Services (`objects`,
 //!    their `slices`, and for ingress `external_ports`). After a `route_check`, the `status` says
-//!    `Ready`.
+//!    `Ready`. It also has the `source` that the target sees, and any `warnings`.
 //!
 //! Removal goes the other way: the Services, then the config's entry, then the port.
 
@@ -40,11 +40,15 @@ mod route_check;
 mod runs;
 mod slices;
 mod snapshot;
+mod source;
 mod status;
 #[cfg(test)]
 mod tests;
 mod topology;
+mod warnings;
 mod writes;
+
+pub use objects::served_by;
 
 use std::{sync::Arc, time::Duration};
 

@@ -28,7 +28,8 @@ use super::{
     route_check::{Path, RouteChecks, RouteState},
     slices,
     snapshot::{Declared, Snapshot},
-    status,
+    source,
+    status::{self, Outcome},
     writes::{Write, Writes},
 };
 use crate::{
@@ -105,7 +106,10 @@ impl<'a> Publisher<'a> {
             let is_open = |group: &Group| groups.get(&group.name).is_some_and(|view| view.is_open);
             let gateway = identity::gateway(declared, self.snapshot, is_open);
             let outcome = match admission {
-                Admission::Waiting(why) | Admission::Refused(why) => (0, Some(why.clone())),
+                Admission::Waiting(why) | Admission::Refused(why) => Outcome {
+                    not_ready: Some(why.clone()),
+                    ..Outcome::default()
+                },
                 Admission::Admitted(_) => {
                     let group = &groups[&request.group];
                     let one = self.admitted(declared, group, &listen_ports, external.as_deref());
@@ -120,12 +124,13 @@ impl<'a> Publisher<'a> {
                     if one.readiness.awaited > 0 {
                         continue;
                     }
-                    let serving = if one.is_routed {
-                        one.readiness.serving
-                    } else {
-                        0
-                    };
-                    (serving, fault.or_else(|| self.check_route(&one, checks)))
+                    let source = || source::of(request, group.settings, &one.ready);
+                    Outcome {
+                        is_admitted: true,
+                        serving: usize::from(one.is_routed) * one.readiness.serving,
+                        source: one.is_routed.then(source).flatten(),
+                        not_ready: fault.or_else(|| self.check_route(&one, checks)),
+                    }
                 }
             };
             let wrapped = gateway.zip(self.snapshot.routes.get(&request.cluster_service));
@@ -135,6 +140,7 @@ impl<'a> Publisher<'a> {
                 &listen_ports,
                 external,
                 wrapped,
+                self.snapshot.warnings.get(&request.key),
                 outcome,
             );
             statuses.extend(write);

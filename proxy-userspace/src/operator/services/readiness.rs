@@ -7,7 +7,7 @@ use super::{
     reports::{Poll, Proxy},
 };
 use crate::{
-    model::{Port, ServiceName, status::ServiceState, tenancy::Veto},
+    model::{Port, ServiceName, status::ServiceState, symptoms::DownCause, tenancy::Veto},
     operator::api::NotReady,
 };
 
@@ -25,6 +25,7 @@ pub struct Readiness {
     current: usize,
     /// Why one of them refuses the target.
     veto: Option<Veto>,
+    cause: Option<DownCause>,
     awaiting_interface: usize,
 }
 
@@ -63,6 +64,8 @@ impl Readiness {
             readiness.serving += usize::from(is_up);
             readiness.current += usize::from(is_up && desired.is_current(name, &report.hash));
             readiness.veto = readiness.veto.or(reported.veto);
+            // The same one, in whichever order they come.
+            readiness.cause = readiness.cause.into_iter().chain(reported.cause).min();
             readiness.awaiting_interface +=
                 usize::from(reported.state == ServiceState::AwaitingInterface);
         }
@@ -89,26 +92,51 @@ impl Readiness {
         let (reason, why) = if self.ready == 0 {
             (
                 "NoProxies",
-                format!("ProxyGroup {group} has no ready proxy"),
+                format!("ProxyGroup {group} has no ready proxy; if that lasts, tell its owner"),
             )
         } else if let Some(veto) = self.veto {
             return Some(limits::refusal("an address of the target", veto, group));
         } else if self.awaiting_interface > 0 {
             (
                 "InterfaceDown",
-                format!("the interface of via has not come up in a proxy of ProxyGroup {group}"),
-            )
-        } else if self.serving < self.programmed {
-            let why = "the target does not resolve or has no route, or sourceAddress is missing";
-            (
-                "TargetUnreachable",
                 format!(
-                    "on a proxy of ProxyGroup {group} {why}; `outfall status` in its Pod tells which"
+                    "the interface of via has not come up in a proxy of ProxyGroup {group}; check spec.via, or tell the group's owner"
                 ),
             )
+        } else if self.serving < self.programmed {
+            ("TargetUnreachable", why_down(self.cause, group))
         } else {
             return None;
         };
         Some(NotReady::new(reason, why))
+    }
+}
+
+/// A proxy of an earlier release gives no cause.
+fn why_down(cause: Option<DownCause>, group: &str) -> String {
+    let (name, owner) = (
+        "the name in spec.target",
+        format!("the owner of ProxyGroup {group}"),
+    );
+    match cause {
+        Some(DownCause::NoSuchName) => format!(
+            "{name} does not resolve, since DNS says that it does not exist; check its spelling, \
+             and write it in full, because the proxies do not search your namespace"
+        ),
+        Some(DownCause::NoAddress) => format!(
+            "{name} does not resolve, since it has no A or AAAA record; name a host that has one"
+        ),
+        Some(DownCause::BadAddress) => format!(
+            "{name} resolves to an address that can be no target, such as loopback or a proxy's \
+             own; correct the name or its record"
+        ),
+        Some(DownCause::LookupFailed) => format!(
+            "{name} does not resolve, since DNS fails or does not answer; check its spelling, and \
+             if your own Pods can resolve it, tell {owner}"
+        ),
+        Some(DownCause::Other) | None => format!(
+            "a proxy has no route or no source address for the target, or cannot use it; check \
+             spec.target, spec.via and spec.sourceAddress, or ask {owner}"
+        ),
     }
 }

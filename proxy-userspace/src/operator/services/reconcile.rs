@@ -29,6 +29,7 @@ use super::{
     route_check::RouteChecks,
     snapshot::{self, Snapshot},
     topology::{Sources, Topology},
+    warnings::{Facts, Histories, drains::Cuts},
     writes::Writes,
 };
 use crate::{
@@ -56,6 +57,7 @@ pub struct Controller {
     checks: RouteChecks,
     planner: Planner,
     identity: Identity,
+    histories: Histories,
     /// By the uid of their resource.
     requests: HashMap<String, Arc<Request>>,
     policies: HashMap<Revision, Arc<policies::request::Request>>,
@@ -84,6 +86,7 @@ impl Controller {
             checks: RouteChecks::new(slices, changed),
             planner: Planner::default(),
             identity: Identity::default(),
+            histories: Histories::default(),
             requests: HashMap::new(),
             policies: HashMap::new(),
             allocator: None,
@@ -146,6 +149,13 @@ impl Controller {
             }
         }
 
+        let late_drains = self.context.late_drains.all();
+        let facts = Facts {
+            configs: &self.configs,
+            cuts: &Cuts::read(late_drains.iter().map(Arc::as_ref), Timestamp::now()),
+            has_namespace: &|name| self.context.namespaces.get("", name).is_some(),
+        };
+        snapshot.warnings = self.histories.update(&snapshot, &facts);
         let publisher = Publisher {
             context: &self.context,
             snapshot: &snapshot,
@@ -196,6 +206,7 @@ impl Controller {
             proxies: self.reports.poll_all(gateways),
             agents: Agents::read(&self.context),
             policies: policies::request::declared(policies, &mut self.policies),
+            warnings: HashMap::new(),
             topology,
             declared,
             groups,

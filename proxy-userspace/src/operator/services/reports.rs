@@ -23,6 +23,7 @@ use crate::{
         ServiceName,
         floating::FloatingStatus,
         status::{ServiceState, Status},
+        symptoms::{Attempts, Denial, DownCause},
         tenancy::Veto,
     },
     operator::{names, proxies},
@@ -79,10 +80,14 @@ pub struct ServiceReport {
     pub state: ServiceState,
     /// Why it refuses the target.
     pub veto: Option<Veto>,
+    pub cause: Option<DownCause>,
     pub ports: Vec<u16>,
     pub opened: u64,
     /// When `opened` was last seen to grow.
     pub last_arrival: Option<Instant>,
+    pub attempts: Attempts,
+    pub denials: Vec<Denial>,
+    pub sources: Vec<IpAddr>,
 }
 
 impl Proxy {
@@ -251,6 +256,10 @@ fn summarise(status: Status, caller: Option<IpAddr>, before: Option<&Report>) ->
                 .iter()
                 .map(|port| port.listen_port.get())
                 .collect(),
+            cause: service.cause,
+            attempts: service.attempts,
+            denials: service.denials,
+            sources: service.sources,
             opened,
             last_arrival: old
                 .and_then(|old| (opened > old.opened).then_some(now).or(old.last_arrival)),

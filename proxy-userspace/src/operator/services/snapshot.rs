@@ -18,13 +18,14 @@ use super::{
     request::{Group, Request},
     resources,
     topology::Topology,
+    warnings::Warnings,
 };
 use crate::{
     datapath,
     model::tenancy::PodNetworks,
     operator::{
         Context,
-        api::{CommonStatus, EgressService, IngressService},
+        api::{CommonStatus, EgressService, IngressService, NotReady},
         cache::is_ours,
     },
 };
@@ -45,6 +46,8 @@ pub struct Snapshot {
     pub agents: Agents,
     /// The address of the node that the operator runs on.
     pub own_node: Option<IpAddr>,
+    /// Empty until the configs are made.
+    pub warnings: Warnings,
 }
 
 /// A team's resource, and the Services that exist under its names.
@@ -63,7 +66,7 @@ pub enum Resource {
 }
 
 impl Resource {
-    fn metadata(&self) -> &ObjectMeta {
+    pub fn metadata(&self) -> &ObjectMeta {
         match self {
             Self::Egress(egress) => &egress.metadata,
             Self::Ingress(ingress) => &ingress.metadata,
@@ -83,6 +86,18 @@ impl Snapshot {
     pub fn ready(&self, group: &str) -> Vec<&(Proxy, Poll)> {
         let is_ready = |(proxy, _): &&(Proxy, Poll)| proxy.ready && proxy.group == group;
         self.proxies.iter().filter(is_ready).collect()
+    }
+
+    /// A team may not list the groups, so it is told of those that `fits`.
+    pub fn no_such_group(&self, name: &str, fits: impl Fn(&Group) -> bool) -> NotReady {
+        let fitting = self.groups.values().filter(|group| fits(group));
+        let names = Vec::from_iter(fitting.take(8).map(|group| &*group.name));
+        let cure = match names.is_empty() {
+            true => "ask the cluster's administrator for one".into(),
+            false => format!("set spec.proxyGroup to one of: {}", names.join(", ")),
+        };
+        let why = format!("there is no ProxyGroup {name}; {cure}");
+        NotReady::new("GroupNotFound", why)
     }
 
     /// Of all its proxies, ready or not.

@@ -17,8 +17,19 @@ use crate::{
             CommonStatus, Condition, EgressServiceStatus, ExternalPort, IngressServiceStatus,
             ListenPort, NotReady,
         },
+        events,
     },
 };
+
+/// What has become of a request.
+#[derive(Default)]
+pub struct Outcome {
+    pub is_admitted: bool,
+    /// How many proxies carry it.
+    pub serving: usize,
+    pub source: Option<String>,
+    pub not_ready: Option<NotReady>,
+}
 
 /// `None` if the status already is so. `wrapped` has the group that the agents should wrap it for.
 pub fn write(
@@ -27,10 +38,11 @@ pub fn write(
     listen_ports: &[Port],
     entrances: Option<Vec<ExternalPort>>,
     wrapped: Option<(&str, &Route)>,
-    (serving, not_ready): (usize, Option<NotReady>),
+    warnings: Option<&Vec<Condition>>,
+    outcome: Outcome,
 ) -> Option<Write> {
     let (request, before) = (&declared.request, declared.resource.status());
-    let ready = match &not_ready {
+    let ready = match &outcome.not_ready {
         None => Condition::serving(&request.group),
         Some(why) => Condition::not_ready(why),
     };
@@ -40,21 +52,32 @@ pub fn write(
         port: asked.port,
         listen_port: listen.get(),
     });
-    let conditions = before.map_or(&[][..], |status| &status.conditions);
+    let before = before.map_or(&[][..], |status| &status.conditions);
+    let conditions = [ready]
+        .into_iter()
+        .chain(warnings.into_iter().flatten().cloned());
     let generation = Some(request.generation);
     let common = CommonStatus {
         observed_generation: generation,
-        conditions: Condition::stamped([ready], conditions, generation, Timestamp::now()),
+        conditions: Condition::stamped(conditions, before, generation, Timestamp::now()),
         ports: ports.collect(),
-        proxies: serving.try_into().unwrap_or(i32::MAX),
+        proxies: outcome.serving.try_into().unwrap_or(i32::MAX),
     };
+    let notices = events::notices(before, &common.conditions);
     let (context, name) = (context.clone(), format!("the status of {}", request.key));
     match declared.resource.clone() {
         Resource::Egress(resource) => {
-            let status = egress(declared, common, wrapped);
+            let first = request.ports.first().filter(|_| outcome.is_admitted);
+            let (host, namespace) = (&request.owner.name, &request.namespace);
+            let status = EgressServiceStatus {
+                address: first.map(|first| format!("{host}.{namespace}.svc:{}", first.port)),
+                source: outcome.source,
+                ..egress(declared, common, wrapped)
+            };
             (resource.status.as_ref() != Some(&status)).then(|| {
-                let work =
-                    async move { context.egress_services.set_status(&resource, &status).await };
+                let work = async move {
+                    (context.report(&context.egress_services, &resource, &status, notices)).await
+                };
                 Write::new(name, None, (), work)
             })
         }
@@ -69,10 +92,7 @@ pub fn write(
             let status = IngressServiceStatus { common, entrances };
             (resource.status.as_ref() != Some(&status)).then(|| {
                 let work = async move {
-                    context
-                        .ingress_services
-                        .set_status(&resource, &status)
-                        .await
+                    (context.report(&context.ingress_services, &resource, &status, notices)).await
                 };
                 Write::new(name, None, (), work)
             })
@@ -105,5 +125,6 @@ pub fn egress(
         wrapped: true,
         proxy_group: Some(group.to_owned()),
         cluster_ips: cluster_ips.unwrap_or_default(),
+        ..Default::default()
     }
 }

@@ -47,6 +47,8 @@ struct Call<'a> {
     slot: &'a ConnectionSlot,
     audience: Audience,
     access: Access,
+    /// A key was asked of it.
+    needs_key: bool,
 }
 
 impl Routes {
@@ -86,6 +88,7 @@ impl Router for Routes {
             slot,
             audience,
             access,
+            needs_key: key.is_some(),
         };
         let result = self.route(request.uri.path(), &call).await;
         let answer = self.signature.sign(result, self.gateway.is_draining());
@@ -109,7 +112,8 @@ impl Routes {
             }
             ("/metrics", &Method::GET) => self.metrics(call).await,
             ("/status", &Method::GET) => {
-                let view = move |gateway: &_| Ok(views::status(gateway, audience));
+                let has_key = call.needs_key && call.access == Access::Granted;
+                let view = move |gateway: &_| Ok(views::status(gateway, audience, has_key));
                 self.show(call, view).await
             }
             ("/flows", &Method::GET) => self.flows(call).await,

@@ -9,6 +9,7 @@ mod leadership;
 mod manual;
 mod postgres;
 mod services;
+mod teams;
 
 use outfall_tests::{
     TARGET_PORT,

@@ -131,4 +131,14 @@ fn with_refuse_after_a_client_gets_in_if_it_is_listed_meanwhile_and_else_is_refu
         .unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
     assert_eq!(drops(&proxy, "echo", "not_allowed"), 1);
+
+    let shown = &proxy.get("/status").json()["services"][0];
+    assert_eq!(shown["denials"], json!([{"client": denied}]));
+    assert_eq!(shown["sources"], json!([proxy.address()]));
+    let attempts = &shown["attempts"];
+    assert_eq!([&attempts["settled"], &attempts["notAllowed"]], [1, 1]);
+    let to_others = lab.client.http("GET", proxy.http_address(), "/status");
+    let to_others = &to_others.json()["services"][0];
+    assert_eq!(to_others["attempts"], *attempts);
+    assert!(to_others["denials"].is_null() && to_others["sources"].is_null());
 }

@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 use tokio::{
     sync::watch,
@@ -23,11 +22,7 @@ use super::{
     request::Resource,
 };
 use crate::operator::{
-    Context,
-    api::AnyPolicy,
-    cache::{Cache, Changes},
-    names::Labels,
-    services::request::Revision,
+    Context, api::AnyPolicy, cache::Changes, names::Labels, services::request::Revision,
 };
 
 const LEAST_REST: Duration = Duration::from_secs(1);
@@ -119,7 +114,7 @@ pub async fn run(context: Arc<Context>, findings: watch::Sender<Arc<Findings>>) 
     while Resource::all(&context).is_empty() {
         changes.next().await;
     }
-    let namespaces = Cache::<Namespace>::everywhere(&context.kube).await;
+    let namespaces = &context.namespaces;
     let (population, mut pod_changes) = watch_pods(&context);
     let _ = pod_changes.changed().await;
     let others = [pod_changes, namespaces.subscribe()];

@@ -30,13 +30,17 @@ pub fn admit(snapshot: &Snapshot, configs: &BTreeMap<String, DesiredConfig>) -> 
             &declared.resource.view().spec.proxy_group,
         );
         let wish = request.wish.as_ref().map_err(NotReady::clone)?;
-        let missing = || NotReady::new("GroupNotFound", format!("there is no ProxyGroup {name}"));
+        let namespace = declared.resource.view().metadata.namespace.as_ref();
+        let fits = |group: &Group| {
+            group.allows_policies && namespace.is_none_or(|own| group.check_namespace(own).is_ok())
+        };
+        let missing = || snapshot.no_such_group(name, fits);
         let group: &Group = snapshot.groups.get(name).ok_or_else(missing)?;
         identity::lack(group, snapshot).map_or(Ok(()), Err)?;
         let source_addresses = Vec::from_iter(wish.source_address);
         group.check_sources(&source_addresses)?;
         // Whoever may write a ClusterEgressPolicy administers the cluster.
-        if let Some(namespace) = &declared.resource.view().metadata.namespace {
+        if let Some(namespace) = namespace {
             group.check_namespace(namespace)?;
             group.check_grants(namespace, None, &source_addresses)?;
         }

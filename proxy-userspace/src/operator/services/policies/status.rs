@@ -17,12 +17,14 @@ use crate::{
     operator::{
         Context,
         api::{Condition, NotReady, PolicyStatus},
+        events,
         services::{
             desired::DesiredConfig,
             floating::Ownership,
             readiness::Readiness,
             reports::{Poll, Proxy},
             snapshot::Snapshot,
+            source,
             writes::Write,
         },
     },
@@ -106,11 +108,17 @@ impl<'a> Reporter<'a> {
                 Condition::find(before, OVERLAPPED).cloned(),
             ),
         };
-        let conditions = [ready].into_iter().chain(overlapped);
+        let warnings = self.snapshot.warnings.get(&declared.request.key);
+        let warnings = warnings.into_iter().flatten().cloned();
+        let conditions = [ready].into_iter().chain(warnings).chain(overlapped);
+        let carried = verdict.as_ref().ok().zip(self.snapshot.groups.get(group));
         PolicyStatus {
             observed_generation: generation,
             conditions: Condition::stamped(conditions, before, generation, now),
             pods,
+            source: carried.and_then(|(entry, group)| {
+                source::list(entry.sources(group.configured_addresses()))
+            }),
             number,
         }
     }
@@ -161,11 +169,18 @@ pub fn is_urgent((declared, new): &(&Declared, PolicyStatus)) -> bool {
 
 pub fn write(context: &Arc<Context>, (declared, status): (&Declared, PolicyStatus)) -> Write {
     let (context, resource) = (context.clone(), declared.resource.clone());
+    let before = resource
+        .view()
+        .status
+        .map_or(&[][..], |status| &status.conditions);
+    let notices = events::notices(before, &status.conditions);
     let work = async move {
         match resource {
-            Resource::Namespaced(policy) => context.policies.set_status(&policy, &status).await,
+            Resource::Namespaced(policy) => {
+                (context.report(&context.policies, &policy, &status, notices)).await
+            }
             Resource::Cluster(policy) => {
-                context.cluster_policies.set_status(&policy, &status).await
+                (context.report(&context.cluster_policies, &policy, &status, notices)).await
             }
         }
     };

@@ -4,6 +4,7 @@ mod floating;
 mod identity;
 mod policies;
 mod sharing;
+mod warnings;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -63,6 +64,20 @@ pub fn proxy() -> Proxy {
     }
 }
 
+fn reported(state: ServiceState) -> ServiceReport {
+    ServiceReport {
+        state,
+        veto: None,
+        cause: None,
+        ports: Vec::new(),
+        opened: 0,
+        last_arrival: None,
+        attempts: Default::default(),
+        denials: Vec::new(),
+        sources: Vec::new(),
+    }
+}
+
 fn networks(texts: &[&str]) -> Networks {
     texts
         .iter()
@@ -89,6 +104,7 @@ impl Rig {
                 all: networks(&["10.88.0.11/32", "10.96.0.0/16"]),
             },
             own_node: None,
+            warnings: HashMap::new(),
             policies: Vec::new(),
             agents: Default::default(),
         };
@@ -344,11 +360,8 @@ fn a_service_is_routed_when_every_ready_proxy_has_the_ports_and_for_a_move_when_
     let listen_ports = ports::listen_ports(&rig.allocator, request).unwrap();
     let says = |hash: &str, state, port| {
         let reported = ServiceReport {
-            state,
-            veto: None,
             ports: vec![port],
-            opened: 0,
-            last_arrival: None,
+            ..reported(state)
         };
         let services = [(request.key.clone(), reported)].into();
         Poll::Answered(Arc::new(Report {

@@ -56,13 +56,7 @@ impl Rig {
     /// The proxies report the current config, and an owner.
     pub(super) fn catch_up(&mut self) {
         let config = self.config("one");
-        let up = ServiceReport {
-            state: ServiceState::Up,
-            veto: None,
-            ports: Vec::new(),
-            opened: 0,
-            last_arrival: None,
-        };
+        let up = reported(ServiceState::Up);
         let policies = config.policies().iter();
         let report = Arc::new(Report {
             hash: config::hash(&config),
