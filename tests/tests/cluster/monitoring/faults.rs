@@ -62,7 +62,7 @@ pub fn resources_and_groups_fail(scene: &Scene, watch: &mut Watch) {
         "shop/orphan",
         operator.echo_spec("missing"),
     );
-    let ingress = json!({"proxyGroup": "missing", "service": "web"});
+    let ingress = json!({"proxyGroup": "missing", "service": "web", "ports": [{"port": 80}]});
     operator.apply("IngressService", "shop/orphan", ingress);
 
     let tomorrow = SystemTime::now() + Duration::from_secs(24 * 3600);
