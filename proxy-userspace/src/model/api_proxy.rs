@@ -41,10 +41,10 @@ pub struct Auth {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Grant {
-    /// It applies to a certificate with one of these as its CN,
+    /// It applies to a certificate with one of these as its CN.
     #[serde(default)]
     pub users: Vec<String>,
-    /// and to one with one of these as an O.
+    /// It applies to a certificate with one of these as an O.
     #[serde(default)]
     pub groups: Vec<String>,
     pub add_groups: Vec<String>,

@@ -138,7 +138,7 @@ impl Deref for Partner {
     }
 }
 
-/// It serves until the config is dropped.
+/// It serves until the config is dropped, and keeps each connection until its client closes it.
 fn serve_https(host: &Netns, credential: &Credential) -> Arc<ServerConfig> {
     let (certificates, key) = credential.der();
     let config = ServerConfig::builder_with_provider(provider());
@@ -158,19 +158,17 @@ fn serve_https(host: &Netns, credential: &Credential) -> Arc<ServerConfig> {
             thread::spawn(move || -> io::Result<()> {
                 be_patient(&stream, PATIENCE)?;
                 let session = ServerConnection::new(config).map_err(io::Error::other)?;
-                let mut stream = StreamOwned::new(session, stream);
-                for line in BufReader::new(&mut stream).lines() {
-                    if line?.is_empty() {
-                        break;
-                    }
-                }
+                let mut stream = BufReader::new(StreamOwned::new(session, stream));
                 let page = format!("{}\n", peer.ip().to_canonical());
                 let length = page.len();
-                write!(
-                    stream,
-                    "HTTP/1.0 200 OK\r\nContent-Length: {length}\r\n\r\n{page}"
-                )?;
-                stream.flush()
+                let answer = format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n{page}");
+                while let Some(line) = (&mut stream).lines().next() {
+                    if line?.is_empty() {
+                        stream.get_mut().write_all(answer.as_bytes())?;
+                        stream.get_mut().flush()?;
+                    }
+                }
+                Ok(())
             });
         }
     });

@@ -298,7 +298,7 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "values::duration")]
     pub quiet_period: Option<String>,
-    /// The same, when routing cannot be settled. The default is 30s.
+    /// The quiet time after which a drain gives up on routing. The default is 30s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "values::duration")]
     pub give_up_after: Option<String>,
