@@ -65,3 +65,14 @@ fn a_udp_flow_that_was_cut_keeps_its_port_for_late_replies() {
     assert!(waits(Protocol::UDP, Ending::CUT, 29) && !waits(Protocol::UDP, Ending::CUT, 31));
     assert!(!waits(Protocol::UDP, Ending::EXPIRED, 1) && !waits(Protocol::TCP, Ending::CUT, 1));
 }
+
+#[test]
+fn a_tuple_that_is_written_word_by_word_is_the_same_tuple() {
+    let (from, to) = ("10.0.0.7:40000".parse(), "192.0.2.1:443".parse());
+    let expected = Tuple::new(Protocol::UDP, from.unwrap(), to.unwrap());
+    let mut tuple: Tuple = bytemuck::cast([0xff_u8; 40]);
+    tuple.set_kind(Protocol::UDP, expected.family);
+    tuple.set_v4(expected.source.v4(), expected.destination.v4());
+    tuple.set_ports(u32::from_ne_bytes([0x9c, 0x40, 0x01, 0xbb]));
+    assert_eq!(tuple, expected);
+}

@@ -70,6 +70,28 @@ impl Tuple {
         self.destination.with_port(self.destination_port)
     }
 
+    /// Also clears the zone. This and the next two write whole words, since the index reads them
+    /// so, and a load that spans several fresh stores stalls.
+    #[inline(always)]
+    pub fn set_kind(&mut self, protocol: Protocol, family: Family) {
+        let family: u8 = bytemuck::cast(family);
+        bytemuck::cast_mut::<_, [u32; 10]>(self)[9] =
+            u32::from(protocol.0) | u32::from(family) << 8;
+    }
+
+    #[inline(always)]
+    pub fn set_v4(&mut self, source: u32, destination: u32) {
+        let low = |address: u32| u64::from(address) << 32 | 0xffff_0000;
+        let words = bytemuck::cast_mut::<_, [u64; 5]>(self);
+        (words[0], words[1], words[2], words[3]) = (0, low(source), 0, low(destination));
+    }
+
+    /// `ports` are the first four bytes of the transport header.
+    #[inline(always)]
+    pub fn set_ports(&mut self, ports: u32) {
+        bytemuck::cast_mut::<_, [u32; 10]>(self)[8] = ports;
+    }
+
     /// Becomes the tuple of an answer to `other`. It works in place, to spare BPF's small stack.
     #[inline(always)]
     pub fn set_inverse_of(&mut self, other: &Self) {

@@ -150,8 +150,9 @@ impl Entry {
 /// A CPU's memory of where it last found some tuples. The buckets lie on a thousand pages or more, so
 /// a search nearly always misses the TLB, while this stays in it. A hint may be wrong or stale.
 pub type Hints = [Hint; HINTS_PER_PAGE];
-pub const HINTS_PER_PAGE: usize = 1024;
-pub const HINT_PAGES: u32 = 16;
+/// The kernel allows a CPU's value no more than 32 KiB, so there are several.
+pub const HINTS_PER_PAGE: usize = 8192;
+pub const HINT_PAGES: u32 = 2;
 
 /// The slot in bits 8 to 31, the direction in bit 7, and below it a check that is never zero.
 #[repr(transparent)]

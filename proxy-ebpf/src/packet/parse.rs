@@ -3,13 +3,13 @@
 use core::hint::cold_path;
 
 use proxy_common::{
-    address::{Address, Family, Macs, Port, Protocol},
+    address::{Family, Macs, Port, Protocol},
     flow::tcp::Segment,
     reason::{Reason::NotOurs, Step},
 };
 
 use super::{
-    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Echo, Extension, Ipv4, Ipv6, Ports, Tcp, Udp},
+    headers::{ETHERTYPE_V4, ETHERTYPE_V6, Echo, Extension, Ipv4, Ipv6, Tcp, Udp},
     parsed::Packet,
 };
 use crate::kernel::{self, Round, Skb};
@@ -96,10 +96,8 @@ pub fn echo(skb: Skb, packet: &mut Packet) -> Step {
 #[inline(always)]
 fn ipv4(skb: Skb, packet: &mut Packet) -> Step {
     let ip = skb.pulled::<Ipv4>(packet.l3).ok_or(NotOurs)?;
-    packet.tuple.family = Family::V4;
-    packet.tuple.protocol = ip.protocol;
-    packet.tuple.source = Address::from_v4(ip.source);
-    packet.tuple.destination = Address::from_v4(ip.destination);
+    packet.tuple.set_kind(ip.protocol, Family::V4);
+    packet.tuple.set_v4(ip.source, ip.destination);
     (packet.ttl, packet.class, packet.id) = (ip.ttl, ip.tos, u16::from_be(ip.id).into());
     packet.l4 = packet.l3 + Family::V4.header_len();
     packet.len = length(skb, packet, ip.total_len, 0);
@@ -136,8 +134,7 @@ fn ipv6(skb: Skb, packet: &mut Packet) -> Step {
     if first >> 28 != 6 || ip.source.is_v4() || ip.destination.is_v4() {
         return Err(NotOurs);
     }
-    packet.tuple.family = Family::V6;
-    packet.tuple.protocol = ip.next;
+    packet.tuple.set_kind(ip.next, Family::V6);
     packet.tuple.source = ip.source;
     packet.tuple.destination = ip.destination;
     (packet.ttl, packet.class, packet.offset) = (ip.hop_limit, (first >> 20) as u8, 0);
@@ -208,7 +205,7 @@ fn tcp(skb: Skb, packet: &mut Packet) -> Step {
     if header_len < 20 {
         return Err(NotOurs);
     }
-    ports(&tcp.ports, packet);
+    packet.tuple.set_ports(tcp.ports.word());
     packet.data = packet.l4 + header_len;
     packet.segment = Segment {
         seq: u32::from_be(tcp.seq),
@@ -223,13 +220,8 @@ fn tcp(skb: Skb, packet: &mut Packet) -> Step {
 
 #[inline(always)]
 fn udp(skb: Skb, packet: &mut Packet) -> Step {
-    ports(&skb.pulled::<Udp>(packet.l4).ok_or(NotOurs)?.ports, packet);
+    let udp = skb.pulled::<Udp>(packet.l4).ok_or(NotOurs)?;
+    packet.tuple.set_ports(udp.ports.word());
     packet.data = packet.l4 + 8;
     Ok(())
-}
-
-#[inline(always)]
-fn ports(ports: &Ports, packet: &mut Packet) {
-    packet.tuple.source_port = ports.source;
-    packet.tuple.destination_port = ports.destination;
 }

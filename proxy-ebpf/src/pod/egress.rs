@@ -57,6 +57,7 @@ fn send(skb: Skb, pod: &Endpoint, scratch: &mut Scratch) -> Step {
         return Ok(());
     }
     parse::network(skb, packet)?;
+    packet.tuple.zone = maps::index(skb);
     if packet.is(Packet::FRAGMENT) {
         cold_path();
         flows::set_datagram_key(&mut scratch.key, packet);

@@ -65,7 +65,7 @@ fn unwrap(skb: Skb, pod: &Endpoint, scratch: &mut Scratch) -> Step {
         parse::transport(skb, packet)?;
     }
     key.set_inverse_of(&packet.tuple);
-    key.zone = packet.tuple.zone;
+    key.zone = maps::index(skb);
     let flow = flows::find(pod, key).ok_or(Reason::NoFlow)?;
     let gateway = GATEWAYS.get(flow.gateway.0.into()).ok_or(Reason::Kernel)?;
     if flow.state & (Captured::WRAPPED | Captured::REVOKED) != Captured::WRAPPED
@@ -99,7 +99,7 @@ fn note_direct(skb: Skb, pod: &Endpoint, scratch: &mut Scratch) -> Step {
         return Ok(());
     }
     key.set_inverse_of(&packet.tuple);
-    key.zone = packet.tuple.zone;
+    key.zone = maps::index(skb);
     match flows::find_current(pod, key, packet.now) {
         Some(flow) => flow.last_seen = packet.now,
         None => {

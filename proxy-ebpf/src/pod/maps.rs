@@ -45,7 +45,6 @@ static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 #[repr(C)]
 pub struct Scratch {
     clock: Clock,
-    /// Its zone is the Pod's index.
     pub packet: Packet,
     /// The tuple of its flow's outgoing packets.
     pub key: Tuple,
@@ -57,13 +56,17 @@ pub struct Scratch {
     pub header: IpBuilder,
 }
 
+/// Of the Pod that the filter runs for. It is the zone of that Pod's flows.
+#[inline(always)]
+pub fn index(skb: Skb) -> u16 {
+    skb.class_id() as u16
+}
+
 /// The Pod that the filter runs for, unless the agent has let it go, and this CPU's scratch space.
 #[inline(always)]
 pub fn begin(skb: Skb) -> Option<(&'static Endpoint, &'static mut Scratch)> {
-    let index = skb.class_id() as u16;
-    let pod = PODS.get(index.into()).filter(|pod| pod.id.0 != 0)?;
+    let pod = PODS.get(index(skb).into()).filter(|pod| pod.id.0 != 0)?;
     let scratch = SCRATCH.lookup(0)?;
     (scratch.packet.l3, scratch.packet.now) = (ETHERNET_LEN, scratch.clock.now());
-    scratch.packet.tuple.zone = index;
     Some((pod, scratch))
 }

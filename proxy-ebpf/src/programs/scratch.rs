@@ -45,6 +45,5 @@ pub struct Scratch {
 pub fn get(link_len: u32) -> Option<&'static mut Scratch> {
     let scratch = SCRATCH.lookup(0)?;
     (scratch.packet.l3, scratch.packet.now) = (link_len, scratch.clock.now());
-    scratch.packet.tuple.zone = 0;
     Some(scratch)
 }
