@@ -10,7 +10,7 @@ use std::{
 
 use outfall_tests::{traffic::echo_datagram, *};
 
-const FLOWS: u32 = 512;
+const FLOWS: u32 = 1024;
 
 fn config(lab: &Lab) -> Config {
     lab.config().set("limits.flows", FLOWS)
@@ -53,7 +53,7 @@ fn live(proxy: &Proxy) -> u64 {
 }
 
 fn overflowed(proxy: &Proxy) -> u32 {
-    raw::count_keys(proxy, FLOWS / 2 + 1024, 8) as u32
+    raw::count_keys(proxy, FLOWS / 8 + 1024, 8) as u32
 }
 
 #[test]
