@@ -21,7 +21,7 @@ const SOURCES: [&str; 7] = [
 
 /// A file, some text in it, and what takes its place. Flows and counters each get a new field ahead
 /// of others, so that their sizes and most offsets change.
-const EDITS: [(&str, &str, &str); 7] = [
+const EDITS: [(&str, &str, &str); 8] = [
     // A version of its own keeps cargo from taking one build for the other.
     ("Cargo.toml", "\"\nedition", "+next\"\nedition"),
     (
@@ -38,6 +38,11 @@ const EDITS: [(&str, &str, &str); 7] = [
         "proxy-common/src/flow/mod.rs",
         "pub struct Flow {",
         "pub struct Flow { pub added: [u64; 8],",
+    ),
+    (
+        "proxy-common/src/flow/slot.rs",
+        "size_of::<Slot>() == ",
+        "size_of::<Slot>() == 64 + ",
     ),
     (
         "proxy-common/src/maps/counters.rs",
