@@ -6,6 +6,7 @@ pub mod cli;
 pub mod config;
 pub mod datapath;
 pub mod drain;
+pub mod explain;
 pub mod floating;
 pub mod health;
 pub mod k8s;

@@ -106,6 +106,7 @@ env:
   - name: OUTFALL_WITNESS_DAEMON_SET
     value: {{ include "outfall.witnessName" . | quote }}
   {{- end }}
+  {{- with include "outfall.logEnv" . }}{{ . | nindent 2 }}{{ end }}
   {{- with .Values.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -160,4 +161,11 @@ volumeMounts:
   {{- with .Values.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- end -}}
+
+{{/* Empty for the default, so that an upgrade changes no Pod. */}}
+{{- define "outfall.logEnv" -}}
+{{- if eq (toString .Values.logFormat) "json" -}}
+- {name: OUTFALL_LOG_FORMAT, value: json}
+{{- end -}}
 {{- end -}}

@@ -74,6 +74,7 @@ spec:
                 fieldRef:
                   fieldPath: {{ $field }}
             {{- end }}
+            {{- with include "outfall.logEnv" . }}{{ . | nindent 12 }}{{ end }}
           ports:
             - name: witness
               containerPort: {{ int $witness.port }}

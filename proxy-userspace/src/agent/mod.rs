@@ -7,10 +7,10 @@
 pub mod cni;
 mod coverage;
 mod files;
-mod health;
+pub(crate) mod health;
 mod members;
 mod message;
-mod plan;
+pub mod plan;
 mod reconciler;
 mod sandbox;
 mod search;
@@ -19,7 +19,7 @@ mod taint;
 #[cfg(test)]
 mod tests;
 mod uninstall;
-mod view;
+pub mod view;
 mod waiting;
 
 use std::{
@@ -38,7 +38,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-pub use self::{cni::install::Installation, files::Dirs, view::Key};
+pub use self::{cni::install::Installation, files::Dirs, members::Identity, view::Key};
 use self::{
     health::Health,
     reconciler::{Job, Reconciler},

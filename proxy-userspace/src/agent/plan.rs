@@ -13,7 +13,7 @@ use ipnet::IpNet;
 
 use super::{
     members::{Identity, Member},
-    view::{Networks, Policy, Resources, Service, View},
+    view::{Key, Networks, Policy, Resources, Service, View},
 };
 use crate::model::{
     Port,
@@ -41,6 +41,16 @@ pub struct Planner {
     common: Option<Plan>,
     by_identity: HashMap<Identity, Arc<[Entry]>>,
     by_selection: HashMap<Selection, Weak<[Entry]>>,
+}
+
+/// What a plan would hold for one Pod.
+pub struct Forecast {
+    /// It has no Pods.
+    pub plan: Plan,
+    /// Those of its policies, each with the policy's key.
+    pub entries: Vec<(Key, Entry)>,
+    /// It is Outfall's own, and so gets no programs.
+    pub is_own: bool,
 }
 
 /// What names a Pod, by the positions in the tables.
@@ -99,6 +109,24 @@ impl Planner {
         drop(last);
         (self.by_selection).retain(|_, entries| entries.strong_count() > 0);
         plan
+    }
+
+    /// For a Pod that need not be on this node.
+    pub fn forecast(mut self, view: &View, identity: &Identity) -> Forecast {
+        let plan = self.plan(view, &[]);
+        let entries = self.entries(identity);
+        let both = (self.resources.cluster_policies.iter()).chain(self.resources.policies.iter());
+        let policies = Vec::from_iter(both);
+        let selecting = self.select(identity).policies.into_iter();
+        let keys = selecting.flat_map(|(index, _)| {
+            let (key, policy) = policies[index];
+            policy.entries.iter().map(move |_| key.clone())
+        });
+        Forecast {
+            plan,
+            entries: keys.zip(entries.iter().cloned()).collect(),
+            is_own: self.is_own(identity),
+        }
     }
 
     /// Whether a policy selects such a Pod, or a Service admits it, as of the last plan.

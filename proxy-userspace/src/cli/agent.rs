@@ -20,7 +20,7 @@ const OBJECT: &str = "NAMESPACE/NAME";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The node that it runs on
+    /// The name of the node that the agent runs on
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = name)]
     #[arg(required_unless_present = "uninstall")]
     node: Option<String>,
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(required_unless_present = "uninstall")]
     keys_secret: Option<Key>,
 
-    /// Its own DaemonSet, whose deletion makes it clean the node [default: it never does]
+    /// The agent's own DaemonSet, whose deletion makes it clean the node [default: it never does]
     #[arg(long, value_name = OBJECT, value_parser = object)]
     daemon_set: Option<Key>,
 
@@ -50,11 +50,11 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u16).range(..=200))]
     cni_wait: Option<u16>,
 
-    /// Where it keeps what must survive a restart of the node; the same path as on the host
+    /// Where the agent keeps what must survive a restart of the node; the same path as on the host
     #[arg(long, value_name = "DIR", default_value = "/var/lib/outfall", value_parser = absolute)]
     state_dir: PathBuf,
 
-    /// Where it keeps its socket; the same path as on the host
+    /// Where the agent keeps its socket; the same path as on the host
     #[arg(long, value_name = "DIR", default_value = "/run/outfall", value_parser = absolute)]
     run_dir: PathBuf,
 

@@ -25,7 +25,7 @@ pub struct Args {
     /// Print the config in canonical form, with every default filled in
     #[arg(long)]
     json: bool,
-    /// It is for `outfall api-proxy`; the files that it names are checked too, where they exist
+    /// Check it as the config of `outfall api-proxy`, with those of its files that exist here
     #[arg(long)]
     api_proxy: bool,
 }

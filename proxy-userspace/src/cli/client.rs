@@ -3,6 +3,7 @@
 use std::{
     env,
     net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -17,11 +18,13 @@ use crate::{
         status::{Problem, with_key},
     },
     net::http::{self, Request},
+    wait::BadInput,
 };
 
 pub const DEFAULT_PORT: u16 = 9002;
 /// For every call but the wait for a drain or a move, which the gateway bounds.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
+pub const API_TIME: Duration = Duration::from_secs(30);
 const BODY_LIMIT: usize = 64 << 20;
 
 #[derive(clap::Args)]
@@ -62,7 +65,12 @@ impl Gateway {
         let response = request.send().await.map_err(|error| match error {
             http::Error::Connect(cause) => anyhow!(
                 "cannot reach a gateway at {address}: {cause}; \
-                 start `outfall run`, or give its --listen port with --address"
+                 start `{} run`, or give its --listen port with --address{}",
+                super::program(),
+                match path.starts_with("/status") || path.starts_with("/flows") {
+                    true => ", or name a ProxyGroup with --group",
+                    false => "",
+                },
             ),
             other => anyhow!("the gateway at {address}: {other}"),
         })?;
@@ -79,9 +87,27 @@ impl Gateway {
     }
 }
 
+// Which cluster is meant. A doc comment here would become the commands' help.
+#[derive(clap::Args)]
+pub struct Cluster {
+    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the Pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl Cluster {
+    pub async fn open(&self) -> Result<Pods, BadInput> {
+        let pods = Pods::open_in(self.kubeconfig.as_deref(), self.context.as_deref(), None).await;
+        pods.map_err(BadInput::of)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Via {
-    /// Through the API server, which takes `get` on pods/proxy
+    /// Through the API server
     Api,
     /// At their own addresses
     Pod,

@@ -1,30 +1,42 @@
 //! `outfall flows`
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
+use anyhow::ensure;
 use clap::ArgGroup;
 use hyper::Method;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     client::{Gateway, block_on},
+    group::{self, Group, Replica},
     output::{bytes, count, list, print_as, seconds, table},
 };
-use crate::model::{
-    ServiceName,
-    status::{FlowQuery, FlowStatus, Flows, RefusalStatus, Refusals},
-    traffic::FlowState,
+use crate::{
+    model::{
+        ServiceName,
+        status::{FlowQuery, FlowStatus, Flows, RefusalStatus, Refusals},
+        traffic::FlowState,
+    },
+    operator::inspect::Found,
 };
+
+/// For one replica of a group, so that one that hangs does not hold the report up for long.
+const REPLICA_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("pick").multiple(true))]
 pub struct Args {
     #[command(flatten)]
     gateway: Gateway,
-    /// Only the flows of this Service or policy
+    #[command(flatten)]
+    group: group::Args,
+    /// Pick the flows of this Service or policy, by its name in the first column
     #[arg(long, group = "pick", value_name = "NAME", value_parser = ServiceName::new)]
     service: Option<ServiceName>,
-    /// Only the flows from this address or network
+    /// Pick the flows from this address or network
     #[arg(long, group = "pick", value_name = "ADDRESS|CIDR", value_parser = FlowQuery::parse_client)]
     client: Option<IpNet>,
     /// Reset the flows that --service, --client or --all picks
@@ -36,7 +48,7 @@ pub struct Args {
     /// List the flows that Pods asked for through the tunnel and did not get, of the last 10 minutes
     #[arg(long, conflicts_with = "close")]
     refused: bool,
-    /// How many flows to list; --close resets the unlisted ones too
+    /// How many flows each gateway lists; --close resets the unlisted ones too
     #[arg(long, default_value_t = FlowQuery::DEFAULT_LIMIT, value_parser = FlowQuery::parse_limit)]
     limit: usize,
     /// Print JSON
@@ -44,23 +56,79 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    if args.refused {
-        let query = FlowQuery {
-            service: args.service.clone(),
-            client: args.client,
-            limit: args.limit,
-        };
-        let refusals = block_on(args.gateway.call(Method::GET, &query.refused_path()))?;
-        print_as(args.json, &refusals, refusals_text)?;
-        return Ok(ExitCode::SUCCESS);
+/// Whom a request goes to.
+enum Callee<'a> {
+    Gateway(&'a Gateway),
+    Replica(&'a Found, &'a Pod),
+}
+
+impl Callee<'_> {
+    async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
+        match self {
+            Self::Gateway(gateway) => gateway.call(method, path).await,
+            Self::Replica(found, pod) => Ok(found.call(pod, method, path, REPLICA_TIME).await?),
+        }
     }
-    let picked = block_on(pick(&args))?;
-    print_as(args.json, &picked, |picked| flows_text(picked, args.close))?;
+}
+
+#[derive(Serialize)]
+struct Report<T> {
+    group: String,
+    replicas: Vec<Replica<T>>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    block_on(async {
+        match args.refused {
+            true => show(&args, refusals, refusals_text).await,
+            false => show(&args, pick, |picked| flows_text(picked, args.close)).await,
+        }
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn pick(args: &Args) -> anyhow::Result<Flows> {
+async fn show<T: Serialize>(
+    args: &Args,
+    read: impl AsyncFn(&Args, Callee<'_>) -> anyhow::Result<T>,
+    text: impl Fn(&T) -> String,
+) -> anyhow::Result<()> {
+    let Some(group) = args.group.open().await? else {
+        let answer = read(args, Callee::Gateway(&args.gateway)).await?;
+        return print_as(args.json, &answer, text).map(drop);
+    };
+    let ask = async |found: &Found, pod: &Pod| read(args, Callee::Replica(found, pod)).await;
+    let (_, replicas) = group.ask_all(ask).await?;
+    let (all, Group { name, .. }) = (replicas.len(), group);
+    let silent = replicas.iter().filter(|one| one.answer.is_none()).count();
+    ensure!(all > 0, "ProxyGroup {name} has no Pods");
+    let section = |replica: &Replica<T>| {
+        let body = replica.answer.as_ref().map(&text);
+        let body = body.unwrap_or_else(|| format!("unreachable: {}", list(&replica.error)));
+        format!("Pod {}, on {}:\n{body}", replica.pod, list(&replica.node))
+    };
+    let report = Report {
+        group: name,
+        replicas,
+    };
+    print_as(args.json, &report, |report| {
+        Vec::from_iter(report.replicas.iter().map(section)).join("\n\n")
+    })?;
+    // A list may lack a Pod and say so, but flows that were to be closed must not live on unnoticed.
+    let has_failed = silent == all || (args.close && silent > 0);
+    ensure!(!has_failed, "{silent} of {all} Pods did not answer");
+    Ok(())
+}
+
+async fn refusals(args: &Args, callee: Callee<'_>) -> anyhow::Result<Refusals> {
+    let query = FlowQuery {
+        service: args.service.clone(),
+        client: args.client,
+        limit: args.limit,
+    };
+    callee.call(Method::GET, &query.refused_path()).await
+}
+
+async fn pick(args: &Args, callee: Callee<'_>) -> anyhow::Result<Flows> {
     let method = if args.close {
         Method::DELETE
     } else {
@@ -85,7 +153,7 @@ async fn pick(args: &Args) -> anyhow::Result<Flows> {
             client,
             limit: args.limit.saturating_sub(picked.flows.len()),
         };
-        let part: Flows = args.gateway.call(method.clone(), &query.path()).await?;
+        let part: Flows = callee.call(method.clone(), &query.path()).await?;
         picked.flows.extend(part.flows);
         picked.total += part.total;
     }

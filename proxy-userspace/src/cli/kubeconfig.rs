@@ -4,7 +4,6 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::ExitCode,
-    time::Duration,
 };
 
 use anyhow::{Context, anyhow};
@@ -14,11 +13,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    client::{block_on, object_name},
+    client::{API_TIME, Cluster, block_on, object_name},
     output::print,
 };
 use crate::{
-    k8s::lookup::Pods,
     operator::{
         api::{ApiMode, Condition, GroupType, ProxyGroup},
         inspect::Found,
@@ -26,34 +24,30 @@ use crate::{
     wait::BadInput,
 };
 
-const API_TIME: Duration = Duration::from_secs(30);
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// The ProxyGroup
+    /// The ProxyGroup's name
     #[arg(value_parser = object_name)]
     group: String,
-    /// In mode auth: the caller's certificate, which is copied in
+    /// The caller's certificate, which is copied in, for a group in mode auth
     #[arg(long, value_name = "FILE", requires = "client_key")]
     client_certificate: Option<PathBuf>,
-    /// Its key, which is copied in too
+    /// The key of that certificate, which is copied in too
     #[arg(long, value_name = "FILE", requires = "client_certificate")]
     client_key: Option<PathBuf>,
-    /// In mode noauth: the caller's token, which is copied in
+    /// The caller's token, which is copied in, for a group in mode noauth
     #[arg(long, value_name = "FILE", conflicts_with = "client_certificate")]
     token_file: Option<PathBuf>,
     /// Where callers reach the group [default: its status.url]
     #[arg(long, value_name = "URL", value_parser = server)]
     server: Option<String>,
-    /// To read the group with [default: $KUBECONFIG, ~/.kube/config, or the Pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    cluster: Cluster,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let group = block_on(async {
-        let pods = Pods::open(args.kubeconfig.as_deref(), None).await;
-        let pods = pods.map_err(BadInput::of)?;
+        let pods = args.cluster.open().await?;
         let found = timeout(API_TIME, Found::read(&pods, &args.group)).await;
         Ok(found.context("the API server does not answer")??.group)
     })?;

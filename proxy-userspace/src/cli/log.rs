@@ -8,11 +8,12 @@ use std::{
     collections::VecDeque,
     io::{self, IsTerminal, Write},
     mem, panic,
-    sync::{Condvar, Mutex, MutexGuard, Once, PoisonError},
+    sync::{Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError},
     thread,
     time::{Duration, SystemTime},
 };
 
+use serde_json::json;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 const QUEUE_BYTES: usize = 1 << 20;
@@ -29,6 +30,15 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
 });
 static CHANGED: Condvar = Condvar::new();
 static WRITER: Once = Once::new();
+static FORMAT: OnceLock<Format> = OnceLock::new();
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// Lines for people to read
+    Text,
+    /// An object on each line, with timestamp, level, message and the line's own fields
+    Json,
+}
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
@@ -68,7 +78,12 @@ impl Write for Stderr {
     }
 }
 
-pub fn start(is_server: bool) {
+pub fn is_json() -> bool {
+    FORMAT.get() == Some(&Format::Json)
+}
+
+pub fn start(is_server: bool, format: Format) {
+    FORMAT.get_or_init(|| format);
     if is_server {
         WRITER.call_once(|| drop(thread::spawn(write_queue)));
         panic::set_hook(Box::new(|panic| {
@@ -85,20 +100,27 @@ pub fn start(is_server: bool) {
         Ok(quiet) if !asks_for_kube => filter.add_directive(quiet),
         _ => filter,
     };
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(|| Stderr)
         .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_target(false)
         // It would report a closed stderr on stderr, with a panic.
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    match format {
+        Format::Text => log.init(),
+        Format::Json => log.json().flatten_event(true).init(),
+    }
 }
 
 /// Says why the program ends.
 pub fn error(cause: &str) {
+    let line = match is_json() {
+        true => json!({"timestamp": now(), "level": "ERROR", "message": cause}).to_string(),
+        false => format!("error: {cause}"),
+    };
     // With stderr closed too, the status is all that is left to say it.
-    let _ = Stderr.write_all(format!("error: {cause}\n").as_bytes());
+    let _ = Stderr.write_all((line + "\n").as_bytes());
 }
 
 /// Gives stderr a moment to take what is left.
@@ -110,13 +132,23 @@ fn write_queue() {
     loop {
         let (line, dropped) = next_line();
         if dropped > 0 {
-            let time = humantime::format_rfc3339_micros(SystemTime::now());
-            let gap =
-                format!("{time}  WARN stderr was not read, so the log has a gap lost={dropped}\n");
-            let _ = io::stderr().write_all(gap.as_bytes());
+            let _ = io::stderr().write_all((gap(dropped) + "\n").as_bytes());
         }
         let _ = io::stderr().write_all(&line);
     }
+}
+
+fn gap(lost: u64) -> String {
+    let (time, message) = (now(), "stderr was not read, so the log has a gap");
+    match is_json() {
+        true => json!({"timestamp": time, "level": "WARN", "message": message, "lost": lost})
+            .to_string(),
+        false => format!("{time}  WARN {message} lost={lost}"),
+    }
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_micros(SystemTime::now()).to_string()
 }
 
 /// Waits for a line, and says how many were dropped before it.

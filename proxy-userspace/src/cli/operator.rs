@@ -26,12 +26,12 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_IMAGE", required = true, value_parser = Text::new())]
     image: Option<String>,
 
-    /// When kubelet pulls that image
+    /// When kubelet pulls the proxies' image
     #[arg(long, env = "OUTFALL_IMAGE_PULL_POLICY", value_name = "POLICY")]
     #[arg(default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
     image_pull_policy: String,
 
-    /// A Secret to pull it with; repeatable
+    /// A Secret to pull the proxies' image with; repeatable
     #[arg(long, value_name = "NAME", value_parser = Text::new())]
     image_pull_secret: Vec<String>,
 
@@ -54,12 +54,12 @@ pub struct Args {
     #[arg(requires = "marker_service")]
     witness_daemon_set: Option<String>,
 
-    /// The Service that those witnesses dial
+    /// The Service that the witnesses dial
     #[arg(long, env = "OUTFALL_MARKER_SERVICE", value_name = "NAME")]
     #[arg(requires = "witness_daemon_set")]
     marker_service: Option<String>,
 
-    /// Agents run on the nodes, so groups with allowPolicies may carry policies
+    /// Let groups with allowPolicies carry policies, since agents run on the nodes
     #[arg(long, env = "OUTFALL_AGENTS")]
     agents: bool,
 
@@ -128,6 +128,7 @@ async fn operate(args: Args) -> anyhow::Result<()> {
         cluster_domain: domain.trim_end_matches('.').to_owned(),
         cluster_cidrs: args.cluster_cidrs,
         has_agents: args.agents,
+        json_logs: super::log::is_json(),
         image: args.image.context("--image is missing")?,
         image_pull_policy: args.image_pull_policy,
         image_pull_secrets: args.image_pull_secret,

@@ -57,7 +57,7 @@ pub struct Args {
     #[arg(long, env = "OUTFALL_LOOPBACK", value_parser = BoolishValueParser::new())]
     loopback: bool,
 
-    /// This is a node's own network: also serve its Pods and processes, and share its ports
+    /// Run on a node's own network, serve its Pods and processes too, and share its ports
     #[arg(long, env = "OUTFALL_HOST_NETWORK", value_parser = BoolishValueParser::new())]
     host_network: bool,
 

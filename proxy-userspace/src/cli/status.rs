@@ -10,9 +10,9 @@ use hyper::Method;
 use serde::Serialize;
 
 use super::{
-    client::{Gateway, block_on},
+    client::{Gateway, Via, block_on},
     drain::{progress_text, report_text},
-    group,
+    group, group_status,
     output::{bytes, count, list, print, print_as, seconds, table},
 };
 use crate::model::{
@@ -29,6 +29,9 @@ pub struct Args {
     gateway: Gateway,
     #[command(flatten)]
     group: group::Args,
+    /// How the group's Pods are reached [default: api with a kubeconfig, pod with a service account]
+    #[arg(long, requires = "group")]
+    via: Option<Via>,
     /// Refresh every second until interrupted, also through the gateway's restarts
     #[arg(long, short)]
     watch: bool,
@@ -40,7 +43,8 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     block_on(async {
         if let Some(group) = args.group.open().await? {
-            show(&args, async || group.read().await, group::text).await?;
+            let read = async || group_status::read(&group, args.via).await;
+            show(&args, read, group_status::text).await?;
         } else {
             let read = async || args.gateway.call(Method::GET, "/status").await;
             show(&args, read, status_text).await?;
@@ -141,23 +145,17 @@ fn status_text(status: &Status) -> String {
         "TO CLIENT",
     ];
     lines.push(table(head, status.services.iter().map(row)));
-    for service in &status.services {
-        lines.extend(
-            service
-                .detail
-                .iter()
-                .map(|detail| format!("{}: {detail}", service.name)),
-        );
-        let down = service.down_addresses.iter();
-        let down = down.filter(|down| service.detail.as_ref() != Some(&down.reason));
-        lines.extend(down.map(|down| {
-            format!(
-                "{}: {} is down: {}",
-                service.name, down.address, down.reason
-            )
-        }));
-    }
+    lines.extend(status.services.iter().flat_map(service_faults));
     lines.join("\n")
+}
+
+/// Why a Service, or an address of its target, is down.
+pub fn service_faults(service: &ServiceStatus) -> Vec<String> {
+    let down = service.down_addresses.iter();
+    let down = down.filter(|down| service.detail.as_ref() != Some(&down.reason));
+    let down = down.map(|down| format!("{} is down: {}", down.address, down.reason));
+    let faults = service.detail.iter().cloned().chain(down);
+    (faults.map(|fault| format!("{}: {fault}", service.name))).collect()
 }
 
 fn floating_lines(floating: &FloatingStatus) -> Vec<String> {
@@ -192,7 +190,7 @@ fn floating_lines(floating: &FloatingStatus) -> Vec<String> {
     lines
 }
 
-fn drain_text(drain: &DrainStatus) -> String {
+pub fn drain_text(drain: &DrainStatus) -> String {
     match (&drain.progress, &drain.report) {
         (Some(progress), _) => progress_text(progress),
         (None, Some(report)) if drain.draining => report_text(report),

@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(value_parser = server)]
     marker: Option<Uri>,
 
-    /// Outside Kubernetes: the gateways' config, whose healthCheck URLs it probes on request
+    /// The gateways' config, whose healthCheck URLs the witness probes outside Kubernetes
     #[arg(long, env = "OUTFALL_CONFIG", value_name = "FILE", group = "subject")]
     config: Option<PathBuf>,
 
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(default_value_t = (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())]
     listen: SocketAddr,
 
-    /// The node that it speaks for [default: the host's name]
+    /// The node that the witness speaks for [default: the host's name]
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
     node_name: Option<String>,
 

@@ -38,28 +38,30 @@ pub fn service_ranges(shown: &[IpNet], cluster_ips: impl Iterator<Item = IpAddr>
     shown.iter().chain(inferred.values()).copied().collect()
 }
 
-/// Sends each list, and runs until it is dropped.
-pub async fn poll_service_cidrs(client: Client, sender: watch::Sender<Vec<IpNet>>) {
+pub async fn list_service_cidrs(client: Client) -> kube::Result<Vec<IpNet>> {
     let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
     let api = Api::<DynamicObject>::all_with(client, &ApiResource::from_gvk(&kind));
+    let objects = match api.list(&Default::default()).await {
+        // Kubernetes serves them from 1.33 on.
+        Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+        listed => listed?.items,
+    };
+    let lists = objects.iter().map(|object| &object.data["spec"]["cidrs"]);
+    let texts = lists.filter_map(|list| list.as_array()).flatten();
+    Ok((texts.filter_map(|text| text.as_str()?.parse().ok())).collect())
+}
+
+/// Sends each list, and runs until it is dropped.
+pub async fn poll_service_cidrs(client: Client, sender: watch::Sender<Vec<IpNet>>) {
     let mut outage = Outage::of("list the ServiceCIDRs".into(), "the last list stands");
     loop {
-        let listed = match timeout(TIME_LIMIT, api.list(&Default::default())).await {
-            Ok(Ok(list)) => Ok(list.items),
-            // Kubernetes serves them from 1.33 on.
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(Vec::new()),
-            Ok(Err(cause)) => Err(cause.to_string()),
+        let listed = match timeout(TIME_LIMIT, list_service_cidrs(client.clone())).await {
+            Ok(listed) => listed.map_err(|cause| cause.to_string()),
             Err(_) => Err("the API server does not answer".into()),
         };
         match listed {
-            Ok(objects) => {
-                let lists = objects.iter().map(|object| &object.data["spec"]["cidrs"]);
-                let texts = lists.filter_map(|list| list.as_array()).flatten();
-                sender.send_replace(
-                    texts
-                        .filter_map(|text| text.as_str()?.parse().ok())
-                        .collect(),
-                );
+            Ok(cidrs) => {
+                sender.send_replace(cidrs);
                 outage.worked();
                 sleep(POLL).await;
             }

@@ -136,6 +136,14 @@ impl Request {
         .await
     }
 
+    /// Sends it over a stream that already leads to the server.
+    pub async fn send_over(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+    ) -> Result<Response, Error> {
+        self.in_time(self.exchange(stream, None)).await
+    }
+
     async fn over(
         &self,
         connect: impl Future<Output = io::Result<TcpStream>>,

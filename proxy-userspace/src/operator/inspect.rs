@@ -1,19 +1,55 @@
-//! Single reads of a group, for the commands that look at one from outside.
+//! Single requests about a group, for the commands that look at one from outside.
 
+use std::time::Duration;
+
+use hyper::Method;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, Patch, PatchParams},
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::time::timeout;
 
 use super::{
     api::{
-        ClusterEgressPolicy, EgressPolicy, EgressService, GroupType, IngressService, ProxyGroup,
+        ClusterEgressPolicy, Condition, EgressPolicy, EgressService, GroupType, IngressService,
+        ProxyGroup,
     },
     names,
-    proxies::Summary,
+    proxies::{self, Summary},
 };
-use crate::k8s::{
-    informer::Watched,
-    lookup::{Error, Pods},
+use crate::{
+    config,
+    k8s::{
+        informer::Watched,
+        lookup::{Error, Pods},
+    },
+    model::{
+        settings::Config,
+        status::{Problem, Status},
+    },
+    net::http::Request,
 };
+
+/// For a proxy's status, by way of the API server and kubelet.
+const STATUS_TIME: Duration = Duration::from_secs(5);
+const BODY_LIMIT: usize = 64 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("you may not use pods/portforward in the namespace {0}")]
+    Forbidden(String),
+    #[error("the API server cannot forward to it: {0}")]
+    Forward(String),
+    #[error("no answer within {0:?}")]
+    TimedOut(Duration),
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Proxy(#[from] proxies::Error),
+}
 
 /// A group that the operator has seen. Callers set their own time limits.
 pub struct Found {
@@ -112,20 +148,99 @@ impl Found {
 
     /// The hash that a gateway reports once it has applied the group's ConfigMap.
     pub async fn config_hash(&self) -> Result<String, Error> {
-        let name = names::of_group(&self.group.name_any());
-        let maps = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
-        let map = maps.get_opt(&name).await?.unwrap_or_default();
-        let text = map
-            .data
-            .as_ref()
-            .and_then(|data| data.get(names::CONFIG_KEY));
-        let text = text.ok_or_else(|| not_yet("the group has no config yet".into()))?;
+        let (map, text) = self.config_map().await?;
         let made_from = map.annotations().get(names::GROUP_GENERATION);
         if made_from.and_then(|text| text.parse().ok()) < self.group.metadata.generation {
             return Err(not_yet("the config is older than the group's spec".into()));
         }
-        let summary = Summary::of(self.group.spec.r#type, &format!("ConfigMap {name}"), text);
+        let origin = format!("ConfigMap {}", map.name_any());
+        let summary = Summary::of(self.group.spec.r#type, &origin, &text);
         Ok(summary.map_err(|error| not_yet(error.to_string()))?.hash)
+    }
+
+    /// That of a group that has a data plane.
+    pub async fn config(&self) -> Result<Config, Error> {
+        let (map, text) = self.config_map().await?;
+        config::parse(&map.name_any(), text.as_bytes()).map_err(|error| not_yet(error.to_string()))
+    }
+
+    async fn config_map(&self) -> Result<(ConfigMap, String), Error> {
+        let name = names::of_group(&self.group.name_any());
+        let maps = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
+        let mut map = maps.get_opt(&name).await?.unwrap_or_default();
+        let text = (map.data.as_mut()).and_then(|data| data.remove(names::CONFIG_KEY));
+        let text = text.ok_or_else(|| not_yet("the group has no config yet".into()))?;
+        Ok((map, text))
+    }
+
+    /// Has the operator replace each Pod. `stamp` must differ from the last one.
+    pub async fn restart(&self, stamp: &str) -> Result<(), Error> {
+        let patch = json!({"metadata": {"annotations": {names::RESTARTED_AT: stamp}}});
+        let groups = Api::<ProxyGroup>::all(self.client.clone());
+        let (name, params) = (self.group.name_any(), PatchParams::default());
+        groups.patch(&name, &params, &Patch::Merge(patch)).await?;
+        Ok(())
+    }
+
+    /// Fails, with what is left to do, until every Pod is of the latest restart and ready.
+    pub async fn check_restarted(&self) -> Result<(), Error> {
+        let stamp = self.group.annotations().get(names::RESTARTED_AT);
+        let is_done = |pod: &&Pod| {
+            pod.annotations().get(names::RESTARTED_AT) == stamp && proxies::is_ready(pod)
+        };
+        let (pods, wanted) = (self.pods().await?, self.desired_replicas);
+        let done = pods.iter().filter(is_done).count();
+        let status = self.group.status.as_ref();
+        let ready = status.and_then(|status| Condition::find(&status.conditions, Condition::READY));
+        let progress = format!("{} of {wanted} Pods are new and ready", done.min(wanted));
+        match ready.filter(|ready| !ready.holds() && wanted > 0) {
+            Some(ready) => Err(not_yet(format!("{progress}; {}", ready.message))),
+            None if done < pods.len().max(wanted) => Err(not_yet(progress)),
+            None => Ok(()),
+        }
+    }
+
+    /// With all that a proxy shows to loopback.
+    pub async fn status(&self, pod: &Pod) -> Result<Status, CallError> {
+        self.call(pod, Method::GET, "/status", STATUS_TIME).await
+    }
+
+    /// Calls a proxy through a port-forward, which arrives from its loopback. So whoever may forward
+    /// to the Pod learns of its targets and clients, and no one else does.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        pod: &Pod,
+        method: Method,
+        path: &str,
+        time_limit: Duration,
+    ) -> Result<T, CallError> {
+        let port = proxies::address(pod)
+            .ok_or(proxies::Error::NoAddress)?
+            .port();
+        let url = format!("http://gateway{path}").parse();
+        let request = Request::new(method, url.map_err(proxies::Error::Uid)?);
+        let exchange = async {
+            let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+            let forward = pods.portforward(&pod.name_any(), &[port]).await;
+            let mut forward = forward.map_err(|cause| match cause {
+                kube::Error::Api(status) if status.code == 403 => {
+                    CallError::Forbidden(self.namespace.clone())
+                }
+                cause => CallError::Forward(Error::from(cause).to_string()),
+            })?;
+            let stream = forward.take_stream(port).ok_or(proxies::Error::NoAddress)?;
+            let response = request.body_limit(BODY_LIMIT).send_over(stream).await;
+            Ok::<_, CallError>(response.map_err(proxies::Error::Http)?)
+        };
+        let response = timeout(time_limit, exchange).await;
+        let response = response.or(Err(CallError::TimedOut(time_limit)))??;
+        if response.status().is_success() {
+            return Ok(serde_json::from_slice(response.body()).map_err(proxies::Error::Body)?);
+        }
+        match serde_json::from_slice(response.body()) {
+            Ok(Problem { error }) => Err(CallError::Refused(error)),
+            Err(_) => Err(proxies::Error::Refused(response.status()).into()),
+        }
     }
 
     /// In the order of their names, also those that terminate.

@@ -21,6 +21,8 @@ pub const SLICE_SERVICE: &str = "kubernetes.io/service-name";
 pub const GROUP: &str = "outfall.dev/group";
 /// The annotation of a ConfigMap with the generation of the group that it was made from.
 pub const GROUP_GENERATION: &str = "outfall.dev/group-generation";
+/// The annotation of a ProxyGroup that its Pods get too, so that each new value replaces them.
+pub const RESTARTED_AT: &str = "outfall.dev/restarted-at";
 /// The key of the config in a group's ConfigMap.
 pub const CONFIG_KEY: &str = "config.yaml";
 /// The suffix of the Secret with a group's key, its one entry, and the name of the file.

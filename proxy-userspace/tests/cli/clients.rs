@@ -17,7 +17,7 @@ fn report(outcome: &str) -> Value {
     })
 }
 
-fn status() -> Value {
+pub fn status() -> Value {
     let both = json!({"toTarget": 1500, "toClient": 7});
     json!({
         "version": "1.0", "uptimeSeconds": 61.0, "podIps": ["192.0.2.1"], "ready": true,

@@ -2,6 +2,7 @@
 
 mod check_config;
 mod clients;
+mod cluster;
 mod plugin;
 mod stand_in;
 mod wait;

@@ -79,6 +79,7 @@ spec:
             - name: OUTFALL_CLUSTER_CIDRS
               value: {{ join "," . | quote }}
             {{- end }}
+            {{- with include "outfall.logEnv" . }}{{ . | nindent 12 }}{{ end }}
             {{- with $operator.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -72,6 +72,13 @@ impl Policy {
         ))
     }
 
+    /// Of one that has been read whole, and of which no earlier version is known.
+    pub fn of_read(policy: AnyPolicy<'_>) -> Self {
+        let (spec, status) = (json!(policy.spec), json!(policy.status));
+        let namespaces = policy.namespace_selector.map(|selector| json!(selector));
+        Self::new(policy.metadata, &spec, &status, namespaces.as_ref(), None)
+    }
+
     fn new(
         metadata: &ObjectMeta,
         spec: &Value,

@@ -70,6 +70,10 @@ impl Group {
         let Some(group) = readable(object) else {
             return last.cloned();
         };
+        Self::of_read(group)
+    }
+
+    pub fn of_read(group: ProxyGroup) -> Option<Self> {
         let floating = group.status?.addresses;
         let texts = floating.iter().map(|floating| &floating.address);
         let addresses = Vec::from_iter(addresses::parse(texts));

@@ -17,7 +17,7 @@ impl Key {
         Self { namespace, name }
     }
 
-    fn of(object: &impl Resource) -> Self {
+    pub fn of(object: &impl Resource) -> Self {
         Self {
             namespace: object.namespace().unwrap_or_default(),
             name: object.name_any(),
@@ -101,6 +101,15 @@ impl<D: PartialEq> Table<D> {
 impl<D> Default for Table<D> {
     fn default() -> Self {
         Self(None)
+    }
+}
+
+impl<D> FromIterator<(Key, D)> for Table<D> {
+    fn from_iter<I: IntoIterator<Item = (Key, D)>>(rows: I) -> Self {
+        let rows = rows
+            .into_iter()
+            .map(|(key, digest)| (key, Arc::new(digest)));
+        Self(Some(Arc::new(rows.collect())))
     }
 }
 

@@ -201,7 +201,7 @@ fn keys(secret: Secret, _: Option<&Keys>) -> Option<Keys> {
     Some(keys.collect())
 }
 
-fn node_networks(node: NodeAddresses, _: Option<&Vec<IpNet>>) -> Option<Vec<IpNet>> {
+pub fn node_networks(node: NodeAddresses, _: Option<&Vec<IpNet>>) -> Option<Vec<IpNet>> {
     Some(
         node.pod_ranges()
             .chain(node.addresses().map(IpNet::from))
@@ -209,12 +209,12 @@ fn node_networks(node: NodeAddresses, _: Option<&Vec<IpNet>>) -> Option<Vec<IpNe
     )
 }
 
-fn cluster_ips(service: ClusterIps, _: Option<&Vec<IpAddr>>) -> Option<Vec<IpAddr>> {
+pub fn cluster_ips(service: ClusterIps, _: Option<&Vec<IpAddr>>) -> Option<Vec<IpAddr>> {
     Some(service.addresses()).filter(|addresses| !addresses.is_empty())
 }
 
 /// Ready or not, since one that is on its way out still answers.
-fn endpoints(slice: EndpointSlice, _: Option<&Vec<IpAddr>>) -> Option<Vec<IpAddr>> {
+pub fn endpoints(slice: EndpointSlice, _: Option<&Vec<IpAddr>>) -> Option<Vec<IpAddr>> {
     let texts = slice
         .endpoints
         .iter()

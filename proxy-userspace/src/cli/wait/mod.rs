@@ -23,21 +23,23 @@ use crate::{
     wait::{self, BadInput, Line, Pace, Run, State},
 };
 
-const USAGE: &str = "outfall wait [OPTIONS] <[NAME=]URL>... [--then <[NAME=]URL>...]...
-       outfall wait [OPTIONS] <COMMAND>";
+fn usage() -> String {
+    let wait = format!("{} wait [OPTIONS]", super::program());
+    format!("{wait} <[NAME=]URL>... [--then <[NAME=]URL>...]...\n       {wait} <COMMAND>")
+}
 
 #[derive(clap::Args)]
 #[command(subcommand_negates_reqs = true, disable_help_subcommand = true)]
-#[command(override_usage = USAGE)]
+#[command(override_usage = usage())]
 pub struct Args {
     #[command(subcommand)]
     target: Option<targets::Target>,
     #[command(flatten)]
     urls: urls::Stages,
-    /// The limit of the whole wait
+    /// How long the whole wait may take
     #[arg(long, global = true, default_value = "4m", value_name = "DURATION", value_parser = duration)]
     timeout: Duration,
-    /// The limit of each request
+    /// How long each request may take
     #[arg(long, global = true, default_value = "5s", value_name = "DURATION", value_parser = duration)]
     request_timeout: Duration,
     /// The pause between a check's attempts

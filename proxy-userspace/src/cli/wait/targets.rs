@@ -62,7 +62,7 @@ impl Kubelet {
 
 #[derive(clap::Args)]
 struct Api {
-    /// [default: $KUBECONFIG, ~/.kube/config, or else the Pod's service account]
+    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the Pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The Pods' namespace [default: kube-system for static Pods, else the context's]
@@ -85,7 +85,7 @@ pub struct Node {
     /// kube-proxy's health port
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:10256", value_parser = urls::url)]
     kube_proxy: Uri,
-    /// The node has no kube-proxy
+    /// Do not wait for kube-proxy, on a node that has none
     #[arg(long, conflicts_with = "kube_proxy")]
     no_kube_proxy: bool,
 }
@@ -234,7 +234,7 @@ pub struct ProxyGroup {
     /// The ProxyGroup's name
     #[arg(value_parser = object_name)]
     name: String,
-    /// [default: $KUBECONFIG, ~/.kube/config, or else the Pod's service account]
+    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the Pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// How the Pods are reached [default: api with a kubeconfig, pod with a service account]

@@ -5,6 +5,7 @@
 //!
 //! - `pods`, `departures`, `upkeep`: a Pod comes or changes; a Pod or a rule goes; periodic work
 //! - `compile`, `routes`: from entries to tables for the longest match, and to the rules of flows
+//! - `forecast`: what those tables decide for one flow, for `outfall explain`
 //! - `names`: DNS answers, and the addresses that they add
 //! - `node`, `gateways`, `endpoints`, `selections`, `destinations`, `flows`: the maps
 //! - `programs`, `sandbox`, `sockets`, `loopback`: a Pod's filters, namespace, sockets and way in
@@ -16,6 +17,7 @@ mod departures;
 mod destinations;
 mod endpoints;
 mod flows;
+pub mod forecast;
 mod gateways;
 mod loopback;
 mod names;

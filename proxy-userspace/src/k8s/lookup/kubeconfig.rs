@@ -23,8 +23,8 @@ pub struct Context {
 }
 
 /// Of `path`, else of those of `$KUBECONFIG`, or of `~/.kube/config`, that exist. `None` if there
-/// is no file.
-pub fn load(path: Option<&Path>) -> Result<Option<Context>, String> {
+/// is no file. `context` takes the place of the current one.
+pub fn load(path: Option<&Path>, context: Option<&str>) -> Result<Option<Context>, String> {
     let mut merged: Option<Kubeconfig> = None;
     for file in path.map_or_else(usual_paths, |path| vec![path.into()]) {
         let in_file = |cause: String| format!("{}: {cause}", file.display());
@@ -35,6 +35,11 @@ pub fn load(path: Option<&Path>) -> Result<Option<Context>, String> {
         let next = parse(&bytes, file.parent().unwrap_or(Path::new(""))).map_err(in_file)?;
         let both = merged.unwrap_or_default().merge(next);
         merged = Some(both.map_err(|cause| in_file(cause.to_string()))?);
+    }
+    if let Some(name) = context {
+        let file = merged.as_mut();
+        let file = file.ok_or("--context needs a kubeconfig, and there is none")?;
+        file.current_context = Some(name.into());
     }
     let context = merged.map(current).transpose();
     context.map_err(|cause| format!("the kubeconfig: {cause}"))

@@ -70,7 +70,16 @@ impl Pods {
     /// Reads `kubeconfig`, else `$KUBECONFIG` or `~/.kube/config`, else the Pod's service account.
     /// It sends nothing, and runs no credential plugin.
     pub async fn open(kubeconfig: Option<&Path>, namespace: Option<&str>) -> Result<Self, Error> {
-        if let Some(context) = kubeconfig::load(kubeconfig).map_err(lasting)? {
+        Self::open_in(kubeconfig, None, namespace).await
+    }
+
+    /// The same, in a context other than the current one.
+    pub async fn open_in(
+        kubeconfig: Option<&Path>,
+        context: Option<&str>,
+        namespace: Option<&str>,
+    ) -> Result<Self, Error> {
+        if let Some(context) = kubeconfig::load(kubeconfig, context).map_err(lasting)? {
             return Self::of_context(context, namespace);
         }
         let mut config = Config::incluster().map_err(|cause| {
@@ -89,7 +98,7 @@ impl Pods {
     /// With a kubeconfig's credentials, but at another of its cluster's servers. That is verified
     /// by `trust`, or else as the kubeconfig's own server would be.
     pub fn open_at(kubeconfig: &Path, server: Uri, trust: Option<Trust>) -> Result<Self, Error> {
-        let context = kubeconfig::load(Some(kubeconfig)).map_err(lasting)?;
+        let context = kubeconfig::load(Some(kubeconfig), None).map_err(lasting)?;
         let mut context = context.ok_or_else(|| lasting("there is no kubeconfig"))?;
         let usual = std::mem::replace(&mut context.server, server);
         let name = usual

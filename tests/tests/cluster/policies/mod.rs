@@ -2,6 +2,7 @@
 
 mod changes;
 mod clients;
+mod commands;
 mod first_acts;
 mod footprint;
 mod identity;
@@ -9,4 +10,4 @@ mod limits;
 mod networks;
 mod outages;
 mod rolls;
-mod scene;
+pub mod scene;

@@ -28,7 +28,7 @@ pub const POLICIES: &str = "/apis/outfall.dev/v1alpha1/namespaces/shop/egresspol
 pub const AGENTS: &str = "daemonset/outfall-agent";
 const AGENT_PORT: u16 = 9009;
 /// The partner's port that only [`Scene::try_source`] dials.
-const PROBE_PORT: u16 = TARGET_PORT + 1;
+pub const PROBE_PORT: u16 = TARGET_PORT + 1;
 
 pub struct Scene<'a> {
     pub cluster: &'a Cluster,

@@ -58,7 +58,7 @@ impl Plane {
         port: u16::MAX,
     };
 
-    fn of(&(protocol, port): &(Protocol, Port)) -> Self {
+    pub fn of(&(protocol, port): &(Protocol, Port)) -> Self {
         let address::Protocol(protocol) = match protocol {
             Protocol::Tcp => address::Protocol::TCP,
             Protocol::Udp => address::Protocol::UDP,

@@ -36,7 +36,7 @@ pub fn is_name(entry: &Entry) -> bool {
     !matches!(entry.to, To::Network { .. })
 }
 
-fn covers(entry: &Entry, name: &str) -> bool {
+pub fn covers(entry: &Entry, name: &str) -> bool {
     match &entry.to {
         To::Network { .. } => false,
         To::Name(exact) => name == exact,

@@ -28,7 +28,7 @@ use std::{
 
 use hosts::{Hosts, Trie};
 use journal::Journal;
-pub use learnt::is_name;
+pub use learnt::{covers, is_name};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use packets::Interceptor;
 use proxy_common::{capture::Owner, tunnel::PodId};

@@ -160,7 +160,10 @@ impl Inputs<'_> {
             "containers": listed([self.gateway()], &class.extra_containers),
             "volumes": listed([config], &class.extra_volumes),
         });
-        let annotations = merged(annotations, json!(class.annotations));
+        let mut annotations = merged(annotations, json!(class.annotations));
+        if let Some(stamp) = self.group.annotations().get(names::RESTARTED_AT) {
+            annotations[names::RESTARTED_AT] = json!(stamp);
+        }
         json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": pruned(pod)})
     }
 
@@ -240,6 +243,7 @@ impl Inputs<'_> {
         own.push(("CONFIG_MAP", names::of_group(&name)));
         own.extend(is_gateway.then(|| ("AWAIT_CONFIG_MAP", "true".into())));
         own.push(("PEER_SELECTOR", names::selector_text(&name)));
+        own.extend((self.settings.json_logs).then(|| ("LOG_FORMAT", "json".into())));
         if let Some(witnesses) = &self.settings.witnesses {
             own.push(("MARKER_SERVICE", witnesses.marker_service.clone()));
             own.push(("WITNESS_DAEMON_SET", witnesses.daemon_set.clone()));

@@ -208,3 +208,21 @@ fn an_api_proxy_and_a_local_ingress_get_a_new_image_only_with_a_new_pod() {
         assert_ne!(revision(json!({})), revision(json!({"image": "another"})));
     }
 }
+
+#[test]
+fn each_restart_is_a_new_revision_and_no_other_annotation_of_the_group_is() {
+    let sample = Sample::new(json!({}), json!({}));
+    let revision = |key: &str, value: &str| {
+        let mut group = sample.inputs().group.clone();
+        group.annotations_mut().insert(key.into(), value.into());
+        let inputs = Inputs {
+            group: &group,
+            ..sample.inputs()
+        };
+        inputs.template().version.revision
+    };
+    let plain = sample.inputs().template().version.revision;
+    assert_eq!(revision("team", "a"), plain);
+    let [first, second] = ["1", "2"].map(|stamp| revision(names::RESTARTED_AT, stamp));
+    assert!(first != plain && first != second);
+}
