@@ -6,7 +6,7 @@
 mod floating;
 mod http;
 mod lifecycle;
-mod metrics;
+pub(crate) mod metrics;
 mod moved_ports;
 mod pod;
 mod reconciler;
