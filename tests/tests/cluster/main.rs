@@ -9,6 +9,7 @@ mod chart;
 mod harness;
 mod host_network;
 mod hot_restart;
+mod manual;
 mod monitoring;
 mod operator;
 mod policies;
