@@ -384,19 +384,20 @@ groups:
             Check that the operator's Deployment has Pods, and read their logs. If one of them leads, let
             Prometheus reach `operator.port`.
 
+      # A workload that the API has found invalid is offered again only every 5 minutes.
       - alert: OutfallOperatorFailing
         expr: |
           group by (namespace, release, kind) (
-              increase(outfall_operator_writes_total{job="outfall-operator", result="error"}[5m]) > 0
+              increase(outfall_operator_writes_total{job="outfall-operator", result="error"}[10m]) > 0
             or
-              increase(outfall_operator_watch_errors_total{job="outfall-operator"}[5m]) > 0
+              increase(outfall_operator_watch_errors_total{job="outfall-operator"}[10m]) > 0
           )
-        for: 15m
+        for: 20m
         labels:
           severity: warning
         annotations:
           summary: The operator's requests to the API keep failing.
-          description: "For 15 minutes the operator has failed to write or watch objects of kind {{ $labels.kind }}."
+          description: "The operator keeps failing to write or watch objects of kind {{ $labels.kind }}."
           cure: >-
             The operator's log has the API's answer. Look for a quota or an admission policy that refuses its
             objects, and for a changed role or CRD.

@@ -96,26 +96,26 @@ tests:
               summary: "No operator is at work."
               description: "No operator that can be scraped leads, so edits wait, and the alerts on groups and resources are silent."
 
-  - name: writes and watches that keep failing fire, and a burst of failures does not
+  - name: writes and watches that keep failing fire, however seldom they are tried, and a burst of failures does not
     interval: 1m
     input_series:
-      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Service", result="error"}', values: 1+2x17}
-      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Secret", result="error"}', values: 0 9x16}
-      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Secret", result="ok"}', values: 0+9x17}
-      - {series: 'outfall_operator_watch_errors_total{job="outfall-operator", kind="Pod"}', values: 1+2x17}
+      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Service", result="error"}', values: 1 2x5 3x5 4x5 5x5}
+      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Secret", result="error"}', values: 0 9x22}
+      - {series: 'outfall_operator_writes_total{job="outfall-operator", kind="Secret", result="ok"}', values: 0+9x22}
+      - {series: 'outfall_operator_watch_errors_total{job="outfall-operator", kind="Pod"}', values: 1+2x22}
     alert_rule_test:
-      - {alertname: OutfallOperatorFailing, eval_time: 15m, exp_alerts: []}
+      - {alertname: OutfallOperatorFailing, eval_time: 20m, exp_alerts: []}
       - alertname: OutfallOperatorFailing
-        eval_time: 16m
+        eval_time: 21m
         exp_alerts:
           - exp_labels: {severity: warning, kind: Service}
             exp_annotations:
               summary: "The operator's requests to the API keep failing."
-              description: "For 15 minutes the operator has failed to write or watch objects of kind Service."
+              description: "The operator keeps failing to write or watch objects of kind Service."
           - exp_labels: {severity: warning, kind: Pod}
             exp_annotations:
               summary: "The operator's requests to the API keep failing."
-              description: "For 15 minutes the operator has failed to write or watch objects of kind Pod."
+              description: "The operator keeps failing to write or watch objects of kind Pod."
 
   - name: a certificate that ends in six days fires, and one that ends in eight does not
     interval: 1m

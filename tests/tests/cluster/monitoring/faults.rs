@@ -30,7 +30,9 @@ pub fn api_group(mut settings: Value) -> Value {
 pub fn forbid_the_group_blocked(cluster: &Cluster) {
     let object = |kind: &str, spec: Value| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": "blocked"}, "spec": spec});
     let rule = json!({"apiGroups": ["apps"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["statefulsets"]});
-    let check = json!({"expression": "object.metadata.name != 'group-blocked'"});
+    // With the default reason, Invalid, the operator would try again only after 5 minutes.
+    let check =
+        json!({"expression": "object.metadata.name != 'group-blocked'", "reason": "Forbidden"});
     let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [check]});
     let binding = json!({"policyName": "blocked", "validationActions": ["Deny"]});
     cluster.apply(&object("ValidatingAdmissionPolicy", policy).to_string());
