@@ -160,8 +160,8 @@ impl IpBuilder {
 }
 
 /// Makes room for `len` bytes in a packet that is marked as a tunnel's, whose tail the kernel does not
-/// move. It keeps the last `least` bytes of any. A packet too short to have its transport header cut
-/// away stays whole, as padding behind the new one, where a late checksum does no harm.
+/// move. It cuts all but the `least` bytes that the kernel insists on. A short packet keeps its
+/// request for a checksum then, but it has come by veths, which never act on one.
 #[inline(never)]
 fn resize_at_front(skb: Skb, l3: u32, least: u32, len: u32) -> Step {
     const LONGEST_CUT: u32 = 4095;
@@ -171,9 +171,6 @@ fn resize_at_front(skb: Skb, l3: u32, least: u32, len: u32) -> Step {
             true => Round::Again,
             false => Round::Done,
         }
-    }
-    if skb.len() <= 2 * (l3 + least) {
-        return skb.adjust_keeping_segments(len as i32, 0);
     }
     kernel::repeat((1 << 16) / LONGEST_CUT + 1, (skb, l3 + least), cut);
     skb.adjust_keeping_segments((l3 + len).wrapping_sub(skb.len()) as i32, 0)
