@@ -6,7 +6,7 @@ use std::{
 };
 
 use outfall_tests::{
-    Signal, TARGET_PORT,
+    HTTP_PORT, Signal, TARGET_PORT,
     api::{Authority, Caller},
     cluster::{Cluster, Partner, Pod, WITNESS_SELECTOR, resource, until},
 };
@@ -234,12 +234,15 @@ pub fn the_operator_and_the_agents_fail(scene: &Scene, watch: &mut Watch, captur
     let partner = (Partner::host("api.partner")[0], TARGET_PORT).into();
     watch.await_firing(&alerts, || _ = captured.reaches(partner));
 
-    // A member does not serve an address that its node has too.
+    // No member takes an address that its node has too, so the owner dies with no successor.
+    let (roles, address) = (scene.operator.await_in_sync(), scene.addresses[0]);
+    (cluster.node(roles.standby).netns()).ip(&format!("address add {address}/32 dev eth0"));
+    until("the standby has seen that", || {
+        let status = scene.ask(roles.standby, HTTP_PORT, "/status").unwrap();
+        status.contains("is assigned to")
+    });
     watch.begin();
-    let address = scene.addresses[0];
-    for node in [0, 1] {
-        (cluster.node(node).netns()).ip(&format!("address add {address}/32 dev eth0"));
-    }
+    cluster.node(roles.owner).switch_off();
     let orphan = format!(r#"{SHARED}, address="{address}""#);
     watch.await_firing(&[("AddressHasNoOwner", &orphan)], || ());
 }
