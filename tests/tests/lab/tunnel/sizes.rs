@@ -72,9 +72,11 @@ fn a_reply_that_may_be_divided_is_cut_to_fit_the_pod() {
 fn a_pod_learns_of_a_narrow_link_at_the_proxy_or_beyond() {
     let rig = Rig::capturing(1);
     let (router, link) = (rig.group.lab.node(), rig.target().name());
-    router.ip(&format!("link set {link} mtu 1300"));
     for to in rig.echoes() {
-        rig.pod.connect(to).echo(1, 1_000_000).unwrap();
+        router.ip(&format!("route add {} dev {link} mtu lock 1300", to.ip()));
+        let stream = rig.pod.connect(to);
+        stream.echo(1, 1_000_000).unwrap();
+        assert!(socket2::SockRef::from(&stream).tcp_mss().unwrap() < 1300 - 40);
     }
 
     let rig = Rig::capturing(1);
