@@ -24,9 +24,11 @@ use crate::datapath::{
 /// The bits of an address before the IPv4 address that it holds.
 const MAPPED_BITS: u32 = 96;
 
+type Trie = LpmTrie<MapData, Raw<Destination>, Raw<Decision>>;
+
 /// The thread that learns names has a clone.
 #[derive(Clone)]
-pub struct Destinations(Arc<Mutex<LpmTrie<MapData, Raw<Destination>, Raw<Decision>>>>);
+pub struct Destinations(Arc<Mutex<Trie>>);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
