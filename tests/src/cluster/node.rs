@@ -200,7 +200,10 @@ impl Node {
     fn start_kubelet(&self, log: &str) -> Daemon {
         let addresses = Vec::from_iter(self.addresses().iter().map(IpAddr::to_string));
         let (identity, addresses) = (self.identity(), addresses.join(","));
-        let flags = format!("{identity} --config=kubelet.json --node-ip={addresses}");
+        // A container that is created and not yet running counts as dead. With room for only one,
+        // a collection at that instant takes its predecessor, whose exit is then never reported.
+        let kept = "--maximum-dead-containers-per-container=2";
+        let flags = format!("{identity} --config=kubelet.json --node-ip={addresses} {kept}");
         self.launch("kubelet", &flags, log)
     }
 
