@@ -67,8 +67,6 @@ reasons! {
     Forbidden = 23, "forbidden";
     /// An agent's word that a flow is over, which has been acted on.
     Closed = 24;
-    /// Someone else's packet, known as such with no search.
-    Foreign = 25;
 }
 
 #[cfg(test)]

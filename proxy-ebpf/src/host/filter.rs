@@ -16,7 +16,7 @@ use crate::{
 #[inline(always)]
 pub fn lets_in(packet: &Packet) -> bool {
     let tuple = &packet.tuple;
-    !packet.is(Packet::FRAGMENT | Packet::UNWRAPPED)
+    !packet.is(Packet::FRAGMENT)
         && is_foreign(tuple.destination_port, &tuple.source, &tuple.destination)
         && maps::floating(&tuple.destination).is_none()
 }

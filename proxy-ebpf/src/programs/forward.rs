@@ -18,20 +18,16 @@ use crate::{
     classify, host,
     kernel::Skb,
     maps::{self, FLOWS, Lookup, TRAFFIC},
-    packet::{Packet, options, parse},
+    packet::{Packet, options},
     send::{self, mtu, next_hop},
-    table::{index, lease},
+    table::{index, lease, slots},
     track::{self, fragments},
     translate,
 };
 
-/// For TCP, UDP and ping.
+/// For TCP, UDP and ping, with all headers read.
 #[inline(always)]
 pub fn forward(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step {
-    parse::transport(skb, &mut scratch.packet)?;
-    if settings.has(Settings::HOST_NETWORK) && host::filter::lets_in(&scratch.packet) {
-        return Err(Reason::Foreign);
-    }
     let slot = find_flow(skb, settings, scratch)?;
     // Early, so that the steps below run while this load waits for memory.
     let traffic = TRAFFIC
@@ -147,7 +143,7 @@ fn plan(slot: &mut Slot, settings: &Settings, scratch: &mut Scratch) -> Result<S
     scratch
         .next
         .find(slot, handle, settings, scratch.packet.now);
-    track::state_of(&slot.flow, handle)
+    slots::state_of(&slot.flow, handle)
 }
 
 /// A packet for the client of a wrapped flow goes into the tunnel.
@@ -173,7 +169,7 @@ fn plan_options(
     if packet.segment.has(tcp::SYN) {
         rewrite.max_mss = mtu::max_mss(slot);
     }
-    track::state_of(&slot.flow, handle).map(drop)
+    slots::state_of(&slot.flow, handle).map(drop)
 }
 
 #[inline(always)]

@@ -51,15 +51,22 @@ pub fn run(skb: Skb, link_len: u32) -> i32 {
         return pause::verdict(skb, packet);
     }
     let has_tunnel = settings.has(Settings::TUNNEL);
-    if has_tunnel && classify::tunnel::is_wrapped(skb, packet) {
-        if let step @ Err(_) = tunnel::unwrap(skb, scratch) {
-            return verdict::of(skb, settings, scratch, step, false);
-        }
+    let parsed = if has_tunnel && classify::tunnel::is_wrapped(skb, packet) {
+        tunnel::unwrap(skb, scratch)
     } else if packet.is_icmp() && !(has_tunnel && tunnel::is_answer_to_ping(skb, packet)) {
         cold_path();
         let step = forward::icmp_error(skb, settings, scratch);
         return verdict::of(skb, settings, scratch, step, true);
-    }
-    let step = forward::forward(skb, settings, scratch);
+    } else {
+        let parsed = parse::transport(skb, packet);
+        if parsed.is_ok() && settings.has(Settings::HOST_NETWORK) && host::filter::lets_in(packet) {
+            return TC_ACT_UNSPEC;
+        }
+        parsed
+    };
+    let step = match parsed {
+        Ok(()) => forward::forward(skb, settings, scratch),
+        stopped => stopped,
+    };
     verdict::of(skb, settings, scratch, step, false)
 }

@@ -4,7 +4,7 @@
 //! tracks no values in a map, so it checks each step once and not once for each way to reach it.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
-use proxy_common::{flow::Handle, maps::ServiceId, nat::Rewrite};
+use proxy_common::{flow::Handle, maps::ServiceId, nat::Rewrite, reason::Reason};
 
 use crate::{
     host::{neighbours::Solicitation, remap::Mapping},
@@ -30,6 +30,8 @@ pub struct Scratch {
     pub will_fragment: u8,
     pub rewrite: Rewrite,
     pub next: NextHop,
+    /// Why the packet was stopped.
+    pub reason: Reason,
     pub ports: PortSearch,
     pub host: Mapping,
     pub header: IpBuilder,

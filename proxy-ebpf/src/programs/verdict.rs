@@ -20,21 +20,17 @@ use crate::{
 
 #[inline(always)]
 pub fn of(skb: Skb, settings: &Settings, scratch: &mut Scratch, step: Step, is_icmp: bool) -> i32 {
-    match step {
-        Ok(()) => sent(skb, settings, step),
-        Err(Reason::Foreign) => TC_ACT_UNSPEC,
-        Err(reason) => stopped(skb, settings, scratch, reason, is_icmp),
-    }
+    let Err(reason) = step else {
+        return sent(skb, settings, step);
+    };
+    // As an argument, it would have the verifier check all that follows once for each reason.
+    scratch.reason = reason;
+    stopped(skb, settings, scratch, is_icmp)
 }
 
 #[inline(never)]
-fn stopped(
-    skb: Skb,
-    settings: &Settings,
-    scratch: &mut Scratch,
-    reason: Reason,
-    is_icmp: bool,
-) -> i32 {
+fn stopped(skb: Skb, settings: &Settings, scratch: &mut Scratch, is_icmp: bool) -> i32 {
+    let reason = kernel::load(&scratch.reason);
     let Scratch {
         packet, next, icmp, ..
     } = scratch;
@@ -60,7 +56,7 @@ fn stopped(
                 false => TC_ACT_SHOT,
             };
         }
-        Reason::NotOurs | Reason::Foreign => return TC_ACT_UNSPEC,
+        Reason::NotOurs => return TC_ACT_UNSPEC,
         Reason::Held | Reason::Closed => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,

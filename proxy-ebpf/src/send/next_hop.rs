@@ -19,6 +19,7 @@ use crate::{
     kernel::{self, Skb},
     maps::{self, CLIENT_ROUTES, FLOWS, HOPS, LINKS, Lookup, NETWORKS, ROUTE_MISSES},
     packet::{Packet, parse, wrapper::Wrapper},
+    table::slots,
 };
 
 /// The answer, and the keys of the search for it.
@@ -81,11 +82,7 @@ impl NextHop {
         self.wrapped_flow = *handle;
         self.hop.mtu = flow.inner_mtu(self.hop.mtu);
         self.address_wrapper(&flow.peer, flow.original().family, flow.pod_mtu());
-        kernel::barrier();
-        match kernel::load(&flow.state).generation() == handle.generation {
-            true => Ok(()),
-            false => Err(Reason::Contention),
-        }
+        slots::state_of(flow, handle).map(drop)
     }
 
     /// For another packet to the client of `wrapped_flow`.
@@ -263,8 +260,7 @@ fn choose(route: &Route, slot: &Slot) -> HopId {
 /// The slot may have passed to another flow meanwhile, which must not keep this one's hops.
 #[inline(always)]
 fn forget_if_reused(slot: &mut Slot, handle: &Handle) {
-    kernel::barrier();
-    if kernel::load(&slot.flow.state).generation() != handle.generation {
+    if slots::state_of(&slot.flow, handle).is_err() {
         slot.local.next_hop = Default::default();
     }
 }

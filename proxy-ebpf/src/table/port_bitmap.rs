@@ -10,13 +10,15 @@ use proxy_common::{
 };
 
 use crate::{
-    kernel,
+    kernel::{self, Round},
     maps::{self, BLANK_BITMAP, Lookup, PORT_BITMAPS},
 };
 
 const REVIEW_EVERY: Span = Span::of(Duration::from_millis(30));
 /// Bounds the ports that are searched again after one review.
 const WORDS_PER_REVIEW: u32 = 4;
+const WORDS_PER_LINE: usize = 8;
+const LINES: u32 = (PortBitmap::WORDS / WORDS_PER_LINE) as u32;
 
 /// The pool's entry, if it has ever run short.
 #[inline(always)]
@@ -52,12 +54,21 @@ pub fn mark_open(bitmap: &mut PortBitmap, group: u32) {
 /// The first group that may have a free port, or [`PortBitmap::GROUPS`].
 #[inline(never)]
 pub fn first_open(bitmap: &PortBitmap) -> u32 {
-    // Halving would take as long, and the verifier much longer.
-    let mut at = 0;
-    while at < PortBitmap::WORDS - 1 && kernel::load(&bitmap.full[at]) == u64::MAX {
-        at += 1;
+    let (_, first) = kernel::repeat(LINES, (bitmap, PortBitmap::GROUPS), search_line);
+    first
+}
+
+/// Looks at one cache line of the bitmap.
+extern "C" fn search_line(line: u32, (bitmap, first): &mut (&PortBitmap, u32)) -> Round {
+    let start = kernel::opaque(line as usize) % LINES as usize * WORDS_PER_LINE;
+    for at in start..start + WORDS_PER_LINE {
+        let word = kernel::load(&bitmap.full[at]);
+        if word != u64::MAX {
+            *first = at as u32 * 64 + word.trailing_ones();
+            return Round::Done;
+        }
     }
-    at as u32 * 64 + bitmap.full[at].trailing_ones()
+    Round::Again
 }
 
 /// Has some of the first `groups` searched again from time to time, all of them in turn.

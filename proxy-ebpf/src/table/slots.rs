@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use proxy_common::{
     floating::Lease,
-    flow::{Handle, Phase, Slot, State},
+    flow::{Flow, Handle, Phase, Slot, State},
     maps::{Frontend, ServiceId},
     quota,
     reason::{Reason, Step},
@@ -140,4 +140,16 @@ pub fn give_back(slot: &mut Slot, number: u32) {
     let state = kernel::load(&slot.flow.state);
     kernel::swap(&mut slot.flow.state, state, state.in_phase(Phase::FREE));
     let _ = CLOSED.push(number, 0);
+}
+
+/// Fails if the slot has passed to another flow. So it proves that all which was read from the
+/// slot before it was this flow's.
+#[inline(always)]
+pub fn state_of(flow: &Flow, handle: &Handle) -> Result<State, Reason> {
+    kernel::barrier();
+    let state = kernel::load(&flow.state);
+    if state.generation() != handle.generation {
+        return Err(Reason::Contention);
+    }
+    Ok(state)
 }

@@ -3,14 +3,15 @@
 use core::hint::cold_path;
 
 use proxy_common::{
-    address::Protocol,
+    address::{Address, Protocol},
     flow::{Direction, Ending, Handle, Phase, Slot, State},
-    maps::{MAX_TARGETS, Settings},
+    maps::{BackendId, MAX_TARGETS, Settings},
 };
 
 use super::{snat_port::Retry, tunnel};
 use crate::{
-    kernel, maps,
+    kernel::{self, Round},
+    maps,
     packet::Packet,
     table::{index, lifecycle},
 };
@@ -98,10 +99,19 @@ fn has_lost_backend(slot: &Slot, state: State, packet: &Packet) -> bool {
     if state.phase() == Phase::OPEN {
         count += frontend.ejected_count[family];
     }
-    let is_its_own = |at: usize| {
-        let backend = maps::backend(frontend.backends[family][at]);
-        backend.is_some_and(|backend| backend.target == reply.source)
-    };
-    frontend.target_port != reply.source_port
-        || !(0..MAX_TARGETS).any(|at| at < count.into() && is_its_own(at))
+    let search = (&frontend.backends[family], &reply.source, 0);
+    let (.., is_listed) = kernel::repeat(count.into(), search, compare_backend);
+    frontend.target_port != reply.source_port || is_listed == 0
+}
+
+extern "C" fn compare_backend(
+    at: u32,
+    (backends, target, is_listed): &mut (&[BackendId; MAX_TARGETS], &Address, u32),
+) -> Round {
+    let backend = maps::backend(backends[kernel::opaque(at as usize) % MAX_TARGETS]);
+    if backend.is_none_or(|backend| backend.target != **target) {
+        return Round::Again;
+    }
+    *is_listed = 1;
+    Round::Done
 }

@@ -11,4 +11,4 @@ mod update;
 
 pub use create::create;
 pub use find::find;
-pub use update::{check_late, count, end_unsent, note_icmp_error, state_of, update};
+pub use update::{check_late, count, end_unsent, note_icmp_error, update};

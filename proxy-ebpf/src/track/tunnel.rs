@@ -10,7 +10,7 @@ use proxy_common::{
 use crate::{
     kernel,
     packet::Packet,
-    table::{changes, index, lifecycle},
+    table::{changes, index, lifecycle, slots},
 };
 
 #[inline(always)]
@@ -27,10 +27,7 @@ pub fn is_replay(packet: &Packet, known: &Peer) -> bool {
 /// For a packet with a good seal. Its node may have given it another outer source.
 #[inline(never)]
 pub fn follow_peer(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
-    let (new, state) = (&packet.peer, kernel::load(&slot.flow.state));
-    if state.generation() != handle.generation {
-        return Err(Reason::Contention);
-    }
+    let (new, state) = (&packet.peer, slots::state_of(&slot.flow, handle)?);
     if is_replay(packet, &slot.flow.peer) {
         return Err(Reason::BadSeal);
     }

@@ -21,20 +21,8 @@ use crate::{
         Packet,
         icmp::{Kind, Message},
     },
-    table::{health, lifecycle},
+    table::{health, lifecycle, slots},
 };
-
-/// Fails if the slot has passed to another flow. So it proves that all which was read from the
-/// slot before it was this flow's.
-#[inline(always)]
-pub fn state_of(flow: &Flow, handle: &Handle) -> Result<State, Reason> {
-    kernel::barrier();
-    let state = kernel::load(&flow.state);
-    if state.generation() != handle.generation {
-        return Err(Reason::Contention);
-    }
-    Ok(state)
-}
 
 /// A closed flow still carries retransmissions, unless the proxy ended it.
 #[inline(never)]
@@ -76,7 +64,7 @@ pub fn update(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     if packet.is(Packet::LATER) {
         return Ok(());
     }
-    let state = state_of(&slot.flow, handle)?;
+    let state = slots::state_of(&slot.flow, handle)?;
     if packet.is_tcp() {
         segment(packet, slot, handle, state)?;
     } else {
