@@ -1,6 +1,6 @@
 //! Which ports flows may take.
 
-use std::{collections::HashSet, fs, ops::RangeInclusive, sync::Mutex};
+use std::{fs, ops::RangeInclusive, sync::Mutex};
 
 use proxy_common::{floating::PORT_SHARES, tunnel};
 
@@ -48,42 +48,44 @@ pub fn ephemeral() -> RangeInclusive<u16> {
 /// The ports, in rising order. With floating addresses it has the first of each whole run of shares.
 pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
     if plan.floating.is_none() {
-        return usable(plan, |port| ephemeral.contains(port));
+        let apart = usable(plan, Some(ephemeral));
+        if apart.len() >= FEWEST {
+            return apart;
+        }
+        return usable(plan, None);
     }
     // No socket has a floating address, so none draws a port on it.
-    let ports = usable(plan, |_| false);
+    let ports = usable(plan, None);
     let runs = ports.chunk_by(|a, b| a / PORT_SHARES == b / PORT_SHARES);
     let whole = runs.filter(|run| run.len() == usize::from(PORT_SHARES));
     whole.map(|run| run[0]).collect()
 }
 
-fn usable(plan: &Plan, is_ephemeral: impl Fn(&u16) -> bool) -> Vec<u16> {
-    let listen = plan
-        .services
-        .iter()
-        .flat_map(|planned| &planned.service.ports)
-        .map(|port| port.listen_port);
-    let taken: HashSet<u16> = listen
+/// A range from the config is used as it stands, but for the proxy's own ports.
+fn usable(plan: &Plan, ephemeral: Option<&RangeInclusive<u16>>) -> Vec<u16> {
+    let mut is_free = vec![false; 1 << 16];
+    let mut mark = |ports: &RangeInclusive<u16>, free: bool| {
+        is_free[usize::from(*ports.start())..=usize::from(*ports.end())].fill(free);
+    };
+    if let Some(range) = plan.limits.source_ports {
+        mark(&(range.first.get()..=range.last.get()), true);
+    } else {
+        mark(&UNPRIVILEGED, true);
+        let tunnels = TUNNEL_PORTS.map(|port| port..=port);
+        for ports in tunnels.iter().chain([&NODE_PORTS]).chain(ephemeral) {
+            mark(ports, false);
+        }
+    }
+    let mappings = (plan.services.iter()).flat_map(|planned| &planned.service.ports);
+    let own = (mappings.map(|mapping| mapping.listen_port))
         .chain(plan.reserved_ports.iter().copied())
         .map(u16::from)
-        .chain(plan.tunnel.as_ref().map(|_| tunnel::PORT.get()))
-        .collect();
-    let free = |port: &u16| !taken.contains(port);
-    if let Some(range) = plan.limits.source_ports {
-        return (range.first.get()..=range.last.get())
-            .filter(free)
-            .collect();
+        .chain(plan.tunnel.as_ref().map(|_| tunnel::PORT.get()));
+    for port in own {
+        is_free[usize::from(port)] = false;
     }
-    let all: Vec<u16> = UNPRIVILEGED
-        .filter(|port| !NODE_PORTS.contains(port) && !TUNNEL_PORTS.contains(port))
-        .filter(free)
-        .collect();
-    let apart: Vec<u16> = all
-        .iter()
-        .copied()
-        .filter(|port| !is_ephemeral(port))
-        .collect();
-    if apart.len() < FEWEST { all } else { apart }
+    let ports = 0..=u16::MAX;
+    ports.filter(|port| is_free[usize::from(*port)]).collect()
 }
 
 /// Puts `wanted` in a random order that keeps each port of `current` in its place where it can,
