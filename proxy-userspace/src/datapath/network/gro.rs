@@ -4,9 +4,6 @@
 //! socket has, and only then tells the cards of it. The programs take the merged packets first.
 //! The device filters by VNI and has none, so whatever does reach its socket is dropped.
 
-use std::io;
-
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
@@ -43,14 +40,11 @@ impl Netlink {
                 ])),
             ]),
         ];
-        match self.request(Message::NewLink(link), NLM_F_CREATE | NLM_F_EXCL) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            result => result.map(drop).doing(&format!("make the device {NAME}")),
-        }
+        (self.create(Message::NewLink(link))).doing(&format!("make the device {NAME}"))
     }
 
     pub fn remove_gro_device(&mut self) -> Result<(), Error> {
-        let Some(device) = self.all_links()?.into_iter().find(is_gro_device) else {
+        let Some(device) = self.link_named(NAME)?.filter(is_gro_device) else {
             return Ok(());
         };
         let mut link = LinkMessage::default();

@@ -66,23 +66,22 @@ pub fn assigned_addresses() -> Result<Vec<IpAddr>, Error> {
 impl Netlink {
     /// Those that can carry packets.
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
-        let mut links = self.all_links()?;
-        links.retain(|link| !is_gro_device(link));
-        Ok(links)
-    }
-
-    pub(super) fn all_links(&mut self) -> Result<Vec<Link>, Error> {
         let mut request = LinkMessage::default();
         // Only with a mask does the kernel make room for its largest link.
         request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
         let replies = self
             .dump(&Message::GetLink(request))
             .doing("list interfaces")?;
-        let links = replies.into_iter().filter_map(|reply| match reply {
-            Message::NewLink(message) => Some(link(message)),
-            _ => None,
-        });
-        Ok(links.collect())
+        Ok(links(replies).filter(|link| !is_gro_device(link)).collect())
+    }
+
+    pub(super) fn link_named(&mut self, name: &str) -> Result<Option<Link>, Error> {
+        let mut request = LinkMessage::default();
+        request.attributes = vec![LinkAttribute::IfName(name.into())];
+        match self.request(Message::GetLink(request), 0) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            replies => Ok(links(replies.doing(&format!("look for {name}"))?).next()),
+        }
     }
 
     pub fn addresses(&mut self) -> Result<Vec<LinkAddress>, Error> {
@@ -95,6 +94,13 @@ impl Netlink {
         });
         Ok(addresses.collect())
     }
+}
+
+fn links(replies: Vec<Message>) -> impl Iterator<Item = Link> {
+    replies.into_iter().filter_map(|reply| match reply {
+        Message::NewLink(message) => Some(link(message)),
+        _ => None,
+    })
 }
 
 fn link(message: LinkMessage) -> Link {
