@@ -115,8 +115,7 @@ impl Planner {
     pub fn forecast(mut self, view: &View, identity: &Identity) -> Forecast {
         let plan = self.plan(view, &[]);
         let entries = self.entries(identity);
-        let both = (self.resources.cluster_policies.iter()).chain(self.resources.policies.iter());
-        let policies = Vec::from_iter(both);
+        let policies = Vec::from_iter(self.policies());
         let selecting = self.select(identity).policies.into_iter();
         let keys = selecting.flat_map(|(index, _)| {
             let (key, policy) = policies[index];
@@ -176,10 +175,10 @@ impl Planner {
         })
     }
 
-    /// With the namespace of each, which is empty for a cluster policy.
-    fn policies(&self) -> impl Iterator<Item = (&str, &Policy)> {
+    /// The key of a cluster policy has an empty namespace.
+    fn policies(&self) -> impl Iterator<Item = (&Key, &Policy)> {
         let both = (self.resources.cluster_policies.iter()).chain(self.resources.policies.iter());
-        both.map(|(key, policy)| (key.namespace.as_str(), policy.as_ref()))
+        both.map(|(key, policy)| (key, policy.as_ref()))
     }
 
     fn select(&self, identity: &Identity) -> Selection {
@@ -188,12 +187,12 @@ impl Planner {
             namespace_labels,
             labels,
         } = identity;
-        let matches = |(own_namespace, policy): (&str, &Policy)| {
+        let matches = |(key, policy): (&Key, &Policy)| {
             let covers = match &policy.namespace_selector {
                 Some(selector) => namespace_labels
                     .as_ref()
                     .map(|labels| selector.matches(labels)),
-                None => Some(own_namespace == namespace),
+                None => Some(key.namespace == *namespace),
             };
             if covers == Some(false) || policy.entries.is_empty() {
                 return None;

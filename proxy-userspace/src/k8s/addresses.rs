@@ -216,13 +216,13 @@ fn identity<'de, D: Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Err
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct PodSpec {
-    host_network: bool,
+pub struct PodSpec {
+    pub host_network: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct PodStatus {
+pub struct PodStatus {
     phase: String,
     #[serde(rename = "podIPs")]
     pod_ips: Vec<PodIp>,
@@ -231,6 +231,24 @@ struct PodStatus {
 #[derive(Clone, Debug, Deserialize)]
 struct PodIp {
     ip: String,
+}
+
+impl PodStatus {
+    fn has_finished(&self) -> bool {
+        matches!(&*self.phase, "Succeeded" | "Failed")
+    }
+
+    fn shown_addresses(&self) -> Vec<IpAddr> {
+        parse(self.pod_ips.iter().map(|entry| &entry.ip)).collect()
+    }
+
+    /// An ended Pod still shows an address that may be another's by now.
+    pub fn held_addresses(&self) -> Vec<IpAddr> {
+        match self.has_finished() {
+            true => Vec::new(),
+            false => self.shown_addresses(),
+        }
+    }
 }
 
 impl PodIps {
@@ -254,29 +272,20 @@ impl PodIps {
             uid,
             namespace: pod.metadata.namespace.as_deref().unwrap_or_default(),
             name: pod.metadata.name.as_deref().unwrap_or_default(),
-            addresses: pod.shown_addresses(),
-            has_ended: is_deleted || pod.has_finished(),
+            addresses: pod.status.shown_addresses(),
+            has_ended: is_deleted || pod.status.has_finished(),
         };
         directory.note(sighting, Instant::now());
-    }
-
-    fn has_finished(&self) -> bool {
-        matches!(&*self.status.phase, "Succeeded" | "Failed")
-    }
-
-    fn shown_addresses(&self) -> Vec<IpAddr> {
-        parse(self.status.pod_ips.iter().map(|entry| &entry.ip)).collect()
     }
 }
 
 impl Addressed for PodIps {
-    /// An ended Pod still shows an address that may be another's by now, and a node's address is
-    /// shared with whatever else runs there.
+    /// A node's address is shared with whatever else runs there.
     fn addresses(&self) -> Vec<IpAddr> {
-        if self.spec.host_network || self.has_finished() {
+        if self.spec.host_network {
             return Vec::new();
         }
-        self.shown_addresses()
+        self.status.held_addresses()
     }
 }
 

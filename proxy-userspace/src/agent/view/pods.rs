@@ -7,7 +7,10 @@ use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use super::Labels;
-use crate::{agent::sandbox::PodRef, k8s::addresses};
+use crate::{
+    agent::sandbox::PodRef,
+    k8s::addresses::{PodSpec, PodStatus},
+};
 
 /// On a static Pod's mirror, the UID under which kubelet runs it.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -25,13 +28,11 @@ pub struct Pod {
 impl Pod {
     /// `None` for a Pod on the host's network.
     pub fn of(object: PodObject) -> Option<Self> {
-        let has_ended = matches!(&*object.status.phase, "Succeeded" | "Failed");
-        let held = object.status.pod_ips.iter().filter(|_| !has_ended);
         (!object.spec.host_network).then(|| Self {
             uid: object.uid().unwrap_or_default(),
             static_uid: object.annotations().get(MIRROR).cloned(),
             labels: object.labels().clone().into(),
-            addresses: addresses::parse(held.map(|entry| &entry.ip)).collect(),
+            addresses: object.status.held_addresses(),
             is_terminating: object.metadata.deletion_timestamp.is_some(),
         })
     }
@@ -47,26 +48,7 @@ impl Pod {
 pub struct PodObject {
     metadata: ObjectMeta,
     #[serde(default)]
-    spec: Spec,
+    spec: PodSpec,
     #[serde(default)]
-    status: Status,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    host_network: bool,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: String,
-    #[serde(rename = "podIPs")]
-    pod_ips: Vec<PodIp>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-struct PodIp {
-    ip: String,
+    status: PodStatus,
 }
