@@ -267,11 +267,13 @@ impl Node {
 
     /// The network namespace, a Pod's or its own, that has an address.
     pub(super) fn netns_with(&self, address: IpAddr) -> Option<Netns> {
+        // A namespace that has no route yet lets a socket bind to any IPv4 address.
+        let has_it = || UdpSocket::bind((address, 0))?.connect((address, 1));
         let sandboxes = fs::read_dir(self.file("run/netns")).ok()?.flatten();
         sandboxes
             .filter_map(|entry| Netns::open(&entry.path()).ok())
             .chain([self.netns.clone()])
-            .find(|netns| netns.run(|| UdpSocket::bind((address, 0)).is_ok()))
+            .find(|netns| netns.run(has_it).is_ok())
     }
 
     /// As in `n1`.
