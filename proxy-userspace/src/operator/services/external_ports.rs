@@ -115,6 +115,9 @@ fn protocol_refusal((protocol, port): PortKey, group: &str) -> NotReady {
 
 /// The ports that the group's Service should have. One that the `live` Service lacks asks for the
 /// node port that its resource last had, if it `may_ask` for that.
+///
+/// Each of the others names the node port that it has. The API server would keep one that is left
+/// out, but not if TCP and UDP share it.
 pub fn ports(
     snapshot: &Snapshot,
     group: &str,
@@ -122,16 +125,14 @@ pub fn ports(
     may_ask: impl Fn(i32) -> bool,
 ) -> Vec<Value> {
     let port = |((protocol, number), (owner, listen)): (PortKey, (&str, Port))| {
-        // The API server keeps a node port for as long as its port keeps its name.
         let name = format!("{protocol}-{number}").to_lowercase();
         let mut port =
             json!({"name": name, "protocol": protocol, "port": number, "targetPort": listen});
-        if live
-            .and_then(|live| find(live, (protocol, number)))
-            .is_none()
-            && let Some(node_port) = last_node_port(snapshot, owner, (protocol, number))
-            && may_ask(node_port)
-        {
+        let node_port = match live.and_then(|live| find(live, (protocol, number))) {
+            Some(open) => open.node_port,
+            None => last_node_port(snapshot, owner, (protocol, number)).filter(|old| may_ask(*old)),
+        };
+        if let Some(node_port) = node_port {
             port["nodePort"] = node_port.into();
         }
         port

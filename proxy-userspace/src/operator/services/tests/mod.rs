@@ -480,7 +480,12 @@ fn a_port_of_a_group_opens_with_its_route_and_stays_with_whoever_has_that() {
     assert!(open(&rig).is_empty());
     rig.route();
     let port = json!({"name": "tcp-80", "protocol": "TCP", "port": 80, "targetPort": 10_000});
-    assert_eq!(open(&rig), [port]);
+    assert_eq!(open(&rig), std::slice::from_ref(&port));
+    let mut allocated = port;
+    allocated["nodePort"] = 30_080.into();
+    let live = serde_json::from_value(json!({"spec": {"ports": [allocated]}})).unwrap();
+    let kept = external_ports::ports(&rig.snapshot, "in", Some(&live), |_| false);
+    assert_eq!(kept, [allocated]);
     assert_eq!(
         rig.config("in").services[0].target_service.as_deref(),
         Some("web")

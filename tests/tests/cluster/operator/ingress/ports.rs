@@ -1,6 +1,6 @@
 //! The ports of a group's address, where others compete for them or a balancer cannot take them.
 
-use outfall_tests::Signal;
+use outfall_tests::{Signal, throughout};
 
 use super::*;
 
@@ -21,11 +21,17 @@ fn full_a_node_port_that_is_taken_for_a_moment_comes_back_and_one_that_stays_tak
     let group = json!({"replicas": 1, "service": {"type": "NodePort"}});
     let (operator, _server) = expose(&cluster, group);
     operator.await_ready(KIND, WEB);
+    let read = || {
+        let ports = cluster.get("services/group-door-external")?["spec"]["ports"].take();
+        Some([0, 1].map(|n| ports[n]["nodePort"].as_u64().unwrap() as u16))
+    };
+    // The operator's next write of the Service must not move them.
     let node_ports = || {
-        until_some("the group has its Service", || {
-            let ports = cluster.get("services/group-door-external")?["spec"]["ports"].take();
-            Some([0, 1].map(|n| ports[n]["nodePort"].as_u64().unwrap() as u16))
-        })
+        let first = until_some("the group has its Service", read);
+        throughout(Duration::from_secs(3), "the node ports stay", || {
+            read() == Some(first)
+        });
+        first
     };
     let before = node_ports();
     let lose_the_race = || {
@@ -47,7 +53,10 @@ fn full_a_node_port_that_is_taken_for_a_moment_comes_back_and_one_that_stays_tak
 
     lose_the_race();
     let after = node_ports();
-    assert!(after[0] != before[0] && after[1] == before[1], "{after:?}");
+    assert!(
+        after[0] != before[0] && after[1] == before[1],
+        "{before:?} became {after:?}"
+    );
 }
 
 #[test]
