@@ -1,6 +1,6 @@
 //! What became of a load's connections.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::SystemTime};
 
 /// Once a load has ended, each connection that was opened is either completed or lost.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub struct Stats {
     pub long: u64,
     /// The lost, by cause.
     pub causes: BTreeMap<String, u64>,
+    /// By the wall clock, so that it can be found in the logs.
+    pub first_loss: Option<SystemTime>,
 }
 
 impl Stats {
@@ -22,6 +24,7 @@ impl Stats {
             Ok(()) => self.completed += 1,
             Err(cause) => {
                 self.lost += 1;
+                self.first_loss.get_or_insert_with(SystemTime::now);
                 *self.causes.entry(cause).or_default() += 1;
             }
         }
