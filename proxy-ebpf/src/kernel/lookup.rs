@@ -8,9 +8,10 @@ pub trait Lookup<K, V> {
 
     #[inline(always)]
     fn lookup(&self, key: K) -> Option<&'static mut V> {
-        // SAFETY: the kernel keeps a map's entry in place while the program runs, and any bytes are
-        // a valid `V`. Other CPUs may write it too: fields that must be exact go through the atomics
-        // in `kernel`, and for the rest either CPU's value will do.
+        // SAFETY: the kernel keeps a map's entry in place while the program runs. Any bytes are a
+        // valid `V`, but for the scratch space: that starts as zeros, which are valid, and only the
+        // programs write it. Other CPUs may write an entry too: fields that must be exact go through
+        // the atomics in `kernel`, and for the rest either CPU's value will do.
         self.pointer(key).map(|pointer| unsafe { &mut *pointer })
     }
 }

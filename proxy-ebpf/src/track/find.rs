@@ -96,12 +96,15 @@ fn has_lost_backend(slot: &Slot, state: State, packet: &Packet) -> bool {
     if frontend.service != slot.flow.service || count == 0 || frontend.is_policy() {
         return false;
     }
+    if frontend.target_port != reply.source_port {
+        return true;
+    }
     if state.phase() == Phase::OPEN {
         count += frontend.ejected_count[family];
     }
     let search = (&frontend.backends[family], &reply.source, 0);
     let (.., is_listed) = kernel::repeat(count.into(), search, compare_backend);
-    frontend.target_port != reply.source_port || is_listed == 0
+    is_listed == 0
 }
 
 extern "C" fn compare_backend(

@@ -47,15 +47,17 @@ pub fn ephemeral() -> RangeInclusive<u16> {
 
 /// The ports, in rising order. With floating addresses it has the first of each whole run of shares.
 pub fn choose(plan: &Plan, ephemeral: &RangeInclusive<u16>) -> Vec<u16> {
-    if plan.floating.is_none() {
+    // No socket has a floating address, so none draws a port on it.
+    if plan.floating.is_none() && plan.limits.source_ports.is_none() {
         let apart = usable(plan, Some(ephemeral));
         if apart.len() >= FEWEST {
             return apart;
         }
-        return usable(plan, None);
     }
-    // No socket has a floating address, so none draws a port on it.
     let ports = usable(plan, None);
+    if plan.floating.is_none() {
+        return ports;
+    }
     let runs = ports.chunk_by(|a, b| a / PORT_SHARES == b / PORT_SHARES);
     let whole = runs.filter(|run| run.len() == usize::from(PORT_SHARES));
     whole.map(|run| run[0]).collect()
