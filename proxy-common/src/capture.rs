@@ -28,6 +28,10 @@ pub const MAX_ESTABLISHED: u32 = 1 << 18;
 pub const OUTER_PORTS: u16 = 16;
 /// It lies above Linux's ephemeral ports, which end at 60999.
 pub const FIRST_OUTER_PORT: u16 = 61_008;
+/// The length of the queue `DOWNLOADS`, which ends with the agent. Its entries are ports of the node.
+pub const MAX_DOWNLOAD_MARKS: u32 = 1024;
+/// A download leaves one mark there for so many bytes. It is a power of two.
+pub const DOWNLOAD_MARK: u32 = 4 << 20;
 pub const DNS_PORT: Port = Port::new(53);
 /// A flow of datagrams that has been silent for this long is looked up again.
 pub const IDLE: Span = Span::of(Duration::from_secs(120));

@@ -1,10 +1,11 @@
 //! The wrapper on the wire: VXLAN with a group policy id, and the Ethernet header that follows it.
 //!
-//! Nobody delivers the inner frame by its addresses, so they carry the seal.
+//! Nobody delivers the inner frame by its addresses, so they carry the seal. A reply has neither a
+//! seal nor a group policy id, and is VXLAN-GPE.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{PodId, Stamp};
+use super::{Peer, PodId, Stamp};
 use crate::{
     address::{Family, Port, Protocol},
     maps::FrontendKey,
@@ -15,13 +16,13 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Header {
     vxlan_flags: u16,
-    /// In the group policy id.
+    /// In the group policy id. A reply has GPE's next protocol here.
     number: u16,
     /// These two are the VNI.
     pub flags: u8,
     mtu: [u8; 2],
     reserved: u8,
-    /// In the destination address.
+    /// In the destination address. A reply has its outer destination port here.
     pub(super) tag: [u16; 3],
     /// These two are the source address.
     pod: [u16; 2],
@@ -42,6 +43,9 @@ pub struct Rule {
 impl Header {
     /// A valid VNI, and a group policy id.
     const VXLAN_FLAGS: u16 = 0x8800_u16.to_be();
+    /// A valid VNI, and a next protocol.
+    const GPE_FLAGS: u16 = 0x0c00_u16.to_be();
+    const GPE_ETHERNET: u16 = 3_u16.to_be();
 
     /// Bits of `flags`. The rule's number is a listen port, and not a policy's number.
     pub const SERVICE: u8 = 1;
@@ -52,7 +56,7 @@ impl Header {
     /// From the proxy, with no inner packet.
     pub const KEEPALIVE: u8 = 8;
 
-    /// Without a seal, which is how replies go. `mtu` is that of the Pod's interface.
+    /// Without a seal. `mtu` is that of the Pod's interface.
     #[inline(always)]
     pub const fn new(family: Family, pod: PodId, rule: Rule, mtu: u16) -> Self {
         Self {
@@ -68,10 +72,32 @@ impl Header {
         }
     }
 
+    /// For a packet that goes back to `peer`.
+    #[inline(always)]
+    pub const fn reply(family: Family, peer: &Peer, mtu: u16) -> Self {
+        let rule = Rule {
+            number: 0,
+            flags: 0,
+            zero: 0,
+        };
+        Self {
+            vxlan_flags: Self::GPE_FLAGS,
+            number: Self::GPE_ETHERNET,
+            tag: [peer.port.0, 0, 0],
+            ..Self::new(family, peer.pod, rule, mtu)
+        }
+    }
+
+    /// Of a reply, the port that the proxy has sent it to. Behind a masquerade that is the node's.
+    #[inline(always)]
+    pub const fn peer_port(&self) -> Port {
+        Port(self.tag[0])
+    }
+
     /// Whether it is a wrapper around a packet of this family.
     #[inline(always)]
     pub const fn is_sound(&self, family: Family) -> bool {
-        self.vxlan_flags == Self::VXLAN_FLAGS
+        matches!(self.vxlan_flags, Self::VXLAN_FLAGS | Self::GPE_FLAGS)
             && self.ethertype == family.ethertype()
             && self.mtu() >= 576
     }

@@ -7,14 +7,14 @@ use aya_ebpf::{
 };
 use proxy_common::{
     address::{Port, Protocol},
-    capture::{Captured, DNS_PORT, Endpoint, FIRST_OUTER_PORT, OUTER_PORTS},
+    capture::{Captured, DNS_PORT, DOWNLOAD_MARK, Endpoint, FIRST_OUTER_PORT, OUTER_PORTS},
     reason::{Reason, Step},
     tunnel,
 };
 
 use super::{
     flows,
-    maps::{self, DNS_SERVERS, GATEWAYS, Scratch},
+    maps::{self, DNS_SERVERS, DOWNLOADS, GATEWAYS, Scratch},
 };
 use crate::{
     kernel::{Lookup, Skb},
@@ -77,7 +77,18 @@ fn unwrap(skb: Skb, pod: &Endpoint, scratch: &mut Scratch) -> Step {
         return Ok(());
     }
     flow.last_seen = packet.now;
+    mark_download(packet);
     flows::follow(flow, key, packet, Captured::FIN_RECEIVED)
+}
+
+/// Tells the agent at which port of the node much arrives, so that it can have that merged (GRO).
+#[inline(always)]
+fn mark_download(packet: &Packet) {
+    let (seq, len) = (packet.segment.seq, packet.segment.payload);
+    // A higher bit differs if the segment passes a multiple of the mark.
+    if packet.is_tcp() && seq ^ seq.wrapping_add(len) >= DOWNLOAD_MARK {
+        let _ = DOWNLOADS.push(packet.wrapper.peer_port().get(), 0);
+    }
 }
 
 /// Holds a DNS answer back, and remembers who has sent a datagram, so that the reply goes direct.

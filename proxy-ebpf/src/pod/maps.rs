@@ -3,13 +3,13 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, lpm_trie},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, lpm_trie},
 };
 use proxy_common::{
     address::Address,
     capture::{
         Captured, Decision, Destination, Endpoint, Gateway, MAX_DESTINATIONS, MAX_DNS_SERVERS,
-        MAX_ESTABLISHED, MAX_GATEWAYS, MAX_PODS, MAX_RECENT, Node,
+        MAX_DOWNLOAD_MARKS, MAX_ESTABLISHED, MAX_GATEWAYS, MAX_PODS, MAX_RECENT, Node,
     },
     flow::Tuple,
 };
@@ -38,6 +38,8 @@ pub static RECENT: LruHashMap<Tuple, Captured> = LruHashMap::with_max_entries(MA
 #[map]
 pub static ESTABLISHED: HashMap<Tuple, Captured> =
     HashMap::with_max_entries(MAX_ESTABLISHED, ON_DEMAND);
+#[map]
+pub static DOWNLOADS: Queue<u16> = Queue::with_max_entries(MAX_DOWNLOAD_MARKS, 0);
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 

@@ -11,7 +11,7 @@ use proxy_common::{
     next_hop::{CachedHop, Hop, HopId, MAX_MULTIPATH, NetworkKey, Route, RouteKey},
     reason::{Reason, Step},
     time::Tick,
-    tunnel::{self, Header, Peer, Rule},
+    tunnel::{self, Header, Peer},
 };
 
 use super::ipsec;
@@ -104,7 +104,7 @@ impl NextHop {
         };
         let from = (&tunnel.addresses[family.index()], tunnel::PORT);
         (self.wrapper).address(family, from, (&peer.address, peer.port));
-        *self.wrapper.header() = Header::new(family, peer.pod, Rule::default(), pod_mtu);
+        *self.wrapper.header() = Header::reply(family, peer, pod_mtu);
         self.is_wrapped = 1;
     }
 

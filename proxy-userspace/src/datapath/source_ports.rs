@@ -9,12 +9,12 @@ use crate::model::floating::Floating;
 
 const _: () = assert!(Floating::PORT_SHARES == PORT_SHARES);
 
-const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
+pub const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 pub const NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 const USUAL_EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 /// Nodes exempt UDP to their tunnels' ports from connection tracking, or filter it. A reply to one
 /// of them would not be translated back by a node that masquerades.
-const TUNNEL_PORTS: [u16; 15] = [
+pub const TUNNEL_PORTS: [u16; 15] = [
     4500,   // IPsec through NAT
     4754,   // GRE in UDP
     4789,   // VXLAN

@@ -9,12 +9,14 @@
 //! - `names`: DNS answers, and the addresses that they add
 //! - `node`, `gateways`, `endpoints`, `selections`, `destinations`, `flows`: the maps
 //! - `programs`, `sandbox`, `sockets`, `loopback`: a Pod's filters, namespace, sockets and way in
+//! - `downloads`: GRO on the node, for the replies
 //! - `close`: tells the proxy and the Pod that a flow is over
 
 mod close;
 mod compile;
 mod departures;
 mod destinations;
+mod downloads;
 mod endpoints;
 mod flows;
 pub mod forecast;
@@ -39,6 +41,7 @@ use std::{
 
 use departures::Departure;
 use destinations::Destinations;
+use downloads::Downloads;
 use endpoints::Endpoints;
 use flows::Flows;
 use names::Names;
@@ -62,6 +65,7 @@ pub struct Capture {
     /// The selection of a Pod whose own could not be written.
     refusal: Owner,
     flows: Flows,
+    downloads: Downloads,
     names: Names,
     /// By UID.
     pods: BTreeMap<String, Pod>,
@@ -96,6 +100,7 @@ impl Capture {
             programs: Programs::load(&mut object)?,
             refusal: selections.select(&compile::refusal())?,
             flows: Flows::open(&object)?,
+            downloads: Downloads::open(&mut object)?,
             names: Names::open(&journals, destinations, tables, &node.dns_servers())?,
             node,
             endpoints,

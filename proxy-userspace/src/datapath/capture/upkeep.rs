@@ -47,6 +47,7 @@ impl Capture {
     pub fn maintain(&mut self) -> Result<(), Error> {
         let now = Instant::now();
         let mut outcome = self.node.set_clock().and(self.collect_selections(now));
+        outcome = outcome.and(self.downloads.follow(now));
         self.release(self.departures.keys().copied().collect(), now);
         if is_due(&mut self.schedule.next_expiry, EXPIRY_INTERVAL, now) {
             outcome = outcome.and(self.names.expire(now));

@@ -11,6 +11,7 @@ mod routes;
 pub mod xfrm;
 
 pub use changes::{Change, Changes};
+pub use gro::GroSocket;
 pub use links::{Link, LinkAddress, assigned_addresses};
 pub use neighbours::Neighbours;
 pub use netlink::{Netlink, family, frames};

@@ -4,7 +4,7 @@ use std::io;
 
 use proxy_common::{
     flow::Flow,
-    tunnel::{Header, PORT, Rule, Tunnel},
+    tunnel::{Header, PORT, Tunnel},
 };
 
 use crate::datapath::resets::ip_header;
@@ -16,24 +16,21 @@ pub fn is_abandoned(flow: &Flow) -> bool {
 
 /// An IP packet for the flow's client, inside one for its peer.
 pub fn around(inner: &[u8], flow: &Flow, tunnel: &Tunnel) -> io::Result<Vec<u8>> {
-    datagram(Rule::default(), inner, flow, tunnel)
+    datagram(0, inner, flow, tunnel)
 }
 
 pub fn keepalive(flow: &Flow, tunnel: &Tunnel) -> io::Result<Vec<u8>> {
-    let rule = Rule {
-        flags: Header::KEEPALIVE,
-        ..Rule::default()
-    };
-    datagram(rule, &[], flow, tunnel)
+    datagram(Header::KEEPALIVE, &[], flow, tunnel)
 }
 
-fn datagram(rule: Rule, inner: &[u8], flow: &Flow, tunnel: &Tunnel) -> io::Result<Vec<u8>> {
+fn datagram(flags: u8, inner: &[u8], flow: &Flow, tunnel: &Tunnel) -> io::Result<Vec<u8>> {
     let (family, peer) = (flow.original().family, &flow.peer);
     let from = tunnel.addresses[family.index()];
     if from.is_unspecified() {
         return Err(io::Error::other("the tunnel has no address of its family"));
     }
-    let header = Header::new(family, peer.pod, rule, flow.pod_mtu());
+    let mut header = Header::reply(family, peer, flow.pod_mtu());
+    header.flags = flags;
     let udp = ip_header(from.into(), peer.address.into())?.udp(PORT.get(), peer.port.get());
     let (payload, mut packet) = ([bytemuck::bytes_of(&header), inner].concat(), Vec::new());
     udp.write(&mut packet, &payload).map_err(io::Error::other)?;
@@ -108,7 +105,8 @@ mod tests {
             let family = flow.original().family;
 
             let packet = around(b"inner", &flow, &tunnel).unwrap();
-            let header = Header::new(family, PodId(7), Rule::default(), 1450);
+            let header = Header::reply(family, &flow.peer, 1450);
+            assert_eq!((header.pod(), header.peer_port().get()), (PodId(7), 50_000));
             assert_eq!(
                 unwrapped(&packet),
                 (expected.map(Into::into), header, &b"inner"[..])

@@ -98,11 +98,13 @@ fn forward(netns: &Netns) {
     netns.set_sysctl("ipv6/conf/all/forwarding", "1");
 }
 
+/// With random ports, as most network plugins ask for.
 fn masquerade(netns: &Netns) {
     forward(netns);
     netns.nft(
         "table inet nat { chain out {
-            type nat hook postrouting priority srcnat; oif \"out\" fib saddr type != local masquerade
+            type nat hook postrouting priority srcnat
+            oif \"out\" fib saddr type != local masquerade random
         }; }",
     );
 }

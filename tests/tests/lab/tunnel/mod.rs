@@ -1,6 +1,7 @@
 //! Transparent egress: Pods whose flows are wrapped for a floating group.
 
 mod carrying;
+mod downloads;
 mod limits;
 mod moves;
 mod names;
