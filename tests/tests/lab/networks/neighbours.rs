@@ -14,14 +14,24 @@ scenarios!(
 
 const NEW_MAC: &str = "02:00:00:00:00:01";
 
+/// A flow whose next hops the proxy has had time to cache. Until then the kernel routes its packets,
+/// and would follow a change some milliseconds before the cache does.
+#[track_caller]
+fn cached_udp(site: &Site) -> UdpFlow {
+    let flow = site.udp();
+    throughout(Duration::from_secs(1), "the flow works", || {
+        SIDES.into_iter().all(|side| flow.deliveries(side, 1) == 1)
+    });
+    flow
+}
+
 fn the_router_announces_a_new_mac(mut site: Site, side: Side) {
     let listener = site.lab.target.listen(TARGET_PORT);
     let (node, port) = (site.lab.node().clone(), site.hop(side).port);
     node.set_sysctl(&format!("ipv4/conf/{port}/arp_notify"), "1");
     node.set_sysctl(&format!("ipv6/conf/{port}/ndisc_notify"), "1");
     site.start();
-    let (udp, tcp) = (site.udp(), site.tcp(&listener));
-    udp.works();
+    let (udp, tcp) = (cached_udp(&site), site.tcp(&listener));
 
     node.ip(&format!("link set {port} address {NEW_MAC}"));
 
@@ -39,7 +49,7 @@ fn requests_follow_a_new_mac_of_the_router_while_the_target_is_silent(site: Site
 
 fn packets_follow_a_permanent_neighbour_entry(mut site: Site) {
     site.start();
-    let flow = site.udp();
+    let flow = cached_udp(&site);
     for side in sides() {
         let hop = site.hop(side);
         let entry = format!("{} dev {}", hop.gateway, hop.device);
