@@ -42,7 +42,9 @@ pub struct NextHop {
 #[inline(always)]
 pub fn follow_client(skb: Skb, slot: &mut Slot, handle: &Handle) -> Step {
     let (interface, local) = (skb.interface(), &mut slot.local);
-    if handle.direction != Direction::ORIGINAL || interface == local.client_interface {
+    // One test for both, since a processor cannot foresee the direction.
+    let is_from_client = handle.direction.opposite().index();
+    if kernel::opaque(is_from_client * (interface ^ local.client_interface) as usize) == 0 {
         return Ok(());
     }
     cold_path();

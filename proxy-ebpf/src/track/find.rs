@@ -49,13 +49,12 @@ fn is_settled(slot: &Slot, direction: Direction, settings: &Settings) -> bool {
     let state = kernel::load(&slot.flow.state);
     if is_over(state) {
         false
-    } else if direction == Direction::REPLY {
-        true
     } else if slot.flow.protocol() == Protocol::TCP {
-        state.has_any(State::ANSWERED)
+        direction == Direction::REPLY || state.has_any(State::ANSWERED)
     } else {
-        // Any change to a frontend voids the cached hops.
+        // Any change to a frontend voids the cached hops. That is asked first, as it seldom varies.
         slot.local.next_hop[Direction::ORIGINAL.index()].is_of(settings.routing.generation)
+            || kernel::opaque(direction.index()) == Direction::REPLY.index()
     }
 }
 

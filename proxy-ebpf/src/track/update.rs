@@ -53,7 +53,7 @@ pub fn count(
     traffic.packets[direction.index()] += u64::from(packets);
     traffic.bytes[direction.index()] += bytes;
     flow.bytes[direction.index()] += bytes;
-    if flow.last_seen != packet.now && kernel::load(&flow.state).is_live() {
+    if kernel::load(&flow.state).is_live() {
         flow.last_seen = packet.now;
     }
 }
@@ -94,6 +94,11 @@ fn segment(packet: &Packet, slot: &mut Slot, handle: &Handle, state: State) -> S
     if packet.options.are_read != 0 && handle.direction == Direction::ORIGINAL {
         let adjust = &mut slot.flow.seq_adjust;
         adjust.last_stamp = packet.options.stamp.wrapping_add(adjust.offsets.stamp);
+    }
+    if tcp::is_steady(state, &packet.segment) {
+        let flow = &mut slot.flow;
+        tcp::track_steady(flow, handle.direction, &packet.segment, packet.now);
+        return Ok(());
     }
     if packet.segment.has(SYN) && state.is_live() && state.has_any(State::ANSWERED) {
         cold_path();

@@ -129,27 +129,12 @@ pub fn track(
     if segment.flags & (SYN | ACK) != ACK {
         return state;
     }
-    if !is_in_window(&flow.tcp, from, segment) {
+    if !follow(flow, from, segment, now) {
         return state;
     }
 
-    let (own, tcp) = (from.index(), &mut flow.tcp);
+    let (own, tcp) = (from.index(), &flow.tcp);
     let sent = tcp.next[from.opposite().index()];
-    let advances = after(segment.end(), tcp.next[own]);
-    if advances {
-        tcp.next[own] = segment.end();
-    }
-    // A keepalive may repeat one old byte.
-    if segment.payload + u32::from(advances) > 1 {
-        flow.last_payload = now;
-    }
-    if after(segment.ack, tcp.acked[own]) {
-        tcp.acked[own] = segment.ack;
-    }
-    if segment.window > tcp.window[own] {
-        tcp.window[own] = segment.window;
-    }
-
     let mut state = state;
     let acks_all = !after(sent, segment.ack);
     if state.phase() == Phase::OPENING && from == Direction::ORIGINAL {
@@ -165,6 +150,45 @@ pub fn track(
         return state.ended(Ending::FINISHED);
     }
     state
+}
+
+/// Whether the segment cannot change the state, so that [`track_steady`] may stand for [`track`].
+#[inline(always)]
+pub fn is_steady(state: State, segment: &Segment) -> bool {
+    segment.flags & (SYN | ACK | RST | FIN) == ACK
+        && state.phase() == Phase::OPEN
+        && state.0 & (State::ANSWERED | State::ANY_FIN) == State::ANSWERED
+}
+
+/// Takes in a segment of an open flow that neither peer is closing.
+#[inline(always)]
+pub fn track_steady(flow: &mut Flow, from: Direction, segment: &Segment, now: Tick) {
+    follow(flow, from, &unadjusted(flow, from, segment), now);
+}
+
+/// Moves the sender's numbers on. False if the segment is not to be believed.
+#[inline(always)]
+fn follow(flow: &mut Flow, from: Direction, segment: &Segment, now: Tick) -> bool {
+    if !is_in_window(&flow.tcp, from, segment) {
+        return false;
+    }
+    let (own, tcp) = (from.index(), &mut flow.tcp);
+    let advances = after(segment.end(), tcp.next[own]);
+    // An equal number is written too, since a processor cannot foresee whether it has moved.
+    if !after(tcp.next[own], segment.end()) {
+        tcp.next[own] = segment.end();
+    }
+    // A keepalive may repeat one old byte.
+    if segment.payload + u32::from(advances) > 1 {
+        flow.last_payload = now;
+    }
+    if !after(tcp.acked[own], segment.ack) {
+        tcp.acked[own] = segment.ack;
+    }
+    if segment.window > tcp.window[own] {
+        tcp.window[own] = segment.window;
+    }
+    true
 }
 
 #[inline(always)]

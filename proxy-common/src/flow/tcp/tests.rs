@@ -45,8 +45,15 @@ impl Wire {
         }
     }
 
+    /// It also sees that the early exit, where it applies, does the same.
     fn inject(&mut self, from: Direction, segment: Segment) {
-        self.state = track(&mut self.flow, self.state, from, &segment, self.now);
+        let (mut early, before) = (self.flow, self.state);
+        self.state = track(&mut self.flow, before, from, &segment, self.now);
+        if is_steady(before, &segment) {
+            track_steady(&mut early, from, &segment, self.now);
+            assert_eq!(self.state, before);
+            assert_eq!(bytemuck::bytes_of(&early), bytemuck::bytes_of(&self.flow));
+        }
     }
 
     fn send(&mut self, from: Direction, flags: u8, payload: u32) {
