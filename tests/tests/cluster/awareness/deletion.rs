@@ -116,7 +116,8 @@ fn stall_watches(proxy: &Pod) {
     let ports: Vec<_> = (sockets.lines())
         .filter_map(|line| line.split_whitespace().nth(2)?.rsplit(':').next())
         .collect();
-    let rule = format!("tcp dport {{ {} }} drop", ports.join(", "));
+    // A connection to somewhere else may get one of these ports too.
+    let rule = format!("tcp sport 443 tcp dport {{ {} }} drop", ports.join(", "));
     proxy.nft(&format!(
         "table inet stall {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
     ));
