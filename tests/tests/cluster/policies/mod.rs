@@ -3,6 +3,7 @@
 mod changes;
 mod clients;
 mod commands;
+mod downloads;
 mod first_acts;
 mod footprint;
 mod identity;
