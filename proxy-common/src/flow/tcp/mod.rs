@@ -95,6 +95,11 @@ const fn after(value: u32, other: u32) -> bool {
     (value.wrapping_sub(other) as i32) > 0
 }
 
+#[inline(always)]
+const fn at_or_after(value: u32, other: u32) -> bool {
+    (value.wrapping_sub(other) as i32) >= 0
+}
+
 /// Whether a SYN on an answered flow is another connection's, and no late copy of the flow's own.
 #[inline(always)]
 pub fn is_another_connection(flow: &Flow, syn: &Segment) -> bool {
@@ -175,14 +180,14 @@ fn follow(flow: &mut Flow, from: Direction, segment: &Segment, now: Tick) -> boo
     let (own, tcp) = (from.index(), &mut flow.tcp);
     let advances = after(segment.end(), tcp.next[own]);
     // An equal number is written too, since a processor cannot foresee whether it has moved.
-    if !after(tcp.next[own], segment.end()) {
+    if at_or_after(segment.end(), tcp.next[own]) {
         tcp.next[own] = segment.end();
     }
     // A keepalive may repeat one old byte.
     if segment.payload + u32::from(advances) > 1 {
         flow.last_payload = now;
     }
-    if !after(tcp.acked[own], segment.ack) {
+    if at_or_after(segment.ack, tcp.acked[own]) {
         tcp.acked[own] = segment.ack;
     }
     if segment.window > tcp.window[own] {

@@ -90,6 +90,19 @@ fn a_keepalive_with_an_old_byte_is_no_payload_and_a_new_byte_is() {
     assert_eq!(wire.flow.last_payload, wire.now);
 }
 
+#[test]
+fn an_old_segment_at_the_far_edge_of_the_widest_window_does_not_turn_the_flow_back() {
+    const WIDEST: u32 = 1 << 30;
+    let mut wire = Wire::open([100, 200]);
+    (wire.flow.tcp.window, wire.flow.tcp.window_scale) = ([u16::MAX; 2], [14; 2]);
+    let mut old = wire.segment(CLIENT, ACK, 0);
+    old.seq = old.seq.wrapping_sub(WIDEST);
+    wire.send(CLIENT, ACK, WIDEST);
+    assert!(is_in_window(&wire.flow.tcp, CLIENT, &old));
+    wire.inject(CLIENT, old);
+    assert_eq!(wire.flow.tcp.next[0], 101 + WIDEST);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
