@@ -26,7 +26,7 @@ pub struct PendingDenials(MapIds);
 
 impl PendingDenials {
     pub fn open(object: &mut Object) -> Result<Self, Error> {
-        Ok(Self([(MAP.to_owned(), object.own_map(MAP)?)].into()))
+        object.own_map(MAP).map(Self)
     }
 
     pub fn read(&self, plan: &Plan) -> Result<Denials, Error> {

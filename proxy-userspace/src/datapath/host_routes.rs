@@ -4,7 +4,7 @@
 //! `/dev/net/tun`. So the device is a veth, whose peer lies in a network namespace that only this
 //! process holds open. When the process dies, the kernel removes namespace, pair and routes.
 
-use std::{fs::File, io, net::IpAddr, os::fd::AsRawFd, thread};
+use std::{fs::File, io, net::IpAddr, os::fd::AsRawFd};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
@@ -15,11 +15,10 @@ use netlink_packet_route::{
     },
     route::{RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType},
 };
-use nix::sched::{CloneFlags, unshare};
 
 use super::{
     error::{Doing, Error},
-    network::{Netlink, family},
+    network::{Netlink, family, new_netns},
 };
 
 /// The name of both ends.
@@ -58,19 +57,11 @@ struct Pair {
 
 impl Pair {
     fn open() -> Result<Self, Error> {
-        const ACTION: &str = "make a network namespace for the host routes";
-        // `unshare` moves the calling thread, so that is one which ends at once.
-        let enter = || {
-            unshare(CloneFlags::CLONE_NEWNET).doing(ACTION)?;
-            let namespace = File::open("/proc/thread-self/ns/net").doing(ACTION)?;
-            Ok::<_, Error>((Netlink::open()?, namespace))
-        };
-        let entered = thread::Builder::new().spawn(enter).doing(ACTION)?.join();
-        let entered = entered.map_err(|_| io::Error::other("the thread panicked"));
-        let (peer, peer_namespace) = entered.doing(ACTION)??;
+        let (peer_namespace, peer) =
+            new_netns(Netlink::open).doing("make a network namespace for the host routes")?;
         Ok(Self {
             node: Netlink::open()?,
-            peer,
+            peer: peer?,
             peer_namespace,
             index: 0,
             routes: Vec::new(),

@@ -36,9 +36,8 @@ pub struct Downloads {
 
 impl Downloads {
     pub fn open(object: &mut Object) -> Result<Self, Error> {
-        let maps = [(MAP.to_owned(), object.own_map(MAP)?)].into();
         Ok(Self {
-            marks: RawMap::open(&maps, MAP)?,
+            marks: RawMap::open(&object.own_map(MAP)?, MAP)?,
             ports: BusyPorts(BTreeMap::new()),
         })
     }

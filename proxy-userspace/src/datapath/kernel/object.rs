@@ -195,11 +195,11 @@ impl Object {
         &self.state
     }
 
-    /// The id of a map that ends with this process.
-    pub fn own_map(&mut self, name: &str) -> Result<u32, Error> {
+    /// Like [`Self::maps`], for one map that ends with this process.
+    pub fn own_map(&mut self, name: &str) -> Result<MapIds, Error> {
         let action = format!("open the map {name}");
         let map = data(&mut self.ebpf, name).doing(&action)?;
-        Ok(map.info().doing(&action)?.id())
+        Ok([(name.to_owned(), map.info().doing(&action)?.id())].into())
     }
 
     pub fn log(&mut self) -> Result<Log, Error> {

@@ -4,16 +4,15 @@
 //! socket has. On a proxy the programs take the merged packets first, and on a Pod's node they are
 //! forwarded. A device filters by VNI and has none, so whatever does reach its socket is dropped.
 
-use std::{fs::File, io, os::fd::AsRawFd, panic, thread};
+use std::{fs::File, os::fd::AsRawFd};
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
 };
-use nix::sched::{CloneFlags, unshare};
 use proxy_common::tunnel;
 
-use super::{Link, Netlink};
+use super::{Link, Netlink, new_netns};
 use crate::datapath::error::{Doing, Error};
 
 const NAME: &str = "outfall-gro";
@@ -78,18 +77,10 @@ impl GroSocket {
     /// It is one for VXLAN-GPE, whose ports few cards take note of. Some are reset whenever a port
     /// of plain VXLAN comes or goes.
     pub fn open(port: u16) -> Result<Self, Error> {
-        let netns = new_netns().doing("make a network namespace")?;
+        let (netns, ()) = new_netns(|| ()).doing("make a network namespace")?;
         let place = LinkAttribute::NetNsFd(netns.as_raw_fd());
         (Netlink::open()?.create(device(port, true, place)))
             .doing(&format!("open a tunnel's socket on port {port}"))?;
         Ok(Self { _netns: netns })
     }
-}
-
-fn new_netns() -> io::Result<File> {
-    let thread = thread::Builder::new().spawn(|| {
-        unshare(CloneFlags::CLONE_NEWNET)?;
-        File::open("/proc/thread-self/ns/net")
-    })?;
-    (thread.join()).unwrap_or_else(|cause| panic::resume_unwind(cause))
 }
