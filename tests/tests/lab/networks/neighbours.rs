@@ -22,6 +22,7 @@ fn cached_udp(site: &Site) -> UdpFlow {
     throughout(Duration::from_secs(1), "the flow works", || {
         SIDES.into_iter().all(|side| flow.deliveries(side, 1) == 1)
     });
+    flow.works();
     flow
 }
 
