@@ -44,6 +44,11 @@ impl Stamp {
         Self((since_1970 >> Self::SHIFT) as u32)
     }
 
+    #[inline(always)]
+    pub const fn previous(self) -> Self {
+        Self(self.0.wrapping_sub(1))
+    }
+
     /// The part that headers and flows hold. It wraps after five hours.
     #[inline(always)]
     pub const fn short(self) -> u16 {

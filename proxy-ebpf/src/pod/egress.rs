@@ -230,12 +230,18 @@ fn reseal(
     gateway: &Gateway,
     now: Stamp,
 ) {
+    let is_first = flow.sealed == Stamp::default();
     seal::apply(header, &packet.tuple, &gateway.key, now);
     flow.sealed = Stamp::default();
     kernel::barrier();
     flow.header = *header;
     kernel::barrier();
     flow.sealed = now;
+    // When two flows race for a new conntrack entry on the node, the loser's first packet leaves
+    // from a port that is good for one reply. The proxy follows its second only to a later seal.
+    if is_first {
+        seal::apply(header, &packet.tuple, &gateway.key, now.previous());
+    }
 }
 
 /// For a first fragment that is about to leave. If it is wrapped, `new` has a copy of its flow.
