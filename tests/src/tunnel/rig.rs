@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
-use super::{Agent, Plan, entry};
+use super::{Agent, Plan, TUNNEL_PORT, entry};
 use crate::{
     Config, Host, TARGET_PORT,
     floating::{Group, KEY},
@@ -80,12 +80,21 @@ impl Rig {
 
     /// From now on the Pods leave the node from its address, and from ports of its choice.
     pub fn masquerade(&self) {
-        self.node().nft(
-            "table inet pods { chain out {
+        self.add_snat_rule("fib saddr type != local oifname eth0 masquerade random");
+    }
+
+    /// From now on wrapped packets leave the node from its address, and from this port.
+    pub fn masquerade_to(&self, port: u16) {
+        self.add_snat_rule(&format!("udp dport {TUNNEL_PORT} masquerade to :{port}"));
+    }
+
+    fn add_snat_rule(&self, rule: &str) {
+        self.node().nft(&format!(
+            "table inet pods {{ chain out {{
                 type nat hook postrouting priority srcnat
-                fib saddr type != local oifname eth0 masquerade random
-            }; }",
-        );
+                {rule}
+            }}; }}"
+        ));
     }
 
     /// With the group, and no Pod.

@@ -14,12 +14,7 @@ const AT_NODE: u16 = 20_000;
 /// The node gets segments as from a real card, and masquerades the Pod's outer port to `AT_NODE`.
 fn rig_behind_a_card() -> Rig {
     let mut rig = Rig::new(1);
-    rig.node().nft(&format!(
-        "table inet pods {{ chain out {{
-            type nat hook postrouting priority srcnat
-            udp dport {TUNNEL_PORT} masquerade to :{AT_NODE}
-        }}; }}"
-    ));
+    rig.masquerade_to(AT_NODE);
     rig.node().link().finish_packets_for_host();
     rig.node().exec("ethtool -K eth0 gro on");
     rig.start(rig.config());

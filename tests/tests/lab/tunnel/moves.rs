@@ -82,13 +82,10 @@ fn replies_follow_a_node_that_has_forgotten_its_masquerade() {
 fn a_target_may_speak_first_after_a_syn_that_left_the_node_from_a_port_of_its_own() {
     for family in 0..2 {
         let mut rig = Rig::new(1);
+        rig.masquerade_to(20000);
         let once = "numgen inc mod 1000000 == 0";
         rig.node().nft(&format!(
-            "table inet pods {{
-                chain out {{
-                    type nat hook postrouting priority srcnat
-                    udp dport {TUNNEL_PORT} masquerade to :20000
-                }}
+            "table inet clash {{
                 chain first_packet {{
                     type filter hook postrouting priority srcnat + 1
                     udp dport {TUNNEL_PORT} {once} udp sport set 20001
