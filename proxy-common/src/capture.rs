@@ -14,7 +14,7 @@ use crate::{
     tunnel::{Header, Key, PodId, Stamp},
 };
 
-/// Raise it whenever one of these maps is added or removed, or a field changes.
+/// Raise it whenever a map that outlives the agent is added or removed, or a field of one changes.
 pub const LAYOUT_VERSION: u32 = 1;
 
 /// The length of `PODS`, whose first entry is never used.
@@ -28,6 +28,8 @@ pub const MAX_ESTABLISHED: u32 = 1 << 18;
 pub const OUTER_PORTS: u16 = 16;
 /// It lies above Linux's ephemeral ports, which end at 60999.
 pub const FIRST_OUTER_PORT: u16 = 61_008;
+/// The length of `OUTER_FLOWS`, which ends with the agent. A lost entry only costs primers.
+pub const MAX_OUTER_FLOWS: u32 = 8192;
 /// The length of the queue `DOWNLOADS`, which ends with the agent. Its entries are ports of the node.
 pub const MAX_DOWNLOAD_MARKS: u32 = 1024;
 /// A download leaves one mark there for so many bytes. It is a power of two.
@@ -166,5 +168,65 @@ impl Captured {
     #[inline(always)]
     pub const fn has(&self, flag: u16) -> bool {
         self.state & flag != 0
+    }
+}
+
+/// A key of `OUTER_FLOWS`: wrapped packets that share one conntrack entry on the Pod's node.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct OuterFlow {
+    pub pod: PodId,
+    pub gateway: GatewayId,
+    pub port: Port,
+    /// A [`Family::index`].
+    pub family: u32,
+}
+
+/// An entry of `OUTER_FLOWS`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OuterUse {
+    last_sent: Tick,
+    /// Since the last long silence.
+    primers: u32,
+}
+
+impl OuterUse {
+    /// A node must remember UDP for 20 s or more.
+    const MEMORY: Span = Span::of(Duration::from_secs(16));
+    /// So many CPUs can race for the entry.
+    const PRIMERS: u32 = 8;
+
+    /// Notes a packet. `has_entry` says that the node surely knows the outer flow.
+    #[inline(always)]
+    pub fn needs_primer(&mut self, now: Tick, has_entry: bool) -> bool {
+        if now.since(self.last_sent) >= Self::MEMORY {
+            self.primers = 0;
+        }
+        self.last_sent = now;
+        let is_needed = !has_entry && self.primers < Self::PRIMERS;
+        self.primers += u32::from(is_needed);
+        is_needed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eight_packets_need_a_primer_at_first_and_after_each_long_silence() {
+        let mut usage = OuterUse::default();
+        let mut primers_at = |seconds, has_entry| {
+            let now = Tick::default().after(Span::of(Duration::from_secs(seconds)));
+            let primed = (0..100).filter(|_| usage.needs_primer(now, has_entry));
+            primed.count()
+        };
+        assert_eq!(
+            [1, 15, 30, 47].map(|at| primers_at(at, false)),
+            [8, 0, 0, 8]
+        );
+        assert_eq!([60, 75].map(|at| primers_at(at, true)), [0, 0]);
+        assert_eq!(primers_at(90, false), 0);
     }
 }

@@ -67,6 +67,8 @@ reasons! {
     Forbidden = 23, "forbidden";
     /// An agent's word that a flow is over, which has been acted on.
     Closed = 24;
+    /// A wrapped packet's primer, which has done its work on the Pod's node.
+    Primer = 25;
 }
 
 #[cfg(test)]

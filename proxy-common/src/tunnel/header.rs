@@ -55,6 +55,8 @@ impl Header {
     pub const CLOSE: u8 = 4;
     /// From the proxy, with no inner packet.
     pub const KEEPALIVE: u8 = 8;
+    /// From the Pod: a copy of its next packet, which only makes the node's conntrack entry.
+    pub const PRIMER: u8 = 16;
 
     /// Without a seal. `mtu` is that of the Pod's interface.
     #[inline(always)]

@@ -277,6 +277,13 @@ impl Skb {
         done(unsafe { helpers::bpf_clone_redirect(self.0, self.interface(), BPF_F_INGRESS.into()) })
     }
 
+    /// Sends a copy out of the same interface at once, through its egress filters.
+    #[inline(always)]
+    pub fn clone_to_egress(self) -> Step {
+        // SAFETY: the pointer is the program's context.
+        done(unsafe { helpers::bpf_clone_redirect(self.0, self.interface(), 0) })
+    }
+
     #[inline(always)]
     pub fn remove_vlan_tag(self) -> Step {
         // SAFETY: the pointer is the program's context.

@@ -58,6 +58,12 @@ impl Wrapper {
         self.ip.class = packet.class & DSCP;
         self.ip.write(skb, packet.l3)?;
         (self.datagram.udp.len, self.datagram.udp.checksum) = ((len as u16).to_be(), 0);
+        self.write_datagram(skb, packet)
+    }
+
+    /// Writes what follows the outer IP header, for which [`Self::put_on`] has made room.
+    #[inline(always)]
+    pub fn write_datagram(&self, skb: Skb, packet: &Packet) -> Step {
         skb.overwrite(packet.l3 + self.ip.len(), &self.datagram, Datagram::LEN)
     }
 }

@@ -20,6 +20,7 @@ use super::{
     decide::decide,
     flows,
     maps::{self, GATEWAYS, NODE, RECENT, Scratch},
+    primer,
 };
 use crate::{
     kernel::{self, Skb},
@@ -41,6 +42,9 @@ pub fn outfall_pod_out(ctx: TcContext) -> i32 {
     let Some((pod, scratch)) = maps::begin(skb) else {
         return TC_ACT_UNSPEC;
     };
+    if scratch.is_priming {
+        return TC_ACT_UNSPEC;
+    }
     match send(skb, pod, scratch) {
         Ok(()) => TC_ACT_UNSPEC,
         Err(Reason::NotAllowed) => bounce(skb, pod, scratch, Kind::PORT_UNREACHABLE),
@@ -75,17 +79,22 @@ fn send(skb: Skb, pod: &Endpoint, scratch: &mut Scratch) -> Step {
     };
     let flow = flow.filter(|flow| flow.has(Captured::WRAPPED));
     let is_wrapped = flow.is_some();
-    if let Some(flow) = flow {
-        prepare(skb, pod, scratch, flow)?;
-    }
+    let needs_primer = match flow {
+        Some(flow) => prepare(skb, pod, scratch, flow)?,
+        None => false,
+    };
     if scratch.packet.is(Packet::MORE) {
         cold_path();
         remember_datagram(pod, scratch, is_wrapped)?;
     }
-    match is_wrapped {
-        true => scratch.wrapper.put_on(skb, &scratch.packet),
-        false => Ok(()),
+    if is_wrapped {
+        scratch.wrapper.put_on(skb, &scratch.packet)?;
     }
+    if needs_primer {
+        cold_path();
+        primer::send(skb, scratch)?;
+    }
+    Ok(())
 }
 
 type Found = Result<Option<&'static mut Captured>, Reason>;
@@ -181,9 +190,14 @@ fn open(pod: &Endpoint, scratch: &mut Scratch) -> Step {
     flows::remember(tuple, new).map(drop).ok_or(Reason::Kernel)
 }
 
-/// Sees whether a wrapped flow's packet can go, and makes its wrapper.
+/// Sees whether a wrapped flow's packet can go, makes its wrapper, and says if it needs a primer.
 #[inline(always)]
-fn prepare(skb: Skb, pod: &Endpoint, scratch: &mut Scratch, flow: &mut Captured) -> Step {
+fn prepare(
+    skb: Skb,
+    pod: &Endpoint,
+    scratch: &mut Scratch,
+    flow: &mut Captured,
+) -> Result<bool, Reason> {
     let Scratch {
         packet, wrapper, ..
     } = scratch;
@@ -211,15 +225,21 @@ fn prepare(skb: Skb, pod: &Endpoint, scratch: &mut Scratch, flow: &mut Captured)
     kernel::barrier();
     *wrapper.header() = flow.header;
     kernel::barrier();
+    let mut needs_primer = false;
     if before != now || kernel::load(&flow.sealed) != now {
         cold_path();
-        reseal(flow, wrapper.header(), packet, gateway, now);
+        needs_primer = primer::is_due(flow, packet);
+        match needs_primer {
+            // The flow does not keep this seal, so that its next packet asks too.
+            true => seal::apply(wrapper.header(), tuple, &gateway.key, now),
+            false => reseal(flow, wrapper.header(), packet, gateway, now),
+        }
     }
     if packet.is(Packet::MORE) {
         scratch.new = *flow;
         scratch.new.header = *wrapper.header();
     }
-    Ok(())
+    Ok(needs_primer)
 }
 
 #[inline(never)]
@@ -237,8 +257,8 @@ fn reseal(
     flow.header = *header;
     kernel::barrier();
     flow.sealed = now;
-    // When two flows race for a new conntrack entry on the node, the loser's first packet leaves
-    // from a port that is good for one reply. The proxy follows its second only to a later seal.
+    // After a flush of the node's conntrack, a packet with no primer can lose the race for a new
+    // entry. The proxy follows the flow's second packet to the lasting port only with a later seal.
     if is_first {
         seal::apply(header, &packet.tuple, &gateway.key, now.previous());
     }

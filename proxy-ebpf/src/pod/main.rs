@@ -20,6 +20,10 @@ mod decide;
 #[cfg(target_arch = "bpf")]
 mod flows;
 
+/// What goes ahead of the first packets from an outer port.
+#[cfg(target_arch = "bpf")]
+mod primer;
+
 #[cfg(target_arch = "bpf")]
 mod maps;
 

@@ -9,7 +9,8 @@ use proxy_common::{
     address::Address,
     capture::{
         Captured, Decision, Destination, Endpoint, Gateway, MAX_DESTINATIONS, MAX_DNS_SERVERS,
-        MAX_DOWNLOAD_MARKS, MAX_ESTABLISHED, MAX_GATEWAYS, MAX_PODS, MAX_RECENT, Node,
+        MAX_DOWNLOAD_MARKS, MAX_ESTABLISHED, MAX_GATEWAYS, MAX_OUTER_FLOWS, MAX_PODS, MAX_RECENT,
+        Node, OuterFlow, OuterUse,
     },
     flow::Tuple,
 };
@@ -39,6 +40,9 @@ pub static RECENT: LruHashMap<Tuple, Captured> = LruHashMap::with_max_entries(MA
 pub static ESTABLISHED: HashMap<Tuple, Captured> =
     HashMap::with_max_entries(MAX_ESTABLISHED, ON_DEMAND);
 #[map]
+pub static OUTER_FLOWS: LruHashMap<OuterFlow, OuterUse> =
+    LruHashMap::with_max_entries(MAX_OUTER_FLOWS, 0);
+#[map]
 pub static DOWNLOADS: Queue<u16> = Queue::with_max_entries(MAX_DOWNLOAD_MARKS, 0);
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
@@ -47,6 +51,8 @@ static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 #[repr(C)]
 pub struct Scratch {
     clock: Clock,
+    /// A primer passes the egress program too, in the middle of that program's run for its packet.
+    pub is_priming: bool,
     pub packet: Packet,
     /// The tuple of its flow's outgoing packets.
     pub key: Tuple,

@@ -22,6 +22,9 @@ pub fn unwrap(skb: Skb, scratch: &mut Scratch) -> Step {
     let packet = &mut scratch.packet;
     (scratch.service, scratch.handle.direction) = (ServiceId::KNOWN, Direction::ORIGINAL);
     wrapper::take_off(skb, packet)?;
+    if packet.wrapper.has(Header::PRIMER) {
+        return Err(Reason::Primer);
+    }
     packet.tuple.zone = packet.wrapper.mtu();
     if packet.is_icmp() {
         parse::echo(skb, packet)?;

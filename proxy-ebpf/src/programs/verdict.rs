@@ -57,7 +57,7 @@ fn stopped(skb: Skb, settings: &Settings, scratch: &mut Scratch, is_icmp: bool) 
             };
         }
         Reason::NotOurs => return TC_ACT_UNSPEC,
-        Reason::Held | Reason::Closed => return TC_ACT_SHOT,
+        Reason::Held | Reason::Closed | Reason::Primer => return TC_ACT_SHOT,
         // A route may come back, and the connection with it.
         Reason::NoRoute | Reason::IpsecPolicy if !packet.may_open() => None,
         // The next owner may have one.

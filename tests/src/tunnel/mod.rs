@@ -16,3 +16,5 @@ pub use rig::Rig;
 
 /// Where a floating address takes wrapped packets.
 pub const TUNNEL_PORT: u16 = 9008;
+/// Matches a wrapped packet that is only a primer, in nftables.
+pub const IS_PRIMER: &str = "@th,96,8 & 16 != 0";

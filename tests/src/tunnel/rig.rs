@@ -97,6 +97,19 @@ impl Rig {
         ));
     }
 
+    /// From now on the node drops what fits this nftables match, before conntrack sees it.
+    pub fn drop_at_node(&self, condition: &str) {
+        self.node().nft(&format!(
+            "table inet lossy {{ chain early {{
+                type filter hook prerouting priority raw; {condition} drop
+            }}; }}"
+        ));
+    }
+
+    pub fn stop_dropping_at_node(&self) {
+        self.node().nft("delete table inet lossy");
+    }
+
     /// With the group, and no Pod.
     pub fn plan(&self) -> Plan {
         Plan::new(&self.group.addresses, KEY)

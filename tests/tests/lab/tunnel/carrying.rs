@@ -177,18 +177,14 @@ fn an_idle_connection_stays_wrapped_however_many_flows_come_after_it() {
     idle.echo(1, 10).unwrap();
 
     // Twice as many as the Pod's programs remember, and the node lets none of them through.
-    rig.node().nft(&format!(
-        "table inet flood {{ chain early {{
-            type filter hook prerouting priority raw; udp dport {TUNNEL_PORT} drop
-        }}; }}"
-    ));
+    rig.drop_at_node(&format!("udp dport {TUNNEL_PORT}"));
     let socket = rig.pod.bind_udp(rig.pod.at(0));
     for flow in 0..1_u32 << 17 {
         let [_, _, high, low] = (flow >> 1).to_be_bytes();
         let to = SocketAddr::from(([198, 18, high, low], 100 + flow as u16 % 2));
         socket.send_to(&[], to).unwrap();
     }
-    rig.node().nft("delete table inet flood");
+    rig.stop_dropping_at_node();
 
     idle.echo(2, 10).unwrap();
     assert_eq!(leaks.packets(), 0);

@@ -1,6 +1,7 @@
 //! Transparent egress: Pods whose flows are wrapped for a floating group.
 
 mod carrying;
+mod clashes;
 mod downloads;
 mod limits;
 mod moves;

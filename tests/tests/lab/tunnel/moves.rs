@@ -77,37 +77,6 @@ fn replies_follow_a_node_that_has_forgotten_its_masquerade() {
     }
 }
 
-/// That is what conntrack does with a packet that has lost the race for a new entry.
-#[test]
-fn a_target_may_speak_first_after_a_syn_that_left_the_node_from_a_port_of_its_own() {
-    for family in 0..2 {
-        let mut rig = Rig::new(1);
-        rig.masquerade_to(20000);
-        let once = "numgen inc mod 1000000 == 0";
-        rig.node().nft(&format!(
-            "table inet clash {{
-                chain first_packet {{
-                    type filter hook postrouting priority srcnat + 1
-                    udp dport {TUNNEL_PORT} {once} udp sport set 20001
-                }}
-                chain first_reply {{
-                    type filter hook prerouting priority raw
-                    udp dport 20001 {once} udp dport set 20000
-                }}
-            }}"
-        ));
-        rig.start(rig.config());
-        rig.select(Rig::everything());
-        let listener = rig.target().listen(80);
-        let at_its_own = rig.node().count_packets(&["udp dport 20001".into()]);
-
-        let near = rig.pod.connect((rig.echoes()[family].ip(), 80).into());
-        listener.accept().0.send_seeded(1, 10).unwrap();
-        near.expect_seeded(1, 10).unwrap();
-        assert_eq!((at_its_own.packets(), rig.drops("bad_seal")), (1, 0));
-    }
-}
-
 #[test]
 fn a_connection_that_the_proxy_cuts_is_reset_in_the_pod() {
     let mut rig = Rig::new(1);
@@ -166,10 +135,6 @@ fn full_a_target_that_speaks_first_after_a_long_silence_and_a_move_is_heard() {
 #[ignore = "a control"]
 fn full_control_with_the_keepalives_dropped_it_is_not_heard() {
     let rig = Rig::capturing(1);
-    rig.node().nft(&format!(
-        "table inet control {{ chain early {{
-            type filter hook prerouting priority raw; udp sport {TUNNEL_PORT} udp length 30 drop
-        }}; }}"
-    ));
+    rig.drop_at_node(&format!("udp sport {TUNNEL_PORT} udp length 30"));
     assert!(!is_heard_after_silence(&rig, || {}));
 }

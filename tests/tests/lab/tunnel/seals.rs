@@ -7,11 +7,13 @@ use outfall_tests::raw::Tap;
 use super::*;
 
 /// The bytes after the outer UDP header of the wrapped IPv4 packets that a Pod has sent.
+/// Primers are left out, since they have no good seal.
 fn overheard(tap: &Tap) -> Vec<Vec<u8>> {
     let packets = tap.heard().into_iter().map(|frame| frame.packet);
     let wrapped =
         packets.filter(|packet| packet[0] == 0x45 && packet[22..24] == TUNNEL_PORT.to_be_bytes());
-    wrapped.map(|packet| packet[28..].to_vec()).collect()
+    let sealed = wrapped.filter(|packet| packet[32] & 16 == 0);
+    sealed.map(|packet| packet[28..].to_vec()).collect()
 }
 
 /// A Pod with a socket to the tunnel's port.
