@@ -5,7 +5,7 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flow::Flow,
+    flow::{Direction, Ending, Flow, State},
     time::{Span, Tick},
 };
 
@@ -21,7 +21,8 @@ pub struct Lease {
     pub took_over_at: Tick,
     /// Added to each SNAT port of the list: see [`super::PORT_SHARES`].
     pub share: u32,
-    pub zero: u32,
+    /// How long a closed connection keeps its SNAT port. It outlasts the lease.
+    pub port_hold: Span,
     /// Of the owner whose flows the table holds. Only the next process reads it.
     pub epoch: u64,
 }
@@ -65,6 +66,19 @@ impl Lease {
     #[inline(always)]
     pub const fn may_have_missed(&self, flow: &Flow, now: Tick) -> bool {
         now.since(flow.last_seen).0 >= now.since(self.settled_at).0
+    }
+
+    /// Whether a closed flow must keep its SNAT port, because a standby may yet take over without
+    /// having heard of the close. That one would send the next connection's replies to this client.
+    /// A flow that is dropped early must yield its port at once.
+    #[inline(always)]
+    pub fn holds_port(&self, flow: &Flow, state: State, now: Tick) -> bool {
+        flow.is_floating()
+            && self.flags & Self::PERMANENT == 0
+            && state.has_all(State::ANSWERED | State::indexed(Direction::REPLY))
+            && state.ending() != Ending::EXPIRED
+            && state.ending() != Ending::DISPLACED
+            && now.since(flow.last_seen) < self.port_hold
     }
 
     /// Whether a flow has surely been silent for longer than `timeout`, on every member. Ages are
@@ -116,6 +130,31 @@ mod tests {
         assert!(lease.may_have_missed(&last_seen(45), at(45)));
         assert!(lease.may_have_missed(&last_seen(49), at(90)));
         assert!(!lease.may_have_missed(&last_seen(51), at(90)));
+    }
+
+    #[test]
+    fn a_closed_connection_keeps_its_port_only_while_a_standby_may_not_know() {
+        let holds = |flags, floating, state: u32, ending, seconds| {
+            let lease = Lease {
+                port_hold: Span::of(Duration::from_secs(2)),
+                ..owner(flags)
+            };
+            let flow = Flow {
+                floating,
+                ..last_seen(60)
+            };
+            let state = State(state | State::INDEXED).ended(ending);
+            lease.holds_port(&flow, state, at(seconds))
+        };
+        let (answered, finished) = (State::ANSWERED, Ending::FINISHED);
+        assert!(holds(0, 1, answered, finished, 61));
+        assert!(holds(0, 1, answered, Ending::CUT, 61));
+        assert!(!holds(0, 1, answered, finished, 63));
+        assert!(!holds(Lease::PERMANENT, 1, answered, finished, 61));
+        assert!(!holds(0, 0, answered, finished, 61));
+        assert!(!holds(0, 1, 0, Ending::REFUSED, 61));
+        assert!(!holds(0, 1, answered, Ending::DISPLACED, 61));
+        assert!(!holds(0, 1, answered, Ending::EXPIRED, 61));
     }
 
     #[test]

@@ -139,7 +139,7 @@ extern "C" fn attempt(round: u32, (skb, mapping): &mut (Skb, &mut Mapping)) -> R
 fn vacate(tuple: &Tuple, now: Tick) -> bool {
     index::find(tuple).is_none_or(|(slot, holder)| {
         kernel::load(&slot.flow.state).phase() == Phase::CLOSED
-            && !lifecycle::awaits_replies(&slot.flow, now)
+            && !lifecycle::holds_port(&slot.flow, now)
             && lifecycle::unindex(&mut slot.flow, &holder, State::INDEXED)
     })
 }

@@ -186,9 +186,10 @@ pub fn reopen(flow: &mut Flow, handle: &Handle, now: Tick) -> bool {
 
 /// Whether a closed flow must keep its reply tuple, and so its slot, for a while yet.
 #[inline(always)]
-pub fn awaits_replies(flow: &Flow, now: Tick) -> bool {
+pub fn holds_port(flow: &Flow, now: Tick) -> bool {
     let state = kernel::load(&flow.state);
     maps::settings().is_some_and(|settings| flow.awaits_replies(state, &settings.timeouts, now))
+        || maps::lease().is_some_and(|lease| lease.holds_port(flow, state, now))
 }
 
 /// Takes the tuples with these `flags` of a closed flow out of the index. False if another CPU got

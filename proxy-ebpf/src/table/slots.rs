@@ -24,7 +24,7 @@ const MAX_INSPECTED: u32 = 1024;
 const BACKOFF: Span = Span::of(Duration::from_millis(30));
 /// A prime above any capacity, so the cursor meets each slot once, and leaves a run of taken ones.
 const STRIDE: u64 = 2_654_435_761;
-/// The closed slots that one packet may find still waiting for replies.
+/// The closed slots that one packet may find still holding their ports.
 const MAX_WAITING: u32 = 64;
 const NONE: u32 = u32::MAX;
 
@@ -126,7 +126,7 @@ extern "C" fn pop_closed(_: u32, (popped, now): &mut (u32, Tick)) -> Round {
     let Ok(Some(number)) = CLOSED.pop() else {
         return Round::Done;
     };
-    if (FLOWS.lookup(number)).is_some_and(|slot| lifecycle::awaits_replies(&slot.flow, *now)) {
+    if (FLOWS.lookup(number)).is_some_and(|slot| lifecycle::holds_port(&slot.flow, *now)) {
         let _ = CLOSED.push(number, 0);
         return Round::Again;
     }

@@ -275,7 +275,7 @@ fn vacate(new: &Flow, search: &mut PortSearch, is_scarce: bool) -> bool {
     let may_wait = !is_scarce && search.is_retry == 0;
     if state.phase() != Phase::CLOSED
         || (may_wait && search.now.since(old.last_seen) < SETTLED)
-        || lifecycle::awaits_replies(old, search.now)
+        || lifecycle::holds_port(old, search.now)
     {
         return false;
     }

@@ -42,7 +42,7 @@ pub fn write(terms: &Terms, now: Duration) -> Lease {
         settled_at: recent(Some(terms.settled_at)),
         took_over_at: recent(terms.took_over_at),
         share: terms.share.into(),
-        zero: 0,
+        port_hold: Span::of(terms.port_hold),
         epoch: terms.flows_epoch,
     }
 }
@@ -59,6 +59,7 @@ pub fn read(lease: &Lease, now: Duration) -> Terms {
         settled_at: past(lease.settled_at, now),
         took_over_at: None,
         share: lease.share as u16 % proxy_common::floating::PORT_SHARES,
+        port_hold: lease.port_hold.duration(),
         flows_epoch: lease.epoch,
     }
 }

@@ -127,6 +127,7 @@ pub struct Terms {
     pub settled_at: Duration,
     pub took_over_at: Option<Duration>,
     pub share: u16,
+    pub port_hold: Duration,
     pub flows_epoch: u64,
 }
 

@@ -342,6 +342,8 @@ impl Election {
                 settled_at,
                 took_over_at: self.leading.took_over_at.or(before.took_over_at),
                 share: own.share,
+                // The lease's length, and an interval for changes that are still on their way.
+                port_hold: (MISSED + 1) * self.interval,
                 flows_epoch: own.flows_epoch,
             },
             announce: (owns && own.hand_over.is_none()).then_some(own.epoch),

@@ -1,5 +1,7 @@
 //! An owner that goes without a word.
 
+use std::io::ErrorKind;
+
 use super::*;
 
 #[test]
@@ -91,4 +93,37 @@ fn a_lone_owner_forwards_when_it_is_killed_and_a_newcomer_leaves_it_the_addresse
     assert_eq!(group.settled().owner, lone);
     move_to(&group, newcomer, newcomer);
     assert_survives(&group, crowd);
+}
+
+/// The killed owner's kernel sees a connection end, and would have only its port for the next.
+#[test]
+fn a_port_that_the_standby_takes_for_busy_goes_to_no_other_client() {
+    let mut group = Group::new(2);
+    group.interval = Duration::from_secs(2);
+    let config = group.config().set("limits.sourcePorts", "20000-20003");
+    group.start_all(config);
+    let (client, front) = (&group.lab.client, group.front());
+    let first = client.connect(front);
+    first.echo(1, 10).unwrap();
+    let Roles { owner, standby } = group.replicated();
+
+    group.members[owner].kill();
+    first.finish().unwrap();
+    let second = client.try_connect(front);
+    assert_eq!(group.successor_of(owner), standby);
+    eventually_eq("the first is known to be over", 0, || group.active(standby));
+    assert_eq!(second.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+fn a_port_is_given_out_again_once_the_standby_must_know_that_it_is_free() {
+    let mut group = Group::new(2);
+    let config = group.config().set("limits.sourcePorts", "20000-20003");
+    group.start_all(config);
+    for seed in 0..2 {
+        let connect = || group.lab.client.try_connect(group.front()).ok();
+        let stream = eventually_some("the only port is free", connect);
+        stream.echo(seed, 10).unwrap();
+        stream.finish().unwrap();
+    }
 }

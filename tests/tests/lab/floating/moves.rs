@@ -70,7 +70,12 @@ fn a_connection_with_adjusted_sequence_numbers_recovers_from_loss_after_a_move()
     for host in [client, target] {
         host.set_offloads(false);
     }
-    let connect = || (client.connect(group.front()), listener.accept().0);
+    let connect = || {
+        let near = eventually_some("the port is free", || {
+            client.try_connect(group.front()).ok()
+        });
+        (near, listener.accept().0)
+    };
 
     let (near, far) = connect();
     drop(far);

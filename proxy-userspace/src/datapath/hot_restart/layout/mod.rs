@@ -150,7 +150,8 @@ pub fn ours() -> Layout {
     });
     let lease = record!(Lease {
         "flags" => flags, "until" => until, "settled_at" => settled_at,
-        "took_over_at" => took_over_at, "share" => share, "epoch" => epoch,
+        "took_over_at" => took_over_at, "share" => share, "port_hold" => port_hold,
+        "epoch" => epoch,
     });
     let tunnel = record!(Tunnel {
         "addresses" => addresses, "keys" => keys, "clock_offset" => clock_offset,

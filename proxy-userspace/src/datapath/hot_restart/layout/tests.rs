@@ -79,7 +79,7 @@ fn no_field_is_missing_from_the_description() {
         ("SETTINGS", size_of::<Settings>(), 8),
         ("FRONTENDS", size_of::<Frontend>(), 0),
         ("BACKENDS", size_of::<Backend>(), 23),
-        ("LEASE", size_of::<Lease>(), 4),
+        ("LEASE", size_of::<Lease>(), 0),
         ("TUNNEL", size_of::<Tunnel>(), 0),
         ("COUNTERS", size_of::<Counters>(), 0),
         ("TRAFFIC", size_of::<Traffic>(), 0),
