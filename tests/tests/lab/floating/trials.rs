@@ -63,6 +63,21 @@ fn full_serial_fifty_crashes_spare_every_connection_that_is_fifty_milliseconds_o
     assert!(verdict.oldest_casualty_ms < 50);
 }
 
+/// With so few ports, the next connection would often get one that has only just come free.
+#[test]
+#[ignore = "a long run"]
+fn full_serial_crashes_with_few_ports_leave_no_closed_connection_counted() {
+    let mut group = Group::new(2);
+    group.interval = Group::DEFAULT_INTERVAL;
+    let config = group.config().set("limits.sourcePorts", "20000-26399");
+    let crowd = heavy_crowd(&group);
+    let mut trial = Trial::start(group, config, crowd);
+    for _ in 0..14 {
+        trial.inflict(Fault::KillOwner);
+    }
+    trial.finish().assert_passed();
+}
+
 #[test]
 #[ignore = "a control"]
 fn full_without_replication_a_drain_or_a_crash_resets_every_connection() {
