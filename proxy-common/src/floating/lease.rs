@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     flow::{Direction, Ending, Flow, State},
+    reason::Reason,
     time::{Span, Tick},
 };
 
@@ -66,6 +67,21 @@ impl Lease {
     #[inline(always)]
     pub const fn may_have_missed(&self, flow: &Flow, now: Tick) -> bool {
         now.since(flow.last_seen).0 >= now.since(self.settled_at).0
+    }
+
+    /// Whether the flow closed before a crash. The last owner may have given its tuples to another.
+    #[inline(always)]
+    pub fn has_outdated(&self, flow: &Flow, state: State, now: Tick) -> bool {
+        !state.is_live() && now.since(flow.last_seen) >= now.since(self.took_over_at)
+    }
+
+    /// Why a packet with no flow stops. After a move, word of its flow may be on the way.
+    #[inline(always)]
+    pub const fn no_flow(&self, now: Tick) -> Reason {
+        match self.is_settled(now) {
+            true => Reason::NoFlow,
+            false => Reason::Moving,
+        }
     }
 
     /// Whether a closed flow must keep its SNAT port, because a standby may yet take over without

@@ -25,8 +25,6 @@ pub fn frontend(packet: &Packet, service: &mut ServiceId) -> Result<&'static Fro
         }
         None if packet.is(Packet::UNWRAPPED) && packet.may_open() => Err(Reason::NoPolicy),
         Some(frontend) if packet.may_open() => Ok(frontend),
-        _ if lease.is_settled(packet.now) => Err(Reason::NoFlow),
-        // Word of its flow may be on the way from another member.
-        _ => Err(Reason::Moving),
+        _ => Err(lease.no_flow(packet.now)),
     }
 }

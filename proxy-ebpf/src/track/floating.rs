@@ -15,8 +15,13 @@ use crate::{
 #[inline(never)]
 pub fn check(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     let lease = lease::on_arrival(packet.now)?;
-    if lease.may_have_missed(&slot.flow, packet.now) && packet.is_tcp() && !packet.is(Packet::LATER)
-    {
+    if !lease.may_have_missed(&slot.flow, packet.now) {
+        return Ok(());
+    }
+    if lease.has_outdated(&slot.flow, kernel::load(&slot.flow.state), packet.now) {
+        return Err(lease.no_flow(packet.now));
+    }
+    if packet.is_tcp() && !packet.is(Packet::LATER) {
         catch_up(packet, slot, handle);
     }
     Ok(())

@@ -115,6 +115,37 @@ fn a_port_that_the_standby_takes_for_busy_goes_to_no_other_client() {
     assert_eq!(second.unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
+/// The standby has the first connection's closed flow, and has never heard of the second.
+#[test]
+fn a_flow_that_closed_before_a_crash_carries_nothing_of_its_ports_next_connection() {
+    const PORT: u16 = 7001;
+    let mut group = Group::new(2);
+    group.interval = Duration::from_secs(1);
+    let service = Group::service("echo", group.lab.target.address()).tcp(LISTEN_PORT, PORT);
+    let config = group.config().service(service);
+    group.start_all(config.set("limits.sourcePorts", "20000-20003"));
+    let (client, listener) = (&group.lab.client, group.lab.target.listen(PORT));
+    let (near, (far, _)) = (client.connect(group.front()), listener.accept());
+    let Roles { owner, standby } = group.replicated();
+    let to_first = format!("tcp dport {}", near.local_addr().unwrap().port());
+    drop(far);
+    near.finish().unwrap();
+    eventually_eq("it has closed", 0, || group.active(owner));
+    let to_first = client.count_packets(&[to_first]);
+    throughout(
+        5 * group.interval,
+        "the port's hold ends in silence",
+        || to_first.packets() == 0,
+    );
+
+    group.members[owner].kill();
+    let (_near, (far, _)) = (client.connect(group.front()), listener.accept());
+    assert_eq!(group.successor_of(owner), standby);
+    far.send_seeded(1, 10).unwrap();
+    let end = far.expect_end().unwrap_err().kind();
+    assert_eq!((end, to_first.packets()), (ErrorKind::ConnectionReset, 0));
+}
+
 #[test]
 fn a_port_is_given_out_again_once_the_standby_must_know_that_it_is_free() {
     let mut group = Group::new(2);
