@@ -5,7 +5,7 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flow::{Direction, Ending, Flow, State},
+    flow::{Direction, Ending, Flow, Phase, State},
     reason::Reason,
     time::{Span, Tick},
 };
@@ -72,7 +72,7 @@ impl Lease {
     /// Whether the flow closed before a crash. The last owner may have given its tuples to another.
     #[inline(always)]
     pub fn has_outdated(&self, flow: &Flow, state: State, now: Tick) -> bool {
-        !state.is_live() && now.since(flow.last_seen) >= now.since(self.took_over_at)
+        state.phase() == Phase::CLOSED && now.since(flow.last_seen) >= now.since(self.took_over_at)
     }
 
     /// Why a packet with no flow stops. After a move, word of its flow may be on the way.
