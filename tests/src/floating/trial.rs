@@ -64,6 +64,8 @@ pub struct Verdict {
     pub slowest_exit_ms: u128,
     /// How long before a crash any connection that it cost had been established.
     pub oldest_casualty_ms: u128,
+    /// The crash that cost that connection, counted from 0.
+    pub worst_crash: usize,
     /// From the end of the traffic until the owner counted no connection.
     pub count_down_ms: u128,
 }
@@ -153,7 +155,10 @@ impl Trial {
         let mut unexcused = Vec::new();
         for fate in census.lost() {
             match age_at_crash(fate, &self.crashes) {
-                Some(age) => verdict.oldest_casualty_ms = verdict.oldest_casualty_ms.max(age),
+                Some((crash, age)) if age > verdict.oldest_casualty_ms => {
+                    (verdict.worst_crash, verdict.oldest_casualty_ms) = (crash, age);
+                }
+                Some(_) => {}
                 None => unexcused.push(fate),
             }
         }
@@ -189,18 +194,14 @@ impl Trial {
     }
 }
 
-/// In milliseconds, if a crash excuses this loss. It is 0 for one that was established during it.
-fn age_at_crash(fate: &Fate, crashes: &[Range<Instant>]) -> Option<u128> {
+/// The crash that excuses this loss, and the age in milliseconds, which is 0 if it began during that.
+fn age_at_crash(fate: &Fate, crashes: &[Range<Instant>]) -> Option<(usize, u128)> {
     let is_excusable = fate.kind == Kind::Short && fate.end == End::Reset;
     let established = fate.established.filter(|_| is_excusable)?;
-    let overlaps = |crash: &&Range<Instant>| established < crash.end && crash.start < fate.ended;
-    let crash = crashes.iter().find(overlaps)?;
-    Some(
-        crash
-            .start
-            .saturating_duration_since(established)
-            .as_millis(),
-    )
+    let overlaps = |crash: &Range<Instant>| established < crash.end && crash.start < fate.ended;
+    let crash = crashes.iter().position(overlaps)?;
+    let age = crashes[crash].start.saturating_duration_since(established);
+    Some((crash, age.as_millis()))
 }
 
 impl Verdict {

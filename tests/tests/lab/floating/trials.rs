@@ -60,7 +60,7 @@ fn full_serial_fifty_crashes_spare_every_connection_that_is_fifty_milliseconds_o
     }
     let verdict = trial.finish();
     verdict.assert_passed();
-    assert!(verdict.oldest_casualty_ms < 50);
+    assert!(verdict.oldest_casualty_ms < 50, "{verdict:?}");
 }
 
 /// With so few ports, the next connection would often get one that has only just come free.
