@@ -5,7 +5,7 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flow::{Direction, Ending, Flow, Phase, State},
+    flow::{Direction, Ending, Flow, State},
     reason::Reason,
     time::{Span, Tick},
 };
@@ -69,10 +69,11 @@ impl Lease {
         now.since(flow.last_seen).0 >= now.since(self.settled_at).0
     }
 
-    /// Whether the flow closed before a crash. The last owner may have given its tuples to another.
+    /// Whether the flow has been silent since a crash. If it was closed or could be dropped early by
+    /// then, the last owner may have given its port to another.
     #[inline(always)]
-    pub fn has_outdated(&self, flow: &Flow, state: State, now: Tick) -> bool {
-        state.phase() == Phase::CLOSED && now.since(flow.last_seen) >= now.since(self.took_over_at)
+    pub fn predates_crash(&self, flow: &Flow, now: Tick) -> bool {
+        now.since(flow.last_seen) >= now.since(self.took_over_at)
     }
 
     /// Why a packet with no flow stops. After a move, word of its flow may be on the way.
@@ -84,13 +85,12 @@ impl Lease {
         }
     }
 
-    /// Whether a closed flow must keep its SNAT port, because a standby may yet take over without
-    /// having heard of the close. That one would send the next connection's replies to this client.
-    /// A flow that is dropped early must yield its port at once.
+    /// Whether a closed floating flow must keep its SNAT port, because a standby may yet take over
+    /// without having heard of the close. That one would send the next connection's replies to this
+    /// client. A flow that is dropped early must yield its port at once.
     #[inline(always)]
     pub fn holds_port(&self, flow: &Flow, state: State, now: Tick) -> bool {
-        flow.is_floating()
-            && self.flags & Self::PERMANENT == 0
+        self.flags & Self::PERMANENT == 0
             && state.has_all(State::ANSWERED | State::indexed(Direction::REPLY))
             && state.ending() != Ending::EXPIRED
             && state.ending() != Ending::DISPLACED
@@ -150,27 +150,22 @@ mod tests {
 
     #[test]
     fn a_closed_connection_keeps_its_port_only_while_a_standby_may_not_know() {
-        let holds = |flags, floating, state: u32, ending, seconds| {
+        let holds = |flags, state: u32, ending, seconds| {
             let lease = Lease {
                 port_hold: Span::of(Duration::from_secs(2)),
                 ..owner(flags)
             };
-            let flow = Flow {
-                floating,
-                ..last_seen(60)
-            };
             let state = State(state | State::INDEXED).ended(ending);
-            lease.holds_port(&flow, state, at(seconds))
+            lease.holds_port(&last_seen(60), state, at(seconds))
         };
         let (answered, finished) = (State::ANSWERED, Ending::FINISHED);
-        assert!(holds(0, 1, answered, finished, 61));
-        assert!(holds(0, 1, answered, Ending::CUT, 61));
-        assert!(!holds(0, 1, answered, finished, 63));
-        assert!(!holds(Lease::PERMANENT, 1, answered, finished, 61));
-        assert!(!holds(0, 0, answered, finished, 61));
-        assert!(!holds(0, 1, 0, Ending::REFUSED, 61));
-        assert!(!holds(0, 1, answered, Ending::DISPLACED, 61));
-        assert!(!holds(0, 1, answered, Ending::EXPIRED, 61));
+        assert!(holds(0, answered, finished, 61));
+        assert!(holds(0, answered, Ending::CUT, 61));
+        assert!(!holds(0, answered, finished, 63));
+        assert!(!holds(Lease::PERMANENT, answered, finished, 61));
+        assert!(!holds(0, 0, Ending::REFUSED, 61));
+        assert!(!holds(0, answered, Ending::DISPLACED, 61));
+        assert!(!holds(0, answered, Ending::EXPIRED, 61));
     }
 
     #[test]

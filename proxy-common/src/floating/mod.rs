@@ -9,7 +9,7 @@ mod record;
 
 use bytemuck::{Pod, Zeroable};
 pub use lease::Lease;
-pub use record::{Record, displaces, merge};
+pub use record::{Record, displaces, is_same, merge};
 
 use crate::{
     flow::{Flow, Slot},

@@ -84,6 +84,15 @@ impl Record {
     }
 }
 
+/// Whether a copy is of the same connection as the `holder` of its original tuple, which is in `state`.
+/// One with packets well after the holder's close is not: a SYN has taken over a flow that seemed unanswered.
+#[inline(always)]
+pub fn is_same(copy: &Flow, holder: &Flow, state: State) -> bool {
+    copy.floating == holder.floating
+        && copy.reply() == holder.reply()
+        && (state.is_live() || copy.last_seen.since(holder.last_seen) <= CLEARLY_LATER)
+}
+
 /// Whether another member's flow takes a tuple from its `holder` here, which is in `state`. A tuple
 /// that a later connection has used proves the copy dead, also if that connection has closed.
 #[inline(always)]
@@ -183,6 +192,15 @@ mod tests {
         assert_eq!(at(5).since(got.last_seen), at(1000).since(at(900)));
         assert_eq!((got.state, got.tuples), (OPEN, sent.tuples));
         assert!(!Record::default().fill(&mut got, ServiceId(3), at(5)));
+    }
+
+    #[test]
+    fn a_copy_with_packets_well_after_a_close_is_another_connection() {
+        let closed = OPEN.ended(Ending::FINISHED);
+        for (state, expected) in [(OPEN, [true; 3]), (closed, [true, true, false])] {
+            let same = |seen| is_same(&flow(OPEN, seen), &flow(state, 20), state);
+            assert_eq!([17, 20, 23].map(same), expected);
+        }
     }
 
     #[test]

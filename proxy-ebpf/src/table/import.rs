@@ -19,8 +19,7 @@ use crate::{
 pub fn import(copy: &Slot, overrides: bool, now: Tick) -> Step {
     let new = &copy.flow;
     if let Some((slot, handle)) = index::find(new.original())
-        && slot.flow.floating == new.floating
-        && slot.flow.reply() == new.reply()
+        && floating::is_same(new, &slot.flow, kernel::load(&slot.flow.state))
     {
         return update(slot, &handle, copy, now);
     }

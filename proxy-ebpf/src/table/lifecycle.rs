@@ -39,6 +39,12 @@ pub fn start_copy(slot: &mut Slot, state: State) {
     publish(&mut slot.flow, state);
 }
 
+/// Gives a new connection the number by which the members tell it from the last one with its tuples.
+#[inline(always)]
+pub fn make_floating(flow: &mut Flow) {
+    flow.floating = kernel::random() as u16 | 1;
+}
+
 /// Counts a flow as live, and gives its Service's counters.
 #[inline(always)]
 fn count_in(flow: &Flow) -> Option<&'static mut Counters> {
@@ -178,6 +184,9 @@ pub fn reopen(flow: &mut Flow, handle: &Handle, now: Tick) -> bool {
     }
     log::record(flow, old.ended(Ending::DISPLACED));
     (flow.created, flow.last_payload, flow.bytes) = (now, now, [0; 2]);
+    if flow.is_floating() {
+        make_floating(flow);
+    }
     kernel::add(&mut counters.opened[Protocol::TCP.index()], 1);
     kernel::add(&mut counters.ended[Protocol::TCP.index()], 1);
     log::record(flow, old.reopened());
@@ -189,7 +198,8 @@ pub fn reopen(flow: &mut Flow, handle: &Handle, now: Tick) -> bool {
 pub fn holds_port(flow: &Flow, now: Tick) -> bool {
     let state = kernel::load(&flow.state);
     maps::settings().is_some_and(|settings| flow.awaits_replies(state, &settings.timeouts, now))
-        || maps::lease().is_some_and(|lease| lease.holds_port(flow, state, now))
+        || (flow.is_floating()
+            && maps::lease().is_some_and(|lease| lease.holds_port(flow, state, now)))
 }
 
 /// Takes the tuples with these `flags` of a closed flow out of the index. False if another CPU got

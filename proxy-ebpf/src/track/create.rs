@@ -10,7 +10,7 @@ use proxy_common::{
 
 use super::snat_port::{self, PortSearch};
 use crate::{
-    kernel::{self, EEXIST, Skb},
+    kernel::{EEXIST, Skb},
     maps,
     packet::Packet,
     table::{health, index, lifecycle, slots},
@@ -113,7 +113,7 @@ fn fill(
         flow.peer = packet.peer;
     }
     if packet.is_floating != 0 {
-        flow.floating = kernel::random() as u16 | 1;
+        lifecycle::make_floating(flow);
         // The first that another member hears of the flow must let it follow the SYN-ACK.
         if packet.is_tcp() {
             tcp::synchronize(flow, Direction::ORIGINAL, &packet.segment);

@@ -1,12 +1,14 @@
 //! A floating flow's packets may have passed another member, and may belong there.
 
 use proxy_common::{
-    flow::{Direction, Handle, Slot, State, tcp},
-    reason::Step,
+    floating::Lease,
+    flow::{Direction, Flow, Handle, Phase, Slot, State, tcp},
+    reason::{Reason, Step},
+    time::Tick,
 };
 
 use crate::{
-    kernel,
+    kernel, maps,
     packet::Packet,
     table::{lease, lifecycle},
 };
@@ -18,11 +20,27 @@ pub fn check(packet: &Packet, slot: &mut Slot, handle: &Handle) -> Step {
     if !lease.may_have_missed(&slot.flow, packet.now) {
         return Ok(());
     }
-    if lease.has_outdated(&slot.flow, kernel::load(&slot.flow.state), packet.now) {
-        return Err(lease.no_flow(packet.now));
+    if lease.predates_crash(&slot.flow, packet.now) {
+        check_port(&slot.flow, handle.direction, lease, packet.now)?;
     }
     if packet.is_tcp() && !packet.is(Packet::LATER) {
         catch_up(packet, slot, handle);
+    }
+    Ok(())
+}
+
+/// The crashed owner may have given the flow's port to another client, whose replies would come here.
+/// A flow that it could have dropped early for that gets none until its own client has sent again.
+#[inline(never)]
+fn check_port(flow: &Flow, direction: Direction, lease: &Lease, now: Tick) -> Step {
+    let timeouts = &maps::settings().ok_or(Reason::Kernel)?.timeouts;
+    let state = kernel::load(&flow.state);
+    if state.phase() == Phase::CLOSED {
+        return Err(lease.no_flow(now));
+    }
+    let dropped = flow.early_drop(state, flow.service, timeouts, lease.took_over_at);
+    if direction == Direction::REPLY && dropped.is_some() {
+        return Err(Reason::Moving);
     }
     Ok(())
 }

@@ -184,6 +184,8 @@ impl Trial {
                 .lines()
                 .filter(|line| !line.to_lowercase().contains("udp"));
             lines.for_each(|line| eprintln!("{line}"));
+            let sockets = group.lab.target.exec("ss -tanoi state established");
+            eprintln!("the target has these open:\n{sockets}");
         }
         verdict.count_down_ms = closed.elapsed().as_millis();
         // A panic, unlike a verdict, would have shown the logs.

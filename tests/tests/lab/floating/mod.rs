@@ -11,6 +11,7 @@ mod crowd;
 mod keys;
 mod local_clients;
 mod moves;
+mod port_reuse;
 mod reloads;
 mod trials;
 mod two_owners;

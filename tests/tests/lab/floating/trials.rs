@@ -1,12 +1,14 @@
 //! One planned move or crash after another, under a crowd.
 
+use std::convert::identity;
+
 use super::*;
 
 /// Two members at the default interval, with 2,000 connections and 500 new ones a second.
-fn heavy_trial() -> Trial {
+fn heavy_trial(edit: impl FnOnce(Config) -> Config) -> Trial {
     let mut group = Group::new(2);
     group.interval = Group::DEFAULT_INTERVAL;
-    let (config, crowd) = (group.config(), heavy_crowd(&group));
+    let (config, crowd) = (edit(group.config()), heavy_crowd(&group));
     Trial::start(group, config, crowd)
 }
 
@@ -42,7 +44,7 @@ fn a_drain_and_a_crash_under_a_crowd_cost_at_most_young_connections() {
 #[test]
 #[ignore = "a long run"]
 fn full_serial_fifty_planned_moves_lose_nothing_and_each_old_owner_exits_within_three_seconds() {
-    let mut trial = heavy_trial();
+    let mut trial = heavy_trial(identity);
     for _ in 0..50 {
         trial.inflict(Fault::Drain);
     }
@@ -54,7 +56,7 @@ fn full_serial_fifty_planned_moves_lose_nothing_and_each_old_owner_exits_within_
 #[test]
 #[ignore = "a long run"]
 fn full_serial_fifty_crashes_spare_every_connection_that_is_fifty_milliseconds_old() {
-    let mut trial = heavy_trial();
+    let mut trial = heavy_trial(identity);
     for &crash in Fault::CRASHES.iter().cycle().take(50) {
         trial.inflict(crash);
     }
@@ -67,11 +69,7 @@ fn full_serial_fifty_crashes_spare_every_connection_that_is_fifty_milliseconds_o
 #[test]
 #[ignore = "a long run"]
 fn full_serial_crashes_with_few_ports_leave_no_closed_connection_counted() {
-    let mut group = Group::new(2);
-    group.interval = Group::DEFAULT_INTERVAL;
-    let config = group.config().set("limits.sourcePorts", "20000-26399");
-    let crowd = heavy_crowd(&group);
-    let mut trial = Trial::start(group, config, crowd);
+    let mut trial = heavy_trial(|config| config.set("limits.sourcePorts", "20000-26399"));
     for _ in 0..14 {
         trial.inflict(Fault::KillOwner);
     }
