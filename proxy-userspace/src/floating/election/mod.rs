@@ -71,6 +71,8 @@ struct Peer {
     advert: Advert,
     heard_at: Duration,
     is_live: bool,
+    /// When it was first heard, or first after it had been dead.
+    met_at: Duration,
     /// Its silence has once been put down to this member's own pause.
     was_excused: bool,
 }
@@ -175,11 +177,13 @@ impl Election {
             // It need not wait an interval to hear of this member.
             self.sent = None;
         }
+        let met_at = before.as_ref().map_or(now, |peer| peer.met_at);
         let is_news = is_awaited || before.is_none_or(|peer| peer.advert != advert);
         let peer = Peer {
             advert,
             heard_at: now,
             is_live: true,
+            met_at,
             was_excused: false,
         };
         self.peers.insert(from, peer);
@@ -321,6 +325,8 @@ impl Election {
             now + SETTLING
         };
         let beat_at = self.sent.as_ref().map_or(now, |(_, at)| *at);
+        let flush = (self.leading.move_since).unwrap_or(self.following.flush.max(self.woke_at));
+        let flush = (self.peers.values()).fold(flush, |flush, peer| flush.max(peer.met_at));
         let audit = Audit {
             since: settled_at,
             is_full: own.has_doubts,
@@ -358,7 +364,7 @@ impl Election {
                 serves: owns,
                 follows,
                 contributes: self.served_until.is_some(),
-                flush: (self.leading.move_since).unwrap_or(self.following.flush.max(self.woke_at)),
+                flush,
                 forget: self.following.forget,
             },
             audit: (is_alone && now > settled_at && facts.audited < settled_at).then_some(audit),

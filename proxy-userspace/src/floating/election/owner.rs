@@ -114,7 +114,7 @@ impl Election {
                 Some(address) == self.own.standby
                     && !self.is_rival(advert)
                     && advert.priority > Priority::Leaving
-                    && is_synced(facts, address)
+                    && self.is_synced(facts, address)
             })
     }
 
@@ -138,9 +138,9 @@ impl Election {
         if has_rival || (is_orphan && self.leading.contested_at.is_none()) {
             self.leading.contested_at = Some(now);
         }
-        let is_merged = self
-            .live()
-            .all(|(address, advert)| advert.state == State::Backup || is_synced(facts, address));
+        let is_merged = self.live().all(|(address, advert)| {
+            advert.state == State::Backup || self.is_synced(facts, address)
+        });
         let may_be_outranked = self.live().any(|(_, advert)| {
             advert.epoch > self.own.epoch && advert.owner.is_some_and(|owner| owner != self.me)
         });
@@ -158,7 +158,9 @@ impl Election {
         let requested = self.request().and_then(|request| request.to);
         let choices = || self.eligible().filter(|(_, advert)| !self.is_rival(advert));
         let is_ready = |(address, advert): &(IpAddr, &Advert)| {
-            is_synced(facts, *address) && advert.flows_epoch != 0 && advert.share != self.own.share
+            self.is_synced(facts, *address)
+                && advert.flows_epoch != 0
+                && advert.share != self.own.share
         };
         let rank = |choice @ (address, advert): &(IpAddr, &Advert)| {
             let is = |other: Option<IpAddr>| other == Some(*address);
@@ -215,11 +217,10 @@ impl Election {
         self.leading.move_since = since;
         self.own.hand_over = reason.filter(|_| is_up_to_date);
     }
-}
 
-fn is_synced(facts: &Facts, peer: IpAddr) -> bool {
-    facts
-        .streams
-        .get(&peer)
-        .is_some_and(|stream| stream.is_synced)
+    /// A stream outlasts the member at its other end by seconds, so it must have worked since that came back.
+    fn is_synced(&self, facts: &Facts, peer: IpAddr) -> bool {
+        let both = facts.streams.get(&peer).zip(self.peers.get(&peer));
+        both.is_some_and(|(stream, peer)| stream.is_synced && stream.confirmed >= peer.met_at)
+    }
 }

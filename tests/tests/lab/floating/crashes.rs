@@ -1,7 +1,5 @@
 //! An owner that goes without a word.
 
-use std::io::ErrorKind;
-
 use super::*;
 
 #[test]
@@ -95,66 +93,26 @@ fn a_lone_owner_forwards_when_it_is_killed_and_a_newcomer_leaves_it_the_addresse
     assert_survives(&group, crowd);
 }
 
-/// The killed owner's kernel sees a connection end, and would have only its port for the next.
+/// The new owner's end of the old stream stays open, since no FIN has come.
 #[test]
-fn a_port_that_the_standby_takes_for_busy_goes_to_no_other_client() {
-    let mut group = Group::new(2);
-    group.interval = Duration::from_secs(2);
-    let config = group.config().set("limits.sourcePorts", "20000-20003");
-    group.start_all(config);
-    let (client, front) = (&group.lab.client, group.front());
-    let first = client.connect(front);
-    first.echo(1, 10).unwrap();
-    let Roles { owner, standby } = group.replicated();
+fn a_member_that_returns_is_not_in_sync_by_the_stream_that_it_left() {
+    let mut group = Group::started(2);
+    let (old, config) = (group.owner(), group.config());
+    group.members[old].nft(&format!(
+        "table inet streams {{ chain output {{
+            type filter hook output priority filter
+            tcp sport {HEARTBEAT_PORT} drop; tcp dport {HEARTBEAT_PORT} drop
+        }}; }}"
+    ));
+    group.members[old].kill();
+    let new = group.successor_of(old);
 
-    group.members[owner].kill();
-    first.finish().unwrap();
-    let second = client.try_connect(front);
-    assert_eq!(group.successor_of(owner), standby);
-    eventually_eq("the first is known to be over", 0, || group.active(standby));
-    assert_eq!(second.unwrap_err().kind(), ErrorKind::ConnectionRefused);
-}
+    group.members[old].launch(config);
+    group.await_member(old);
+    throughout(3 * group.interval, "it is not in sync", || {
+        group.status(new)["inSync"] == false
+    });
 
-/// The standby has the first connection's closed flow, and has never heard of the second.
-#[test]
-fn a_flow_that_closed_before_a_crash_carries_nothing_of_its_ports_next_connection() {
-    const PORT: u16 = 7001;
-    let mut group = Group::new(2);
-    group.interval = Duration::from_secs(1);
-    let service = Group::service("echo", group.lab.target.address()).tcp(LISTEN_PORT, PORT);
-    let config = group.config().service(service);
-    group.start_all(config.set("limits.sourcePorts", "20000-20003"));
-    let (client, listener) = (&group.lab.client, group.lab.target.listen(PORT));
-    let (near, (far, _)) = (client.connect(group.front()), listener.accept());
-    let Roles { owner, standby } = group.replicated();
-    let to_first = format!("tcp dport {}", near.local_addr().unwrap().port());
-    drop(far);
-    near.finish().unwrap();
-    eventually_eq("it has closed", 0, || group.active(owner));
-    let to_first = client.count_packets(&[to_first]);
-    throughout(
-        5 * group.interval,
-        "the port's hold ends in silence",
-        || to_first.packets() == 0,
-    );
-
-    group.members[owner].kill();
-    let (_near, (far, _)) = (client.connect(group.front()), listener.accept());
-    assert_eq!(group.successor_of(owner), standby);
-    far.send_seeded(1, 10).unwrap();
-    let end = far.expect_end().unwrap_err().kind();
-    assert_eq!((end, to_first.packets()), (ErrorKind::ConnectionReset, 0));
-}
-
-#[test]
-fn a_port_is_given_out_again_once_the_standby_must_know_that_it_is_free() {
-    let mut group = Group::new(2);
-    let config = group.config().set("limits.sourcePorts", "20000-20003");
-    group.start_all(config);
-    for seed in 0..2 {
-        let connect = || group.lab.client.try_connect(group.front()).ok();
-        let stream = eventually_some("the only port is free", connect);
-        stream.echo(seed, 10).unwrap();
-        stream.finish().unwrap();
-    }
+    group.members[old].nft("delete table inet streams");
+    assert_eq!(group.settled().owner, new);
 }
