@@ -17,6 +17,7 @@ use crate::{
 const REVIEW_EVERY: Span = Span::of(Duration::from_millis(30));
 /// Bounds the ports that are searched again after one review.
 const WORDS_PER_REVIEW: u32 = 4;
+const REVIEW_OF_ALL: Span = Span(REVIEW_EVERY.0 * PortBitmap::WORDS as u32 / WORDS_PER_REVIEW);
 const WORDS_PER_LINE: usize = 8;
 const LINES: u32 = (PortBitmap::WORDS / WORDS_PER_LINE) as u32;
 
@@ -82,6 +83,15 @@ pub fn review(bitmap: &mut PortBitmap, groups: u32, now: Tick) {
     (bitmap.reviewed, bitmap.next_review) = (now, if next < groups { next } else { 0 });
     for step in 0..WORDS_PER_REVIEW {
         *word(bitmap, first + 64 * step) = 0;
+    }
+}
+
+/// For a floating pool, whose ports come free unnoticed when their hold ends. Only new flows bring
+/// about reviews, so this makes up for those that a pause has left out.
+#[inline(never)]
+pub fn review_after_pause(bitmap: &mut PortBitmap, now: Tick) {
+    if now.since(bitmap.reviewed) >= REVIEW_OF_ALL {
+        bitmap.full = [0; PortBitmap::WORDS];
     }
 }
 

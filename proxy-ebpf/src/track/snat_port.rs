@@ -115,6 +115,9 @@ impl PortSearch {
         }
         self.pool = PortPool::new(&self.source, &self.target, self.target_port, protocol);
         if let Some(bitmap) = port_bitmap::find(&self.pool) {
+            if self.is_floating != 0 {
+                port_bitmap::review_after_pause(bitmap, packet.now);
+            }
             port_bitmap::review(bitmap, self.quota.groups, packet.now);
             if port_bitmap::first_open(bitmap) >= self.quota.groups {
                 return Err(Reason::PortsExhausted);
