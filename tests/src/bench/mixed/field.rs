@@ -61,6 +61,8 @@ impl<'a> Field<'a> {
                 first_busy_port: 1024,
                 service: CONNECTIONS_SERVICE,
                 client_ports: FIRST_EPHEMERAL_PORT..FIRST_EPHEMERAL_PORT + client_ports,
+                source_ports: size.ports.into(),
+                port_hold: gateway.port_hold(),
             };
             let ends = Ends::new(lab, &gateway.lane, family, is_translated, 0);
             let traffic = Arc::new(Mutex::new(Traffic::new(ends, tuples)));
@@ -183,6 +185,9 @@ impl<'a> Field<'a> {
                     first_busy_port: first - BUSY as u16,
                     service: CORES_SERVICE,
                     client_ports: first..first + self.size.ports,
+                    // Half of the busy flows are TCP.
+                    source_ports: (usize::from(self.size.ports) - BUSY / 2) / 2,
+                    port_hold: gateway.port_hold(),
                 };
                 let ends = Ends::new(self.lab, lane, self.family, is_translated, number);
                 let mut traffic = Traffic::new(ends, tuples);

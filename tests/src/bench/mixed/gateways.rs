@@ -1,6 +1,6 @@
 //! The contestants of the mixed rows. Each serves the same Services, for TCP and UDP.
 
-use std::{ops::RangeInclusive, path::Path};
+use std::{ops::RangeInclusive, path::Path, time::Duration};
 
 use serde_json::json;
 
@@ -20,6 +20,8 @@ pub const SERVICES: u16 = 256;
 const FIRST_SOURCE_PORT: u16 = 12_000;
 /// A member of a floating group takes one in so many of the source ports.
 const PORT_SHARES: u16 = 4;
+/// Between heartbeats. Filling the tables takes every core, and must not cause a move.
+const INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Gateway {
     pub lane: Lane,
@@ -73,6 +75,11 @@ impl Gateway {
         FIRST_SOURCE_PORT..=FIRST_SOURCE_PORT + count - 1
     }
 
+    /// An owner with a standby keeps a closed connection's port for four intervals. Its clock is coarse.
+    pub fn port_hold(&self) -> Option<Duration> {
+        (self.group.as_ref()).map(|_| 4 * INTERVAL + Duration::from_millis(20))
+    }
+
     fn config(&self, size: Size, adjust: impl Fn(Service) -> Service) -> Config {
         let service = |number: u16| {
             let (listen, target) = (LISTEN_PORT + number, TARGET_PORT + number);
@@ -112,8 +119,7 @@ impl Gateway {
             .config(setting.size, |service| {
                 service.set("allowFrom", clients.clone())
             })
-            // Filling the tables takes every core, and must not cause a move.
-            .set("floating.interval", "500ms");
+            .set("floating.interval", format!("{}ms", INTERVAL.as_millis()));
         self.group = Some(Group::start(&mut self.lane, Some(lab.add_proxy()), config));
     }
 

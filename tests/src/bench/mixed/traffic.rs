@@ -4,6 +4,7 @@
 use std::{
     collections::{HashSet, VecDeque},
     ops::Range,
+    thread,
     time::Duration,
 };
 
@@ -36,6 +37,10 @@ pub struct Tuples {
     /// Connections go to one Service, so that its source ports come round soon.
     pub service: u16,
     pub client_ports: Range<u16>,
+    /// The gateway's source ports that the connections may use.
+    pub source_ports: usize,
+    /// How long the gateway keeps a closed connection's source port, if it does.
+    pub port_hold: Option<Duration>,
 }
 
 pub struct Traffic {
@@ -48,6 +53,8 @@ pub struct Traffic {
     open: Vec<Flow>,
     /// The one longest out of use is first.
     free_ports: VecDeque<u16>,
+    /// The connections that have closed since the last wait for their source ports.
+    closed: usize,
 }
 
 impl Traffic {
@@ -59,6 +66,7 @@ impl Traffic {
             made: 0,
             open: Vec::new(),
             free_ports: tuples.client_ports.clone().collect(),
+            closed: 0,
             tuples,
         }
     }
@@ -104,6 +112,7 @@ impl Traffic {
         while !self.open.is_empty() {
             self.close_one();
         }
+        self.await_source_ports(1);
         for port in self.free_ports.clone() {
             let mut flow = self.flow(true, self.tuples.service, port);
             self.ends.pass(&mut flow, Client, SYN, &[]);
@@ -118,11 +127,13 @@ impl Traffic {
 
     /// The last slice was another lane's, and has left the caches cold.
     pub fn warm_up(&mut self) {
+        let untimed = TIMED_CONNECTIONS / 10;
+        self.await_source_ports((untimed + TIMED_CONNECTIONS) as usize);
         for flow in self.busy.iter_mut().take(BUSY) {
             self.ends.pass(flow, Client, ACK, &MESSAGE);
             self.ends.pass(flow, Target, ACK, &MESSAGE);
         }
-        (0..TIMED_CONNECTIONS / 10).for_each(|_| _ = self.replace());
+        (0..untimed).for_each(|_| _ = self.replace());
     }
 
     /// Nanoseconds for a packet of a busy flow. The connections in between are not counted.
@@ -193,7 +204,19 @@ impl Traffic {
         }
     }
 
+    /// Waits out the hold, unless half of the spare source ports would be free after so many more connections.
+    fn await_source_ports(&mut self, connections: usize) {
+        let spare = self.tuples.source_ports - self.open.len();
+        if let Some(hold) = self.tuples.port_hold
+            && self.closed + connections > spare / 2
+        {
+            thread::sleep(hold);
+            self.closed = 0;
+        }
+    }
+
     fn connect(&mut self) -> u16 {
+        self.await_source_ports(1);
         let port = self.free_ports.pop_front().expect("a free client port");
         let mut flow = self.flow(true, self.tuples.service, port);
         self.shake_hands(&mut flow);
@@ -219,5 +242,6 @@ impl Traffic {
             self.ends.pass(&mut flow, from, flags, &[]);
         }
         self.free_ports.push_back(flow.client_port);
+        self.closed += 1;
     }
 }
