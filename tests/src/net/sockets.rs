@@ -1,9 +1,11 @@
 //! Sockets inside a namespace. Every call on them gives up after [`PATIENCE`].
 
 use std::{
+    fs::File,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
     os::fd::AsFd,
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
     time::Duration,
 };
 
@@ -11,7 +13,7 @@ use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::Netns;
-use crate::{PATIENCE, stretched, when_free};
+use crate::{PATIENCE, eventually, stretched, when_free};
 
 impl Netns {
     /// A connection that must succeed.
@@ -82,6 +84,17 @@ impl Netns {
             .unwrap_or_else(|error| panic!("cannot bind {at}: {error}"));
         be_patient(&socket, PATIENCE).expect("set time-outs");
         socket
+    }
+
+    /// Waits until it is gone. A child that another thread has just forked may hold it for a moment.
+    #[track_caller]
+    pub fn close_udp(&self, socket: UdpSocket) {
+        let metadata = File::from(OwnedFd::from(socket)).metadata();
+        let inode = metadata.expect("a socket's inode").ino().to_string();
+        eventually("the socket is gone", || {
+            let tables = self.proc_net("udp") + &self.proc_net("udp6");
+            !tables.split_whitespace().any(|word| word == inode)
+        });
     }
 }
 

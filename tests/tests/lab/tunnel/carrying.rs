@@ -150,7 +150,9 @@ fn another_protocol_and_an_error_about_a_reply_never_leave_the_pod() {
         eventually("it is refused", || socket.take_error().unwrap().is_some());
 
         let far = rig.target().bind_udp((to.ip(), 7100).into());
-        rig.pod.udp(far.local_addr().unwrap()).send(b"bye").unwrap();
+        let near = rig.pod.udp(far.local_addr().unwrap());
+        near.send(b"bye").unwrap();
+        rig.pod.close_udp(near);
         far.send_to(b"late", far.recv_from(&mut [0; 3]).unwrap().1)
             .unwrap();
     }

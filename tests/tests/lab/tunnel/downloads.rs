@@ -94,9 +94,7 @@ fn a_download_goes_on_at_a_port_that_a_server_has() {
     });
 
     // As in a restart of the server.
-    drop(server);
-    // A child that another thread has just forked may hold the socket for a moment.
-    eventually("the port is free", || bound_ports(&rig).is_empty());
+    rig.node().close_udp(server);
     throughout(Duration::from_secs(2), "the port is left to it", || {
         download.go_on();
         bound_ports(&rig).is_empty()
