@@ -36,6 +36,13 @@ pub(super) fn compare(received: &[u8], expected: &[u8]) -> io::Result<()> {
     }
 }
 
+/// Sends a few bytes from one end of a connection, and verifies them at the other.
+#[track_caller]
+pub fn talk(from: &TcpStream, to: &TcpStream) {
+    from.send_seeded(1, 10).expect("the connection is open");
+    to.expect_seeded(1, 10).expect("the connection works");
+}
+
 /// Sends one datagram to an echo server and verifies the answer.
 pub fn echo_datagram(socket: &UdpSocket, seed: u64, length: usize) -> io::Result<()> {
     socket.send(&seeded_bytes(seed, length))?;

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use outfall_tests::traffic::Listener;
+use outfall_tests::traffic::talk;
 
 use super::*;
 
@@ -35,12 +35,6 @@ fn connect_again(group: &Group, listener: &Listener) -> (TcpStream, TcpStream) {
     // A child that another thread has just forked may hold the last socket for a moment.
     let connect = || client.connect_from(client.at(20_000), group.front()).ok();
     (eventually_some("it connects", connect), listener.accept().0)
-}
-
-#[track_caller]
-fn talk(from: &TcpStream, to: &TcpStream) {
-    from.send_seeded(1, 10).expect("the connection is open");
-    to.expect_seeded(1, 10).expect("the connection works");
 }
 
 /// The new owner takes the second connection into the first one's flow, which the old one has as closed.
@@ -103,6 +97,7 @@ fn a_port_that_the_standby_takes_for_busy_goes_to_no_other_client() {
     first.finish().unwrap();
     let second = client.try_connect(front);
     assert_eq!(group.successor_of(owner), standby);
+    eventually_eq("the first is known to be over", 0, || group.active(standby));
     assert_eq!(second.unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
@@ -137,11 +132,7 @@ fn a_flow_that_closed_before_a_crash_carries_nothing_of_its_ports_next_connectio
 fn a_flow_that_could_be_dropped_early_before_a_crash_gets_no_reply_of_its_ports_next_connection() {
     let (group, listener) = with_listener();
     let (client, target) = (&group.lab.client, &group.lab.target);
-    target.nft(&format!(
-        "table inet deaf {{ chain input {{
-            type filter hook input priority filter; tcp dport {PORT} drop
-        }}; }}"
-    ));
+    target.silence(PORT);
     let first = client.begin_connect(group.front());
     eventually_eq("it has the port", 1, || group.active(group.owner()));
     let Roles { owner, standby } = group.replicated();
@@ -151,7 +142,7 @@ fn a_flow_that_could_be_dropped_early_before_a_crash_gets_no_reply_of_its_ports_
     throughout(Duration::from_secs(4), "it stalls", || {
         to_first.packets() == 0
     });
-    target.nft("delete table inet deaf");
+    target.nft("delete table inet silence");
 
     group.members[owner].kill();
     let (_near, (far, _)) = (client.connect(group.front()), listener.accept());

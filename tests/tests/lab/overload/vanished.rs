@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 
-use outfall_tests::http::Call;
+use outfall_tests::{http::Call, traffic::talk};
 use socket2::SockRef;
 
 use super::*;
@@ -15,12 +15,6 @@ fn patient(lab: &Lab) -> Config {
 fn drain(lab: &Lab, [old, new]: &[Proxy; 2]) -> Call {
     lab.balancer.route(&[new]);
     old.begin("POST", "/drain?wait")
-}
-
-#[track_caller]
-fn talk(from: &TcpStream, to: &TcpStream) {
-    from.send_seeded(1, 10).expect("the connection is open");
-    to.expect_seeded(1, 10).expect("the connection works");
 }
 
 #[test]
