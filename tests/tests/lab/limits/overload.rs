@@ -86,13 +86,21 @@ fn overload(short: u64, syns: Syns) {
     assert_eq!((stats.completed, stats.lost), (short, 0), "{stats:?}");
     // The last eighth is kept for clients that complete their handshakes.
     assert!(fullest > TABLE * 13 / 16, "the table held only {fullest}");
-    eventually_eq(
-        "each SYN has opened a flow or been refused",
-        HELD + short * (1 + SYNS_PER_CONNECTION),
-        || {
-            let count = |name| proxy.metrics().count(name, &[]);
-            count("outfall_connections_total") + count("outfall_drops_total")
-        },
+    let sent = HELD + short * (1 + SYNS_PER_CONNECTION);
+    let counted = || {
+        let metrics = proxy.metrics();
+        metrics.count("outfall_connections_total", &[]) + metrics.count("outfall_drops_total", &[])
+    };
+    eventually("each SYN has opened a flow or been refused", || {
+        counted() >= sent
+    });
+    // A scarce port is given out as soon as its flow closes, so a SYN can overtake that flow's last
+    // ACK. The target rejects it, and the client's next SYN opens another flow.
+    let resent = lab.client.counter("TcpRetransSegs");
+    let surplus = counted() - sent;
+    assert!(
+        surplus <= resent,
+        "{surplus} counted twice, {resent} sent twice"
     );
     empty(&proxy, held);
 
