@@ -1,9 +1,8 @@
 use std::sync::{Mutex, mpsc};
 
 use serde_json::{Value, json};
-use socket2::{Domain, Socket, Type};
 
-use crate::{closed_pipe, exits, outfall, stand_in::StandIn};
+use crate::{closed_pipe, closed_port, exits, outfall, stand_in::StandIn};
 
 fn no_nodes() -> Value {
     let none = json!({"count": 0, "names": []});
@@ -127,15 +126,9 @@ fn a_refusal_exits_1_with_the_gateways_reason() {
 
 #[test]
 fn a_port_with_no_gateway_exits_1_and_is_named() {
-    let unheard = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    unheard
-        .bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into())
-        .unwrap();
+    let (_held, closed) = closed_port();
     let stranger = StandIn::always(200, json!("hello"));
-    for address in [
-        unheard.local_addr().unwrap().as_socket().unwrap(),
-        stranger.address,
-    ] {
+    for address in [closed, stranger.address] {
         let address = address.to_string();
         let (_, stderr) = exits(1, &mut outfall(&["drain", "--address", &address]));
         assert!(stderr.contains(&address), "{stderr}");

@@ -19,6 +19,7 @@ use tokio_rustls::rustls::{
 };
 
 use super::*;
+use crate::closed_port;
 
 const SECRET: &str = "s3cr3t-t0ken";
 const DONE: &str = r#"{"metadata": {"annotations": {"kubernetes.io/config.hash": "new"}}}"#;
@@ -193,7 +194,9 @@ fn trusting(server: SocketAddr, file: &str) -> Value {
 #[test]
 fn an_advertised_address_that_another_server_holds_does_not_pass_for_this_node() {
     let node = Node::new();
-    let port = node.serve_at("127.0.0.2:0", "leaf", true).port();
+    let (_held, closed) = closed_port();
+    let port = closed.port();
+    node.serve_at(&format!("127.0.0.2:{port}"), "leaf", true);
     node.manifest(
         "kube-apiserver",
         &format!("--advertise-address=127.0.0.2 --secure-port={port}"),
