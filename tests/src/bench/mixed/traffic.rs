@@ -39,7 +39,7 @@ pub struct Tuples {
     pub client_ports: Range<u16>,
     /// The gateway's source ports that the connections may use.
     pub source_ports: usize,
-    /// How long the gateway keeps a closed connection's source port, if it does.
+    /// How long the gateway keeps a closed connection's source port and slot, if it does.
     pub port_hold: Option<Duration>,
 }
 
@@ -53,7 +53,7 @@ pub struct Traffic {
     open: Vec<Flow>,
     /// The one longest out of use is first.
     free_ports: VecDeque<u16>,
-    /// The connections that have closed since the last wait for their source ports.
+    /// The connections that have closed since the hold was last waited out.
     closed: usize,
 }
 
@@ -112,7 +112,7 @@ impl Traffic {
         while !self.open.is_empty() {
             self.close_one();
         }
-        self.await_source_ports(1);
+        self.wait_out_hold();
         for port in self.free_ports.clone() {
             let mut flow = self.flow(true, self.tuples.service, port);
             self.ends.pass(&mut flow, Client, SYN, &[]);
@@ -207,12 +207,15 @@ impl Traffic {
     /// Waits out the hold, unless half of the spare source ports would be free after so many more connections.
     fn await_source_ports(&mut self, connections: usize) {
         let spare = self.tuples.source_ports - self.open.len();
-        if let Some(hold) = self.tuples.port_hold
-            && self.closed + connections > spare / 2
-        {
-            thread::sleep(hold);
-            self.closed = 0;
+        if self.closed + connections > spare / 2 {
+            self.wait_out_hold();
         }
+    }
+
+    /// Afterwards no closed connection holds a source port or a slot.
+    fn wait_out_hold(&mut self) {
+        thread::sleep(self.tuples.port_hold.unwrap_or_default());
+        self.closed = 0;
     }
 
     fn connect(&mut self) -> u16 {
