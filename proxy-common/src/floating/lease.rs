@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     flow::{Direction, Ending, Flow, State},
+    maps::Timeouts,
     reason::Reason,
     time::{Span, Tick},
 };
@@ -76,6 +77,22 @@ impl Lease {
         now.since(flow.last_seen) >= now.since(self.took_over_at)
     }
 
+    /// How a live flow ends, if the crashed owner could have dropped it early. The replies to its
+    /// port may be another client's, and nothing tells them apart.
+    #[inline(always)]
+    pub fn dropped_in_crash(
+        &self,
+        flow: &Flow,
+        state: State,
+        timeouts: &Timeouts,
+        now: Tick,
+    ) -> Option<Ending> {
+        if !self.forwards_known_flows(now) || !self.predates_crash(flow, now) {
+            return None;
+        }
+        flow.early_drop(state, flow.service, timeouts, self.took_over_at)
+    }
+
     /// Why a packet with no flow stops. After a move, word of its flow may be on the way.
     #[inline(always)]
     pub const fn no_flow(&self, now: Tick) -> Reason {
@@ -87,11 +104,12 @@ impl Lease {
 
     /// Whether a closed floating flow must keep its SNAT port, because a standby may yet take over
     /// without having heard of the close. That one would send the next connection's replies to this
-    /// client. A flow that is dropped early must yield its port at once.
+    /// client. A flow that is dropped early must yield its port at once, which
+    /// [`Self::dropped_in_crash`] allows for.
     #[inline(always)]
     pub fn holds_port(&self, flow: &Flow, state: State, now: Tick) -> bool {
         self.flags & Self::PERMANENT == 0
-            && state.has_all(State::ANSWERED | State::indexed(Direction::REPLY))
+            && state.has_any(State::indexed(Direction::REPLY))
             && state.ending() != Ending::EXPIRED
             && state.ending() != Ending::DISPLACED
             && now.since(flow.last_seen) < self.port_hold
@@ -163,9 +181,28 @@ mod tests {
         assert!(holds(0, answered, Ending::CUT, 61));
         assert!(!holds(0, answered, finished, 63));
         assert!(!holds(Lease::PERMANENT, answered, finished, 61));
-        assert!(!holds(0, 0, Ending::REFUSED, 61));
+        assert!(holds(0, 0, Ending::REFUSED, 61));
         assert!(!holds(0, answered, Ending::DISPLACED, 61));
         assert!(!holds(0, answered, Ending::EXPIRED, 61));
+    }
+
+    #[test]
+    fn a_crash_ends_only_the_flows_that_could_be_dropped_early_by_then() {
+        let timeouts = Timeouts {
+            udp: Span::of(Duration::from_secs(20)),
+            ..Timeouts::default()
+        };
+        let ending = |flags, seen| {
+            let lease = Lease {
+                flags,
+                took_over_at: at(70),
+                ..owner(0)
+            };
+            lease.dropped_in_crash(&last_seen(seen), State(0), &timeouts, at(99))
+        };
+        let endings = [49, 51, 71].map(|seen| ending(Lease::FORWARDS, seen));
+        assert_eq!(endings, [Some(Ending::EXPIRED), None, None]);
+        assert_eq!(ending(0, 49), None);
     }
 
     #[test]

@@ -128,6 +128,19 @@ impl Flow {
         }
     }
 
+    /// The silence after which a live flow may be dropped early.
+    #[inline(always)]
+    pub fn early_timeout(&self, state: State, timeouts: &Timeouts) -> Span {
+        let timeout = self.timeout(state, timeouts);
+        let is_stream =
+            state.phase() == Phase::OPEN && self.last_seen.since(self.created) > UDP_STREAM;
+        if self.protocol() == Protocol::TCP || is_stream {
+            timeout
+        } else {
+            timeout.min(UDP_EXCHANGE)
+        }
+    }
+
     /// How a live flow ends, if it may be dropped early to make room for a new flow of `service`.
     #[inline(always)]
     pub fn early_drop(
@@ -137,16 +150,13 @@ impl Flow {
         timeouts: &Timeouts,
         now: Tick,
     ) -> Option<Ending> {
-        let is_opening = state.phase() == Phase::OPENING;
-        if self.has_expired(state, timeouts, now) {
-            Some(Ending::EXPIRED)
-        } else if self.protocol() != Protocol::TCP {
-            let is_stream = !is_opening && self.last_seen.since(self.created) > UDP_STREAM;
-            (!is_stream && now.since(self.last_seen) > UDP_EXCHANGE).then_some(Ending::EXPIRED)
-        } else {
-            let has_stalled = is_opening && now.since(self.created) > STALLED;
-            (has_stalled && self.service == service).then_some(Ending::DISPLACED)
+        if now.since(self.last_seen) > self.early_timeout(state, timeouts) {
+            return Some(Ending::EXPIRED);
         }
+        let has_stalled = self.protocol() == Protocol::TCP
+            && state.phase() == Phase::OPENING
+            && now.since(self.created) > STALLED;
+        (has_stalled && self.service == service).then_some(Ending::DISPLACED)
     }
 
     /// Whether a closed flow must keep its SNAT port, because datagrams for it may still come.

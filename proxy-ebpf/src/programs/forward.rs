@@ -20,7 +20,7 @@ use crate::{
     maps::{self, FLOWS, Lookup, TRAFFIC},
     packet::{Packet, options},
     send::{self, mtu, next_hop},
-    table::{index, lease, slots},
+    table::{index, slots},
     track::{self, fragments},
     translate,
 };
@@ -250,7 +250,7 @@ pub fn icmp_error(skb: Skb, settings: &Settings, scratch: &mut Scratch) -> Step 
         );
     }
     if slot.flow.is_floating() {
-        lease::on_arrival(scratch.packet.now)?;
+        track::floating::check_icmp_error(slot, handle.slot, scratch.packet.now)?;
         plan_wrapper(slot, scratch)?;
     }
     (scratch.icmp).verify(skb, &scratch.packet, &mut scratch.sums)?;

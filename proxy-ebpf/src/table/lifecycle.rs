@@ -94,6 +94,20 @@ pub fn end(slot: &mut Slot, number: u32, state: State, ending: Ending, now: Tick
     state.is_live() && change_phase::<true>(slot, number, state, state.ended(ending), now)
 }
 
+/// Ends a floating flow whose port a crashed owner may have given to another. True if it is one.
+#[inline(always)]
+pub fn end_if_dropped_in_crash(slot: &mut Slot, number: u32, now: Tick) -> bool {
+    let state = kernel::load(&slot.flow.state);
+    if slot.flow.is_floating()
+        && let (Some(lease), Some(settings)) = (maps::lease(), maps::settings())
+        && let Some(ending) = lease.dropped_in_crash(&slot.flow, state, &settings.timeouts, now)
+    {
+        end(slot, number, state, ending, now);
+        return true;
+    }
+    false
+}
+
 /// Drops this member's copy of a flow, and tells nobody.
 #[inline(never)]
 pub fn forget(slot: &mut Slot, handle: Handle, now: Tick) {
@@ -251,10 +265,10 @@ pub fn collect_garbage(number: u32, now: Tick) {
 /// Only the owner ends a floating flow. Any other member merely drops its copy.
 #[inline(always)]
 fn expire(slot: &mut Slot, number: u32, state: State, timeouts: &Timeouts, now: Tick) {
-    let flow = &slot.flow;
-    if !flow.has_expired(state, timeouts, now) {
+    if end_if_dropped_in_crash(slot, number, now) || !slot.flow.has_expired(state, timeouts, now) {
         return;
     }
+    let flow = &slot.flow;
     match maps::lease().filter(|_| flow.is_floating()) {
         Some(lease) if !lease.has_expired(flow, flow.timeout(state, timeouts), now) => {}
         Some(lease) if !lease.grants(Lease::OWNS, now) => {

@@ -61,6 +61,7 @@ fn is_settled(slot: &Slot, direction: Direction, settings: &Settings) -> bool {
 /// A flow that is over, or whose backend has gone, gives up the tuple that led to it.
 #[inline(never)]
 fn replace(slot: &mut Slot, handle: &Handle, packet: &Packet, retry: &mut Retry) -> bool {
+    lifecycle::end_if_dropped_in_crash(slot, handle.slot, packet.now);
     let state = kernel::load(&slot.flow.state);
     if (packet.is(Packet::UNWRAPPED) && tunnel::is_replay(packet, &slot.flow.peer))
         || (!is_over(state) && !has_lost_backend(slot, state, packet))

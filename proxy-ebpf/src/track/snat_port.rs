@@ -278,7 +278,7 @@ fn vacate(new: &Flow, search: &mut PortSearch, is_scarce: bool) -> bool {
     let may_wait = !is_scarce && search.is_retry == 0;
     if state.phase() != Phase::CLOSED
         || (may_wait && search.now.since(old.last_seen) < SETTLED)
-        || lifecycle::holds_port(old, search.now)
+        || (lifecycle::holds_port(old, search.now) && !is_own_port(new, old, search))
     {
         return false;
     }
@@ -286,4 +286,10 @@ fn vacate(new: &Flow, search: &mut PortSearch, is_scarce: bool) -> bool {
     search.time_wait = TimeWait::of(old);
     // Both tuples: a late packet from the old client must not reach the new connection.
     lifecycle::unindex(old, &holder, State::INDEXED)
+}
+
+/// A [`Retry`] need not wait for the port that its rejected SYN holds, since no other client has had it.
+#[inline(never)]
+fn is_own_port(new: &Flow, old: &Flow, search: &PortSearch) -> bool {
+    search.is_retry != 0 && new.original() == old.original()
 }

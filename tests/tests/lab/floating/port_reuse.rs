@@ -2,7 +2,7 @@
 
 use std::{
     io::ErrorKind,
-    net::{Shutdown, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     thread,
 };
 
@@ -127,31 +127,107 @@ fn a_flow_that_closed_before_a_crash_carries_nothing_of_its_ports_next_connectio
     assert_eq!((end, to_first.packets()), (ErrorKind::ConnectionReset, 0));
 }
 
-/// The standby has the stalled handshake, and has never heard that it was dropped for its port.
-#[test]
-fn a_flow_that_could_be_dropped_early_before_a_crash_gets_no_reply_of_its_ports_next_connection() {
-    let (group, listener) = with_listener();
+/// The standby has a stalled handshake, and has never heard that it was dropped for its port.
+/// Gives that client's address, and both ends of the connection that took the port.
+fn crash_after_early_drop(group: &Group, listener: &Listener) -> (SocketAddr, [TcpStream; 2]) {
     let (client, target) = (&group.lab.client, &group.lab.target);
+    let Roles { owner, standby } = group.settled();
     target.silence(PORT);
     let first = client.begin_connect(group.front());
-    eventually_eq("it has the port", 1, || group.active(group.owner()));
-    let Roles { owner, standby } = group.replicated();
-    let to_first = format!("tcp dport {}", first.local_addr().unwrap().port());
+    group.await_status(standby, "flows", 1);
+    let address = first.local_addr().unwrap();
     drop(first);
-    let to_first = client.count_packets(&[to_first]);
     throughout(Duration::from_secs(4), "it stalls", || {
-        to_first.packets() == 0
+        group.status(standby)["flows"] == 1
     });
     target.nft("delete table inet silence");
 
     group.members[owner].kill();
-    let (_near, (far, _)) = (client.connect(group.front()), listener.accept());
+    let (near, (far, _)) = (client.connect(group.front()), listener.accept());
     assert_eq!(group.successor_of(owner), standby);
+    (address, [near, far])
+}
+
+#[test]
+fn a_flow_that_could_be_dropped_early_before_a_crash_gets_no_reply_of_its_ports_next_connection() {
+    let (group, listener) = with_listener();
+    let (first, [_near, far]) = crash_after_early_drop(&group, &listener);
+    let to_first = format!("tcp dport {}", first.port());
+    let to_first = group.lab.client.count_packets(&[to_first]);
+
     far.send_seeded(1, 10).unwrap();
-    eventually("the target has sent it twice", || {
-        target.counter("TcpRetransSegs") > 1
-    });
-    assert_eq!(to_first.packets(), 0);
+
+    let end = far.expect_end().unwrap_err().kind();
+    assert_eq!((end, to_first.packets()), (ErrorKind::ConnectionReset, 0));
+}
+
+/// On its old port, the target would answer the SYN from the socket of the other connection.
+#[test]
+fn the_client_of_such_a_flow_gets_another_port_when_it_sends_again() {
+    let (group, listener) = with_listener();
+    let (first, [_near, _far]) = crash_after_early_drop(&group, &listener);
+    let client = &group.lab.client;
+    let strays = format!("tcp dport {} tcp flags & syn == 0", first.port());
+    let strays = client.count_packets(&[strays]);
+
+    let near = client.connect_from(first, group.front()).unwrap();
+
+    assert_eq!(strays.packets(), 0);
+    talk(&near, &listener.accept().0);
+}
+
+/// By its age at the last pass, the flow would have expired when the standby takes over.
+#[test]
+fn a_flow_that_wakes_just_before_a_crash_keeps_its_port() {
+    let mut group = Group::new(2);
+    group.interval = Duration::from_secs(2);
+    let Roles { owner, standby } = group.start_all(group.config().set("timeouts.udp", "12s"));
+    let (client, front) = (&group.lab.client, group.front());
+    let (woken, later) = (client.udp(front), client.udp(front));
+    echo_datagram(&woken, 1, 10).unwrap();
+    thread::sleep(Duration::from_millis(8500));
+    echo_datagram(&woken, 2, 10).unwrap();
+    // Changes are replicated in order.
+    echo_datagram(&later, 3, 10).unwrap();
+    group.await_status(standby, "flows", 2);
+
+    group.members[owner].kill();
+    assert_eq!(group.successor_of(owner), standby);
+
+    echo_datagram(&woken, 4, 10).unwrap();
+    assert_eq!(group.server.udp_peers().len(), 2);
+}
+
+/// The standby may have the handshake, and would pass the next connection's replies to its client.
+#[test]
+fn the_port_of_a_refused_connection_is_held_too() {
+    let mut group = Group::new(2);
+    group.interval = Duration::from_secs(2);
+    group.start_all(config(&group));
+    let connect = || group.lab.client.try_connect(group.front()).unwrap_err();
+    assert_eq!(connect().kind(), ErrorKind::ConnectionRefused);
+
+    let _listener = group.lab.target.listen(PORT);
+
+    assert_eq!(connect().kind(), ErrorKind::ConnectionRefused);
+}
+
+/// The target still has the port's last connection, until the client answers its challenge with a RST.
+#[test]
+fn a_syn_that_the_target_has_challenged_gets_its_own_held_port_again() {
+    let (group, listener) = with_listener();
+    let (client, target) = (&group.lab.client, &group.lab.target);
+    let (near, _far) = (client.connect(group.front()), listener.accept());
+    target.silence(PORT);
+    near.reset();
+    eventually_eq("it has closed", 0, || group.active(group.owner()));
+    thread::sleep(5 * group.interval);
+    target.nft("delete table inet silence");
+
+    let near = client.connect(group.front());
+
+    talk(&near, &listener.accept().0);
+    assert_eq!(target.counter("TcpExtTCPSYNChallenge"), 1);
 }
 
 #[test]
