@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use outfall_tests::TARGET_PORT;
+use outfall_tests::{TARGET_PORT, cluster::until};
 
 use super::*;
 
@@ -22,9 +22,20 @@ fn full_an_eviction_for_the_pods_own_disk_limit_resets_both_ends() {
     let file = format!("/proc/{}/root/small/file", proxy.process("outfall"));
     fs::write(file, vec![1; 2 << 20]).unwrap();
 
-    let exit = cluster.await_exit(&proxy, "proxy");
+    until("it has ended", || {
+        let pod = cluster.get(&format!("pods/{}", proxy.name));
+        pod.is_some_and(|pod| pod["status"]["phase"] != "Running")
+    });
     assert_reset(&client);
     assert_reset(&target);
-    assert_eq!(exit.outcome(), "deadline");
-    assert!(cluster.kubectl("events").contains("Evicted"));
+    // kubelet may remove an evicted container before it has read how it ended, so the log must tell.
+    let log = cluster.log(&proxy, "proxy");
+    let (_, last_words) = log.split_once("drain report: ").expect(&log);
+    assert!(last_words.contains(r#""outcome":"deadline""#), "{log}");
+    for exit in cluster.exits().iter().filter(|exit| exit.pod == proxy.name) {
+        assert_eq!(exit.outcome(), "deadline");
+    }
+    until("an Event tells why", || {
+        cluster.kubectl("events").contains("Evicted")
+    });
 }
