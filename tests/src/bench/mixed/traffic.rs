@@ -91,6 +91,7 @@ impl Traffic {
         for mut flow in passing {
             self.ends.pass(&mut flow, Client, RST, &[]);
         }
+        self.wait_out_hold();
         self.keep_open(OPEN);
         let connections = connections.max(self.tuples.client_ports.len());
         let ports: HashSet<u16> = (0..connections).map(|_| self.replace()).collect();
@@ -112,12 +113,14 @@ impl Traffic {
         while !self.open.is_empty() {
             self.close_one();
         }
-        self.wait_out_hold();
         for port in self.free_ports.clone() {
+            self.await_source_ports(1);
             let mut flow = self.flow(true, self.tuples.service, port);
             self.ends.pass(&mut flow, Client, SYN, &[]);
             self.ends.pass(&mut flow, Client, RST, &[]);
+            self.closed += 1;
         }
+        self.wait_out_hold();
     }
 
     /// Those of the open connections, as the target sees them.
